@@ -1,0 +1,1 @@
+//! Instruction counts, and side-by-side runs against peers.

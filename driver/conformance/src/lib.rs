@@ -1,0 +1,1 @@
+//! The checks that `bareverbs selftest` and `cargo test` share.

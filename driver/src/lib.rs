@@ -1,0 +1,1 @@
+//! RDMA with no kernel RDMA stack: a ConnectX (mlx5) driver for VFIO and for a software device.

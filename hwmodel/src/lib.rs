@@ -1,0 +1,1 @@
+//! The ConnectX (mlx5) programming interface: registers, commands, queue entries and RoCE headers.

@@ -1,0 +1,1 @@
+//! A software model of an NVIDIA ConnectX (mlx5) PCI function.
