@@ -1,3 +1,37 @@
-//! The `bareverbs` command.
+//! The `bareverbs` command: its arguments, and the hand-over to each subcommand.
 
-fn main() {}
+mod devices;
+mod failure;
+mod logging;
+mod output;
+
+use std::process::ExitCode;
+
+use clap::{ArgAction, Parser, Subcommand};
+
+/// RDMA with no kernel RDMA stack: a ConnectX (mlx5) driver for VFIO and for a software device.
+#[derive(Parser)]
+#[command(name = "bareverbs", version, after_help = AFTER_HELP)]
+struct Cli {
+    /// Log more to stderr; repeat for more still
+    #[arg(short, long, global = true, action = ArgAction::Count, display_order = 100)]
+    verbose: u8,
+    #[command(subcommand)]
+    command: Command,
+}
+
+const AFTER_HELP: &str = "Results go to stdout, progress and logs to stderr.\n\
+    The exit code is 0 on success, 1 on failure and 2 on wrong usage.";
+
+#[derive(Subcommand)]
+enum Command {
+    /// List the simulated devices and this machine's ConnectX functions
+    Devices(devices::Args),
+}
+
+fn main() -> ExitCode {
+    let cli = Cli::parse();
+    failure::exit_code(logging::start(cli.verbose).and_then(|()| match cli.command {
+        Command::Devices(args) => devices::run(&args),
+    }))
+}

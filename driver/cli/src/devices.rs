@@ -1,0 +1,92 @@
+//! `bareverbs devices`: what `--device` can name.
+
+use std::path::PathBuf;
+
+use bareverbs::host::{Host, Model, PciFunction};
+use serde::Serialize;
+
+use crate::failure::Outcome;
+use crate::output::{self, or_dash};
+
+const SIMULATED: [(&str, &str); 2] =
+    [("sim", "nicsim, Ethernet (RoCE v2)"), ("sim:ib", "nicsim, InfiniBand")];
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Print one JSON object a line
+    #[arg(long)]
+    json: bool,
+    /// Look at the /sys under this directory in place of the machine's own
+    #[arg(long, value_name = "DIR", default_value = "/")]
+    sysroot: PathBuf,
+}
+
+#[derive(Default, Serialize)]
+struct Listing {
+    device: String,
+    bus: &'static str,
+    model: &'static str,
+    driver: Option<String>,
+    iommu_group: Option<u32>,
+    numa_node: Option<u32>,
+    interfaces: Vec<String>,
+    ready: bool,
+    status: String,
+}
+
+pub fn run(args: &Args) -> Outcome {
+    let functions = Host::at(&args.sysroot).connectx_functions()?;
+    let mut listings = SIMULATED.into_iter().map(simulated).chain(functions.iter().map(card));
+    if args.json {
+        return listings.try_for_each(|listing| output::json(&listing));
+    }
+    let header = ["DEVICE", "MODEL", "DRIVER", "IOMMU GROUP", "NUMA NODE", "INTERFACE", "STATUS"];
+    output::table(header, listings.map(row))
+}
+
+fn simulated((device, model): (&str, &'static str)) -> Listing {
+    Listing {
+        device: device.into(),
+        bus: "sim",
+        model,
+        ready: true,
+        status: "ready".into(),
+        ..Listing::default()
+    }
+}
+
+fn card(function: &PciFunction) -> Listing {
+    let address = function.address();
+    let obstacle = if !function.model().is_some_and(Model::is_supported) {
+        Some("older than ConnectX-5".to_owned())
+    } else if function.iommu_group().is_none() {
+        Some("no IOMMU: run `bareverbs doctor`".to_owned())
+    } else if !function.is_bound_to_vfio() {
+        Some(format!("needs `bareverbs bind {address}`"))
+    } else {
+        None
+    };
+    Listing {
+        device: address.to_string(),
+        bus: "pci",
+        model: function.model().map_or("", Model::name),
+        driver: function.driver(),
+        iommu_group: function.iommu_group(),
+        numa_node: function.numa_node(),
+        interfaces: function.interfaces(),
+        ready: obstacle.is_none(),
+        status: obstacle.unwrap_or_else(|| "ready".into()),
+    }
+}
+
+fn row(listing: Listing) -> [String; 7] {
+    [
+        listing.device,
+        listing.model.into(),
+        or_dash(listing.driver),
+        or_dash(listing.iommu_group),
+        or_dash(listing.numa_node),
+        or_dash(Some(listing.interfaces.join(",")).filter(|names| !names.is_empty())),
+        listing.status,
+    ]
+}

@@ -1,0 +1,22 @@
+//! Sends the `tracing` events of the driver and of nicsim to stderr.
+
+use tracing_subscriber::filter::{LevelFilter, Targets};
+use tracing_subscriber::prelude::*;
+
+use crate::failure::{Failure, Outcome};
+
+const VARIABLE: &str = "BAREVERBS_LOG";
+
+/// Starts logging: warnings by default, one level more for each `-v`, or what the environment asks for.
+pub fn start(verbosity: u8) -> Outcome {
+    let levels = [LevelFilter::WARN, LevelFilter::INFO, LevelFilter::DEBUG, LevelFilter::TRACE];
+    let filter = match std::env::var(VARIABLE) {
+        Ok(text) if verbosity == 0 && !text.is_empty() => text.parse().map_err(|error| {
+            Failure::usage(format!("{VARIABLE}={text:?}: {error}; try `debug` or `warn,nicsim=trace`"))
+        })?,
+        _ => Targets::new().with_default(levels[usize::from(verbosity).min(levels.len() - 1)]),
+    };
+    let lines = tracing_subscriber::fmt::layer().without_time().with_writer(std::io::stderr);
+    tracing_subscriber::registry().with(lines.log_internal_errors(false)).with(filter).init();
+    Ok(())
+}
