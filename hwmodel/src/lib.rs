@@ -1,1 +1,36 @@
-//! The ConnectX (mlx5) programming interface: registers, commands, queue entries and RoCE headers.
+//! The contract between a ConnectX (mlx5) function and its driver: registers, commands, queue entries and RoCE
+//! v2 headers.
+//!
+//! Every structure is a big-endian byte array whose fields are declared once, under the names that Linux's
+//! headers give them. Accessors, `Debug` output and the check against those headers all come from that
+//! declaration; see [`Layout`].
+
+#![no_std]
+#![forbid(unsafe_code)]
+
+#[macro_use]
+mod layout;
+#[macro_use]
+mod open_enum;
+
+pub mod caps;
+pub mod cmd;
+pub mod cmdq;
+pub mod context;
+pub mod cqe;
+pub mod eqe;
+mod ids;
+pub mod init_seg;
+pub mod pci;
+pub mod roce;
+pub mod uar;
+pub mod wqe;
+
+pub use ids::{Gid, Iova, Mac, Mkey, Psn, Qpn};
+pub use layout::{Field, FieldValue, Layout, Origin};
+pub use open_enum::OpenEnum;
+
+/// Logarithm of [`PAGE_SIZE`].
+pub const LOG_PAGE_SIZE: u8 = 12;
+/// The adapter's page size, whatever the host's is.
+pub const PAGE_SIZE: usize = 1 << LOG_PAGE_SIZE;

@@ -1,0 +1,72 @@
+//! Completion queue entries.
+//!
+//! An entry is the driver's when its opcode is not [`CqeOpcode::INVALID`] and its owner bit equals the parity of
+//! the lap. The device writes the last byte, which holds both, after the rest.
+
+use crate::Qpn;
+use crate::wqe::SendOpcode;
+
+/// Offset of the byte that holds the opcode and the owner bit.
+pub const OP_OWN: usize = 63;
+
+layout! {
+    /// A completion.
+    pub struct Cqe[0x40] = Verbs "mlx5_cqe64" {
+        ml_path: u8 = 0x88, 8;
+        slid: u16 = 0xb0, 16;
+        /// Not zero when a datagram's first 40 bytes hold its network header.
+        grh: u8 = 0xc2, 2 as "flags_rqpn";
+        /// The service level. On RoCE, the packet's type: 1 for IPv6 and 2 for IPv4.
+        sl: u8 = 0xc4, 4 as "flags_rqpn";
+        source_qpn: Qpn = 0xc8, 24 as "flags_rqpn";
+        /// The QP's user index with CQE version 1; the shared receive queue's number with version 0.
+        srqn_uidx: u32 = 0x100, 32;
+        immediate: u32 = 0x120, 32 as "imm_inval_pkey";
+        byte_cnt: u32 = 0x160, 32;
+        timestamp: u64 = 0x180, 64;
+        send_opcode: SendOpcode = 0x1c0, 8 as "sop_drop_qpn";
+        qpn: Qpn = 0x1c8, 24 as "sop_drop_qpn";
+        /// The counter at the WQE's first block. Earlier unsignalled WQEs are complete too.
+        wqe_counter: u16 = 0x1e0, 16;
+        signature: u8 = 0x1f0, 8;
+        opcode: CqeOpcode = 0x1f8, 4 as "op_own";
+        solicited: bool = 0x1fe, 1 as "op_own";
+        owner: bool = 0x1ff, 1 as "op_own";
+    }
+
+    /// What a failed completion holds in place of the timestamp. Its other fields are those of [`Cqe`].
+    pub struct ErrorCqe[0x40] = Verbs "mlx5_err_cqe" {
+        vendor_err_synd: u8 = 0x1b0, 8;
+        syndrome: Syndrome = 0x1b8, 8;
+    }
+}
+
+open_enum! {
+    /// The kind of a completion.
+    pub enum CqeOpcode(u8) = "MLX5_CQE_" {
+        REQ = 0,
+        RESP_WR_IMM = 1,
+        RESP_SEND = 2,
+        RESP_SEND_IMM = 3,
+        REQ_ERR = 13,
+        RESP_ERR = 14,
+        INVALID = 15,
+    }
+
+    /// Why a work request failed.
+    pub enum Syndrome(u8) = "MLX5_CQE_SYNDROME_" {
+        LOCAL_LENGTH_ERR = 0x01,
+        LOCAL_QP_OP_ERR = 0x02,
+        LOCAL_PROT_ERR = 0x04,
+        WR_FLUSH_ERR = 0x05,
+        MW_BIND_ERR = 0x06,
+        BAD_RESP_ERR = 0x10,
+        LOCAL_ACCESS_ERR = 0x11,
+        REMOTE_INVAL_REQ_ERR = 0x12,
+        REMOTE_ACCESS_ERR = 0x13,
+        REMOTE_OP_ERR = 0x14,
+        TRANSPORT_RETRY_EXC_ERR = 0x15,
+        RNR_RETRY_EXC_ERR = 0x16,
+        REMOTE_ABORTED_ERR = 0x22,
+    }
+}

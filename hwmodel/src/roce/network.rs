@@ -1,0 +1,84 @@
+//! The Ethernet, IP and UDP headers of a RoCE v2 frame.
+
+use crate::{Gid, Mac};
+
+/// The UDP destination port of RoCE v2.
+pub const UDP_PORT: u16 = 4791;
+/// The IP protocol number of UDP.
+pub const PROTOCOL_UDP: u8 = 17;
+/// [`Ipv4Header::frag_off`]: do not fragment.
+pub const IPV4_DONT_FRAGMENT: u16 = 0x4000;
+
+layout! {
+    /// The start of every frame.
+    pub struct EthernetHeader[14] = Linux "ethhdr" {
+        destination: Mac = 0x0, 48 as "h_dest";
+        source: Mac = 0x30, 48 as "h_source";
+        ether_type: EtherType = 0x60, 16 as "h_proto";
+    }
+
+    /// Follows the Ethernet header when that has type [`EtherType::VLAN`].
+    pub struct VlanHeader[4] = Linux "vlan_hdr" {
+        priority: u8 = 0x0, 3 as "h_vlan_TCI";
+        id: u16 = 0x4, 12 as "h_vlan_TCI";
+        ether_type: EtherType = 0x10, 16 as "h_vlan_encapsulated_proto";
+    }
+
+    /// An IPv4 header, with no options.
+    pub struct Ipv4Header[20] = Linux "iphdr" {
+        version: u8 = 0x0, 4;
+        ihl: u8 = 0x4, 4;
+        tos: u8 = 0x8, 8;
+        tot_len: u16 = 0x10, 16;
+        id: u16 = 0x20, 16;
+        frag_off: u16 = 0x30, 16;
+        ttl: u8 = 0x40, 8;
+        protocol: u8 = 0x48, 8;
+        check: u16 = 0x50, 16;
+        saddr: [u8; 4] = 0x60, 32;
+        daddr: [u8; 4] = 0x80, 32;
+    }
+
+    /// An IPv6 header. InfiniBand's global route header has the same layout.
+    pub struct Ipv6Header[40] = Verbs "ibv_grh" {
+        version: u8 = 0x0, 4 as "version_tclass_flow";
+        traffic_class: u8 = 0x4, 8 as "version_tclass_flow";
+        flow_label: u32 = 0xc, 20 as "version_tclass_flow";
+        payload_len: u16 = 0x20, 16 as "paylen";
+        next_header: u8 = 0x30, 8 as "next_hdr";
+        hop_limit: u8 = 0x38, 8;
+        source: Gid = 0x40, 128 as "sgid";
+        destination: Gid = 0xc0, 128 as "dgid";
+    }
+
+    /// A UDP header. RoCE v2 leaves the checksum zero.
+    pub struct UdpHeader[8] = Linux "udphdr" {
+        source: u16 = 0x0, 16;
+        dest: u16 = 0x10, 16;
+        length: u16 = 0x20, 16 as "len";
+        check: u16 = 0x30, 16;
+    }
+}
+
+open_enum! {
+    /// What follows an Ethernet or VLAN header.
+    pub enum EtherType(u16) = "ETH_P_" {
+        IPV4 = 0x0800 as "IP",
+        VLAN = 0x8100 as "8021Q",
+        IPV6 = 0x86dd,
+    }
+}
+
+impl Ipv4Header {
+    /// The sum of the header's 16-bit words, before carries are folded. See [`ipv4_checksum`].
+    pub fn word_sum(&self) -> u32 {
+        self.0.as_chunks().0.iter().map(|&word| u32::from(u16::from_be_bytes(word))).sum()
+    }
+}
+
+/// The checksum of a header whose words, with the checksum zero, add up to `sum`.
+#[inline]
+pub const fn ipv4_checksum(sum: u32) -> u16 {
+    let folded = (sum & 0xffff) + (sum >> 16);
+    !((folded + (folded >> 16)) as u16)
+}

@@ -1,0 +1,100 @@
+//! Work queue entries: 64-byte blocks of 16-byte segments, which wrap round the end of their ring.
+
+use crate::{Gid, Mac, Mkey, Qpn};
+
+/// Bytes in a send queue's basic block.
+pub const BLOCK_BYTES: usize = 64;
+/// Bytes in a segment.
+pub const SEGMENT_BYTES: usize = 16;
+/// The most segments that [`ControlSegment::ds`] can count.
+pub const MAX_SEGMENTS: usize = 63;
+/// What a data segment's byte count of zero means.
+pub const ZERO_BYTE_COUNT_MEANS: u32 = 1 << 31;
+
+/// [`ControlSegment::fm_ce_se`]: raise a solicited event at the receiver.
+pub const CTRL_SOLICITED: u8 = 1 << 1;
+/// [`ControlSegment::fm_ce_se`]: write a completion.
+pub const CTRL_CQ_UPDATE: u8 = 2 << 2;
+/// [`ControlSegment::fm_ce_se`]: wait for earlier reads and atomics.
+pub const CTRL_FENCE: u8 = 4 << 5;
+/// [`InlineSegment::byte_count`]: the data follows in the WQE.
+pub const INLINE_SEG: u32 = 1 << 31;
+
+layout! {
+    /// The first segment of every send WQE.
+    pub struct ControlSegment[0x10] = Verbs "mlx5_wqe_ctrl_seg" {
+        opmod: u8 = 0x0, 8 as "opmod_idx_opcode";
+        /// The send counter at the WQE's first block.
+        wqe_index: u16 = 0x8, 16 as "opmod_idx_opcode";
+        opcode: SendOpcode = 0x18, 8 as "opmod_idx_opcode";
+        qpn: Qpn = 0x20, 24 as "qpn_ds";
+        /// The WQE's size in segments, this one included.
+        ds: u8 = 0x38, 8 as "qpn_ds";
+        signature: u8 = 0x40, 8;
+        fm_ce_se: u8 = 0x58, 8;
+        imm: u32 = 0x60, 32;
+    }
+
+    /// The peer's memory in a write, read or atomic.
+    pub struct RemoteSegment[0x10] = Verbs "mlx5_wqe_raddr_seg" {
+        raddr: u64 = 0x0, 64;
+        rkey: Mkey = 0x40, 32;
+    }
+
+    /// An atomic's operands.
+    pub struct AtomicSegment[0x10] = Verbs "mlx5_wqe_atomic_seg" {
+        swap_add: u64 = 0x0, 64;
+        compare: u64 = 0x40, 64;
+    }
+
+    /// One entry of a gather or scatter list.
+    pub struct DataSegment[0x10] = Verbs "mlx5_wqe_data_seg" {
+        byte_count: u32 = 0x0, 32;
+        lkey: Mkey = 0x20, 32;
+        addr: u64 = 0x40, 64;
+    }
+
+    /// Precedes data that is carried in the WQE, padded to whole segments.
+    pub struct InlineSegment[0x4] = Verbs "mlx5_wqe_inl_data_seg" {
+        byte_count: u32 = 0x0, 32;
+    }
+
+    /// The destination of an unreliable datagram: three segments after the control segment.
+    pub struct AddressVector[0x30] = Verbs "mlx5_wqe_av" {
+        qkey: u32 = 0x0, 32 as "key.qkey.qkey";
+        /// Set when the vector has its full length.
+        extended: bool = 0x40, 1 as "dqp_dct";
+        dqp: Qpn = 0x48, 24 as "dqp_dct";
+        stat_rate_sl: u8 = 0x60, 8;
+        fl_mlid: u8 = 0x68, 8;
+        /// The destination LID, or on RoCE v2 the UDP source port.
+        rlid: u16 = 0x70, 16;
+        rmac: Mac = 0xa0, 48;
+        tclass: u8 = 0xd0, 8;
+        hop_limit: u8 = 0xd8, 8;
+        grh: bool = 0xe1, 1 as "grh_gid_fl";
+        src_addr_index: u8 = 0xe4, 8 as "grh_gid_fl";
+        flow_label: u32 = 0xec, 20 as "grh_gid_fl";
+        rgid: Gid = 0x100, 128;
+    }
+
+    /// The first segment of a shared receive queue's WQE, which links the free list.
+    pub struct NextSegment[0x10] = Verbs "mlx5_wqe_srq_next_seg" {
+        next_wqe_index: u16 = 0x10, 16;
+        signature: u8 = 0x20, 8;
+    }
+}
+
+open_enum! {
+    /// What a send WQE asks for.
+    pub enum SendOpcode(u8) = "MLX5_OPCODE_" {
+        NOP = 0x00,
+        RDMA_WRITE = 0x08,
+        RDMA_WRITE_IMM = 0x09,
+        SEND = 0x0a,
+        SEND_IMM = 0x0b,
+        RDMA_READ = 0x10,
+        ATOMIC_CS = 0x11,
+        ATOMIC_FA = 0x12,
+    }
+}
