@@ -247,7 +247,7 @@ layout! {
 }
 
 commands! {
-    ACCESS_REGISTER: AccessRegisterIn => AccessRegisterOut,
+    ACCESS_REG: AccessRegisterIn => AccessRegisterOut,
     QUERY_VPORT_STATE: QueryVportStateIn => QueryVportStateOut,
     QUERY_NIC_VPORT_CONTEXT: QueryNicVportContextIn => QueryNicVportContextOut,
     MODIFY_NIC_VPORT_CONTEXT: ModifyNicVportContextIn => CommandOut,

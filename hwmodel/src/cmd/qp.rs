@@ -68,6 +68,13 @@ layout! {
         qpc: Qpc = 0xc0, 1856;
     }
 
+    /// Lets an unreliable queue pair send again after an error.
+    pub struct Sqerr2rtsQpIn[0x110] = Ifc "sqerr2rts_qp_in" {
+        qpn: Qpn = 0x48, 24;
+        opt_param_mask: u32 = 0x80, 32;
+        qpc: Qpc = 0xc0, 1856;
+    }
+
     /// Moves a queue pair to the error state, which flushes it.
     pub struct QpToErrIn[0x10] = Ifc "qp_2err_in" {
         qpn: Qpn = 0x48, 24;
@@ -137,6 +144,7 @@ commands! {
     INIT2RTR_QP: Init2rtrQpIn => CommandOut,
     RTR2RTS_QP: Rtr2rtsQpIn => CommandOut,
     RTS2RTS_QP: Rts2rtsQpIn => CommandOut,
+    SQERR2RTS_QP: Sqerr2rtsQpIn => CommandOut,
     TO_ERR_QP: QpToErrIn => CommandOut,
     TO_RST_QP: QpToRstIn => CommandOut,
     QUERY_QP: QueryQpIn => QueryQpOut,
