@@ -1,0 +1,113 @@
+"""Turns the command line into a machine and a job, and runs them."""
+
+import os
+import platform
+import shutil
+import signal
+import sys
+import tempfile
+from argparse import Namespace
+from contextlib import ExitStack
+from pathlib import Path
+from typing import IO
+
+from . import boot, nic
+from .host import RigError, note
+from .job import Job, Share, guest_path
+from .kernel import kernel
+from .options import parse
+from .qemu import Machine, function_address
+from .userland import userland
+
+RIG_FAILED = 125
+
+
+def _host_program(word: str) -> Path | None:
+    """The host's file that `word` names, unless it means one of the guest's own programs."""
+    path = Path(os.path.abspath(word))
+    if "/" not in word or not path.is_file():
+        return None
+    return None if os.path.isabs(word) and guest_path(path) != path else path
+
+
+def _job(options: Namespace, functions: list[str]) -> Job:
+    command = list(options.command)
+    shares = [Share(folder, writable=True) for folder in {Path.cwd(), *options.share}]
+    if command and (program := _host_program(command[0])):
+        program = program.parent.resolve() / program.name
+        command[0] = str(guest_path(program))
+        for needed in {program.parent, program.resolve().parent}:
+            if not any(guest_path(needed).is_relative_to(guest_path(s.folder)) for s in shares):
+                shares.append(Share(needed, writable=False))
+
+    environment = [] if command else [f"TERM={os.environ.get('TERM', 'vt100')}"]
+    if functions:
+        environment.append(f"BAREVERBS_DEVICE={functions[0]}")
+    return Job(
+        command=command,
+        environment=environment + options.env,
+        folder=Path.cwd(),
+        shares=sorted(shares, key=lambda share: share.folder),  # Parents are mounted first.
+        functions=functions,
+        driver=options.driver,
+        as_user=options.user,
+        huge_pages=options.huge_pages,
+        host_network=bool(options.host_port),
+        wire=bool(options.wire),
+    )
+
+
+def _create(stack: ExitStack, path: Path | None) -> IO[bytes]:
+    return stack.enter_context(open(path or os.devnull, "wb"))
+
+
+def _run(options: Namespace, stack: ExitStack) -> int:
+    if platform.machine() != "x86_64":
+        raise RigError(f"the rig needs an x86-64 host, and this one is {platform.machine()}")
+    system = userland(options.package)
+    linux = kernel(options.kernel, system)
+    if options.setup:
+        return 0
+
+    kernel_log, reports = _create(stack, options.kernel_log), _create(stack, options.nic_reports)
+    scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="bareverbs-guest-")))
+    (scratch / "bin").mkdir()
+    (scratch / "bin").chmod(0o755)
+    bareverbs = scratch / "bin/bareverbs"
+    if options.bareverbs or options.nic:
+        # A copy, so that a rebuild cannot change it under the guest.
+        shutil.copyfile(options.bareverbs or nic.build_bareverbs(), bareverbs)
+        bareverbs.chmod(0o755)
+
+    sockets = [scratch / f"nic{index}" for index in range(len(options.nic))]
+    for description, socket in zip(options.nic, sockets, strict=True):
+        stack.enter_context(nic.serve(bareverbs, description, socket, reports))
+    machine = Machine(
+        userland=system,
+        kernel=linux,
+        cpus=options.cpus,
+        memory_mib=options.memory,
+        function_sockets=sockets + options.attach,
+        host_ports=sorted(set(options.host_port)),
+        wire=options.wire,
+    )
+    job = _job(options, [function_address(n) for n in range(len(machine.function_sockets))])
+    try:
+        return boot.run(machine, job, scratch, options.timeout)
+    finally:
+        kernel_log.write(boot.kernel_log(scratch))
+
+
+def main() -> int:
+    options = parse()
+    for ending in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM):
+        signal.signal(ending, lambda number, _: sys.exit(128 + number))
+    try:
+        with ExitStack() as stack:
+            return _run(options, stack)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    except (RigError, OSError) as error:
+        note(str(error))
+        return RIG_FAILED
