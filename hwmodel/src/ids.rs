@@ -147,6 +147,32 @@ impl Mac {
     }
 }
 
+/// Text that is no Ethernet address.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ParseMacError;
+
+impl fmt::Display for ParseMacError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("expected a MAC address such as 02:00:00:00:00:01")
+    }
+}
+
+impl core::error::Error for ParseMacError {}
+
+impl core::str::FromStr for Mac {
+    type Err = ParseMacError;
+
+    fn from_str(text: &str) -> Result<Self, ParseMacError> {
+        let mut pairs = text.split([':', '-']);
+        let mut mac = Self::default();
+        for octet in &mut mac.0 {
+            let pair = pairs.next().filter(|pair| pair.len() == 2 && !pair.starts_with('+'));
+            *octet = pair.and_then(|pair| u8::from_str_radix(pair, 16).ok()).ok_or(ParseMacError)?;
+        }
+        pairs.next().map_or(Ok(mac), |_| Err(ParseMacError))
+    }
+}
+
 impl fmt::Display for Mac {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let [x, y, a, b, c, d] = self.0;

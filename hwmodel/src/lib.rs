@@ -26,7 +26,7 @@ pub mod roce;
 pub mod uar;
 pub mod wqe;
 
-pub use ids::{Gid, Iova, Mac, Mkey, Psn, Qpn};
+pub use ids::{Gid, Iova, Mac, Mkey, ParseMacError, Psn, Qpn};
 pub use layout::{Field, FieldValue, Layout, Origin};
 pub use open_enum::OpenEnum;
 

@@ -1,9 +1,12 @@
 //! The `bareverbs` command: its arguments, and the hand-over to each subcommand.
 
+mod bind;
 mod devices;
+mod doctor;
 mod failure;
 mod logging;
 mod output;
+mod system;
 
 use std::process::ExitCode;
 
@@ -27,11 +30,20 @@ const AFTER_HELP: &str = "Results go to stdout, progress and logs to stderr.\n\
 enum Command {
     /// List the simulated devices and this machine's ConnectX functions
     Devices(devices::Args),
+    /// Check that this machine can drive its cards, and print the remedy for each problem
+    Doctor(doctor::Args),
+    /// Move a ConnectX function from its kernel driver to vfio-pci
+    Bind(bind::BindArgs),
+    /// Give a ConnectX function back to its kernel driver
+    Unbind(bind::UnbindArgs),
 }
 
 fn main() -> ExitCode {
     let cli = Cli::parse();
     failure::exit_code(logging::start(cli.verbose).and_then(|()| match cli.command {
         Command::Devices(args) => devices::run(&args),
+        Command::Doctor(args) => doctor::run(&args),
+        Command::Bind(args) => bind::bind(&args),
+        Command::Unbind(args) => bind::unbind(&args),
     }))
 }

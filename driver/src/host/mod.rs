@@ -6,6 +6,7 @@ mod error;
 mod function;
 mod holder;
 mod model;
+mod record;
 
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
@@ -15,6 +16,7 @@ pub use error::HostError;
 pub use function::{PciFunction, PcieLink};
 pub use holder::Holder;
 pub use model::Model;
+pub use record::{BindRecord, InterfaceRecord};
 
 /// The kernel driver that hands a function to user space.
 pub const VFIO_DRIVER: &str = "vfio-pci";

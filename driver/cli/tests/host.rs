@@ -1,0 +1,99 @@
+//! `devices` and `doctor`, run on made-up machines.
+
+#[path = "support/sysfs.rs"]
+mod sysfs;
+
+use std::process::Command;
+
+use serde_json::Value;
+use sysfs::{PF, Tree, device};
+
+/// The exit code, and the objects printed.
+fn run(tree: &Tree, args: &[&str]) -> (i32, Vec<Value>) {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_bareverbs"));
+    let output = command.args(args).args(["--json", "--sysroot"]).arg(tree.root()).output().unwrap();
+    let objects = serde_json::Deserializer::from_slice(&output.stdout).into_iter().map(Result::unwrap);
+    (output.status.code().unwrap(), objects.collect())
+}
+
+fn bound_card() -> Tree {
+    let tree = Tree::with_card();
+    tree.set_driver(PF, Some("vfio-pci"));
+    tree.write("dev/vfio/40", "");
+    tree
+}
+
+/// Spoils a healthy machine, and expects that to be `doctor`'s only complaint.
+#[track_caller]
+fn assert_diagnosis(check: &str, status: &str, remedy: &str, spoil: impl FnOnce(&Tree)) {
+    let tree = bound_card();
+    spoil(&tree);
+    let (code, mut findings) = run(&tree, &["doctor"]);
+    findings.retain(|finding| finding["status"] != "ok");
+    let [finding] = &findings[..] else { panic!("{findings:#?}") };
+    assert_eq!((finding["check"].as_str(), finding["status"].as_str()), (Some(check), Some(status)));
+    assert!(finding["remedy"].as_str().unwrap().contains(remedy), "{finding}");
+    assert_eq!(code, i32::from(status == "fail"));
+}
+
+#[test]
+fn devices_lists_the_simulator_and_only_connectx_functions() {
+    let tree = Tree::with_card();
+    tree.add_function("0000:00:1f.0", "0x8086", "0x1017", 1);
+    tree.add_function("0000:5e:00.0", "0x15b3", "0x1015", 2);
+    let (code, devices) = run(&tree, &["devices"]);
+    assert_eq!(code, 0);
+    assert_eq!((&devices[0]["device"], &devices[0]["ready"]), (&"sim".into(), &true.into()));
+    let cards: Vec<_> = devices.iter().filter(|device| device["bus"] == "pci").collect();
+    let [card, old] = cards[..] else { panic!("{cards:#?}") };
+    let facts =
+        ["device", "model", "driver", "iommu_group", "numa_node", "ready"].map(|key| card[key].to_string());
+    assert_eq!(facts.join(" "), r#""0000:3b:00.0" "ConnectX-6 Dx" "mlx5_core" 40 1 false"#);
+    assert_eq!((&old["status"], &old["numa_node"]), (&"older than ConnectX-5".into(), &Value::Null));
+}
+
+#[test]
+fn doctor_passes_a_ready_card_and_a_machine_with_none() {
+    let tree = bound_card();
+    for _ in ["with the card", "without it"] {
+        let (code, findings) = run(&tree, &["doctor"]);
+        assert!(code == 0 && findings.len() >= 2, "{findings:#?}");
+        assert!(findings.iter().all(|finding| finding["status"] == "ok"), "{findings:#?}");
+        tree.remove("sys");
+    }
+}
+
+#[test]
+fn doctor_gives_the_remedy_for_each_problem() {
+    assert_diagnosis("iommu", "fail", "intel_iommu=on", |tree| tree.remove(device(PF, "iommu_group")));
+    assert_diagnosis("driver", "warn", "bind --vf 0000:3b:00.0", |tree| {
+        tree.set_driver(PF, Some("mlx5_core"))
+    });
+    assert_diagnosis("permissions", "fail", "--device /dev/vfio/40", |tree| tree.remove("dev/vfio/40"));
+    assert_diagnosis("link", "warn", "x16", |tree| tree.write(device(PF, "current_link_width"), "8"));
+    assert_diagnosis("huge-pages", "warn", "transparent_hugepage", |tree| tree.remove("proc/meminfo"));
+    assert_diagnosis("fork", "warn", "5.12", |tree| tree.write("proc/sys/kernel/osrelease", "5.10.0-33"));
+    assert_diagnosis("vfio", "fail", "modprobe", |tree| tree.remove("sys/bus/pci/drivers/vfio-pci"));
+    assert_diagnosis("owner", "warn", "stop that process", |tree| tree.link("proc/7/fd/3", "dev/vfio/40"));
+    assert_diagnosis("record", "fail", "rm ", |tree| tree.write(format!("run/bareverbs/{PF}.toml"), "?"));
+    assert_diagnosis("memlock", "fail", "--memlock=unlimited", |tree| {
+        tree.write(
+            "proc/self/limits",
+            "Max locked memory         8388608              8388608              bytes",
+        );
+    });
+    assert_diagnosis("group", "fail", "0000:3a:00.1/driver/unbind", |tree| {
+        for (address, driver) in [("0000:3a:00.0", "pcieport"), ("0000:3a:00.1", "nvme")] {
+            tree.add_function(address, "0x8086", "0x1234", 40);
+            tree.set_driver(address, Some(driver));
+        }
+    });
+}
+
+#[test]
+fn doctor_fails_for_a_named_function_that_is_not_ready() {
+    let tree = Tree::with_card();
+    assert_eq!(run(&tree, &["doctor", "3B:00.0"]).0, 1);
+    assert_eq!(run(&tree, &["doctor", "3c:00.0"]).0, 1);
+    assert_eq!(run(&tree, &["doctor", "eth0"]).0, 2);
+}
