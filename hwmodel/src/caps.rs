@@ -1,13 +1,15 @@
 //! Capability pages: what QUERY_HCA_CAP returns and SET_HCA_CAP takes, after their 16-byte headers.
 
-/// Bytes that the commands keep for a capability page.
-pub const PAGE_BYTES: usize = 4096;
-/// [`RoceCap::roce_version`]: RoCE v2.
-pub const ROCE_VERSION_2_CAP: u8 = 1 << 2;
-/// [`AtomicCaps::atomic_operations`]: compare and swap.
-pub const ATOMIC_OPS_CMP_SWAP: u16 = 1 << 0;
-/// [`AtomicCaps::atomic_operations`]: fetch and add.
-pub const ATOMIC_OPS_FETCH_ADD: u16 = 1 << 1;
+constants! {
+    /// Bytes that the commands keep for a capability page.
+    pub const PAGE_BYTES: usize = 4096 => Linux "MLX5_UN_SZ_BYTES(hca_cap_union)";
+    /// [`RoceCap::roce_version`]: RoCE v2.
+    pub const ROCE_VERSION_2_CAP: u8 = 1 << 2 => Linux "MLX5_ROCE_VERSION_2_CAP";
+    /// [`AtomicCaps::atomic_operations`]: compare and swap.
+    pub const ATOMIC_OPS_CMP_SWAP: u16 = 1 << 0 => Linux "MLX5_ATOMIC_OPS_CMP_SWAP";
+    /// [`AtomicCaps::atomic_operations`]: fetch and add.
+    pub const ATOMIC_OPS_FETCH_ADD: u16 = 1 << 1 => Linux "MLX5_ATOMIC_OPS_FETCH_ADD";
+}
 
 layout! {
     /// General capabilities.

@@ -2,14 +2,16 @@
 
 use crate::Iova;
 
-/// The only value of [`CommandEntry::kind`].
-pub const ENTRY_KIND_PCIE: u8 = 7;
-/// Bytes of input, and of output, that an entry holds itself.
-pub const INLINE_BYTES: usize = 16;
-/// Bytes of data in a mailbox block.
-pub const BLOCK_DATA_BYTES: usize = 512;
-/// Alignment of a mailbox block.
-pub const BLOCK_ALIGN: usize = 1024;
+constants! {
+    /// The only value of [`CommandEntry::kind`].
+    pub const ENTRY_KIND_PCIE: u8 = 7 => Linux "MLX5_PCI_CMD_XPORT";
+    /// Bytes of input, and of output, that an entry holds itself.
+    pub const INLINE_BYTES: usize = 16 => Linux "sizeof_field(struct mlx5_cmd_layout, in)";
+    /// Bytes of data in a mailbox block.
+    pub const BLOCK_DATA_BYTES: usize = 512 => Linux "MLX5_CMD_DATA_BLOCK_SIZE";
+    /// Alignment of a mailbox block.
+    pub const BLOCK_ALIGN: usize = 1024 => Linux "roundup_pow_of_two(sizeof(struct mlx5_cmd_prot_block))";
+}
 
 layout! {
     /// One slot of the command queue.
@@ -23,9 +25,9 @@ layout! {
         output_length: u32 = 0x1c0, 32 as "outlen";
         token: u8 = 0x1e0, 8;
         signature: u8 = 0x1e8, 8 as "sig";
-        status: DeliveryStatus = 0x1f8, 7 as "status_own";
+        status: DeliveryStatus = 0x1f8, 7 as "MLX5_GET(cmd_queue_entry, p, status)";
         /// Set while the entry is the device's.
-        ownership: bool = 0x1ff, 1 as "status_own";
+        ownership: bool = 0x1ff, 1 as "p->status_own & CMD_OWNER_HW";
     }
 
     /// One link of a mailbox chain.
@@ -41,7 +43,7 @@ layout! {
 
 open_enum! {
     /// Whether firmware could read a command at all.
-    pub enum DeliveryStatus(u8) = "MLX5_CMD_DELIVERY_STAT_" {
+    pub enum DeliveryStatus(u8) = Unconfirmed "Linux's mlx5 cmd.c" {
         OK = 0x0,
         SIGNAT_ERR = 0x1,
         TOK_ERR = 0x2,

@@ -5,16 +5,18 @@
 
 use crate::{Gid, Iova, Psn, Qpn};
 
-/// The only [`Qpc::pm_state`] without automatic path migration.
-pub const PM_STATE_MIGRATED: u8 = 3;
-/// [`Qpc::atomic_mode`] for the standard 8-byte atomics.
-pub const ATOMIC_MODE_IB_SPEC: u8 = 1;
-/// [`Mkc::access_mode_1_0`]: addresses are IOVAs.
-pub const ACCESS_MODE_PA: u8 = 0;
-/// [`Mkc::access_mode_1_0`]: addresses go through a list of pages.
-pub const ACCESS_MODE_MTT: u8 = 1;
-/// [`Mkc::qpn`] of a key that any queue pair in its domain may use.
-pub const ANY_QPN: Qpn = Qpn(0xff_ffff);
+constants! {
+    /// The only [`Qpc::pm_state`] without automatic path migration.
+    pub const PM_STATE_MIGRATED: u8 = 3 => Linux "MLX5_QPC_PM_STATE_MIGRATED";
+    /// [`Qpc::atomic_mode`] for the standard 8-byte atomics.
+    pub const ATOMIC_MODE_IB_SPEC: u8 = 1 => Linux "MLX5_QPC_ATOMIC_MODE_IB_SPEC";
+    /// [`Mkc::access_mode_1_0`]: addresses are IOVAs.
+    pub const ACCESS_MODE_PA: u8 = 0 => Linux "MLX5_MKC_ACCESS_MODE_PA";
+    /// [`Mkc::access_mode_1_0`]: addresses go through a list of pages.
+    pub const ACCESS_MODE_MTT: u8 = 1 => Linux "MLX5_MKC_ACCESS_MODE_MTT";
+    /// [`Mkc::qpn`] of a key that any queue pair in its domain may use.
+    pub const ANY_QPN: Qpn = Qpn(0xff_ffff) => Unconfirmed "Linux's mlx5 mr.c";
+}
 
 layout! {
     /// A queue pair. Its buffer holds the receive queue first, and `log_rq_stride` is relative to 16 bytes.

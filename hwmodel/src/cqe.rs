@@ -6,8 +6,10 @@
 use crate::Qpn;
 use crate::wqe::SendOpcode;
 
-/// Offset of the byte that holds the opcode and the owner bit.
-pub const OP_OWN: usize = 63;
+constants! {
+    /// Offset of the byte that holds the opcode and the owner bit.
+    pub const OP_OWN: usize = 63 => Verbs "offsetof(struct mlx5_cqe64, op_own)";
+}
 
 layout! {
     /// A completion.
@@ -15,23 +17,23 @@ layout! {
         ml_path: u8 = 0x88, 8;
         slid: u16 = 0xb0, 16;
         /// Not zero when a datagram's first 40 bytes hold its network header.
-        grh: u8 = 0xc2, 2 as "flags_rqpn";
+        grh: u8 = 0xc2, 2 in "flags_rqpn";
         /// The service level. On RoCE, the packet's type: 1 for IPv6 and 2 for IPv4.
-        sl: u8 = 0xc4, 4 as "flags_rqpn";
-        source_qpn: Qpn = 0xc8, 24 as "flags_rqpn";
+        sl: u8 = 0xc4, 4 in "flags_rqpn";
+        source_qpn: Qpn = 0xc8, 24 in "flags_rqpn";
         /// The QP's user index with CQE version 1; the shared receive queue's number with version 0.
         srqn_uidx: u32 = 0x100, 32;
         immediate: u32 = 0x120, 32 as "imm_inval_pkey";
         byte_cnt: u32 = 0x160, 32;
         timestamp: u64 = 0x180, 64;
-        send_opcode: SendOpcode = 0x1c0, 8 as "sop_drop_qpn";
-        qpn: Qpn = 0x1c8, 24 as "sop_drop_qpn";
+        send_opcode: SendOpcode = 0x1c0, 8 in "sop_drop_qpn";
+        qpn: Qpn = 0x1c8, 24 in "sop_drop_qpn";
         /// The counter at the WQE's first block. Earlier unsignalled WQEs are complete too.
         wqe_counter: u16 = 0x1e0, 16;
         signature: u8 = 0x1f0, 8;
-        opcode: CqeOpcode = 0x1f8, 4 as "op_own";
-        solicited: bool = 0x1fe, 1 as "op_own";
-        owner: bool = 0x1ff, 1 as "op_own";
+        opcode: CqeOpcode = 0x1f8, 4 as "mlx5dv_get_cqe_opcode(p)";
+        solicited: bool = 0x1fe, 1 as "mlx5dv_get_cqe_se(p)";
+        owner: bool = 0x1ff, 1 as "mlx5dv_get_cqe_owner(p)";
     }
 
     /// What a failed completion holds in place of the timestamp. Its other fields are those of [`Cqe`].

@@ -3,8 +3,10 @@
 //! The driver sets every owner bit before it creates the queue. An entry is the driver's when its owner bit
 //! equals the parity of the lap. The fields under `data` overlap; the event's type says which apply.
 
-/// Offset of the byte that holds the owner bit.
-pub const OWNER: usize = 63;
+constants! {
+    /// Offset of the byte that holds the owner bit.
+    pub const OWNER: usize = 63 => Linux "offsetof(struct mlx5_eqe, owner)";
+}
 
 layout! {
     /// An event.

@@ -51,7 +51,7 @@ impl Iova {
 
 impl Mkey {
     /// Ends a receive's scatter list that is shorter than its WQE.
-    pub const TERMINATOR: Self = Self(0x100);
+    pub const TERMINATOR: Self = Self(crate::wqe::INVALID_LKEY);
 
     /// The key with the index that CREATE_MKEY returned and the variant that was sent to it.
     pub const fn new(index: u32, variant: u8) -> Self {

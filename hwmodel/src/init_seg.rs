@@ -1,34 +1,37 @@
 //! The initialisation segment: the registers at the start of BAR0. All are big-endian.
 
-/// The command interface revision of every mlx5 device.
-pub const INTERFACE_REVISION: u16 = 5;
+constants! {
+    /// The command interface revision of every mlx5 device.
+    pub const INTERFACE_REVISION: u16 = 5 => Unconfirmed "Linux's mlx5 cmd.c";
 
-/// Offset of the firmware revision; see [`InitSegment`].
-pub const FW_REV: u64 = 0x00;
-/// Offset of the interface revision; see [`InitSegment`].
-pub const CMDIF_REV_FW_SUB: u64 = 0x04;
-/// Offset of the high half of the command queue's address, which is written first.
-pub const CMDQ_ADDR_H: u64 = 0x10;
-/// Offset of the low half of the command queue's address, and of the queue's geometry.
-pub const CMDQ_ADDR_L_SZ: u64 = 0x14;
-/// Offset of the command doorbell: one bit for each slot.
-pub const CMD_DBELL: u64 = 0x18;
-/// Offset of the word that holds [`INITIALIZING_BIT`].
-pub const INITIALIZING: u64 = 0x1fc;
-/// Set until firmware can take commands.
-pub const INITIALIZING_BIT: u32 = 1 << 31;
-/// Offset of the [`HealthBuffer`].
-pub const HEALTH: u64 = 0x200;
-/// Offset of the high half of the device clock.
-pub const INTERNAL_TIMER_H: u64 = 0x1000;
-/// Offset of the low half of the device clock.
-pub const INTERNAL_TIMER_L: u64 = 0x1004;
-/// Offset of the counter that healthy firmware keeps moving.
-pub const HEALTH_COUNTER: u64 = 0x1010;
+    /// Offset of the firmware revision; see [`InitSegment`].
+    pub const FW_REV: u64 = 0x00 => Linux "offsetof(struct mlx5_init_seg, fw_rev)";
+    /// Offset of the interface revision; see [`InitSegment`].
+    pub const CMDIF_REV_FW_SUB: u64 = 0x04 => Linux "offsetof(struct mlx5_init_seg, cmdif_rev_fw_sub)";
+    /// Offset of the high half of the command queue's address, which is written first.
+    pub const CMDQ_ADDR_H: u64 = 0x10 => Linux "offsetof(struct mlx5_init_seg, cmdq_addr_h)";
+    /// Offset of the low half of the command queue's address, and of the queue's geometry.
+    pub const CMDQ_ADDR_L_SZ: u64 = 0x14 => Linux "offsetof(struct mlx5_init_seg, cmdq_addr_l_sz)";
+    /// Offset of the command doorbell: one bit for each slot.
+    pub const CMD_DBELL: u64 = 0x18 => Linux "offsetof(struct mlx5_init_seg, cmd_dbell)";
+    /// Offset of the word that holds [`INITIALIZING_BIT`].
+    pub const INITIALIZING: u64 = 0x1fc => Linux "offsetof(struct mlx5_init_seg, initializing)";
+    /// Set until firmware can take commands.
+    pub const INITIALIZING_BIT: u32 = 1 << 31
+        => Linux "__mlx5_dw_mask(initial_seg, initializing) & 0xffffffff";
+    /// Offset of the [`HealthBuffer`].
+    pub const HEALTH: u64 = 0x200 => Linux "offsetof(struct mlx5_init_seg, health)";
+    /// Offset of the high half of the device clock.
+    pub const INTERNAL_TIMER_H: u64 = 0x1000 => Linux "offsetof(struct mlx5_init_seg, internal_timer_h)";
+    /// Offset of the low half of the device clock.
+    pub const INTERNAL_TIMER_L: u64 = 0x1004 => Linux "offsetof(struct mlx5_init_seg, internal_timer_l)";
+    /// Offset of the counter that healthy firmware keeps moving.
+    pub const HEALTH_COUNTER: u64 = 0x1010 => Linux "offsetof(struct mlx5_init_seg, health_counter)";
+}
 
 layout! {
     /// The segment's first words.
-    pub struct InitSegment[0x1c] = Ifc "initial_seg" {
+    pub struct InitSegment[0x1c] = Ifc "initial_seg" truncated {
         fw_rev_minor: u16 = 0x0, 16;
         fw_rev_major: u16 = 0x10, 16;
         cmd_interface_rev: u16 = 0x20, 16;

@@ -26,16 +26,18 @@ pub trait Layout: Copy + core::fmt::Debug {
     }
 }
 
-/// Where a layout is declared in C.
+/// Where a layout or a number is declared in C.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Origin {
     /// `struct mlx5_ifc_NAME_bits` in Linux's `mlx5_ifc.h`, which spends one byte on each bit.
     Ifc(&'static str),
-    /// An ordinary structure in Linux's headers.
+    /// An ordinary structure, or an expression, in Linux's headers.
     Linux(&'static str),
-    /// An ordinary structure in libibverbs' headers.
+    /// An ordinary structure, or an expression, in libibverbs' headers.
     Verbs(&'static str),
+    /// In no installed header. The text says where it comes from.
+    Unconfirmed(&'static str),
 }
 
 /// One field of a [`Layout`].
@@ -44,8 +46,10 @@ pub enum Origin {
 pub struct Field {
     /// The accessor's name.
     pub name: &'static str,
-    /// The C member that is, or holds, the field.
+    /// The C member that is, or holds, the field, or an expression that reaches it.
     pub c_name: &'static str,
+    /// False if the field is only part of that member, and no header says which part.
+    pub exact: bool,
     /// Bits from the most significant bit of the structure's first byte.
     pub offset: usize,
     /// Width in bits.
@@ -153,12 +157,19 @@ impl<const N: usize> FieldValue for [u8; N] {
 
 /// Declares structures as `Name[bytes] = Origin "c name" { field: Type = bit offset, bits; }`.
 ///
-/// `as "member"` follows a field whose C name differs, or which is part of a wider C member.
+/// `truncated` follows the C name of a structure that goes on past `bytes`. A field may be followed by:
+///
+/// - `as "member"`, if its C name differs;
+/// - `as "expression"`, if a mask or function of the headers reads just these bits of `*p`, or sets them;
+/// - `in "member"`, if it is part of a wider member and the headers have neither.
 macro_rules! layout {
     ($(
         $(#[$meta:meta])*
-        pub struct $name:ident[$size:literal] = $origin:ident $c_struct:literal {
-            $($(#[$field_meta:meta])* $field:ident: $type:ty = $offset:literal, $width:literal $(as $c:literal)?;)*
+        pub struct $name:ident[$size:literal] = $origin:ident $c_struct:literal $($truncated:ident)? {
+            $(
+                $(#[$field_meta:meta])*
+                $field:ident: $type:ty = $offset:literal, $width:literal $(as $c:literal)? $(in $holder:literal)?;
+            )*
         }
     )*) => {$(
         $(#[$meta])*
@@ -191,6 +202,12 @@ macro_rules! layout {
             })*
         }
 
+        #[cfg(test)]
+        inventory::submit!($crate::headers::Declaration::layout::<$name>(
+            stringify!($name),
+            !stringify!($($truncated)?).is_empty(),
+        ));
+
         impl Default for $name {
             fn default() -> Self {
                 Self::new()
@@ -202,7 +219,8 @@ macro_rules! layout {
             const ORIGIN: $crate::Origin = $crate::Origin::$origin($c_struct);
             const FIELDS: &'static [$crate::Field] = &[$($crate::Field {
                 name: stringify!($field),
-                c_name: [$($c,)? stringify!($field)][0],
+                c_name: [$($c,)? $($holder,)? stringify!($field)][0],
+                exact: stringify!($($holder)?).is_empty(),
                 offset: $offset,
                 width: $width,
             }),*];

@@ -5,9 +5,15 @@
 //! headers give them. Accessors, `Debug` output and the check against those headers all come from that
 //! declaration; see [`Layout`].
 
-#![no_std]
+#![cfg_attr(not(test), no_std)]
 #![forbid(unsafe_code)]
+#![cfg_attr(
+    test,
+    allow(unexpected_cfgs, reason = "inventory names systems that are newer than the compiler")
+)]
 
+#[macro_use]
+mod constants;
 #[macro_use]
 mod layout;
 #[macro_use]
@@ -26,11 +32,18 @@ pub mod roce;
 pub mod uar;
 pub mod wqe;
 
+// Compiled into the crate, because only here do the macros register what they declare.
+#[cfg(test)]
+#[path = "../tests/headers/mod.rs"]
+mod headers;
+
 pub use ids::{Gid, Iova, Mac, Mkey, ParseMacError, Psn, Qpn};
 pub use layout::{Field, FieldValue, Layout, Origin};
 pub use open_enum::OpenEnum;
 
-/// Logarithm of [`PAGE_SIZE`].
-pub const LOG_PAGE_SIZE: u8 = 12;
-/// The adapter's page size, whatever the host's is.
-pub const PAGE_SIZE: usize = 1 << LOG_PAGE_SIZE;
+constants! {
+    /// Logarithm of [`PAGE_SIZE`].
+    pub const LOG_PAGE_SIZE: u8 = 12 => Linux "MLX5_ADAPTER_PAGE_SHIFT";
+    /// The adapter's page size, whatever the host's is.
+    pub const PAGE_SIZE: usize = 1 << LOG_PAGE_SIZE => Linux "MLX5_ADAPTER_PAGE_SIZE";
+}

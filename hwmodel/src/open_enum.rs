@@ -2,17 +2,19 @@
 
 /// A number with named values, which can also hold values that have no name here.
 pub trait OpenEnum: Copy + core::fmt::Debug {
-    /// What the C headers put before each name.
-    const C_PREFIX: &'static str;
+    /// The headers that have the values, and what they put before each name.
+    const C_PREFIX: crate::Origin;
     /// Each value's C name, without the prefix, and its number.
     const VALUES: &'static [(&'static str, u64)];
 }
 
 /// Declares `Name(int) = "C_PREFIX" { VALUE = number, }`. `as "NAME"` follows a value whose C name differs.
+///
+/// The prefix is one of Linux's, unless another [`Origin`](crate::Origin) stands before it.
 macro_rules! open_enum {
     ($(
         $(#[$meta:meta])*
-        pub enum $name:ident($int:ty) = $prefix:literal {
+        pub enum $name:ident($int:ty) = $($origin:ident)? $prefix:literal {
             $($(#[$value_meta:meta])* $value:ident = $number:literal $(as $c:literal)?,)*
         }
     )*) => {$(
@@ -37,9 +39,12 @@ macro_rules! open_enum {
         }
 
         impl $crate::OpenEnum for $name {
-            const C_PREFIX: &'static str = $prefix;
+            const C_PREFIX: $crate::Origin = [$($crate::Origin::$origin($prefix),)? $crate::Origin::Linux($prefix)][0];
             const VALUES: &'static [(&'static str, u64)] = &[$(([$($c,)? stringify!($value)][0], $number)),*];
         }
+
+        #[cfg(test)]
+        inventory::submit!($crate::headers::Declaration::open_enum::<$name>(stringify!($name)));
 
         impl core::fmt::Display for $name {
             fn fmt(&self, f: &mut core::fmt::Formatter<'_>) -> core::fmt::Result {

@@ -2,34 +2,38 @@
 
 use crate::{Gid, Mac, Mkey, Qpn};
 
-/// Bytes in a send queue's basic block.
-pub const BLOCK_BYTES: usize = 64;
-/// Bytes in a segment.
-pub const SEGMENT_BYTES: usize = 16;
-/// The most segments that [`ControlSegment::ds`] can count.
-pub const MAX_SEGMENTS: usize = 63;
-/// What a data segment's byte count of zero means.
-pub const ZERO_BYTE_COUNT_MEANS: u32 = 1 << 31;
+constants! {
+    /// Bytes in a send queue's basic block.
+    pub const BLOCK_BYTES: usize = 64 => Linux "MLX5_SEND_WQE_BB";
+    /// Bytes in a segment.
+    pub const SEGMENT_BYTES: usize = 16 => Linux "MLX5_SEND_WQE_DS";
+    /// The most segments that [`ControlSegment::ds`] can count.
+    pub const MAX_SEGMENTS: usize = 63 => Linux "MLX5_WQE_CTRL_DS_MASK";
+    /// What a data segment's byte count of zero means.
+    pub const ZERO_BYTE_COUNT_MEANS: u32 = 1 << 31 => Unconfirmed "second-hand; no source at hand states it";
 
-/// [`ControlSegment::fm_ce_se`]: raise a solicited event at the receiver.
-pub const CTRL_SOLICITED: u8 = 1 << 1;
-/// [`ControlSegment::fm_ce_se`]: write a completion.
-pub const CTRL_CQ_UPDATE: u8 = 2 << 2;
-/// [`ControlSegment::fm_ce_se`]: wait for earlier reads and atomics.
-pub const CTRL_FENCE: u8 = 4 << 5;
-/// [`InlineSegment::byte_count`]: the data follows in the WQE.
-pub const INLINE_SEG: u32 = 1 << 31;
+    /// [`ControlSegment::fm_ce_se`]: raise a solicited event at the receiver.
+    pub const CTRL_SOLICITED: u8 = 1 << 1 => Verbs "MLX5_WQE_CTRL_SOLICITED";
+    /// [`ControlSegment::fm_ce_se`]: write a completion.
+    pub const CTRL_CQ_UPDATE: u8 = 2 << 2 => Verbs "MLX5_WQE_CTRL_CQ_UPDATE";
+    /// [`ControlSegment::fm_ce_se`]: wait for earlier reads and atomics.
+    pub const CTRL_FENCE: u8 = 4 << 5 => Verbs "MLX5_WQE_CTRL_FENCE";
+    /// [`InlineSegment::byte_count`]: the data follows in the WQE.
+    pub const INLINE_SEG: u32 = 1 << 31 => Verbs "MLX5_INLINE_SEG";
+    /// The value of [`Mkey::TERMINATOR`].
+    pub const INVALID_LKEY: u32 = 0x100 => Verbs "MLX5_INVALID_LKEY";
+}
 
 layout! {
     /// The first segment of every send WQE.
     pub struct ControlSegment[0x10] = Verbs "mlx5_wqe_ctrl_seg" {
-        opmod: u8 = 0x0, 8 as "opmod_idx_opcode";
+        opmod: u8 = 0x0, 8 as "mlx5dv_set_ctrl_seg(p, 0, 0, ~0, 0, 0, 0, 0, 0), 0";
         /// The send counter at the WQE's first block.
-        wqe_index: u16 = 0x8, 16 as "opmod_idx_opcode";
-        opcode: SendOpcode = 0x18, 8 as "opmod_idx_opcode";
-        qpn: Qpn = 0x20, 24 as "qpn_ds";
+        wqe_index: u16 = 0x8, 16 as "mlx5dv_set_ctrl_seg(p, ~0, 0, 0, 0, 0, 0, 0, 0), 0";
+        opcode: SendOpcode = 0x18, 8 as "mlx5dv_set_ctrl_seg(p, 0, ~0, 0, 0, 0, 0, 0, 0), 0";
+        qpn: Qpn = 0x20, 24 as "mlx5dv_set_ctrl_seg(p, 0, 0, 0, ~0, 0, 0, 0, 0), 0";
         /// The WQE's size in segments, this one included.
-        ds: u8 = 0x38, 8 as "qpn_ds";
+        ds: u8 = 0x38, 8 as "mlx5dv_set_ctrl_seg(p, 0, 0, 0, 0, 0, ~0, 0, 0), 0";
         signature: u8 = 0x40, 8;
         fm_ce_se: u8 = 0x58, 8;
         imm: u32 = 0x60, 32;
@@ -63,8 +67,8 @@ layout! {
     pub struct AddressVector[0x30] = Verbs "mlx5_wqe_av" {
         qkey: u32 = 0x0, 32 as "key.qkey.qkey";
         /// Set when the vector has its full length.
-        extended: bool = 0x40, 1 as "dqp_dct";
-        dqp: Qpn = 0x48, 24 as "dqp_dct";
+        extended: bool = 0x40, 1 as "be32toh(p->dqp_dct) & MLX5_EXTENDED_UD_AV";
+        dqp: Qpn = 0x48, 24 in "dqp_dct";
         stat_rate_sl: u8 = 0x60, 8;
         fl_mlid: u8 = 0x68, 8;
         /// The destination LID, or on RoCE v2 the UDP source port.
@@ -72,9 +76,9 @@ layout! {
         rmac: Mac = 0xa0, 48;
         tclass: u8 = 0xd0, 8;
         hop_limit: u8 = 0xd8, 8;
-        grh: bool = 0xe1, 1 as "grh_gid_fl";
-        src_addr_index: u8 = 0xe4, 8 as "grh_gid_fl";
-        flow_label: u32 = 0xec, 20 as "grh_gid_fl";
+        grh: bool = 0xe1, 1 in "grh_gid_fl";
+        src_addr_index: u8 = 0xe4, 8 in "grh_gid_fl";
+        flow_label: u32 = 0xec, 20 in "grh_gid_fl";
         rgid: Gid = 0x100, 128;
     }
 

@@ -65,10 +65,10 @@ layout! {
     }
 
     /// The capability page follows.
-    pub struct QueryHcaCapOut[0x10] = Ifc "query_hca_cap_out" {}
+    pub struct QueryHcaCapOut[0x10] = Ifc "query_hca_cap_out" truncated {}
 
     /// Sets the capability page that follows.
-    pub struct SetHcaCapIn[0x10] = Ifc "set_hca_cap_in" {
+    pub struct SetHcaCapIn[0x10] = Ifc "set_hca_cap_in" truncated {
         op_mod: u16 = 0x30, 16;
         other_function: bool = 0x40, 1;
         ec_vf_function: bool = 0x41, 1;

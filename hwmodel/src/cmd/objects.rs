@@ -5,8 +5,10 @@
 use super::CommandOut;
 use crate::context::{Cqc, Eqc, Mkc, RmpState, Rmpc};
 
-/// [`ModifyRmpIn::bitmask`]: arm the limit event at `lwm`.
-pub const MODIFY_RMP_LWM: u64 = 1;
+constants! {
+    /// [`ModifyRmpIn::bitmask`]: arm the limit event at `lwm`.
+    pub const MODIFY_RMP_LWM: u64 = 1 => Linux "1 << (63 - __mlx5_bit_off(rmp_bitmask, lwm))";
+}
 
 layout! {
     /// Makes a protection domain.

@@ -3,26 +3,28 @@
 use super::CommandOut;
 use crate::Gid;
 
-/// [`AccessRegisterIn::op_mod`]: write the register.
-pub const REGISTER_WRITE: u16 = 0;
-/// [`AccessRegisterIn::op_mod`]: read the register.
-pub const REGISTER_READ: u16 = 1;
-/// [`PaosReg::admin_status`] and [`PaosReg::oper_status`]: up.
-pub const PORT_UP: u8 = 1;
-/// [`PaosReg::admin_status`] and [`PaosReg::oper_status`]: down.
-pub const PORT_DOWN: u8 = 2;
-/// [`QueryVportStateOut::state`]: up.
-pub const VPORT_UP: u8 = 1;
-/// [`HcaVportContext::vport_state`]: down.
-pub const IB_PORT_DOWN: u8 = 1;
-/// [`HcaVportContext::vport_state`]: active.
-pub const IB_PORT_ACTIVE: u8 = 4;
-/// [`RoceAddrLayout::roce_version`]: RoCE v2.
-pub const ROCE_VERSION_2: u8 = 2;
-/// [`RoceAddrLayout::roce_l3_type`]: IPv4.
-pub const ROCE_L3_TYPE_IPV4: u8 = 0;
-/// [`RoceAddrLayout::roce_l3_type`]: IPv6.
-pub const ROCE_L3_TYPE_IPV6: u8 = 1;
+constants! {
+    /// [`AccessRegisterIn::op_mod`]: write the register.
+    pub const REGISTER_WRITE: u16 = 0 => Linux "MLX5_ACCESS_REGISTER_IN_OP_MOD_WRITE";
+    /// [`AccessRegisterIn::op_mod`]: read the register.
+    pub const REGISTER_READ: u16 = 1 => Linux "MLX5_ACCESS_REGISTER_IN_OP_MOD_READ";
+    /// [`PaosReg::admin_status`] and [`PaosReg::oper_status`]: up.
+    pub const PORT_UP: u8 = 1 => Linux "MLX5_PORT_UP";
+    /// [`PaosReg::admin_status`] and [`PaosReg::oper_status`]: down.
+    pub const PORT_DOWN: u8 = 2 => Linux "MLX5_PORT_DOWN";
+    /// [`QueryVportStateOut::state`]: up.
+    pub const VPORT_UP: u8 = 1 => Linux "VPORT_STATE_UP";
+    /// [`HcaVportContext::vport_state`]: down.
+    pub const IB_PORT_DOWN: u8 = 1 => Linux "IB_PORT_DOWN";
+    /// [`HcaVportContext::vport_state`]: active.
+    pub const IB_PORT_ACTIVE: u8 = 4 => Linux "IB_PORT_ACTIVE";
+    /// [`RoceAddrLayout::roce_version`]: RoCE v2.
+    pub const ROCE_VERSION_2: u8 = 2 => Linux "MLX5_ROCE_VERSION_2";
+    /// [`RoceAddrLayout::roce_l3_type`]: IPv4.
+    pub const ROCE_L3_TYPE_IPV4: u8 = 0 => Linux "MLX5_ROCE_L3_TYPE_IPV4";
+    /// [`RoceAddrLayout::roce_l3_type`]: IPv6.
+    pub const ROCE_L3_TYPE_IPV6: u8 = 1 => Linux "MLX5_ROCE_L3_TYPE_IPV6";
+}
 
 layout! {
     /// An Ethernet port's settings.

@@ -92,7 +92,7 @@ layout! {
     }
 
     /// The answer to [`QueryQpIn`].
-    pub struct QueryQpOut[0x110] = Ifc "query_qp_out" {
+    pub struct QueryQpOut[0x110] = Ifc "query_qp_out" truncated {
         opt_param_mask: u32 = 0x80, 32;
         qpc: Qpc = 0xc0, 1856;
     }

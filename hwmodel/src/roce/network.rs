@@ -2,12 +2,14 @@
 
 use crate::{Gid, Mac};
 
-/// The UDP destination port of RoCE v2.
-pub const UDP_PORT: u16 = 4791;
-/// The IP protocol number of UDP.
-pub const PROTOCOL_UDP: u8 = 17;
-/// [`Ipv4Header::frag_off`]: do not fragment.
-pub const IPV4_DONT_FRAGMENT: u16 = 0x4000;
+constants! {
+    /// The UDP destination port of RoCE v2.
+    pub const UDP_PORT: u16 = 4791 => Linux "ROCE_V2_UDP_DPORT";
+    /// The IP protocol number of UDP.
+    pub const PROTOCOL_UDP: u8 = 17 => Linux "IPPROTO_UDP";
+    /// [`Ipv4Header::frag_off`]: do not fragment.
+    pub const IPV4_DONT_FRAGMENT: u16 = 0x4000 => Linux "IP_DF";
+}
 
 layout! {
     /// The start of every frame.
@@ -19,15 +21,15 @@ layout! {
 
     /// Follows the Ethernet header when that has type [`EtherType::VLAN`].
     pub struct VlanHeader[4] = Linux "vlan_hdr" {
-        priority: u8 = 0x0, 3 as "h_vlan_TCI";
-        id: u16 = 0x4, 12 as "h_vlan_TCI";
+        priority: u8 = 0x0, 3 as "be16_to_cpu(p->h_vlan_TCI) & VLAN_PRIO_MASK";
+        id: u16 = 0x4, 12 as "be16_to_cpu(p->h_vlan_TCI) & VLAN_VID_MASK";
         ether_type: EtherType = 0x10, 16 as "h_vlan_encapsulated_proto";
     }
 
     /// An IPv4 header, with no options.
     pub struct Ipv4Header[20] = Linux "iphdr" {
-        version: u8 = 0x0, 4;
-        ihl: u8 = 0x4, 4;
+        version: u8 = 0x0, 4 as "p->version";
+        ihl: u8 = 0x4, 4 as "p->ihl";
         tos: u8 = 0x8, 8;
         tot_len: u16 = 0x10, 16;
         id: u16 = 0x20, 16;
@@ -40,10 +42,13 @@ layout! {
     }
 
     /// An IPv6 header. InfiniBand's global route header has the same layout.
-    pub struct Ipv6Header[40] = Verbs "ibv_grh" {
-        version: u8 = 0x0, 4 as "version_tclass_flow";
-        traffic_class: u8 = 0x4, 8 as "version_tclass_flow";
-        flow_label: u32 = 0xc, 20 as "version_tclass_flow";
+    pub struct Ipv6Header[40] = Linux "ib_grh" {
+        version: u8 = 0x0, 4
+            as "be32_to_cpu(p->version_tclass_flow) >> IB_GRH_VERSION_SHIFT & IB_GRH_VERSION_MASK";
+        traffic_class: u8 = 0x4, 8
+            as "be32_to_cpu(p->version_tclass_flow) >> IB_GRH_TCLASS_SHIFT & IB_GRH_TCLASS_MASK";
+        flow_label: u32 = 0xc, 20
+            as "be32_to_cpu(p->version_tclass_flow) >> IB_GRH_FLOW_SHIFT & IB_GRH_FLOW_MASK";
         payload_len: u16 = 0x20, 16 as "paylen";
         next_header: u8 = 0x30, 8 as "next_hdr";
         hop_limit: u8 = 0x38, 8;

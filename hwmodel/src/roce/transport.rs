@@ -4,30 +4,32 @@ use core::time::Duration;
 
 use crate::{Mkey, Psn, Qpn};
 
-/// Bytes in the invariant CRC that ends a packet.
-pub const ICRC_BYTES: usize = 4;
-/// Bytes of immediate data, which follow the other extended headers.
-pub const IMMEDIATE_BYTES: usize = 4;
-/// Bytes before a datagram's payload in its receive buffer, kept for the network header.
-pub const GRH_BYTES: usize = 40;
-/// The default partition, with full membership.
-pub const DEFAULT_PKEY: u16 = 0xffff;
-/// [`Aeth::code`] of an acknowledgement that gives no credit count.
-pub const NO_CREDIT_COUNT: u8 = 0x1f;
+constants! {
+    /// Bytes in the invariant CRC that ends a packet.
+    pub const ICRC_BYTES: usize = 4 => Linux "IB_ICRC_BYTES";
+    /// Bytes of immediate data, which follow the other extended headers.
+    pub const IMMEDIATE_BYTES: usize = 4 => Linux "sizeof_field(union ib_ehdrs, imm_data)";
+    /// Bytes before a datagram's payload in its receive buffer, kept for the network header.
+    pub const GRH_BYTES: usize = 40 => Linux "IB_GRH_BYTES";
+    /// The default partition, with full membership.
+    pub const DEFAULT_PKEY: u16 = 0xffff => Linux "IB_DEFAULT_PKEY_FULL";
+    /// [`Aeth::code`] of an acknowledgement that gives no credit count.
+    pub const NO_CREDIT_COUNT: u8 = 0x1f => Linux "IB_AETH_CREDIT_INVAL";
+}
 
 layout! {
     /// The base transport header.
-    pub struct Bth[12] = Linux "rxe_bth" {
-        transport: Transport = 0x0, 3 as "opcode";
-        operation: Operation = 0x3, 5 as "opcode";
-        solicited: bool = 0x8, 1 as "flags";
-        migrated: bool = 0x9, 1 as "flags";
-        pad: u8 = 0xa, 2 as "flags";
-        version: u8 = 0xc, 4 as "flags";
-        pkey: u16 = 0x10, 16;
-        dest_qpn: Qpn = 0x28, 24 as "qpn";
-        ack_request: bool = 0x40, 1 as "apsn";
-        psn: Psn = 0x48, 24 as "apsn";
+    pub struct Bth[12] = Linux "ib_other_headers" truncated {
+        transport: Transport = 0x0, 3 as "ib_bth_get_opcode(p) / IB_OPCODE_UC";
+        operation: Operation = 0x3, 5 as "ib_bth_get_opcode(p) % IB_OPCODE_UC";
+        solicited: bool = 0x8, 1 as "ib_bth_get_se(p)";
+        migrated: bool = 0x9, 1 as "ib_bth_get_migreq(p)";
+        pad: u8 = 0xa, 2 as "ib_bth_get_pad(p)";
+        version: u8 = 0xc, 4 as "ib_bth_get_tver(p)";
+        pkey: u16 = 0x10, 16 as "ib_bth_get_pkey(p)";
+        dest_qpn: Qpn = 0x28, 24 as "ib_bth_get_qpn(p)";
+        ack_request: bool = 0x40, 1 as "ib_bth_get_ackreq(p)";
+        psn: Psn = 0x48, 24 in "bth[2]";
     }
 
     /// The RDMA extended header.
@@ -46,30 +48,30 @@ layout! {
     }
 
     /// The acknowledgement extended header. In an atomic's acknowledgement, the old value follows it.
-    pub struct Aeth[4] = Linux "rxe_aeth" {
-        kind: AckKind = 0x0, 3 as "smsn";
+    pub struct Aeth[4] = Linux "union ib_ehdrs" truncated {
+        kind: AckKind = 0x0, 3 as "be32_to_cpu(p->aeth) >> IB_AETH_NAK_SHIFT";
         /// A credit count, an RNR timer or a [`NakCode`], by `kind`.
-        code: u8 = 0x3, 5 as "smsn";
-        msn: u32 = 0x8, 24 as "smsn";
+        code: u8 = 0x3, 5 as "be32_to_cpu(p->aeth) >> IB_AETH_CREDIT_SHIFT & IB_AETH_CREDIT_MASK";
+        msn: u32 = 0x8, 24 as "be32_to_cpu(p->aeth) & IB_MSN_MASK";
     }
 
     /// The datagram extended header.
-    pub struct Deth[8] = Linux "rxe_deth" {
-        qkey: u32 = 0x0, 32;
-        source_qpn: Qpn = 0x28, 24 as "sqp";
+    pub struct Deth[8] = Linux "union ib_ehdrs" truncated {
+        qkey: u32 = 0x0, 32 as "ud.deth[0]";
+        source_qpn: Qpn = 0x28, 24 as "be32_to_cpu(p->ud.deth[1]) & IB_QPN_MASK";
     }
 }
 
 open_enum! {
     /// The high three bits of an opcode.
-    pub enum Transport(u8) = "IBV_OPCODE_" {
-        RC = 0,
-        UC = 1,
-        UD = 3,
+    pub enum Transport(u8) = "IB_OPCODE_" {
+        RC = 0 as "RC >> 5",
+        UC = 1 as "UC >> 5",
+        UD = 3 as "UD >> 5",
     }
 
     /// The low five bits of an opcode.
-    pub enum Operation(u8) = "IBV_OPCODE_" {
+    pub enum Operation(u8) = "IB_OPCODE_" {
         SEND_FIRST = 0x00,
         SEND_MIDDLE = 0x01,
         SEND_LAST = 0x02,
@@ -94,18 +96,18 @@ open_enum! {
     }
 
     /// What an acknowledgement says.
-    pub enum AckKind(u8) = "AETH_" {
-        ACK = 0,
-        RNR_NAK = 1,
-        NAK = 3,
+    pub enum AckKind(u8) = "IB_" {
+        ACK = 0 as "AETH_CREDIT_INVAL >> 5",
+        RNR_NAK = 1 as "RNR_NAK >> 5",
+        NAK = 3 as "SEQ_NAK >> IB_AETH_NAK_SHIFT",
     }
 
     /// Why a request was refused.
     pub enum NakCode(u8) = "IB_NAK_" {
-        PSN_ERROR = 0,
-        INVALID_REQUEST = 1,
-        REMOTE_ACCESS_ERROR = 2,
-        REMOTE_OPERATIONAL_ERROR = 3,
+        PSN_ERROR = 0 as "PSN_ERROR & IB_AETH_CREDIT_MASK",
+        INVALID_REQUEST = 1 as "INVALID_REQUEST & IB_AETH_CREDIT_MASK",
+        REMOTE_ACCESS_ERROR = 2 as "REMOTE_ACCESS_ERROR & IB_AETH_CREDIT_MASK",
+        REMOTE_OPERATIONAL_ERROR = 3 as "REMOTE_OPERATIONAL_ERROR & IB_AETH_CREDIT_MASK",
     }
 }
 

@@ -1,0 +1,25 @@
+/* The kernel headers that the probe sees. */
+#include <linux/kconfig.h>
+#include <linux/compiler_types.h>
+#include <linux/mlx5/driver.h>
+#include <linux/mlx5/cq.h>
+#include <linux/mlx5/port.h>
+#include <linux/mlx5/qp.h>
+#include <linux/mlx5/vport.h>
+#include <linux/if_vlan.h>
+#include <linux/udp.h>
+#include <net/ip.h>
+#include <rdma/ib_hdrs.h>
+#include <rdma/ib_mad.h>
+#include <rdma/ib_pack.h>
+
+/* The word that Linux writes to a CQ's doorbell. */
+static u32 cq_arm_word(unsigned sequence, u32 request, u32 consumer)
+{
+    static __be32 record, uar[1024];
+    static struct mlx5_core_cq cq = { .arm_db = &record };
+
+    cq.arm_sn = sequence;
+    mlx5_cq_arm(&cq, request, uar, consumer);
+    return be32_to_cpu(uar[MLX5_CQ_DOORBELL / sizeof *uar]);
+}
