@@ -74,7 +74,8 @@ pub(crate) const fn fits<T>(offset: usize, width: usize, size: usize) -> bool {
 const fn container(offset: usize, width: usize) -> (usize, usize) {
     let (first, end) = (offset / 8, (offset + width).div_ceil(8));
     let len = (end - first).next_power_of_two();
-    if len == end - first { (first, len) } else { (first / len * len, len) }
+    let aligned = first / len * len;
+    if end <= aligned + len { (aligned, len) } else { (end - len, len) }
 }
 
 #[inline(always)]
