@@ -93,6 +93,7 @@ layout! {
         cs_res: u8 = 0x638, 8;
         dc_access_key: u64 = 0x640, 64;
         dbr_umem_valid: bool = 0x683, 1;
+        dbr_umem_id: u32 = 0x720, 32 in "reserved_at_684";
     }
 
     /// The path to a peer.
@@ -139,6 +140,7 @@ layout! {
         mini_cqe_res_format: u8 = 0x12, 2;
         st: u8 = 0x14, 4;
         cqe_compression_layout: u8 = 0x1e, 2;
+        dbr_umem_id: u32 = 0x20, 32 in "reserved_at_20";
         page_offset: u8 = 0x54, 6;
         log_cq_size: u8 = 0x63, 5;
         uar_page: u32 = 0x68, 24;

@@ -23,14 +23,18 @@ macro_rules! commands {
 }
 
 mod boot;
+mod mad;
 mod objects;
 mod port;
 mod qp;
+mod umem;
 
 pub use boot::*;
+pub use mad::*;
 pub use objects::*;
 pub use port::*;
 pub use qp::*;
+pub use umem::*;
 
 layout! {
     /// The start of every input.
@@ -76,6 +80,7 @@ open_enum! {
         TO_ERR_QP = 0x507 as "2ERR_QP",
         TO_RST_QP = 0x50a as "2RST_QP",
         QUERY_QP = 0x50b,
+        MAD_IFC = 0x50d,
         INIT2INIT_QP = 0x50e,
         QUERY_VPORT_STATE = 0x750,
         QUERY_NIC_VPORT_CONTEXT = 0x754,
@@ -99,6 +104,8 @@ open_enum! {
         MODIFY_RMP = 0x90d,
         DESTROY_RMP = 0x90e,
         QUERY_RMP = 0x90f,
+        CREATE_UMEM = 0xa08,
+        DESTROY_UMEM = 0xa0a,
     }
 
     /// How a command ended.

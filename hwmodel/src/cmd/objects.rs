@@ -56,6 +56,8 @@ layout! {
     /// Makes a completion queue.
     pub struct CreateCqIn[0x110] = Ifc "create_cq_in" {
         cq_context: Cqc = 0x80, 512;
+        cq_umem_offset: u64 = 0x280, 64 in "reserved_at_280";
+        cq_umem_id: u32 = 0x2c0, 32 in "reserved_at_280";
         cq_umem_valid: bool = 0x2e0, 1;
     }
 

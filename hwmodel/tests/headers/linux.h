@@ -12,6 +12,7 @@
 #include <rdma/ib_hdrs.h>
 #include <rdma/ib_mad.h>
 #include <rdma/ib_pack.h>
+#include <rdma/ib_smi.h>
 
 /* The word that Linux writes to a CQ's doorbell. */
 static u32 cq_arm_word(unsigned sequence, u32 request, u32 consumer)
