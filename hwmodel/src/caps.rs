@@ -75,6 +75,7 @@ layout! {
         device_frequency_mhz: u32 = 0x4c0, 32;
         device_frequency_khz: u32 = 0x4e0, 32;
         num_of_uars_per_page: u32 = 0x520, 32;
+        num_vhca_ports: u8 = 0x610, 8;
         sw_owner_id: bool = 0x61e, 1;
     }
 

@@ -9,6 +9,8 @@ constants! {
     pub const MAD_GET: u8 = 0x01 => Linux "IB_MGMT_METHOD_GET";
     /// [`Smp::method`]: the answer to a read or a write.
     pub const MAD_GET_RESPONSE: u8 = 0x81 => Linux "IB_MGMT_METHOD_GET_RESP";
+    /// [`Smp::attr_id`]: eight of the port's GUIDs.
+    pub const MAD_GUID_INFO: u16 = 0x14 => Linux "be16_to_cpu(IB_SMP_ATTR_GUID_INFO)";
     /// [`Smp::attr_id`]: a [`PortInfo`].
     pub const MAD_PORT_INFO: u16 = 0x15 => Linux "be16_to_cpu(IB_SMP_ATTR_PORT_INFO)";
     /// [`Smp::status`]: the agent lacks this version or class.

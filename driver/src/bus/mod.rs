@@ -1,0 +1,82 @@
+//! The seam between the driver and a PCI function: what VFIO offers, and `progress`.
+//!
+//! Nothing above this layer knows whether the function is silicon or nicsim.
+
+pub(crate) mod barrier;
+mod doorbell;
+mod interrupt;
+mod iova;
+mod origin;
+#[cfg(false)]
+mod sim;
+mod vfio;
+
+use std::io;
+use std::ops::RangeInclusive;
+use std::sync::Arc;
+
+pub(crate) use doorbell::{Doorbell, Progress};
+use hwmodel::Iova;
+pub(crate) use interrupt::Interrupt;
+pub(crate) use iova::IovaAllocator;
+pub(crate) use origin::{Origin, ProcessLocal, fork_generation};
+#[cfg(false)]
+pub(crate) use sim::check_option as check_sim_option;
+
+use crate::error::Result;
+use crate::spec::{DeviceSpec, Target};
+
+/// One PCI function. As on PCIe, a read that fails gives all ones and a write that fails is lost.
+pub(crate) trait Bus: Send + Sync {
+    /// Reads a 16-bit register of config space.
+    fn config_read(&self, offset: u64) -> u16;
+    /// Writes a 16-bit register of config space.
+    fn config_write(&self, offset: u64, value: u16);
+
+    /// The size of BAR0. Every offset below must lie inside it, and be aligned.
+    fn bar_len(&self) -> u64;
+    /// Reads a big-endian register of BAR0.
+    fn bar_read(&self, offset: u64) -> u32;
+    /// Writes a big-endian register of BAR0.
+    fn bar_write(&self, offset: u64, value: u32);
+    /// The 64-bit register at `offset` of BAR0, for the fast path.
+    fn doorbell(&self, offset: u64) -> Doorbell;
+    /// What the fast path calls when it finds nothing to do.
+    fn progress(&self) -> Progress;
+
+    /// The addresses that the IOMMU can translate.
+    fn iova_ranges(&self) -> Vec<RangeInclusive<u64>>;
+    /// Lets the function reach `len` bytes at `host`, which are whole host pages. Errors are VFIO's.
+    ///
+    /// # Safety
+    ///
+    /// Until `dma_unmap`, the memory must stay mapped and must bear the function's accesses.
+    #[expect(unsafe_code, reason = "hands memory to a device")]
+    unsafe fn dma_map(&self, iova: Iova, host: *mut u8, len: usize, writable: bool) -> io::Result<()>;
+    /// Undoes one whole `dma_map`. Once this has succeeded the function cannot reach the memory.
+    fn dma_unmap(&self, iova: Iova, len: usize) -> io::Result<()>;
+
+    /// Routes the first MSI-X vectors to `vectors`.
+    fn set_interrupts(&self, vectors: &[&Interrupt]) -> io::Result<()>;
+    /// Resets the function.
+    fn reset(&self);
+}
+
+/// Takes the function that `spec` names.
+pub(crate) fn open(spec: &DeviceSpec) -> Result<Arc<dyn Bus>> {
+    match &spec.target {
+        Target::Pci(address) => Ok(Arc::new(vfio::VfioBus::open(*address)?)),
+        #[cfg(false)]
+        Target::Sim(options) => Ok(Arc::new(sim::SimBus::start(options)?)),
+        #[cfg(not(false))]
+        Target::Sim(_) => Err(crate::Error::Sim { reason: NO_SIM.into() }),
+    }
+}
+
+#[cfg(not(false))]
+const NO_SIM: &str = "this build lacks the cargo feature `sim`";
+
+#[cfg(not(false))]
+pub(crate) fn check_sim_option(_: &str) -> Result<(), String> {
+    Err(NO_SIM.into())
+}

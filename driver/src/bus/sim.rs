@@ -1,0 +1,99 @@
+//! The bus to a nicsim function inside this process. It is the driver's only way into the model.
+
+#![expect(unsafe_code, reason = "hands memory to a device")]
+
+use std::io;
+use std::ops::RangeInclusive;
+use std::sync::Arc;
+
+use hwmodel::Iova;
+use nicsim::{Config, Embedded};
+
+use super::{Bus, Doorbell, Interrupt, ProcessLocal, Progress};
+use crate::error::{Error, Result};
+
+/// Above 4 GiB, so that an address cut to 32 bits faults.
+const IOVA_WINDOW: RangeInclusive<u64> = 1 << 32..=(1 << 48) - 1;
+
+/// A simulated function, which stops when the last clone goes.
+#[derive(Clone)]
+pub(crate) struct SimBus(Arc<ProcessLocal<Embedded>>);
+
+/// Whether the model knows `option`.
+pub(crate) fn check_option(option: &str) -> Result<(), String> {
+    option.parse::<Config>().map(drop).map_err(|error| error.to_string())
+}
+
+impl SimBus {
+    pub(super) fn start(options: &[String]) -> Result<Self> {
+        let config =
+            options.join(",").parse::<Config>().map_err(|error| Error::Sim { reason: error.to_string() })?;
+        let function = Embedded::start(config).map_err(|error| Error::Sim { reason: error.to_string() })?;
+        Ok(Self(Arc::new(ProcessLocal::new(function))))
+    }
+
+    #[inline(always)]
+    pub(super) fn function(&self) -> &Embedded {
+        &self.0
+    }
+}
+
+impl Bus for SimBus {
+    fn config_read(&self, offset: u64) -> u16 {
+        let mut bytes = [0xff; 2];
+        self.0.config_read(offset, &mut bytes);
+        u16::from_le_bytes(bytes)
+    }
+
+    fn config_write(&self, offset: u64, value: u16) {
+        self.0.config_write(offset, &value.to_le_bytes());
+    }
+
+    fn bar_len(&self) -> u64 {
+        self.0.bar_len()
+    }
+
+    fn bar_read(&self, offset: u64) -> u32 {
+        let mut bytes = [0xff; 4];
+        self.0.bar_read(offset, &mut bytes);
+        u32::from_be_bytes(bytes)
+    }
+
+    fn bar_write(&self, offset: u64, value: u32) {
+        self.0.bar_write(offset, &value.to_be_bytes());
+    }
+
+    fn doorbell(&self, offset: u64) -> Doorbell {
+        Doorbell::Sim(self.clone(), offset)
+    }
+
+    fn progress(&self) -> Progress {
+        Progress { sim: Some(self.clone()) }
+    }
+
+    fn iova_ranges(&self) -> Vec<RangeInclusive<u64>> {
+        vec![IOVA_WINDOW]
+    }
+
+    unsafe fn dma_map(&self, iova: Iova, host: *mut u8, len: usize, writable: bool) -> io::Result<()> {
+        // SAFETY: the caller makes the same promise.
+        unsafe { self.0.dma_map(iova.0, host, len, writable) }
+            .map_err(|error| io::Error::other(error.to_string()))
+    }
+
+    fn dma_unmap(&self, iova: Iova, len: usize) -> io::Result<()> {
+        self.0.dma_unmap(iova.0, len as u64);
+        Ok(())
+    }
+
+    fn set_interrupts(&self, vectors: &[&Interrupt]) -> io::Result<()> {
+        for (vector, interrupt) in (0..).zip(vectors) {
+            self.0.set_interrupt(vector, Some(interrupt.duplicate()?));
+        }
+        Ok(())
+    }
+
+    fn reset(&self) {
+        self.0.reset();
+    }
+}

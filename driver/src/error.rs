@@ -1,0 +1,178 @@
+//! Everything that can go wrong, each with its cause and its remedy.
+
+use std::io;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use hwmodel::cmd::{Opcode, Status};
+use hwmodel::cmdq::DeliveryStatus;
+use hwmodel::init_seg::HealthSyndrome;
+
+use crate::host::{HostError, PciAddress};
+
+/// The result of a call into the driver.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why a call into the driver failed.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+#[expect(missing_docs, reason = "each variant's message explains its fields")]
+pub enum Error {
+    /// A device string does not parse.
+    #[error("bad device {text:?}: {reason}")]
+    BadDevice { text: String, reason: String },
+
+    /// A network option has a value that the protocol or the port cannot take.
+    #[error("option `{option}` cannot be {value}: {rule}")]
+    BadOption { option: &'static str, value: String, rule: String },
+
+    /// The host has no such ConnectX function, or could not be asked.
+    #[error(transparent)]
+    Host(#[from] HostError),
+
+    /// The function does not belong to vfio-pci.
+    #[error(
+        "{address} is not bound to vfio-pci (its driver is {}); run `sudo bareverbs bind {address}`",
+        driver.as_deref().unwrap_or("none")
+    )]
+    NotBound { address: PciAddress, driver: Option<String> },
+
+    /// The function is not behind an IOMMU that VFIO can use.
+    #[error("{address} has no usable IOMMU ({reason}); `bareverbs doctor` says how to turn it on")]
+    NoIommu { address: PciAddress, reason: &'static str },
+
+    /// A kernel driver holds another member of the function's IOMMU group.
+    #[error(
+        "{address} shares IOMMU group {group} with {others}, which a kernel driver holds; bind the whole group \
+         to vfio-pci, or use a virtual function (`bareverbs bind --vf`)"
+    )]
+    GroupShared { address: PciAddress, group: u32, others: String },
+
+    /// This user may not open a VFIO device node.
+    #[error(
+        "no permission to read and write {node}; run `sudo chown $USER {node}`, or run as its owner",
+        node = node.display()
+    )]
+    NodePermission { node: PathBuf },
+
+    /// Another process, or another handle in this one, has the function.
+    #[error(
+        "{address} is in use by {holder}; a function has one owner, so end that process or use a virtual \
+         function of your own (`bareverbs bind --vf`)"
+    )]
+    Busy { address: PciAddress, holder: String },
+
+    /// Pinning more memory would pass `RLIMIT_MEMLOCK`.
+    #[error(
+        "cannot pin {requested} bytes: the device has {pinned} already, and the locked-memory limit \
+         (RLIMIT_MEMLOCK) is {limit}; raise it with `ulimit -l`, or `memlock` in /etc/security/limits.conf"
+    )]
+    LockedMemory { requested: u64, pinned: u64, limit: u64 },
+
+    /// The IOMMU has as many mappings as the kernel allows.
+    #[error(
+        "the IOMMU takes no more than the {mappings} mappings that it has; register fewer, larger regions, or \
+         raise /sys/module/vfio_iommu_type1/parameters/dma_entry_limit"
+    )]
+    TooManyMappings { mappings: usize },
+
+    /// The device's address space has no room.
+    #[error("no free range of {requested} bytes in the device's address space; release some memory")]
+    AddressSpaceFull { requested: u64 },
+
+    /// Lent memory is not mapped, or is of a kind that cannot be pinned.
+    #[error(
+        "cannot pin {len} bytes at {address:#x}: the range must be mapped, writable if the device is to write \
+         it, and no writable shared mapping of a disk file"
+    )]
+    Unpinnable { address: usize, len: usize },
+
+    /// The function lacks something that the driver needs.
+    #[error("the device cannot be used: {reason}")]
+    Unsupported { reason: String },
+
+    /// A size or count is beyond what the device offers.
+    #[error("{what} cannot be {requested}: the device's limit is {limit}")]
+    Limit { what: &'static str, requested: u64, limit: u64 },
+
+    /// An argument makes no sense.
+    #[error("invalid {what}: {reason}")]
+    Invalid { what: &'static str, reason: String },
+
+    /// Firmware refused a command. The device still works.
+    #[error("firmware refused {opcode} with status {status}, syndrome {syndrome:#x}")]
+    Command { opcode: Opcode, status: Status, syndrome: u32 },
+
+    /// The device has failed. Every later call on it gives the same error.
+    #[error("the device has failed: {0}; close it and open it again")]
+    DeviceFailed(DeviceFailure),
+
+    /// The handle came through `fork`.
+    #[error("this handle belongs to the parent process; after fork, open a device of your own")]
+    Inherited,
+
+    /// The simulated device could not start.
+    #[error("cannot start the simulated device: {reason}")]
+    Sim { reason: String },
+
+    /// A system call failed.
+    #[error("cannot {operation}: {cause}")]
+    System { operation: &'static str, cause: io::Error },
+}
+
+impl Error {
+    /// For `map_err` on a system call.
+    pub(crate) fn system(operation: &'static str) -> impl FnOnce(io::Error) -> Self {
+        move |cause| Self::System { operation, cause }
+    }
+}
+
+/// How a device failed.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+#[expect(missing_docs, reason = "each variant's message explains its fields")]
+pub enum DeviceFailure {
+    /// Its registers read as all ones.
+    #[error("its registers read as all ones, so it was removed or its PCIe link is down")]
+    Removed,
+
+    /// Firmware reported a failure that needs a reset.
+    #[error("firmware reports fatal syndrome {syndrome} (extended syndrome {extended:#x})")]
+    Fatal { syndrome: HealthSyndrome, extended: u16 },
+
+    /// Something other than this driver disabled or reset the function.
+    #[error("the function was disabled or reset from outside")]
+    Disabled,
+
+    /// Firmware's health counter stands still.
+    #[error("firmware has shown no sign of life for {0:?}")]
+    Stalled(Duration),
+
+    /// Firmware did not finish starting.
+    #[error("firmware was still starting after {0:?} (the option `timeout` allows more)")]
+    StartTimeout(Duration),
+
+    /// Firmware did not answer a command.
+    #[error("firmware did not answer {opcode} within {waited:?} (the option `timeout` allows more)")]
+    CommandTimeout { opcode: Opcode, waited: Duration },
+
+    /// Firmware could not read a command.
+    #[error("firmware could not read {opcode}: delivery status {status}")]
+    Delivery { opcode: Opcode, status: DeliveryStatus },
+
+    /// Firmware would not let go of memory, so all its access to memory was cut off.
+    #[error("firmware would not release an object ({detail})")]
+    NotReleased { detail: String },
+
+    /// A command's answer makes no sense.
+    #[error("its answer to {opcode} makes no sense ({detail})")]
+    BadAnswer { opcode: Opcode, detail: String },
+
+    /// An event makes no sense.
+    #[error("it wrote an event that makes no sense ({detail})")]
+    BadEvent { detail: String },
+
+    /// A completion makes no sense.
+    #[error("it wrote a completion that makes no sense ({detail})")]
+    BadCompletion { detail: String },
+}

@@ -1,0 +1,115 @@
+//! What the device can do, and the few choices that the driver makes about it.
+
+use hwmodel::caps::{AtomicCaps, CapType, HcaCap, PAGE_BYTES, PortType, RoceCap};
+use hwmodel::cmd::{QueryHcaCapIn, SetHcaCapIn};
+use hwmodel::{LOG_PAGE_SIZE, Layout};
+
+use super::command::CommandQueue;
+use crate::error::Result;
+use crate::memory::host_page_size;
+
+/// The capability pages in force. One that the device lacks is all zeroes.
+pub(crate) struct Capabilities {
+    pub(crate) general: HcaCap,
+    pub(crate) roce: RoceCap,
+    pub(crate) atomic: AtomicCaps,
+}
+
+impl Capabilities {
+    /// Makes the driver's choices, which must be done before INIT_HCA. Returns the general page as it was set.
+    pub(super) fn negotiate(commands: &CommandQueue) -> Result<HcaCap> {
+        let most: HcaCap = query(commands, CapType::GENERAL.maximum())?;
+        let mut general: HcaCap = query(commands, CapType::GENERAL.current())?;
+        general
+            .set_cmdif_checksum(0)
+            // Version 1 puts a queue's user index in its completions.
+            .set_cqe_version(most.cqe_version().min(1))
+            .set_log_uar_page_sz(host_page_size().ilog2() as u16 - u16::from(LOG_PAGE_SIZE));
+        if host_page_size() > hwmodel::PAGE_SIZE {
+            general.set_uar_4k(most.uar_4k());
+        }
+        set(commands, CapType::GENERAL, &general)?;
+
+        if general.roce() {
+            let most: RoceCap = query(commands, CapType::ROCE.maximum())?;
+            let mut roce: RoceCap = query(commands, CapType::ROCE.current())?;
+            if most.sw_r_roce_src_udp_port() && !roce.sw_r_roce_src_udp_port() {
+                set(commands, CapType::ROCE, roce.set_sw_r_roce_src_udp_port(true))?;
+            }
+        }
+        Ok(general)
+    }
+
+    pub(super) fn query(commands: &CommandQueue) -> Result<Self> {
+        let general: HcaCap = query(commands, CapType::GENERAL.current())?;
+        let roce = general.roce().then(|| query(commands, CapType::ROCE.current())).transpose()?;
+        let atomic = general.atomic().then(|| query(commands, CapType::ATOMIC.current())).transpose()?;
+        Ok(Self { general, roce: roce.unwrap_or_default(), atomic: atomic.unwrap_or_default() })
+    }
+
+    pub(super) fn is_ethernet(&self) -> bool {
+        self.general.port_type() == PortType::ETH
+    }
+
+    /// The distance in BAR0 from one UAR index to the next.
+    pub(super) fn uar_stride(&self) -> u64 {
+        (if self.general.uar_4k() { hwmodel::PAGE_SIZE } else { host_page_size() }) as u64
+    }
+}
+
+fn query<P: Layout>(commands: &CommandQueue, op_mod: u16) -> Result<P> {
+    let (_, page) = commands.exchange(QueryHcaCapIn::new().set_op_mod(op_mod), &[], PAGE_BYTES)?;
+    Ok(P::from_prefix(&page))
+}
+
+fn set<P: Layout>(commands: &CommandQueue, kind: CapType, contents: &P) -> Result<()> {
+    let mut page = contents.as_bytes().to_vec();
+    page.resize(PAGE_BYTES, 0);
+    commands.execute_with(SetHcaCapIn::new().set_op_mod(kind.maximum()), &page).map(drop)
+}
+
+macro_rules! limits {
+    (|$caps:ident| $($(#[$doc:meta])* $name:ident: $type:ty = $value:expr;)*) => {
+        /// The most that a device offers.
+        #[derive(Clone, Debug, PartialEq, Eq)]
+        pub struct Limits {
+            $($name: $type,)*
+        }
+
+        impl Limits {
+            pub(super) fn new($caps: &HcaCap) -> Self {
+                Self { $($name: $value,)* }
+            }
+
+            $($(#[$doc])* pub fn $name(&self) -> $type {
+                self.$name
+            })*
+        }
+    };
+}
+
+/// Two to a power that the device chose.
+fn power(log: u8) -> u32 {
+    1 << log.min(31)
+}
+
+limits! { |caps|
+    /// Queue pairs.
+    max_qps: u32 = power(caps.log_max_qp());
+    /// Entries in a receive queue, or 64-byte blocks in a send queue.
+    max_qp_entries: u32 = power(caps.log_max_qp_sz());
+    /// Completion queues.
+    max_cqs: u32 = power(caps.log_max_cq());
+    /// Entries in a completion queue.
+    max_cq_entries: u32 = power(caps.log_max_cq_sz());
+    /// Bytes in a send queue's entry, inline data included.
+    max_send_wqe_bytes: u32 = caps.max_wqe_sz_sq().into();
+    /// Bytes in a receive queue's entry.
+    max_receive_wqe_bytes: u32 = caps.max_wqe_sz_rq().into();
+    /// Bytes in a message.
+    max_message_bytes: u64 = power(caps.log_max_msg()).into();
+    /// Reads and atomics that a queue pair may have on their way to its peer.
+    max_initiator_reads: u32 = power(caps.log_max_ra_req_qp());
+    /// Reads and atomics that a queue pair may be answering.
+    max_responder_reads: u32 = power(caps.log_max_ra_res_qp());
+}

@@ -1,0 +1,212 @@
+//! The function's config space and init segment, and the verdict on whether it still works.
+
+use std::fmt;
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
+
+use hwmodel::init_seg::{self, InitSegment};
+use hwmodel::{Iova, Layout, pci};
+
+use super::health;
+use crate::bus::{Bus, Interrupt, Origin, barrier};
+use crate::error::{DeviceFailure, Error, Result};
+use crate::host::Model;
+use crate::memory::DmaSpace;
+
+const START_TIMEOUT: Duration = Duration::from_secs(120);
+const COMMAND_TIMEOUT: Duration = Duration::from_secs(60);
+/// Most commands finish within this, so it is not worth sleeping before.
+const SPIN: Duration = Duration::from_micros(200);
+const LONGEST_NAP: Duration = Duration::from_millis(5);
+/// Bits of the command register that are zero on any function that answers.
+const COMMAND_RESERVED: u16 = 0xf800;
+
+/// The version of a device's firmware. It prints as the vendor's tools print it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct FirmwareVersion {
+    major: u16,
+    minor: u16,
+    subminor: u16,
+}
+
+impl FirmwareVersion {
+    pub(super) fn new(segment: &InitSegment) -> Self {
+        Self {
+            major: segment.fw_rev_major(),
+            minor: segment.fw_rev_minor(),
+            subminor: segment.fw_rev_subminor(),
+        }
+    }
+}
+
+impl fmt::Display for FirmwareVersion {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&format!("{}.{}.{:04}", self.major, self.minor, self.subminor))
+    }
+}
+
+/// A ConnectX function with its BAR, DMA and interrupt switched on.
+pub(super) struct Function {
+    bus: Arc<dyn Bus>,
+    space: Arc<DmaSpace>,
+    interrupt: Interrupt,
+    model: Model,
+    timeout: Option<Duration>,
+    origin: Origin,
+    failure: OnceLock<DeviceFailure>,
+}
+
+impl Function {
+    pub(super) fn enable(bus: Arc<dyn Bus>, timeout: Option<Duration>) -> Result<Arc<Self>> {
+        let command = command_register(&*bus).ok_or(Error::DeviceFailed(DeviceFailure::Removed))?;
+        let (vendor, device) = (bus.config_read(pci::VENDOR_ID), bus.config_read(pci::DEVICE_ID));
+        let model = Model::from_ids(vendor, device)
+            .filter(|_| bus.bar_len() > init_seg::HEALTH_COUNTER + 4)
+            .ok_or_else(|| Error::Unsupported {
+                reason: format!("{vendor:04x}:{device:04x} is no ConnectX"),
+            })?;
+        bus.config_write(pci::COMMAND, command | pci::COMMAND_MEMORY | pci::COMMAND_MASTER);
+        // A VF's own memory bit is wired to zero, so only mastering can be read back.
+        if command_register(&*bus).is_none_or(|command| command & pci::COMMAND_MASTER == 0) {
+            return Err(Error::Unsupported { reason: "bus mastering cannot be switched on".into() });
+        }
+        let interrupt = Interrupt::new().map_err(Error::system("make an eventfd"))?;
+        bus.set_interrupts(&[&interrupt]).map_err(Error::system("switch on MSI-X"))?;
+        let space = DmaSpace::new(bus.clone());
+        Ok(Arc::new(Self {
+            bus,
+            space,
+            interrupt,
+            model,
+            timeout,
+            origin: Origin::current(),
+            failure: OnceLock::new(),
+        }))
+    }
+
+    pub(super) fn bus(&self) -> &dyn Bus {
+        &*self.bus
+    }
+
+    pub(super) fn space(&self) -> &Arc<DmaSpace> {
+        &self.space
+    }
+
+    /// MSI-X vector 0, which every event queue uses. It is also raised when the function fails.
+    pub(super) fn interrupt(&self) -> &Interrupt {
+        &self.interrupt
+    }
+
+    pub(super) fn model(&self) -> Model {
+        self.model
+    }
+
+    pub(super) fn origin(&self) -> Origin {
+        self.origin
+    }
+
+    pub(super) fn command_timeout(&self) -> Duration {
+        self.timeout.unwrap_or(COMMAND_TIMEOUT)
+    }
+
+    /// Reads registers one word at a time.
+    pub(super) fn read<L: Layout>(&self, offset: u64) -> L {
+        let words = (offset..offset + L::SIZE as u64).step_by(4);
+        L::from_prefix(&words.flat_map(|word| self.bus.bar_read(word).to_be_bytes()).collect::<Vec<_>>())
+    }
+
+    /// Waits until firmware is ready for the next step of its start.
+    pub(super) fn await_firmware(&self) -> Result<()> {
+        let timeout = self.timeout.unwrap_or(START_TIMEOUT);
+        let ready = self.wait(timeout, || {
+            // The BAR may read as all ones for a while after a reset. Config space does not.
+            command_register(self.bus()).ok_or_else(|| self.fail(DeviceFailure::Removed))?;
+            Ok(self.bus.bar_read(init_seg::INITIALIZING) & init_seg::INITIALIZING_BIT == 0)
+        })?;
+        if ready {
+            Ok(())
+        } else {
+            Err(self.fail(health::fatal_report(self).unwrap_or(DeviceFailure::StartTimeout(timeout))))
+        }
+    }
+
+    pub(super) fn set_command_queue(&self, queue: Iova) {
+        barrier::before_doorbell();
+        self.bus.bar_write(init_seg::CMDQ_ADDR_H, (queue.0 >> 32) as u32);
+        self.bus.bar_write(init_seg::CMDQ_ADDR_L_SZ, queue.0 as u32);
+    }
+
+    pub(super) fn clock(&self) -> Result<u64> {
+        self.check_alive()?;
+        let read = |offset| u64::from(self.bus.bar_read(offset));
+        let (before, low) = (read(init_seg::INTERNAL_TIMER_H), read(init_seg::INTERNAL_TIMER_L));
+        let high = read(init_seg::INTERNAL_TIMER_H);
+        // If the low half wrapped in between, it will not do so again for seconds.
+        let ticks = high << 32 | if high == before { low } else { read(init_seg::INTERNAL_TIMER_L) };
+        if ticks == u64::MAX {
+            health::probe(self)?;
+        }
+        Ok(ticks)
+    }
+
+    /// Polls `done`, ever less often. False if `timeout` passes first.
+    pub(super) fn wait(&self, timeout: Duration, mut done: impl FnMut() -> Result<bool>) -> Result<bool> {
+        let (start, engine) = (Instant::now(), self.bus.progress());
+        loop {
+            // The time is taken first, so that a process that was stopped meanwhile looks once more.
+            let waited = start.elapsed();
+            self.check_alive()?;
+            engine.progress();
+            if done()? {
+                return Ok(true);
+            } else if waited >= timeout {
+                return Ok(false);
+            } else if waited < SPIN {
+                std::hint::spin_loop();
+            } else {
+                std::thread::sleep((waited / 8).min(LONGEST_NAP));
+            }
+        }
+    }
+
+    #[inline]
+    pub(super) fn check_alive(&self) -> Result<()> {
+        if self.origin.is_inherited() {
+            return Err(Error::Inherited);
+        }
+        self.failure.get().map_or(Ok(()), |failure| Err(Error::DeviceFailed(failure.clone())))
+    }
+
+    /// Gives up on the function. By the time anyone sees the error, dropping DMA memory is safe.
+    #[cold]
+    pub(super) fn fail(&self, failure: DeviceFailure) -> Error {
+        if !self.origin.is_this_process() {
+            return Error::Inherited;
+        }
+        let first = self.failure.get_or_init(|| {
+            tracing::error!("the device has failed: {failure}");
+            self.stop_dma();
+            failure
+        });
+        self.interrupt.raise();
+        Error::DeviceFailed(first.clone())
+    }
+
+    /// Switches bus mastering off. If that cannot be confirmed, the driver's memory is leaked from now on.
+    pub(super) fn stop_dma(&self) {
+        if let Some(command) = command_register(self.bus()) {
+            self.bus.config_write(pci::COMMAND, command & !pci::COMMAND_MASTER | pci::COMMAND_MEMORY);
+        }
+        // The answer to this read also pushes the function's earlier writes ahead of it.
+        if command_register(self.bus()).is_none_or(|command| command & pci::COMMAND_MASTER != 0)
+            && self.space.declare_out_of_control()
+        {
+            tracing::warn!("the device cannot be shown to have stopped, so its memory will not be freed");
+        }
+    }
+}
+
+/// The PCI command register, unless the function does not answer.
+fn command_register(bus: &dyn Bus) -> Option<u16> {
+    Some(bus.config_read(pci::COMMAND)).filter(|command| command & COMMAND_RESERVED != COMMAND_RESERVED)
+}

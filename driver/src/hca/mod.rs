@@ -1,0 +1,185 @@
+//! A ConnectX function from bring-up to tear-down: commands, firmware pages, events and the port.
+
+mod caps;
+mod command;
+mod eq;
+mod events;
+mod firmware;
+mod function;
+mod health;
+mod mailbox;
+mod pages;
+mod port;
+mod subscribers;
+mod uar;
+
+use std::sync::Arc;
+
+pub(crate) use caps::Capabilities;
+pub use caps::Limits;
+use events::Events;
+use firmware::Firmware;
+pub use function::FirmwareVersion;
+use function::Function;
+use hwmodel::cmd::Command;
+pub use port::{LinkLayer, Port};
+pub(crate) use subscribers::{Event, Subscription, Topic};
+pub(crate) use uar::Uar;
+use uar::UarPool;
+
+use crate::bus::{self, ProcessLocal, Progress};
+use crate::error::{DeviceFailure, Error, Result};
+use crate::host::{Host, Model};
+use crate::memory::{DmaMemory, DoorbellRecord, Pin, RecordPool};
+use crate::spec::DeviceSpec;
+
+/// A running function. Any thread may use it, and the drop tears it down.
+pub(crate) struct Hca {
+    spec: DeviceSpec,
+    port: Port,
+    capabilities: Capabilities,
+    limits: Limits,
+    parts: ProcessLocal<Parts>,
+}
+
+/// What the device knows about, in the order in which it must go.
+struct Parts {
+    uars: Arc<UarPool>,
+    events: Events,
+    firmware: Firmware,
+    records: RecordPool,
+}
+
+impl Hca {
+    pub(crate) fn open(spec: &DeviceSpec) -> Result<Arc<Self>> {
+        let network = spec.network_on(&Host::system())?;
+        let (firmware, capabilities) = Firmware::boot(Function::enable(bus::open(spec)?, spec.timeout)?)?;
+        let events = Events::start(&firmware, &capabilities)?;
+        let uars = UarPool::new(firmware.commands().clone(), &capabilities);
+        let port = Port::bring_up(firmware.commands(), &capabilities, network)?;
+        Ok(Arc::new(Self {
+            spec: spec.clone(),
+            port,
+            limits: Limits::new(&capabilities.general),
+            capabilities,
+            parts: ProcessLocal::new(Parts { uars, events, firmware, records: RecordPool::default() }),
+        }))
+    }
+
+    #[inline]
+    fn function(&self) -> &Function {
+        self.parts.firmware.commands().function()
+    }
+
+    pub(crate) fn spec(&self) -> &DeviceSpec {
+        &self.spec
+    }
+
+    pub(crate) fn model(&self) -> Model {
+        self.function().model()
+    }
+
+    pub(crate) fn firmware_version(&self) -> FirmwareVersion {
+        self.parts.firmware.version()
+    }
+
+    pub(crate) fn capabilities(&self) -> &Capabilities {
+        &self.capabilities
+    }
+
+    pub(crate) fn limits(&self) -> &Limits {
+        &self.limits
+    }
+
+    pub(crate) fn port(&self) -> &Port {
+        &self.port
+    }
+
+    /// Asks the device whether its port can carry traffic.
+    pub(crate) fn link_is_up(&self) -> Result<bool> {
+        port::link_is_up(self.parts.firmware.commands(), &self.capabilities)
+    }
+
+    /// The device's free-running clock, in its own ticks.
+    pub(crate) fn clock(&self) -> Result<u64> {
+        self.function().clock()
+    }
+
+    /// Fails if the device has, or if this process inherited it. It touches no register and makes no system call.
+    #[inline]
+    pub(crate) fn check_alive(&self) -> Result<()> {
+        self.function().check_alive()
+    }
+
+    /// Gives up on the device and cuts off its DMA. Returns the first failure that it had.
+    pub(crate) fn fail(&self, failure: DeviceFailure) -> Error {
+        self.function().fail(failure)
+    }
+
+    pub(crate) fn execute<C: Command>(&self, command: &C) -> Result<C::Output> {
+        self.execute_with(command, &[])
+    }
+
+    /// Runs a command that is followed by `tail`, such as a page list.
+    pub(crate) fn execute_with<C: Command>(&self, command: &C, tail: &[u8]) -> Result<C::Output> {
+        let firmware = &self.parts.firmware;
+        firmware.commands().execute_with(command, tail).map_err(|error| firmware.pages().blame(error))
+    }
+
+    /// Runs a command that makes the device let go of memory. Whatever happens, the memory may then be dropped.
+    pub(crate) fn destroy<C: Command>(&self, command: &C) {
+        self.parts.firmware.commands().destroy(command);
+    }
+
+    pub(crate) fn alloc_dma(&self, len: usize) -> Result<DmaMemory> {
+        self.check_alive()?;
+        DmaMemory::new(self.function().space(), len)
+    }
+
+    /// Pins memory that the application lends.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Pin::new`].
+    #[expect(unsafe_code, reason = "hands memory to a device")]
+    pub(crate) unsafe fn pin(&self, start: *mut u8, len: usize, writable: bool) -> Result<Pin> {
+        self.check_alive()?;
+        // SAFETY: the caller makes the same promise.
+        unsafe { Pin::new(self.function().space(), start, len, writable) }
+    }
+
+    pub(crate) fn doorbell_record(&self) -> Result<DoorbellRecord> {
+        self.check_alive()?;
+        self.parts.records.take(self.function().space())
+    }
+
+    /// A doorbell page that nothing else is using. Drop it before the last handle to the function.
+    pub(crate) fn uar(&self) -> Result<Uar> {
+        self.check_alive()?;
+        self.parts.uars.take()
+    }
+
+    pub(crate) fn progress(&self) -> Progress {
+        self.function().bus().progress()
+    }
+
+    /// The event queue that completion queues should name.
+    pub(crate) fn completion_eqn(&self) -> u32 {
+        self.parts.events.completion_eqn().into()
+    }
+
+    /// Calls `handler` on the event thread until the subscription is dropped.
+    ///
+    /// That thread also serves firmware's page requests, so a handler must not block, run a command or own the
+    /// function.
+    pub(crate) fn subscribe(
+        &self,
+        topic: Topic,
+        handler: impl Fn(Event<'_>) + Send + Sync + 'static,
+    ) -> Result<Subscription> {
+        self.check_alive()?;
+        let subscription = self.parts.events.subscribers().add(topic, Arc::new(handler));
+        // A failure in between may have been announced before the handler was there to hear it.
+        self.check_alive().map(|()| subscription)
+    }
+}

@@ -1,0 +1,104 @@
+//! DMA memory that the driver owns: whole pages of its own mappings, which a forked child does not get.
+
+#![expect(unsafe_code, reason = "hands memory to a device")]
+
+use std::io;
+use std::ptr::NonNull;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU8, Ordering};
+
+use hwmodel::Iova;
+use memmap2::{Advice, MmapOptions, MmapRaw};
+
+use super::space::{DmaSpace, Mapping, device_page_size};
+use super::system::host_page_size;
+use crate::bus::ProcessLocal;
+use crate::error::{Error, Result};
+
+/// Zeroed pages that the device can read and write.
+///
+/// The drop takes them from the device and frees them, or leaks them if the device is out of control.
+pub(crate) struct DmaMemory {
+    start: NonNull<u8>,
+    len: usize,
+    backing: ProcessLocal<Backing>,
+}
+
+// SAFETY: `start` points into pages that `backing` owns, and this type reaches them only through atomics.
+unsafe impl Send for DmaMemory {}
+// SAFETY: as above.
+unsafe impl Sync for DmaMemory {}
+
+struct Backing {
+    mapping: Mapping,
+    pages: Option<MmapRaw>,
+}
+
+impl DmaMemory {
+    /// At least `len` bytes, starting on a device page.
+    pub(crate) fn new(space: &Arc<DmaSpace>, len: usize) -> Result<Self> {
+        let (pages, start, len) = reserve(len).map_err(Error::system("allocate memory for the device"))?;
+        // SAFETY: `Backing` keeps the pages until they are unmapped, and no plain reference to them exists.
+        let mapping = unsafe { space.map(start.as_ptr(), len, true) }?;
+        Ok(Self { start, len, backing: ProcessLocal::new(Backing { mapping, pages: Some(pages) }) })
+    }
+
+    #[inline]
+    pub(crate) fn as_ptr(&self) -> *mut u8 {
+        self.start.as_ptr()
+    }
+
+    /// The size in bytes, which is a multiple of the host's page size.
+    #[inline]
+    pub(crate) fn len(&self) -> usize {
+        self.len
+    }
+
+    #[inline]
+    pub(crate) fn iova(&self) -> Iova {
+        self.backing.mapping.iova()
+    }
+
+    /// The logarithm of a page size in bytes, and the big-endian address of each such page.
+    pub(crate) fn page_list(&self) -> (u32, Vec<u8>) {
+        self.backing.mapping.page_list()
+    }
+
+    /// Copies out, byte by byte. For the control path.
+    pub(crate) fn read(&self, offset: usize, into: &mut [u8]) {
+        let cells = &self.cells()[offset..][..into.len()];
+        into.iter_mut().zip(cells).for_each(|(byte, cell)| *byte = cell.load(Ordering::Relaxed));
+    }
+
+    /// Copies in, byte by byte. For the control path.
+    pub(crate) fn write(&self, offset: usize, bytes: &[u8]) {
+        let cells = &self.cells()[offset..][..bytes.len()];
+        bytes.iter().zip(cells).for_each(|(byte, cell)| cell.store(*byte, Ordering::Relaxed));
+    }
+
+    fn cells(&self) -> &[AtomicU8] {
+        // SAFETY: the pages live as long as `self`, and atomics bear the device's writes.
+        unsafe { std::slice::from_raw_parts(self.as_ptr().cast(), self.len) }
+    }
+}
+
+/// Maps `len` bytes, rounded up to host pages, that start on a device page.
+fn reserve(len: usize) -> io::Result<(MmapRaw, NonNull<u8>, usize)> {
+    let host_page = host_page_size();
+    let align = device_page_size(len);
+    let len = len.max(1).checked_next_multiple_of(host_page).ok_or(io::ErrorKind::OutOfMemory)?;
+    // The slack is never touched, so it costs only address space.
+    let with_slack = len.checked_add(align - host_page).ok_or(io::ErrorKind::OutOfMemory)?;
+    let pages = MmapRaw::from(MmapOptions::new().len(with_slack).map_anon()?);
+    pages.advise(Advice::DontFork)?;
+    let start = pages.as_mut_ptr().map_addr(|address| address.next_multiple_of(align));
+    Ok((pages, NonNull::new(start).expect("a mapping is not at null"), len))
+}
+
+impl Drop for Backing {
+    fn drop(&mut self) {
+        if self.mapping.space().is_out_of_control() || !self.mapping.unmap() {
+            std::mem::forget(self.pages.take());
+        }
+    }
+}

@@ -1,0 +1,142 @@
+//! A function's address space, and the IOMMU mappings in it.
+
+#![expect(unsafe_code, reason = "hands memory to a device")]
+
+use std::io;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use hwmodel::Iova;
+
+use super::system::{host_page_size, locked_memory_limit};
+use crate::bus::{Bus, IovaAllocator};
+use crate::error::{Error, Result};
+
+/// The largest page that the device is told about. It keeps page lists short, and lets the IOMMU use huge pages.
+const LARGEST_DEVICE_PAGE: usize = 2 << 20;
+
+/// The size of the pages by which the device translates a range of `len` bytes.
+pub(super) fn device_page_size(len: usize) -> usize {
+    len.min(LARGEST_DEVICE_PAGE).next_power_of_two().max(host_page_size())
+}
+
+/// Everything that one function can reach.
+pub(crate) struct DmaSpace {
+    bus: Arc<dyn Bus>,
+    ledger: Mutex<Ledger>,
+    out_of_control: AtomicBool,
+}
+
+struct Ledger {
+    addresses: IovaAllocator,
+    mappings: usize,
+    pinned_bytes: u64,
+}
+
+impl DmaSpace {
+    pub(crate) fn new(bus: Arc<dyn Bus>) -> Arc<Self> {
+        let ledger =
+            Ledger { addresses: IovaAllocator::new(bus.iova_ranges()), mappings: 0, pinned_bytes: 0 };
+        Arc::new(Self { bus, ledger: Mutex::new(ledger), out_of_control: AtomicBool::new(false) })
+    }
+
+    /// Notes that the device cannot be shown to have stopped. From now on the driver's memory is leaked, not freed.
+    /// True the first time.
+    pub(crate) fn declare_out_of_control(&self) -> bool {
+        !self.out_of_control.swap(true, Ordering::AcqRel)
+    }
+
+    pub(super) fn is_out_of_control(&self) -> bool {
+        self.out_of_control.load(Ordering::Acquire)
+    }
+
+    /// Maps `len` bytes at `host`, which are whole host pages.
+    ///
+    /// # Safety
+    ///
+    /// Until [`Mapping::unmap`] succeeds, the memory must stay mapped and must bear the device's accesses.
+    pub(super) unsafe fn map(self: &Arc<Self>, host: *mut u8, len: usize, writable: bool) -> Result<Mapping> {
+        let page_size = device_page_size(len);
+        let lead = host.addr() % page_size;
+        let span = (lead as u64).saturating_add(len as u64);
+        let base = span
+            .checked_next_multiple_of(page_size as u64)
+            .and_then(|span| self.ledger().addresses.allocate(span, page_size as u64))
+            .ok_or(Error::AddressSpaceFull { requested: len as u64 })?;
+        let mapping = Mapping { space: self.clone(), base, lead, len, page_size };
+        // SAFETY: the caller makes the same promise.
+        let outcome = unsafe { self.bus.dma_map(mapping.iova(), host, len, writable) };
+        let mut ledger = self.ledger();
+        if let Err(cause) = outcome {
+            ledger.addresses.release(base, mapping.span());
+            return Err(ledger.explain(cause, host.addr(), len));
+        }
+        ledger.mappings += 1;
+        ledger.pinned_bytes += len as u64;
+        Ok(mapping)
+    }
+
+    fn ledger(&self) -> MutexGuard<'_, Ledger> {
+        self.ledger.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Ledger {
+    fn explain(&self, cause: io::Error, address: usize, len: usize) -> Error {
+        match (cause.raw_os_error(), locked_memory_limit()) {
+            (Some(libc::ENOMEM), Some(limit)) => {
+                Error::LockedMemory { requested: len as u64, pinned: self.pinned_bytes, limit }
+            }
+            (Some(libc::ENOSPC), _) => Error::TooManyMappings { mappings: self.mappings },
+            (Some(libc::EFAULT), _) => Error::Unpinnable { address, len },
+            _ => Error::System { operation: "map memory for the device", cause },
+        }
+    }
+}
+
+/// One IOMMU mapping, at one contiguous range of IOVAs.
+///
+/// IOVA and host address agree modulo the device page size, so a memory key may start at either. The parts of the
+/// first and last device page that lie outside the mapping are reserved, and fault.
+pub(super) struct Mapping {
+    space: Arc<DmaSpace>,
+    /// The start of the first device page.
+    base: Iova,
+    /// Bytes from `base` to the first mapped byte.
+    lead: usize,
+    len: usize,
+    page_size: usize,
+}
+
+impl Mapping {
+    pub(super) fn space(&self) -> &DmaSpace {
+        &self.space
+    }
+
+    pub(super) fn iova(&self) -> Iova {
+        self.base.offset(self.lead as u64)
+    }
+
+    /// The logarithm of the device page size, and each page's big-endian address.
+    pub(super) fn page_list(&self) -> (u32, Vec<u8>) {
+        let pages = (self.base.0..self.base.0 + self.span()).step_by(self.page_size);
+        (self.page_size.ilog2(), pages.flat_map(u64::to_be_bytes).collect())
+    }
+
+    /// Takes the memory away from the device; call it once. False if the device may still reach the memory.
+    pub(super) fn unmap(&self) -> bool {
+        if let Err(error) = self.space.bus.dma_unmap(self.iova(), self.len) {
+            tracing::error!(%error, iova = %self.iova(), len = self.len, "cannot unmap; the pages stay pinned");
+            return false;
+        }
+        let mut ledger = self.space.ledger();
+        ledger.addresses.release(self.base, self.span());
+        ledger.mappings -= 1;
+        ledger.pinned_bytes -= self.len as u64;
+        true
+    }
+
+    fn span(&self) -> u64 {
+        (self.lead + self.len).next_multiple_of(self.page_size) as u64
+    }
+}

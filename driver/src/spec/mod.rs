@@ -1,0 +1,232 @@
+//! The device string: which device to open, and how.
+
+mod network;
+mod value;
+
+use std::fmt;
+use std::str::FromStr;
+use std::time::Duration;
+
+pub use network::NetworkOptions;
+
+use crate::error::{Error, Result};
+use crate::host::{Host, PciAddress};
+
+const DEVICE_VARIABLE: &str = "BAREVERBS_DEVICE";
+const OPTIONS: &str = "ip, vlan, next-hop, neighbour, tclass, sl, mtu, relaxed-ordering, timeout";
+
+/// Which device to open, and how: `sim`, `sim:` with options, or a PCI address with options after commas.
+///
+/// ```
+/// use bareverbs::{DeviceSpec, NetworkOptions};
+///
+/// let parsed: DeviceSpec = "3B:00.1,vlan=7,mtu=4k".parse()?;
+/// let built = DeviceSpec::pci("3b:00.1".parse()?).network(NetworkOptions::new().vlan(7).mtu(4096));
+/// assert_eq!(parsed, built);
+/// assert_eq!(built.to_string(), "0000:3b:00.1,vlan=7,mtu=4096");
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct DeviceSpec {
+    pub(crate) target: Target,
+    network: NetworkOptions,
+    pub(crate) timeout: Option<Duration>,
+}
+
+/// The function that a device string names.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum Target {
+    /// A new simulated function, with the options that are the model's to read.
+    Sim(Vec<String>),
+    Pci(PciAddress),
+}
+
+impl DeviceSpec {
+    fn new(target: Target) -> Self {
+        Self { target, network: NetworkOptions::new(), timeout: None }
+    }
+
+    /// A simulated function of this process's own.
+    pub fn sim() -> Self {
+        Self::new(Target::Sim(Vec::new()))
+    }
+
+    /// The ConnectX function at `address`, which must be bound to vfio-pci.
+    pub fn pci(address: PciAddress) -> Self {
+        Self::new(Target::Pci(address))
+    }
+
+    /// The device that `BAREVERBS_DEVICE` names, or `sim` when that is unset or empty.
+    pub fn from_env() -> Result<Self> {
+        let text = std::env::var_os(DEVICE_VARIABLE).unwrap_or_default();
+        match text.to_string_lossy().trim() {
+            "" => Ok(Self::sim()),
+            text => Self::parse(text).map_err(|reason| Error::BadDevice {
+                text: text.to_owned(),
+                reason: format!("{reason} (from {DEVICE_VARIABLE})"),
+            }),
+        }
+    }
+
+    /// Sets the options that `options` has, and keeps the others.
+    #[must_use]
+    pub fn network(mut self, options: NetworkOptions) -> Self {
+        self.network = options.or(self.network);
+        self
+    }
+
+    /// Sets how long firmware may take to start (120 s by default) and to answer a command (60 s).
+    #[must_use]
+    pub fn timeout(mut self, timeout: Duration) -> Self {
+        self.timeout = Some(timeout);
+        self
+    }
+
+    /// The function's address, unless it is simulated.
+    pub fn pci_address(&self) -> Option<PciAddress> {
+        match self.target {
+            Target::Sim(_) => None,
+            Target::Pci(address) => Some(address),
+        }
+    }
+
+    /// The network options, with what `bind` recorded on `host` for those that are not set.
+    pub(crate) fn network_on(&self, host: &Host) -> Result<NetworkOptions> {
+        let record = self.pci_address().map(|address| host.bind_record(address)).transpose()?.flatten();
+        let recorded = record.and_then(|record| record.interface).map(NetworkOptions::recorded);
+        let network = self.network.clone().or(recorded.unwrap_or_default());
+        network.validate()?;
+        Ok(network)
+    }
+
+    fn parse(text: &str) -> Result<Self, String> {
+        let text = text.trim();
+        let (mut spec, options) = match text.split_once([':', ',']).unwrap_or((text, "")) {
+            (name, options) if name.trim().eq_ignore_ascii_case("sim") => (Self::sim(), options),
+            _ => {
+                let (address, options) = text.split_once(',').unwrap_or((text, ""));
+                let expected = "expected `sim`, `sim:` with options, or a PCI address such as 0000:3b:00.1";
+                (Self::pci(address.parse().map_err(|_| expected)?), options)
+            }
+        };
+        for option in options.split(',').map(str::trim).filter(|option| !option.is_empty()) {
+            spec.apply(option)?;
+        }
+        spec.network.validate().map_err(|error| error.to_string())?;
+        Ok(spec)
+    }
+
+    fn apply(&mut self, option: &str) -> Result<(), String> {
+        let (key, text) = option.split_once('=').unwrap_or((option, ""));
+        let (key, text) = (key.trim().to_ascii_lowercase().replace('_', "-"), text.trim());
+        let in_option = |expected| format!("option `{option}` needs {expected}");
+        if key == "timeout" {
+            self.timeout = Some(value::duration(text).map_err(in_option)?);
+        } else if !self.network.apply(&key, text).map_err(in_option)? {
+            let Target::Sim(model_options) = &mut self.target else {
+                return Err(format!("unknown option `{option}`; the options are {OPTIONS}"));
+            };
+            crate::bus::check_sim_option(option)
+                .map_err(|reason| format!("{reason}; every device also takes {OPTIONS}"))?;
+            model_options.push(option.to_owned());
+        }
+        Ok(())
+    }
+}
+
+impl FromStr for DeviceSpec {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        Self::parse(text).map_err(|reason| Error::BadDevice { text: text.to_owned(), reason })
+    }
+}
+
+impl fmt::Display for DeviceSpec {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (mut text, mut separator, mut options) = match &self.target {
+            Target::Sim(model_options) => ("sim".to_owned(), ':', model_options.clone()),
+            Target::Pci(address) => (address.to_string(), ',', Vec::new()),
+        };
+        options.extend(self.network.words());
+        options.extend(self.timeout.map(|timeout| format!("timeout={timeout:?}")));
+        for option in options {
+            text.push(std::mem::replace(&mut separator, ','));
+            text.push_str(&option);
+        }
+        f.pad(&text)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const EVERY_OPTION: &str = "0000:3b:00.1,ip=10.0.0.2/24,vlan=7,next-hop=02:00:00:00:00:01,\
+        neighbour=10.0.0.3@02:00:00:00:00:03,neighbour=fd00::4@02:00:00:00:00:04,tclass=106,sl=3,mtu=2048,\
+        relaxed-ordering,timeout=1.5s";
+
+    #[test]
+    fn printing_gives_back_what_was_parsed() {
+        for text in
+            ["sim", "sim:vlan=3", "0000:01:00.0", "sim:relaxed-ordering=off,timeout=20ms", EVERY_OPTION]
+        {
+            assert_eq!(text.parse::<DeviceSpec>().unwrap().to_string(), text);
+        }
+    }
+
+    #[test]
+    fn other_spellings_mean_the_same() {
+        let other = " 3B:00.1, IP=10.0.0.2/24 ,vlan=7,next_hop=02-00-00-00-00-01,neighbor=fd00::4@02:00:00:00:00:04,\
+            neighbor=10.0.0.3@02:00:00:00:00:03,tclass=0x6a,sl=3,mtu=2KiB,relaxed-ordering=on,timeout=1500ms,\r\n";
+        assert_eq!(other.parse::<DeviceSpec>().unwrap(), EVERY_OPTION.parse().unwrap());
+        assert_eq!("SIM:".parse::<DeviceSpec>().unwrap(), DeviceSpec::sim());
+    }
+
+    #[test]
+    fn a_refusal_names_what_would_do() {
+        for (text, hint) in [
+            ("", "PCI address"),
+            ("mlx5_0", "PCI address"),
+            ("simple", "PCI address"),
+            ("1:0.0,vlna=3", "the options are ip, vlan"),
+            ("sim:vlan=4095", "1 to 4094"),
+            ("sim:vlan", "a number"),
+            ("sim:sl=16", "0 to 15"),
+            ("sim:tclass=256", "a number"),
+            ("sim:mtu=1500", "256, 512, 1024, 2048 or 4096"),
+            ("sim:ip=10.0.0.1/33", "at most 32"),
+            ("sim:ip=224.0.0.1", "unicast"),
+            ("sim:ip=host", "an IP address"),
+            ("sim:next-hop=02:00:00:00:00", "a MAC address"),
+            ("sim:neighbour=10.0.0.1", "IP@MAC"),
+            ("sim:timeout=0", "a duration"),
+            ("sim:timeout=1e300s", "a duration"),
+        ] {
+            let message = text.parse::<DeviceSpec>().unwrap_err().to_string();
+            assert!(message.contains(hint), "{text:?}: {message}");
+        }
+    }
+
+    #[test]
+    fn options_default_to_what_bind_recorded() {
+        let root = tempfile::tempdir().unwrap();
+        let (host, spec) = (Host::at(root.path()), "3b:00.1,vlan=0".parse::<DeviceSpec>().unwrap());
+        let path = host.bind_record_path(spec.pci_address().unwrap());
+        std::fs::create_dir_all(path.parent().unwrap()).unwrap();
+        let record = "[interface]\nip = '10.0.0.2'\nprefix_len = 24\nvlan = 7\nmtu = 1500\nnext_hop = '02:00:00:00:00:01'";
+        std::fs::write(path, record).unwrap();
+        let network = spec.network_on(&host).unwrap();
+        assert_eq!(
+            network.words().collect::<Vec<_>>(),
+            ["ip=10.0.0.2/24", "vlan=0", "next-hop=02:00:00:00:00:01"]
+        );
+        assert_eq!(network.interface_mtu, Some(1500));
+    }
+
+    #[test]
+    fn the_builder_keeps_options_that_it_does_not_set() {
+        let spec = "sim:vlan=3,sl=1".parse::<DeviceSpec>().unwrap().network(NetworkOptions::new().vlan(4));
+        assert_eq!(spec.to_string(), "sim:vlan=4,sl=1");
+    }
+}

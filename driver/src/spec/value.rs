@@ -1,0 +1,52 @@
+//! The values of device options. Each parser's error says what it expected.
+
+use std::net::IpAddr;
+use std::time::Duration;
+
+use hwmodel::Mac;
+
+pub(super) type Parsed<T> = Result<T, &'static str>;
+
+pub(super) fn number<T: TryFrom<u32>>(text: &str) -> Parsed<T> {
+    let value = match text.to_ascii_lowercase().strip_prefix("0x") {
+        Some(digits) => u32::from_str_radix(digits, 16),
+        None => text.parse(),
+    };
+    value.ok().and_then(|value| value.try_into().ok()).ok_or("a number within its range")
+}
+
+pub(super) fn size(text: &str) -> Parsed<u32> {
+    let text = text.to_ascii_lowercase();
+    match ["k", "kb", "kib"].iter().find_map(|unit| text.strip_suffix(unit)) {
+        Some(kibibytes) => Ok(u32::from(number::<u16>(kibibytes.trim())?) * 1024),
+        None => number(&text),
+    }
+}
+
+pub(super) fn switch(text: &str) -> Parsed<bool> {
+    match text.to_ascii_lowercase().as_str() {
+        "" | "on" | "true" | "yes" | "1" => Ok(true),
+        "off" | "false" | "no" | "0" => Ok(false),
+        _ => Err("`on` or `off`"),
+    }
+}
+
+pub(super) fn duration(text: &str) -> Parsed<Duration> {
+    const UNITS: [(&str, f64); 6] =
+        [("ns", 1.0), ("us", 1e3), ("µs", 1e3), ("ms", 1e6), ("s", 1e9), ("", 1e9)];
+    let text = text.to_ascii_lowercase();
+    UNITS
+        .iter()
+        .find_map(|(unit, scale)| Some(text.strip_suffix(unit)?.trim().parse::<f64>().ok()? * scale))
+        .filter(|nanoseconds| (1.0..u64::MAX as f64).contains(nanoseconds))
+        .map(|nanoseconds| Duration::from_nanos(nanoseconds.round() as u64))
+        .ok_or("a duration such as 500ms or 30s")
+}
+
+pub(super) fn ip(text: &str) -> Parsed<IpAddr> {
+    text.parse().map_err(|_| "an IP address such as 10.0.0.2")
+}
+
+pub(super) fn mac(text: &str) -> Parsed<Mac> {
+    text.parse().map_err(|_| "a MAC address such as 02:00:00:00:00:01")
+}
