@@ -1,1 +1,3 @@
 //! Instruction counts, and side-by-side runs against peers.
+
+pub mod cache_line;
