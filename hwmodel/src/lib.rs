@@ -24,6 +24,7 @@ pub mod cmd;
 pub mod cmdq;
 pub mod context;
 pub mod cqe;
+mod duration;
 pub mod eqe;
 mod ids;
 pub mod init_seg;
@@ -37,6 +38,7 @@ pub mod wqe;
 #[path = "../tests/headers/mod.rs"]
 mod headers;
 
+pub use duration::parse_duration;
 pub use ids::{Gid, Iova, Mac, Mkey, ParseMacError, Psn, Qpn};
 pub use layout::{Field, FieldValue, Layout, Origin};
 pub use open_enum::OpenEnum;

@@ -30,11 +30,10 @@ impl Origin {
     pub(crate) fn current() -> Self {
         // No `Once`: a child forked in the middle of one would wait for ever. A second handler does no harm.
         static WATCHING: AtomicBool = AtomicBool::new(false);
-        // SAFETY: the handler touches only an atomic, so it is safe after fork.
-        if !WATCHING.load(Ordering::Acquire)
-            && unsafe { libc::pthread_atfork(None, None, Some(count_fork)) } == 0
-        {
-            WATCHING.store(true, Ordering::Release);
+        if !WATCHING.load(Ordering::Acquire) {
+            // SAFETY: the handler touches only an atomic, so it is safe after fork.
+            let status = unsafe { libc::pthread_atfork(None, None, Some(count_fork)) };
+            WATCHING.store(status == 0, Ordering::Release);
         }
         Self { forks: fork_generation(), pid: std::process::id() }
     }

@@ -32,14 +32,8 @@ pub(super) fn switch(text: &str) -> Parsed<bool> {
 }
 
 pub(super) fn duration(text: &str) -> Parsed<Duration> {
-    const UNITS: [(&str, f64); 6] =
-        [("ns", 1.0), ("us", 1e3), ("µs", 1e3), ("ms", 1e6), ("s", 1e9), ("", 1e9)];
-    let text = text.to_ascii_lowercase();
-    UNITS
-        .iter()
-        .find_map(|(unit, scale)| Some(text.strip_suffix(unit)?.trim().parse::<f64>().ok()? * scale))
-        .filter(|nanoseconds| (1.0..u64::MAX as f64).contains(nanoseconds))
-        .map(|nanoseconds| Duration::from_nanos(nanoseconds.round() as u64))
+    hwmodel::parse_duration(text)
+        .filter(|duration| !duration.is_zero())
         .ok_or("a duration such as 500ms or 30s")
 }
 
