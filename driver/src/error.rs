@@ -9,6 +9,7 @@ use hwmodel::cmdq::DeliveryStatus;
 use hwmodel::init_seg::HealthSyndrome;
 
 use crate::host::{HostError, PciAddress};
+use crate::{ConnectError, Operation, Refusal};
 
 /// The result of a call into the driver.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -98,6 +99,22 @@ pub enum Error {
     /// An argument makes no sense.
     #[error("invalid {what}: {reason}")]
     Invalid { what: &'static str, reason: String },
+
+    /// A queue did not take a request.
+    #[error("cannot post: {0}")]
+    Refused(Refusal),
+
+    /// A request or a receive ended in failure.
+    #[error("{operation:?} on queue pair {queue_pair:#x} failed: {status}")]
+    Completion { operation: Operation, queue_pair: u32, status: crate::Status },
+
+    /// The device gave up a completion queue.
+    #[error("completion queue {number:#x} overflowed, and its queue pairs have failed; make it deeper")]
+    CompletionQueue { number: u32 },
+
+    /// The address exchange with a peer failed.
+    #[error("cannot connect to {peer}: {cause}")]
+    Connect { peer: String, cause: ConnectError },
 
     /// Firmware refused a command. The device still works.
     #[error("firmware refused {opcode} with status {status}, syndrome {syndrome:#x}")]

@@ -1,12 +1,36 @@
 //! RDMA with no kernel RDMA stack: a ConnectX (mlx5) driver for VFIO and for a software device.
+//!
+//! Open a [`Device`], make a [`ProtectionDomain`], and [connect](ProtectionDomain::connect). A [`Buffer`] moves into
+//! a queue when it is posted and comes back with its [`Completion`], so safe code cannot touch memory that the
+//! device is using. Memory for peers to read and write is a [`Region`].
+//!
+//! ```no_run
+//! use bareverbs::Device;
+//!
+//! let domain = Device::open("sim")?.protection_domain()?;
+//! let (mut alice, mut bob) = domain.loopback()?;
+//!
+//! bob.receive(domain.buffer(64)?)?;
+//! alice.send(b"hello")?;
+//! assert_eq!(bob.wait()?.data(), b"hello");
+//! # Ok::<(), bareverbs::Error>(())
+//! ```
+//!
+//! For more than one [`Connection`] offers, make [`QueuePair`]s on a shared [`CompletionQueue`]. Runtimes that
+//! manage memory themselves use the [`raw`] layer.
 
 mod bus;
+mod connect;
 mod error;
 mod hca;
 pub mod host;
 mod memory;
 mod spec;
+mod verbs;
 
+pub use connect::{ConnectError, Connection, Connector, Endpoint, Failed, MAX_PRIVATE_DATA};
 pub use error::{DeviceFailure, Error, Result};
-pub use hca::{FirmwareVersion, Limits, LinkLayer, Port};
+pub use hca::{FirmwareVersion, LinkLayer};
+pub use hwmodel::{Gid, Mac};
 pub use spec::{DeviceSpec, NetworkOptions};
+pub use verbs::*;

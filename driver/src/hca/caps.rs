@@ -37,6 +37,15 @@ impl Capabilities {
                 set(commands, CapType::ROCE, roce.set_sw_r_roce_src_udp_port(true))?;
             }
         }
+        if general.atomic() {
+            // Otherwise a remote atomic and the owner's own would read the same word differently.
+            let mut atomic: AtomicCaps = query(commands, CapType::ATOMIC.current())?;
+            if atomic.supported_atomic_req_8b_endianness_mode_1()
+                && atomic.atomic_req_8b_endianness_mode() != 1
+            {
+                set(commands, CapType::ATOMIC, atomic.set_atomic_req_8b_endianness_mode(1))?;
+            }
+        }
         Ok(general)
     }
 

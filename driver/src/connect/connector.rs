@@ -1,0 +1,125 @@
+//! Making a connection in one call on each side.
+
+use std::io::{self, ErrorKind};
+use std::net::{TcpListener, TcpStream, ToSocketAddrs};
+use std::time::Duration;
+
+use super::handshake::Deadline;
+use super::{ConnectError, Connection, MAX_PRIVATE_DATA};
+use crate::verbs::within;
+use crate::{Error, ProtectionDomain, QpOptions, Result};
+
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30);
+
+/// Makes [connections](Connection) with chosen options.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Connector {
+    domain: ProtectionDomain,
+    options: QpOptions,
+    private: Vec<u8>,
+    timeout: Duration,
+}
+
+impl Connector {
+    /// A connector with the default options, no private data and a timeout of 30 s.
+    pub fn new(domain: &ProtectionDomain) -> Self {
+        Self {
+            domain: domain.clone(),
+            options: QpOptions::default(),
+            private: Vec::new(),
+            timeout: DEFAULT_TIMEOUT,
+        }
+    }
+
+    /// Sets the options of the queue pair, which must be RC.
+    pub fn queues(mut self, options: QpOptions) -> Self {
+        self.options = options;
+        self
+    }
+
+    /// Sets what the other side finds in [`Connection::peer_data`], such as a [`Remote`](crate::Remote).
+    pub fn private_data(mut self, bytes: &[u8]) -> Self {
+        self.private = bytes.to_vec();
+        self
+    }
+
+    /// Sets how long connecting may take. For [`accept`](Self::accept), the time runs from a client's arrival.
+    pub fn timeout(mut self, timeout: Duration) -> Self {
+        self.timeout = timeout;
+        self
+    }
+
+    /// Connects to a peer that is [accepting](Self::accept) on the TCP port at `address`.
+    pub fn connect(&self, address: impl ToSocketAddrs) -> Result<Connection> {
+        let (connection, deadline) = (self.unconnected()?, Deadline::after(self.timeout));
+        let unresolved =
+            |error| Error::Connect { peer: "that address".to_owned(), cause: ConnectError::Io(error) };
+        let mut failure = unresolved(io::Error::new(ErrorKind::NotFound, "the name has no address"));
+        for address in address.to_socket_addrs().map_err(unresolved)? {
+            let dial =
+                |left| TcpStream::connect_timeout(&address, left).map_err(|error| deadline.explain(error));
+            match deadline.left().and_then(dial) {
+                Ok(stream) => return self.finish(connection, &stream, deadline),
+                Err(cause) => failure = Error::Connect { peer: address.to_string(), cause },
+            }
+        }
+        Err(failure)
+    }
+
+    /// Waits for one client. If that client misbehaves, the error says how, and the listener is as good as before.
+    pub fn accept(&self, listener: &TcpListener) -> Result<Connection> {
+        let connection = self.unconnected()?;
+        let (stream, _) = listener.accept().map_err(Error::system("accept a TCP connection"))?;
+        self.finish(connection, &stream, Deadline::after(self.timeout))
+    }
+
+    /// Connects over a stream that the two sides have already. Both make this call.
+    pub fn over(&self, stream: &TcpStream) -> Result<Connection> {
+        self.finish(self.unconnected()?, stream, Deadline::after(self.timeout))
+    }
+
+    /// Makes both ends of a connection on this device. Its packets never reach the port.
+    pub fn loopback(&self) -> Result<(Connection, Connection)> {
+        let (mut first, mut second) = (self.unconnected()?, self.unconnected()?);
+        first.connect(&second.endpoint())?;
+        second.connect(&first.endpoint())?;
+        Ok((first.with_peer_data(self.private.clone()), second.with_peer_data(self.private.clone())))
+    }
+
+    fn unconnected(&self) -> Result<Connection> {
+        within("private data length", self.private.len(), MAX_PRIVATE_DATA)?;
+        let device = self.domain.device();
+        // Every request, every receive and a ping. A depth that is too great is the queue pair's to name.
+        let completions = self.options.send_depth.saturating_add(self.options.receives()).saturating_add(1);
+        let cq = device.completion_queue(completions.min(device.info().max_completions))?;
+        Connection::from_queues(self.domain.queue_pair(&cq, &self.options)?, cq)
+    }
+
+    fn finish(
+        &self,
+        mut connection: Connection,
+        stream: &TcpStream,
+        deadline: Deadline,
+    ) -> Result<Connection> {
+        let private = connection.handshake_until(stream, &self.private, deadline)?;
+        Ok(connection.with_peer_data(private))
+    }
+}
+
+impl ProtectionDomain {
+    /// [`Connector::connect`] with the default options.
+    pub fn connect(&self, address: impl ToSocketAddrs, private_data: &[u8]) -> Result<Connection> {
+        Connector::new(self).private_data(private_data).connect(address)
+    }
+
+    /// [`Connector::accept`] with the default options.
+    pub fn accept(&self, listener: &TcpListener, private_data: &[u8]) -> Result<Connection> {
+        Connector::new(self).private_data(private_data).accept(listener)
+    }
+
+    /// [`Connector::loopback`] with the default options.
+    pub fn loopback(&self) -> Result<(Connection, Connection)> {
+        Connector::new(self).loopback()
+    }
+}

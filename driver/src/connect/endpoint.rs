@@ -1,0 +1,236 @@
+//! All that a peer must know to reach a queue pair.
+
+use hwmodel::uar::INDEX_MASK;
+use hwmodel::{Gid, Mac};
+use serde::{Deserialize, Serialize};
+
+use crate::hca::LinkLayer;
+use crate::raw::{Attributes, Path};
+use crate::{AddressHandle, Device, Error, ProtectionDomain, QpState, QueuePair, Result, Transport};
+
+const FORMAT: u8 = 1;
+/// Each is encoded as its place in the list.
+const TRANSPORTS: [Transport; 3] = [Transport::Rc, Transport::Uc, Transport::Ud];
+const LINK_LAYERS: [LinkLayer; 2] = [LinkLayer::Ethernet, LinkLayer::InfiniBand];
+
+/// The address of a queue pair, for a peer to [connect](QueuePair::connect) to. It can travel over any channel.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(into = "Vec<u8>", try_from = "Vec<u8>")]
+pub struct Endpoint {
+    transport: Transport,
+    link_layer: LinkLayer,
+    max_reads: u8,
+    queue_pair: u32,
+    first_psn: u32,
+    qkey: u32,
+    mtu: u16,
+    lid: u16,
+    gid: Gid,
+    mac: Mac,
+}
+
+fn invalid(reason: String) -> Error {
+    Error::Invalid { what: "endpoint", reason }
+}
+
+fn code<T: PartialEq>(list: &[T], value: T) -> u8 {
+    list.iter().position(|listed| *listed == value).expect("every value is listed") as u8
+}
+
+fn take<const N: usize>(bytes: &mut &[u8]) -> [u8; N] {
+    let (first, rest) = bytes.split_first_chunk().expect("the length was checked");
+    *bytes = rest;
+    *first
+}
+
+impl Endpoint {
+    /// The length of [`to_bytes`](Self::to_bytes).
+    pub const BYTES: usize = 42;
+
+    /// The queue pair's number.
+    pub fn queue_pair(&self) -> u32 {
+        self.queue_pair
+    }
+
+    /// The key that datagrams for it must carry.
+    pub fn qkey(&self) -> u32 {
+        self.qkey
+    }
+
+    /// The GID of its port.
+    pub fn gid(&self) -> Gid {
+        self.gid
+    }
+
+    /// The endpoint in a versioned form that is the same on every machine.
+    pub fn to_bytes(&self) -> [u8; Self::BYTES] {
+        let fields: [&[u8]; _] = [
+            &[FORMAT, code(&TRANSPORTS, self.transport), code(&LINK_LAYERS, self.link_layer), self.max_reads],
+            &self.queue_pair.to_be_bytes(),
+            &self.first_psn.to_be_bytes(),
+            &self.qkey.to_be_bytes(),
+            &self.mtu.to_be_bytes(),
+            &self.lid.to_be_bytes(),
+            &self.gid.0,
+            &self.mac.0,
+        ];
+        take(&mut fields.concat().as_slice())
+    }
+
+    /// The inverse of [`to_bytes`](Self::to_bytes). It trusts nothing in `bytes`.
+    pub fn from_bytes(mut bytes: &[u8]) -> Result<Self> {
+        if bytes.len() != Self::BYTES {
+            return Err(invalid(format!("it has {} bytes, and must have {}", bytes.len(), Self::BYTES)));
+        }
+        let bytes = &mut bytes;
+        let [format, transport, link_layer, max_reads] = take(bytes);
+        if format != FORMAT {
+            return Err(invalid(format!("it is in format {format}, and this version reads only {FORMAT}")));
+        }
+        let unknown = |what, code| invalid(format!("there is no {what} {code}"));
+        let endpoint = Self {
+            transport: *TRANSPORTS
+                .get(usize::from(transport))
+                .ok_or_else(|| unknown("transport", transport))?,
+            link_layer: *LINK_LAYERS
+                .get(usize::from(link_layer))
+                .ok_or_else(|| unknown("link layer", link_layer))?,
+            max_reads,
+            queue_pair: u32::from_be_bytes(take(bytes)),
+            first_psn: u32::from_be_bytes(take(bytes)),
+            qkey: u32::from_be_bytes(take(bytes)),
+            mtu: u16::from_be_bytes(take(bytes)),
+            lid: u16::from_be_bytes(take(bytes)),
+            gid: Gid(take(bytes)),
+            mac: Mac(take(bytes)),
+        };
+        let Self { queue_pair, first_psn, mtu, .. } = endpoint;
+        if queue_pair.max(first_psn) > INDEX_MASK {
+            return Err(invalid(format!(
+                "queue pair {queue_pair:#x} and sequence {first_psn:#x} must fit 24 bits"
+            )));
+        }
+        if !(mtu.is_power_of_two() && (256..=4096).contains(&mtu) && max_reads.is_power_of_two()) {
+            return Err(invalid(format!("an MTU of {mtu} with {max_reads} outstanding reads is impossible")));
+        }
+        Ok(endpoint)
+    }
+
+    fn path_from(&self, device: &Device) -> Result<Path> {
+        let own = device.hca().port().link_layer();
+        if own != self.link_layer {
+            return Err(invalid(format!("it is on {:?}, and this device on {own:?}", self.link_layer)));
+        }
+        Ok(device.path_to(self.gid, self.lid, Some(self.mac)))
+    }
+}
+
+impl From<Endpoint> for Vec<u8> {
+    fn from(endpoint: Endpoint) -> Self {
+        endpoint.to_bytes().into()
+    }
+}
+
+impl TryFrom<Vec<u8>> for Endpoint {
+    type Error = Error;
+
+    fn try_from(bytes: Vec<u8>) -> Result<Self> {
+        Self::from_bytes(&bytes)
+    }
+}
+
+impl<P> QueuePair<P> {
+    /// What a peer needs to connect to this queue pair, until it is [reset](Self::reset).
+    pub fn endpoint(&self) -> Endpoint {
+        let (port, options) = (self.domain().hca().port(), self.options());
+        Endpoint {
+            transport: options.transport,
+            link_layer: port.link_layer(),
+            max_reads: self.domain().device().info().max_reads as u8,
+            queue_pair: self.number(),
+            first_psn: self.first_psn(),
+            qkey: options.qkey,
+            mtu: options.mtu.unwrap_or(port.mtu()) as u16,
+            lid: port.lid(),
+            gid: port.gid(),
+            mac: port.mac(),
+        }
+    }
+
+    /// Connects to `peer`, with the smaller of the two MTUs. The peer must do the same with this one's endpoint.
+    ///
+    /// What is sent before it has done so is lost: RC sends it again after a timeout, and UC never does.
+    /// [`handshake`](Self::handshake) has no such gap. RC queue pairs of one device connect by force-loopback.
+    pub fn connect(&mut self, peer: &Endpoint) -> Result<()> {
+        let own = self.endpoint();
+        if peer.transport != own.transport {
+            return Err(invalid(format!(
+                "it is {:?}, and this queue pair is {:?}",
+                peer.transport, own.transport
+            )));
+        }
+        let mut path = peer.path_from(self.domain().device())?;
+        path.loopback =
+            own.transport == Transport::Rc && (peer.gid, peer.lid, peer.mac) == (own.gid, own.lid, own.mac);
+        let reads = Some(own.max_reads.min(peer.max_reads).into());
+        let attributes = Attributes {
+            path: Some(path),
+            remote_queue_pair: Some(peer.queue_pair),
+            mtu: Some(own.mtu.min(peer.mtu).into()),
+            receive_psn: Some(peer.first_psn),
+            send_psn: Some(own.first_psn),
+            responder_reads: reads,
+            initiator_reads: reads,
+            ..self.options().attributes()
+        };
+        self.modify(QpState::ReadyToReceive, &attributes)?;
+        self.modify(QpState::ReadyToSend, &attributes)
+    }
+}
+
+impl ProtectionDomain {
+    /// The handle for datagrams to the port of `peer`.
+    pub fn address_handle(&self, peer: &Endpoint) -> Result<AddressHandle> {
+        AddressHandle::new(self.device(), &peer.path_from(self.device())?)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use quickcheck::{Gen, QuickCheck};
+
+    use super::*;
+
+    const SAMPLE: Endpoint = Endpoint {
+        transport: Transport::Uc,
+        link_layer: LinkLayer::InfiniBand,
+        max_reads: 16,
+        queue_pair: 0xab_cdef,
+        first_psn: 0x12_3456,
+        qkey: 0x1122_3344,
+        mtu: 2048,
+        lid: 0x708,
+        gid: Gid([9; 16]),
+        mac: Mac([1, 2, 3, 4, 5, 6]),
+    };
+
+    #[test]
+    fn survives_the_trip() {
+        assert_eq!(Endpoint::from_bytes(&SAMPLE.to_bytes()).unwrap(), SAMPLE);
+        assert!(Endpoint::from_bytes(&SAMPLE.to_bytes()[1..]).unwrap_err().to_string().contains("41 bytes"));
+    }
+
+    #[test]
+    fn damage_is_refused_or_kept_exactly() {
+        fn holds(place: usize, byte: u8) -> bool {
+            let mut bytes = SAMPLE.to_bytes();
+            bytes[place % Endpoint::BYTES] = byte;
+            Endpoint::from_bytes(&bytes).ok().is_none_or(|endpoint| {
+                endpoint.to_bytes() == bytes
+                    && endpoint.queue_pair >> 24 == 0
+                    && endpoint.mtu.is_power_of_two()
+            })
+        }
+        QuickCheck::new().rng(Gen::from_size_and_seed(256, 1)).tests(2000).quickcheck(holds as fn(_, _) -> _);
+    }
+}

@@ -1,0 +1,107 @@
+//! A queue of notices with a descriptor that `poll`, `epoll` and async runtimes can wait on.
+
+use std::collections::VecDeque;
+use std::fmt;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
+use std::os::unix::net::UnixDatagram;
+use std::sync::{Arc, Condvar, Mutex, Weak};
+use std::time::Duration;
+
+use super::gate::Generation;
+use super::lock;
+use crate::{Error, Result};
+
+/// Notices that nobody takes must not use up memory. Beyond this many, the oldest is dropped.
+const BACKLOG: usize = 1 << 20;
+
+/// Notices from the device: the numbers of completion queues, or [events](super::Event).
+///
+/// Its descriptor is readable exactly while a notice waits. Take notices with the methods here, never by reading
+/// the descriptor. Clones share one queue.
+pub struct Channel<T>(Arc<Shared<T>>);
+
+pub(super) struct Shared<T> {
+    born: Generation,
+    notices: Mutex<VecDeque<T>>,
+    arrived: Condvar,
+    /// Holds one byte while `notices` is not empty.
+    readable: UnixDatagram,
+    writer: UnixDatagram,
+}
+
+impl<T> Channel<T> {
+    pub(super) fn new() -> Result<Self> {
+        let pair = UnixDatagram::pair().and_then(|pair| pair.0.set_nonblocking(true).map(|()| pair));
+        let (readable, writer) = pair.map_err(Error::system("make a channel's descriptor"))?;
+        let (notices, arrived) = (Mutex::new(VecDeque::new()), Condvar::new());
+        Ok(Self(Arc::new(Shared { born: Generation::current(), notices, arrived, readable, writer })))
+    }
+
+    pub(super) fn downgrade(&self) -> Weak<Shared<T>> {
+        Arc::downgrade(&self.0)
+    }
+
+    pub(super) fn upgrade(weak: &Weak<Shared<T>>) -> Option<Self> {
+        weak.upgrade().map(Self)
+    }
+
+    pub(super) fn send(&self, notice: T) {
+        let mut notices = lock(&self.0.notices);
+        if notices.is_empty() {
+            if let Err(error) = self.0.writer.send(&[0]) {
+                tracing::warn!("cannot make a channel's descriptor readable: {error}");
+            }
+        } else if notices.len() == BACKLOG {
+            notices.pop_front();
+        }
+        notices.push_back(notice);
+        self.0.arrived.notify_one();
+    }
+
+    /// Takes the oldest notice, if there is one.
+    pub fn try_next(&self) -> Option<T> {
+        self.wait(Duration::ZERO)
+    }
+
+    /// Takes the oldest notice, sleeping up to `timeout` for one.
+    ///
+    /// # Panics
+    ///
+    /// In a forked child, if the channel is the parent's.
+    pub fn wait(&self, timeout: Duration) -> Option<T> {
+        self.0.born.assert_here("channel");
+        let waited =
+            self.0.arrived.wait_timeout_while(lock(&self.0.notices), timeout, |notices| notices.is_empty());
+        let mut notices = waited.unwrap_or_else(std::sync::PoisonError::into_inner).0;
+        let notice = notices.pop_front()?;
+        if notices.is_empty() {
+            // It fails only if the byte is gone already.
+            _ = self.0.readable.recv(&mut [0]);
+        }
+        Some(notice)
+    }
+}
+
+impl<T> Clone for Channel<T> {
+    fn clone(&self) -> Self {
+        Self(self.0.clone())
+    }
+}
+
+impl<T> AsFd for Channel<T> {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.readable.as_fd()
+    }
+}
+
+impl<T> AsRawFd for Channel<T> {
+    fn as_raw_fd(&self) -> RawFd {
+        self.0.readable.as_raw_fd()
+    }
+}
+
+impl<T> fmt::Debug for Channel<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Channel(fd {})", self.as_raw_fd())
+    }
+}

@@ -1,0 +1,264 @@
+//! The outcome of one request, with its buffer.
+
+use std::fmt;
+
+use hwmodel::cqe::{Cqe, CqeOpcode, ErrorCqe, Syndrome};
+
+use crate::verbs::Buffer;
+use crate::verbs::queue::Tag;
+use crate::{Error, Result};
+
+/// The bytes that precede a datagram's payload in its receive buffer. They hold its network header, if it had one.
+pub const GRH_LEN: usize = 40;
+
+/// The kind of request that completed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Operation {
+    /// A send.
+    Send = 1,
+    /// An RDMA write.
+    Write,
+    /// An RDMA read.
+    Read,
+    /// A fetch-add.
+    FetchAdd,
+    /// A compare-swap.
+    CompareSwap,
+    /// A receive.
+    Receive,
+    /// A receive that a write with an immediate consumed. Its buffer is empty.
+    ReceiveWrite,
+    /// A [ping](crate::QueuePair::ping). Only one that fails is reported.
+    Ping,
+}
+
+impl Operation {
+    #[inline(always)]
+    pub(in crate::verbs) fn from_code(code: u8) -> Self {
+        match code {
+            1 => Self::Send,
+            2 => Self::Write,
+            3 => Self::Read,
+            4 => Self::FetchAdd,
+            5 => Self::CompareSwap,
+            6 => Self::Receive,
+            7 => Self::ReceiveWrite,
+            _ => Self::Ping,
+        }
+    }
+
+    #[inline(always)]
+    pub(in crate::verbs) fn is_atomic(self) -> bool {
+        matches!(self, Self::FetchAdd | Self::CompareSwap)
+    }
+}
+
+macro_rules! statuses {
+    ($($name:ident $(= $syndrome:ident)?: $text:literal,)*) => {
+        /// How a request ended. On an RC queue pair, any failure also flushes all that follow.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+        #[non_exhaustive]
+        pub enum Status {
+            $(#[doc = concat!("\"", $text, "\"")] $name,)*
+        }
+
+        impl Status {
+            pub(super) fn of_failure(entry: &Cqe) -> Self {
+                match ErrorCqe(entry.0).syndrome() {
+                    $($(Syndrome::$syndrome => Self::$name,)?)*
+                    _ => Self::Other,
+                }
+            }
+        }
+
+        impl fmt::Display for Status {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.write_str(match self {
+                    $(Self::$name => $text,)*
+                })
+            }
+        }
+    };
+}
+
+statuses! {
+    Success: "success",
+    LocalLength = LOCAL_LENGTH_ERR: "local length error: the message is longer than the receive or the port allows",
+    LocalOperation = LOCAL_QP_OP_ERR: "local operation error: the queue pair cannot carry out such a request",
+    LocalProtection = LOCAL_PROT_ERR:
+        "local protection error: the buffer belongs to another protection domain, or its key does not cover it",
+    Flushed = WR_FLUSH_ERR: "flushed: the queue pair failed, or was reset or dropped, before this was known to be done",
+    BadResponse = BAD_RESP_ERR: "bad response: the peer's answer does not fit the request",
+    LocalAccess = LOCAL_ACCESS_ERR: "local access error: the peer's write named memory that it may not change",
+    RemoteInvalidRequest = REMOTE_INVAL_REQ_ERR:
+        "remote invalid request: the peer's receive is too small, or it does not allow this operation or alignment",
+    RemoteAccess = REMOTE_ACCESS_ERR: "remote access error: the key is wrong or revoked, or does not grant this access",
+    RemoteOperation = REMOTE_OP_ERR: "remote operation error: the peer could not carry out a valid request",
+    RetryExceeded = TRANSPORT_RETRY_EXC_ERR: "retry exceeded: the peer does not answer; it has gone or cannot be reached",
+    RnrRetryExceeded = RNR_RETRY_EXC_ERR: "receiver-not-ready retry exceeded: the peer has posted no receive",
+    RemoteAborted = REMOTE_ABORTED_ERR: "remote abort: the peer gave up the operation",
+    Other: "an error that this driver does not know",
+}
+
+/// Who sent a datagram.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Source {
+    /// The sender's queue pair.
+    pub queue_pair: u32,
+    /// The sender's LID, on InfiniBand.
+    pub lid: u16,
+    /// The service level; on RoCE, the packet's type (1 for IPv6, 2 for IPv4).
+    pub service_level: u8,
+    /// Whether the first [`GRH_LEN`] bytes of the buffer hold the network header.
+    pub has_grh: bool,
+}
+
+/// The outcome of one request or receive. Dropping it drops its buffer.
+pub struct Completion {
+    id: u64,
+    buffer: Option<Buffer>,
+    timestamp: u64,
+    byte_count: u32,
+    immediate: u32,
+    queue_pair: u32,
+    source_queue_pair: u32,
+    source_lid: u16,
+    service_level: u8,
+    grh: u8,
+    opcode: CqeOpcode,
+    tag: Tag,
+    status: Status,
+}
+
+impl Completion {
+    #[inline(always)]
+    pub(super) fn new(tag: Tag, id: u64, buffer: Option<Buffer>, entry: &Cqe, status: Status) -> Self {
+        Self {
+            id,
+            buffer,
+            timestamp: entry.timestamp(),
+            byte_count: entry.byte_cnt(),
+            immediate: entry.immediate(),
+            queue_pair: entry.qpn().0,
+            source_queue_pair: entry.source_qpn().0,
+            source_lid: entry.slid(),
+            service_level: entry.sl(),
+            grh: entry.grh(),
+            opcode: entry.opcode(),
+            tag,
+            status,
+        }
+    }
+
+    /// The id that the request was posted with.
+    #[inline]
+    pub fn id(&self) -> u64 {
+        self.id
+    }
+
+    /// How the request ended.
+    #[inline]
+    pub fn status(&self) -> Status {
+        self.status
+    }
+
+    /// Whether it succeeded.
+    #[inline]
+    pub fn is_ok(&self) -> bool {
+        self.status == Status::Success
+    }
+
+    /// A failure as an error, for `?`.
+    #[inline]
+    pub fn check(&self) -> Result<()> {
+        if self.is_ok() {
+            return Ok(());
+        }
+        std::hint::cold_path();
+        Err(Error::Completion {
+            operation: self.operation(),
+            queue_pair: self.queue_pair,
+            status: self.status,
+        })
+    }
+
+    /// What the request was.
+    #[inline]
+    pub fn operation(&self) -> Operation {
+        if self.opcode == CqeOpcode::RESP_WR_IMM { Operation::ReceiveWrite } else { self.tag.operation() }
+    }
+
+    /// The [number](crate::QueuePair::number) of the queue pair.
+    #[inline]
+    pub fn queue_pair(&self) -> u32 {
+        self.queue_pair
+    }
+
+    /// The bytes that were moved, or 0 after a failure. A raw send or write does not record them.
+    #[inline]
+    pub fn byte_len(&self) -> usize {
+        match (self.operation(), &self.buffer) {
+            _ if !self.is_ok() => 0,
+            (Operation::Receive | Operation::ReceiveWrite, _) | (Operation::Read, None) => {
+                self.byte_count as usize
+            }
+            (Operation::FetchAdd | Operation::CompareSwap, _) => size_of::<u64>(),
+            (_, Some(buffer)) => buffer.parts().map(|part| part.len()).sum(),
+            (_, None) => 0,
+        }
+    }
+
+    /// The immediate value of the peer's send or write, if it had one.
+    #[inline]
+    pub fn immediate(&self) -> Option<u32> {
+        matches!(self.opcode, CqeOpcode::RESP_WR_IMM | CqeOpcode::RESP_SEND_IMM).then_some(self.immediate)
+    }
+
+    /// The value that a successful atomic found.
+    #[inline]
+    pub fn fetched(&self) -> Option<u64> {
+        let word = self.buffer.as_ref()?.parts().find_map(|part| part.first_chunk())?;
+        (self.is_ok() && self.operation().is_atomic()).then_some(u64::from_ne_bytes(*word))
+    }
+
+    /// When the device reported the success, by its [clock](crate::Device::clock). An unsignalled request has the
+    /// time of the signalled one that follows it.
+    #[inline]
+    pub fn timestamp(&self) -> Option<u64> {
+        (self.opcode.0 <= CqeOpcode::RESP_SEND_IMM.0 && self.is_ok()).then_some(self.timestamp)
+    }
+
+    /// The sender. It has meaning only for a receive on a UD queue pair.
+    #[inline]
+    pub fn source(&self) -> Source {
+        let (queue_pair, lid, service_level) = (self.source_queue_pair, self.source_lid, self.service_level);
+        Source { queue_pair, lid, service_level, has_grh: self.grh != 0 }
+    }
+
+    /// The contents of the buffer, or of the first in a chain. Empty if the request had none.
+    #[inline]
+    pub fn data(&self) -> &[u8] {
+        self.buffer.as_deref().unwrap_or_default()
+    }
+
+    /// The request's buffer, unless its data was inline.
+    #[inline]
+    pub fn into_buffer(self) -> Option<Buffer> {
+        self.buffer
+    }
+}
+
+impl fmt::Debug for Completion {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Completion")
+            .field("operation", &self.operation())
+            .field("status", &self.status)
+            .field("id", &self.id)
+            .field("queue_pair", &format_args!("{:#x}", self.queue_pair))
+            .field("immediate", &self.immediate())
+            .field("buffer", &self.buffer)
+            .finish()
+    }
+}

@@ -1,0 +1,156 @@
+//! Completion queues: making them, and the handle by which queue pairs attach to them.
+
+mod completion;
+mod poll;
+mod ring;
+mod routes;
+mod wait;
+
+use std::fmt;
+use std::sync::Arc;
+
+pub use completion::{Completion, GRH_LEN, Operation, Source, Status};
+use poll::Poller;
+use ring::Ring;
+use routes::Mailbox;
+pub(super) use wait::Wakeup;
+
+use super::queue::Ledger;
+use super::{Channel, Device, NoProbe, Probe, at_least_one, within};
+use crate::Result;
+use crate::hca::{Subscription, Uar};
+
+/// Where the requests and receives of any number of queue pairs complete.
+///
+/// It may live on another thread than they do. Its depth must cover every completion that can be waiting in it at
+/// once; if it overflows, the device gives it up, and [`wait`](Self::wait) says so.
+pub struct CompletionQueue<P = NoProbe> {
+    poller: Poller,
+    probe: P,
+}
+
+/// Names a [`CompletionQueue`] for making queue pairs, while its owner goes on polling.
+#[derive(Clone)]
+pub struct CqHandle(Arc<Shared>);
+
+struct Shared {
+    _events: Subscription,
+    wakeup: Arc<Wakeup>,
+    mailbox: Mailbox,
+    ring: Ring,
+}
+
+impl Device {
+    /// Makes a completion queue with room for at least `depth` completions.
+    pub fn completion_queue(&self, depth: u32) -> Result<CompletionQueue> {
+        CompletionQueue::new(self, depth, None)
+    }
+
+    /// As [`completion_queue`](Self::completion_queue), but each time it is [armed](CompletionQueue::arm) it sends
+    /// its [number](CompletionQueue::number) to `channel` once.
+    pub fn completion_queue_on(&self, depth: u32, channel: &Channel<u32>) -> Result<CompletionQueue> {
+        CompletionQueue::new(self, depth, Some(channel.clone()))
+    }
+}
+
+impl CompletionQueue {
+    fn new(device: &Device, depth: u32, channel: Option<Channel<u32>>) -> Result<Self> {
+        at_least_one("completion queue depth", depth as usize)?;
+        within("completion queue depth", depth, device.info().max_completions)?;
+        let ring = Ring::new(device, depth)?;
+        let wakeup = Arc::new(Wakeup::new(ring.number, channel));
+        let events = device.watch(ring.number, &wakeup)?;
+        let shared = Shared { _events: events, wakeup, mailbox: Mailbox::new(), ring };
+        Ok(Self { poller: Poller::new(CqHandle(Arc::new(shared))), probe: NoProbe })
+    }
+}
+
+impl<P> CompletionQueue<P> {
+    /// The number that channels and [events](super::Event) carry.
+    pub fn number(&self) -> u32 {
+        self.as_ref().number()
+    }
+
+    /// A handle that other threads can make queue pairs with.
+    pub fn handle(&self) -> CqHandle {
+        self.as_ref().clone()
+    }
+
+    /// Hands the queue to `probe` to watch.
+    pub fn with_probe<Q: Probe>(self, probe: Q) -> CompletionQueue<Q> {
+        CompletionQueue { poller: self.poller, probe }
+    }
+
+    /// The queue's probe.
+    pub fn probe(&mut self) -> &mut P {
+        &mut self.probe
+    }
+}
+
+impl<P: Probe> CompletionQueue<P> {
+    /// Takes the next completion, if there is one. Every request gives exactly one, in its queue's order.
+    ///
+    /// # Panics
+    ///
+    /// In a forked child, if the queue is the parent's.
+    #[inline(always)]
+    pub fn poll(&mut self) -> Option<Completion> {
+        self.probe.polling();
+        let completion = self.poller.poll();
+        self.probe.polled(completion.as_ref());
+        completion
+    }
+}
+
+impl CqHandle {
+    pub(super) fn number(&self) -> u32 {
+        self.0.ring.number
+    }
+
+    pub(super) fn device(&self) -> &Device {
+        &self.0.ring.device
+    }
+
+    /// The doorbell page of the thread that made the queue.
+    pub(super) fn uar(&self) -> &Uar {
+        &self.0.ring.uar
+    }
+
+    /// Sends the completions of a ledger's work queue to it from now on.
+    pub(super) fn attach(&self, ledger: &Arc<Ledger>) {
+        self.0.mailbox.attach(ledger);
+    }
+
+    /// Once the device has reset the work queue: hands back the rest of the ledger, after the completions that
+    /// are already written.
+    pub(super) fn retire(&self, ledger: &Arc<Ledger>) {
+        self.0.mailbox.retire(ledger, || self.0.ring.written());
+        if ledger.has_outstanding() {
+            self.0.wakeup.wake();
+        }
+    }
+}
+
+impl<P> AsRef<CqHandle> for CompletionQueue<P> {
+    fn as_ref(&self) -> &CqHandle {
+        self.poller.handle()
+    }
+}
+
+impl AsRef<CqHandle> for CqHandle {
+    fn as_ref(&self) -> &CqHandle {
+        self
+    }
+}
+
+impl<P> fmt::Debug for CompletionQueue<P> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.as_ref().fmt(f)
+    }
+}
+
+impl fmt::Debug for CqHandle {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "CompletionQueue({:#x})", self.number())
+    }
+}

@@ -1,0 +1,217 @@
+//! Turns the device's entries into completions, one for each request.
+//!
+//! An entry for a signalled request also vouches for the unsignalled ones before it. It stays at the cursor, and
+//! yields one of them at each poll, until its own turn comes.
+
+#![allow(unsafe_code, reason = "empties ledger slots, and remembers ledgers by address")]
+
+use std::ptr::NonNull;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Release};
+
+use hwmodel::cqe::{Cqe, CqeOpcode};
+
+use super::ring::Cursor;
+use super::routes::Routes;
+use super::{Completion, CqHandle, Operation, Status};
+use crate::DeviceFailure;
+use crate::bus::Progress;
+use crate::verbs::queue::{Ledger, Side, Slot, Tag};
+
+pub(super) struct Poller {
+    cursor: Cursor,
+    /// By side, the ledger of the last entry. Each is in `routes`, or is `blank`.
+    recent: [NonNull<Ledger>; 2],
+    progress: Progress,
+    /// Carries the slow path's result. Returning it instead would make the fast path build its own in memory.
+    slow_result: Option<Completion>,
+    routes: Routes,
+    blank: Arc<Ledger>,
+    handle: CqHandle,
+}
+
+// SAFETY: the pointers lead to the ring and to ledgers, which the poller keeps alive and uses only by `&mut self`.
+unsafe impl Send for Poller {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Poller {}
+
+impl Poller {
+    pub(super) fn new(handle: CqHandle) -> Self {
+        let blank = Ledger::blank();
+        Self {
+            // SAFETY: the handle keeps the ring alive, and a queue has one poller.
+            cursor: unsafe { Cursor::new(&handle.0.ring) },
+            recent: [NonNull::from(&*blank); 2],
+            progress: handle.device().hca().progress(),
+            slow_result: None,
+            routes: Routes::default(),
+            blank,
+            handle,
+        }
+    }
+
+    pub(super) fn handle(&self) -> &CqHandle {
+        &self.handle
+    }
+
+    pub(super) fn position(&self) -> u32 {
+        self.cursor.position()
+    }
+
+    /// Handles a success on the same work queue as last time. All else goes out of line.
+    #[inline(always)]
+    pub(super) fn poll(&mut self) -> Option<Completion> {
+        if self.handle.0.mailbox.is_quiet() {
+            let Some(entry) = self.cursor.peek() else {
+                self.progress.progress();
+                return None;
+            };
+            if entry.opcode() == CqeOpcode::REQ {
+                let ledger = self.recent(Side::Send);
+                let slot = ledger.oldest();
+                let tag = slot.tag();
+                if ledger.is_live_for(entry.qpn())
+                    && tag.is_reported()
+                    && let lead @ 0.. = lead(&entry, slot)
+                {
+                    let completion = complete(ledger, slot, tag, &entry, Status::Success, Side::Send);
+                    if lead == 0 {
+                        self.cursor.advance();
+                    }
+                    return Some(completion);
+                }
+            } else if entry.opcode().0 <= CqeOpcode::RESP_SEND_IMM.0 {
+                let ledger = self.recent(Side::Receive);
+                let slot = ledger.receive(entry.wqe_counter());
+                let tag = slot.tag();
+                if ledger.is_live_for(entry.qpn()) && tag.is_reported() {
+                    let completion = complete(ledger, slot, tag, &entry, Status::Success, Side::Receive);
+                    self.cursor.advance();
+                    return Some(completion);
+                }
+            }
+        }
+        self.poll_slowly();
+        self.slow_result.take()
+    }
+
+    #[inline(always)]
+    fn recent<'a>(&self, side: Side) -> &'a Ledger {
+        // SAFETY: `recent` is cleared before a ledger leaves `routes`, and no caller keeps this across that.
+        unsafe { self.recent[side as usize].as_ref() }
+    }
+
+    #[cold]
+    fn poll_slowly(&mut self) {
+        self.handle.0.mailbox.born.assert_here("completion queue");
+        while self.slow_result.is_none() {
+            // In this order: whoever posted the entry's request sent its ledger first.
+            let entry = self.cursor.peek();
+            if !self.handle.0.mailbox.is_quiet() {
+                self.slow_result = self.next_leftover();
+                if self.slow_result.is_some() {
+                    return;
+                }
+            }
+            let Some(entry) = entry else { return self.progress.progress() };
+            match self.interpret(&entry) {
+                Ok(completion) => self.slow_result = completion,
+                Err(problem) => {
+                    let detail = format!("{problem}: {entry:?}");
+                    self.handle.device().hca().fail(DeviceFailure::BadCompletion { detail });
+                    return self.cursor.advance();
+                }
+            }
+        }
+    }
+
+    /// Hands back the next request that a reset left without an entry.
+    #[cold]
+    fn next_leftover(&mut self) -> Option<Completion> {
+        self.routes.refresh(&self.handle.0.mailbox);
+        while let Some(ledger) = self.routes.finished(self.cursor.position()) {
+            let slot = ledger.oldest();
+            let tag = slot.tag();
+            if tag.is_vacant() {
+                self.recent = [NonNull::from(&*self.blank); 2];
+                self.routes.remove_finished();
+                continue;
+            }
+            let entry = *Cqe::new().set_qpn(ledger.number);
+            let completion = complete(ledger, slot, tag, &entry, Status::Flushed, ledger.side);
+            if !tag.is_raw() {
+                return Some(completion);
+            }
+        }
+        None
+    }
+
+    /// Takes one step with the entry at the cursor, which may yield nothing to report.
+    #[inline(always)]
+    fn interpret(&mut self, entry: &Cqe) -> Result<Option<Completion>, &'static str> {
+        let (side, failed) = match entry.opcode() {
+            CqeOpcode::REQ => (Side::Send, false),
+            CqeOpcode::REQ_ERR => (Side::Send, true),
+            CqeOpcode::RESP_WR_IMM | CqeOpcode::RESP_SEND | CqeOpcode::RESP_SEND_IMM => {
+                (Side::Receive, false)
+            }
+            CqeOpcode::RESP_ERR => (Side::Receive, true),
+            _ => return Err("unknown opcode"),
+        };
+        let mut status = if failed { Status::of_failure(entry) } else { Status::Success };
+        let ledger = self.routes.find(entry.qpn(), side).ok_or("no such queue pair")?;
+        self.recent[side as usize] = ledger.into();
+        let slot = if side == Side::Send { ledger.oldest() } else { ledger.receive(entry.wqe_counter()) };
+        let tag = slot.tag();
+        let lead = match side {
+            _ if tag.is_vacant() => -1,
+            Side::Send => lead(entry, slot),
+            Side::Receive => 0,
+        };
+        if lead < 0 {
+            if side == Side::Receive || !ledger.pinging.load(Acquire) {
+                return Err("no such request");
+            }
+            ledger.pinging.store(false, Release);
+            self.cursor.advance();
+            let ping = Completion::new(Tag::new(Operation::Ping), 0, None, entry, status);
+            return Ok(Some(ping).filter(|_| failed && !ledger.is_retired()));
+        }
+        // The device fails every request from the first bad one on, so one that it passed over had succeeded.
+        // After a flush that cannot be known, and only the raw layer, which must stay silent, assumes it.
+        if lead > 0 && (status != Status::Flushed || tag.is_raw()) {
+            status = Status::Success;
+        }
+        let completion = complete(ledger, slot, tag, entry, status, side);
+        if lead == 0 {
+            self.cursor.advance();
+        }
+        let discarded = tag.is_raw() && ledger.is_retired();
+        Ok(Some(completion).filter(|_| !discarded && (tag.is_reported() || status != Status::Success)))
+    }
+}
+
+/// How many blocks after the request in `slot` comes the one that `entry` names.
+#[inline(always)]
+fn lead(entry: &Cqe, slot: &Slot) -> i16 {
+    entry.wqe_counter().wrapping_sub(slot.counter()) as i16
+}
+
+/// Empties `slot`, which holds `tag`, and whose request `entry` or a reset has ended.
+#[inline(always)]
+fn complete(ledger: &Ledger, slot: &Slot, tag: Tag, entry: &Cqe, status: Status, side: Side) -> Completion {
+    ledger.pass(slot, side);
+    // SAFETY: only the poller calls this, for a slot that it saw filled and that the device is done with.
+    let (id, mut buffer) = unsafe { slot.empty() };
+    if let (Side::Receive, Some(buffer)) = (side, &mut buffer) {
+        let stored = status == Status::Success && entry.opcode() != CqeOpcode::RESP_WR_IMM;
+        buffer.set_received(if stored { entry.byte_cnt() } else { 0 });
+    }
+    Completion::new(tag, id, buffer, entry, status)
+}
+
+impl Drop for Poller {
+    fn drop(&mut self) {
+        self.handle.0.mailbox.close();
+    }
+}

@@ -1,0 +1,161 @@
+//! A completion queue as the device knows it, and the cursor that reads it.
+
+#![allow(unsafe_code, reason = "reads a ring that the device writes")]
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
+use std::sync::atomic::{AtomicU32, fence};
+
+use hwmodel::Layout;
+use hwmodel::cmd::{CreateCqIn, DestroyCqIn};
+use hwmodel::context::Cqc;
+use hwmodel::cqe::{Cqe, CqeOpcode, OP_OWN};
+use hwmodel::uar::{CQ_DOORBELL, INDEX_MASK, RECORD_CQ_ARM, RECORD_CQ_CONSUMER, cq_arm_word};
+
+use crate::Result;
+use crate::bus::{Doorbell, barrier};
+use crate::hca::Uar;
+use crate::memory::{DmaMemory, DoorbellRecord};
+use crate::verbs::{Device, queue_pages};
+
+/// In an entry's last byte.
+const OWNER_BIT: u8 = 1;
+
+pub(super) struct Ring {
+    pub(super) number: u32,
+    entries: u32,
+    memory: DmaMemory,
+    record: DoorbellRecord,
+    doorbell: Doorbell,
+    pub(super) uar: Arc<Uar>,
+    pub(super) device: Device,
+}
+
+impl Ring {
+    pub(super) fn new(device: &Device, depth: u32) -> Result<Self> {
+        let (hca, entries) = (device.hca(), (depth + 1).next_power_of_two());
+        let memory = hca.alloc_dma(entries as usize * Cqe::SIZE)?;
+        let (record, uar) = (hca.doorbell_record()?, device.thread_uar()?);
+        // With the second lap's owner bit, that bit alone tells a new entry from none.
+        let unwritten = *Cqe::new().set_opcode(CqeOpcode::INVALID).set_owner(true);
+        // SAFETY: the memory holds `entries`, and the device does not know of it yet.
+        unsafe { std::slice::from_raw_parts_mut(memory.as_ptr().cast(), entries as usize) }.fill(unwritten);
+        let (log_page_size, pages) = queue_pages(&memory);
+        let mut context = Cqc::new();
+        context
+            .set_log_cq_size(entries.ilog2() as u8)
+            .set_uar_page(uar.index())
+            .set_c_eqn_or_apu_element(hca.completion_eqn())
+            .set_log_page_size(log_page_size)
+            .set_dbr_addr(record.iova());
+        let number = hca.execute_with(CreateCqIn::new().set_cq_context(context), &pages)?.cqn();
+        Ok(Self {
+            number,
+            entries,
+            memory,
+            record,
+            doorbell: uar.doorbell(CQ_DOORBELL),
+            uar,
+            device: device.clone(),
+        })
+    }
+
+    fn record(&self, offset: usize) -> &AtomicU32 {
+        // SAFETY: the record is aligned, lives as long as `self`, and is only ever reached atomically.
+        unsafe { AtomicU32::from_ptr(self.record.as_ptr().add(offset).cast()) }
+    }
+
+    fn is_written(&self, position: u32) -> bool {
+        let offset = (position % self.entries) as usize * Cqe::SIZE + OP_OWN;
+        // SAFETY: the byte lies inside the ring.
+        let last_byte = unsafe { self.memory.as_ptr().add(offset).read_volatile() };
+        (last_byte & OWNER_BIT != 0) == (position & self.entries != 0)
+    }
+
+    /// The position after the last entry written so far. Any thread may ask, while another polls.
+    pub(super) fn written(&self) -> u32 {
+        let consumed = || u32::from_be(self.record(RECORD_CQ_CONSUMER).load(Acquire));
+        loop {
+            let start = consumed();
+            let ahead = (0..self.entries).take_while(|ahead| self.is_written(start + ahead)).count() as u32;
+            fence(SeqCst);
+            // If the poller has passed the entry that looked unwritten, it may have been one of the next lap.
+            if consumed().wrapping_sub(start) & INDEX_MASK <= ahead {
+                return (start + ahead) & INDEX_MASK;
+            }
+        }
+    }
+
+    /// Asks for an event at the first entry from `position` on. `sequence` counts the events so far.
+    pub(super) fn arm(&self, sequence: u32, solicited_only: bool, position: u32) {
+        let word = cq_arm_word(sequence, solicited_only, position);
+        self.record(RECORD_CQ_ARM).store(word.to_be(), Relaxed);
+        barrier::before_doorbell();
+        self.doorbell.ring((u64::from(word) << 32 | u64::from(self.number)).to_be_bytes());
+    }
+}
+
+impl Drop for Ring {
+    fn drop(&mut self) {
+        self.device.hca().destroy(DestroyCqIn::new().set_cqn(self.number));
+    }
+}
+
+/// The reader's place in a ring.
+pub(super) struct Cursor {
+    next: *const Cqe,
+    /// The owner bit of this lap's entries.
+    lap: u8,
+    /// Entries consumed, modulo 2^24.
+    position: u32,
+    record: *const AtomicU32,
+    start: *const Cqe,
+    end: *const Cqe,
+}
+
+impl Cursor {
+    /// # Safety
+    ///
+    /// The ring outlives the cursor, and has no other.
+    pub(super) unsafe fn new(ring: &Ring) -> Self {
+        let start = ring.memory.as_ptr().cast::<Cqe>().cast_const();
+        let end = start.wrapping_add(ring.entries as usize);
+        Self { next: start, lap: 0, position: 0, record: ring.record(RECORD_CQ_CONSUMER), start, end }
+    }
+
+    pub(super) fn position(&self) -> u32 {
+        self.position
+    }
+
+    /// The next entry, if the device has written it. Once inlined, only the fields that are used are loaded.
+    #[inline(always)]
+    pub(super) fn peek(&self) -> Option<Cqe> {
+        let next = self.next;
+        // SAFETY: `next` is an entry of the ring.
+        let last_byte = unsafe { next.cast::<u8>().add(OP_OWN).read_volatile() };
+        if (last_byte ^ self.lap) & OWNER_BIT != 0 {
+            return None;
+        }
+        barrier::dma_read();
+        // SAFETY: the device leaves the entry alone until `advance` passes it.
+        let mut entry = unsafe { next.read() };
+        entry.0[OP_OWN] = last_byte;
+        Some(entry)
+    }
+
+    /// Hands the entry that `peek` found back to the device.
+    #[inline(always)]
+    pub(super) fn advance(&mut self) {
+        let (record, position) = (self.record, (self.position + 1) & INDEX_MASK);
+        self.position = position;
+        self.next = self.next.wrapping_add(1);
+        if self.next == self.end {
+            std::hint::cold_path();
+            self.next = self.start;
+            self.lap ^= OWNER_BIT;
+        }
+        barrier::dma_release();
+        // SAFETY: the record lives as long as the ring.
+        unsafe { &*record }.store(position.to_be(), Relaxed);
+    }
+}

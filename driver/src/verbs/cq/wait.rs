@@ -1,0 +1,151 @@
+//! Waiting for a completion: spin, then yield, then sleep until the device interrupts.
+
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicU32};
+use std::sync::{Condvar, Mutex};
+use std::time::{Duration, Instant};
+
+use super::{Completion, CompletionQueue};
+use crate::verbs::{Channel, Probe, lock};
+use crate::{Error, Result};
+
+/// Covers a round trip to a peer that is running.
+const SPIN: Duration = Duration::from_micros(20);
+/// Lets a peer that shares this core run, and costs less than an interrupt while it keeps up.
+const YIELD: Duration = Duration::from_micros(500);
+/// The longest sleep between two looks at the device's health.
+const NAP: Duration = Duration::from_millis(100);
+const POLLS_PER_CLOCK_READ: u32 = 32;
+
+/// What the event thread tells a queue's owner.
+pub(in crate::verbs) struct Wakeup {
+    number: u32,
+    /// Events that the device has raised. Arming must quote it.
+    sequence: AtomicU32,
+    broken: AtomicBool,
+    /// Whether the owner armed the queue for its channel, and not only to sleep.
+    channel_armed: AtomicBool,
+    channel: Option<Channel<u32>>,
+    wakes: Mutex<u64>,
+    woken: Condvar,
+}
+
+impl Wakeup {
+    pub(super) fn new(number: u32, channel: Option<Channel<u32>>) -> Self {
+        let (sequence, broken, channel_armed, wakes, woken) = Default::default();
+        Self { number, sequence, broken, channel_armed, channel, wakes, woken }
+    }
+
+    /// The device raised the event that the queue was armed for.
+    pub(in crate::verbs) fn completed(&self) {
+        self.sequence.fetch_add(1, SeqCst);
+        self.wake();
+    }
+
+    /// The device gave the queue up.
+    pub(in crate::verbs) fn broke(&self) {
+        self.broken.store(true, SeqCst);
+        self.wake();
+    }
+
+    pub(in crate::verbs) fn wake(&self) {
+        *lock(&self.wakes) += 1;
+        self.woken.notify_all();
+        if let Some(channel) = self.channel.as_ref().filter(|_| self.channel_armed.swap(false, SeqCst)) {
+            channel.send(self.number);
+        }
+    }
+}
+
+impl<P: Probe> CompletionQueue<P> {
+    /// Waits up to `timeout` for a completion. It spins briefly, then yields, then sleeps until an interrupt.
+    ///
+    /// A dead device or an overflowed queue is an error. A dead peer fails the requests that are sent to it, but not
+    /// the receives that wait for it: [ping](crate::QueuePair::ping) it after a timeout, as a
+    /// [`Connection`](crate::Connection) does.
+    #[inline]
+    pub fn wait(&mut self, timeout: Duration) -> Result<Option<Completion>> {
+        self.wait_with(timeout, &mut || true)
+    }
+
+    /// As [`wait`](Self::wait), but calls `idle` before each sleep and at the timeout, and ends if it says false.
+    #[inline(never)]
+    pub(crate) fn wait_with(
+        &mut self,
+        timeout: Duration,
+        idle: &mut dyn FnMut() -> bool,
+    ) -> Result<Option<Completion>> {
+        if !self.as_ref().0.mailbox.born.is_current() {
+            return Err(Error::Inherited);
+        }
+        let (mut start, mut waited) = (None, Duration::ZERO);
+        loop {
+            for _ in 0..if waited < SPIN { POLLS_PER_CLOCK_READ } else { 2 } {
+                if let Some(completion) = self.poll() {
+                    return Ok(Some(completion));
+                }
+            }
+            self.check()?;
+            waited = start.get_or_insert_with(Instant::now).elapsed();
+            if waited >= YIELD.min(timeout) {
+                if !idle() || waited >= timeout {
+                    return Ok(None);
+                }
+                if let Some(completion) = self.sleep(NAP.min(timeout - waited)) {
+                    return Ok(Some(completion));
+                }
+            } else if waited >= SPIN {
+                std::thread::yield_now();
+            }
+        }
+    }
+
+    fn sleep(&mut self, longest: Duration) -> Option<Completion> {
+        let seen = *lock(&self.wakeup().wakes);
+        self.arm_device(false);
+        let completion = self.poll();
+        if completion.is_none() {
+            let wakeup = self.wakeup();
+            drop(wakeup.woken.wait_timeout_while(lock(&wakeup.wakes), longest, |wakes| *wakes == seen));
+        }
+        completion
+    }
+}
+
+impl<P> CompletionQueue<P> {
+    fn wakeup(&self) -> &Wakeup {
+        &self.as_ref().0.wakeup
+    }
+
+    /// Fails if completions can no longer come: the device is dead, or the queue has overflowed.
+    pub fn check(&self) -> Result<()> {
+        self.as_ref().device().check()?;
+        if self.wakeup().broken.load(SeqCst) {
+            Err(Error::CompletionQueue { number: self.number() })
+        } else {
+            Ok(())
+        }
+    }
+
+    /// Asks for one notice on the queue's channel, at the next completion. Poll until the queue is empty after
+    /// arming it and before sleeping. A failure of the device or the queue sends the notice too.
+    pub fn arm(&mut self) -> Result<()> {
+        self.arm_channel(false)
+    }
+
+    /// As [`arm`](Self::arm), for the next failure or [solicited](crate::Request::solicited) receive only.
+    pub fn arm_solicited(&mut self) -> Result<()> {
+        self.arm_channel(true)
+    }
+
+    fn arm_channel(&mut self, solicited_only: bool) -> Result<()> {
+        self.wakeup().channel_armed.store(true, SeqCst);
+        self.check()?;
+        self.arm_device(solicited_only);
+        Ok(())
+    }
+
+    fn arm_device(&mut self, solicited_only: bool) {
+        self.as_ref().0.ring.arm(self.wakeup().sequence.load(SeqCst), solicited_only, self.poller.position());
+    }
+}

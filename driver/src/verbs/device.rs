@@ -1,0 +1,135 @@
+//! An open device.
+
+use std::collections::HashMap;
+use std::fmt;
+use std::sync::{Arc, Mutex, Weak};
+use std::thread::{self, ThreadId};
+
+use hwmodel::cmd::{AllocQCounterIn, DeallocQCounterIn};
+
+use super::events::Audience;
+use super::{DeviceInfo, lock};
+use crate::hca::{Hca, Uar};
+use crate::{DeviceSpec, Result};
+
+/// A ConnectX function, real or simulated, brought up and ready.
+///
+/// Clones are the same device. It is torn down when they and all that was made on it are gone, in any order.
+#[derive(Clone)]
+pub struct Device(Arc<Shared>);
+
+struct Shared {
+    info: DeviceInfo,
+    counter_set: u8,
+    /// The doorbell page of each thread that has queues.
+    uars: Mutex<HashMap<ThreadId, Weak<Uar>>>,
+    audience: Audience,
+    hca: Arc<Hca>,
+}
+
+/// What names a device: a [`DeviceSpec`], or a string such as `"sim"`, `"sim:ib"` or `"0000:3b:00.1"`.
+pub trait ToDeviceSpec {
+    /// The device that this names.
+    fn to_device_spec(&self) -> Result<DeviceSpec>;
+}
+
+impl ToDeviceSpec for DeviceSpec {
+    fn to_device_spec(&self) -> Result<DeviceSpec> {
+        Ok(self.clone())
+    }
+}
+
+impl ToDeviceSpec for str {
+    fn to_device_spec(&self) -> Result<DeviceSpec> {
+        self.parse()
+    }
+}
+
+impl ToDeviceSpec for String {
+    fn to_device_spec(&self) -> Result<DeviceSpec> {
+        self.as_str().to_device_spec()
+    }
+}
+
+impl Device {
+    /// Opens a device and brings it up. Each `sim` that is opened is a new function.
+    pub fn open(spec: &(impl ToDeviceSpec + ?Sized)) -> Result<Self> {
+        let hca = Hca::open(&spec.to_device_spec()?)?;
+        let audience = Audience::new(&hca)?;
+        let counter_set = hca.execute(&AllocQCounterIn::new())?.counter_set_id();
+        Ok(Self(Arc::new(Shared {
+            info: DeviceInfo::new(&hca),
+            counter_set,
+            uars: Mutex::default(),
+            audience,
+            hca,
+        })))
+    }
+
+    /// Opens the device that `BAREVERBS_DEVICE` names, or else `sim`.
+    pub fn open_default() -> Result<Self> {
+        Self::open(&DeviceSpec::from_env()?)
+    }
+
+    /// What it was opened as.
+    pub fn spec(&self) -> &DeviceSpec {
+        self.hca().spec()
+    }
+
+    /// What it is, and the most that it offers.
+    pub fn info(&self) -> &DeviceInfo {
+        &self.0.info
+    }
+
+    /// Fails if the device has, or if this process is a forked child of its owner. It makes no system call.
+    #[inline]
+    pub fn check(&self) -> Result<()> {
+        self.hca().check_alive()
+    }
+
+    #[inline]
+    pub(crate) fn hca(&self) -> &Arc<Hca> {
+        &self.0.hca
+    }
+
+    pub(super) fn audience(&self) -> &Audience {
+        &self.0.audience
+    }
+
+    pub(super) fn counter_set(&self) -> u8 {
+        self.0.counter_set
+    }
+
+    /// The calling thread's doorbell page. Pages are too few for each queue to have one.
+    pub(super) fn thread_uar(&self) -> Result<Arc<Uar>> {
+        self.check()?;
+        let mut uars = lock(&self.0.uars);
+        if let Some(uar) = uars.get(&thread::current().id()).and_then(Weak::upgrade) {
+            return Ok(uar);
+        }
+        let uar = Arc::new(self.hca().uar()?);
+        uars.retain(|_, uar| uar.strong_count() > 0);
+        uars.insert(thread::current().id(), Arc::downgrade(&uar));
+        Ok(uar)
+    }
+}
+
+impl Drop for Shared {
+    fn drop(&mut self) {
+        self.hca.destroy(DeallocQCounterIn::new().set_counter_set_id(self.counter_set));
+    }
+}
+
+impl PartialEq for Device {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+impl Eq for Device {}
+
+impl fmt::Debug for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Device({})", self.spec())
+    }
+}

@@ -1,0 +1,137 @@
+//! Asynchronous events, and their way from the event thread to whoever waits.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, Weak};
+
+use hwmodel::eqe::{Eqe, EventType, PortChange};
+use hwmodel::uar::INDEX_MASK;
+
+use super::cq::Wakeup;
+use super::{Channel, Device, channel, lock};
+use crate::Result;
+use crate::hca::{self, Hca, Subscription, Topic};
+
+/// Something that befell a queue, the port or the device, and that no completion reports.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+#[expect(missing_docs, reason = "each field is the number of the queue in question")]
+pub enum Event {
+    /// The first packet reached a queue pair that is ready to receive, but not yet to send.
+    Established { queue_pair: u32 },
+    /// A queue pair failed for a reason of its own.
+    QueuePairFailed { queue_pair: u32 },
+    /// A queue pair failed because its peer made an invalid request.
+    InvalidRequest { queue_pair: u32 },
+    /// A queue pair failed because its peer used a bad key, or went beyond what the key grants.
+    AccessViolation { queue_pair: u32 },
+    /// A queue pair that failed will take no more from its shared receive queue.
+    LastReceive { queue_pair: u32 },
+    /// A shared receive queue fell below its [limit](super::SharedReceiveQueue::arm_limit).
+    SharedQueueLow { queue: u32 },
+    /// A shared receive queue failed.
+    SharedQueueFailed { queue: u32 },
+    /// A completion queue overflowed, or the device could not write to it.
+    CompletionQueueFailed { queue: u32 },
+    /// The port can carry traffic.
+    PortUp,
+    /// The port cannot.
+    PortDown,
+    /// The subnet manager changed the port's addresses or partitions.
+    PortChanged,
+    /// The device has failed, and [`Device::check`] says how. No event follows.
+    DeviceFailed,
+}
+
+impl Event {
+    fn decode(entry: &Eqe) -> Option<Self> {
+        let number = entry.queue_number() & INDEX_MASK;
+        Some(match entry.kind() {
+            EventType::COMM_EST => Self::Established { queue_pair: number },
+            EventType::WQ_CATAS_ERROR => Self::QueuePairFailed { queue_pair: number },
+            EventType::WQ_INVAL_REQ_ERROR => Self::InvalidRequest { queue_pair: number },
+            EventType::WQ_ACCESS_ERROR => Self::AccessViolation { queue_pair: number },
+            EventType::SRQ_LAST_WQE => Self::LastReceive { queue_pair: number },
+            EventType::SRQ_RQ_LIMIT => Self::SharedQueueLow { queue: number },
+            EventType::SRQ_CATAS_ERROR => Self::SharedQueueFailed { queue: number },
+            EventType::CQ_ERROR => Self::CompletionQueueFailed { queue: entry.error_cqn() & INDEX_MASK },
+            EventType::PORT_CHANGE => match PortChange(entry.sub_type()) {
+                PortChange::ACTIVE => Self::PortUp,
+                PortChange::DOWN | PortChange::INITIALIZED => Self::PortDown,
+                _ => Self::PortChanged,
+            },
+            _ => return None,
+        })
+    }
+}
+
+/// Those who hear a device's events.
+pub(super) struct Audience {
+    members: Arc<Mutex<Members>>,
+    _subscription: Subscription,
+}
+
+#[derive(Default)]
+struct Members {
+    channels: Vec<Weak<channel::Shared<Event>>>,
+    /// By number. Dead entries are swept out whenever the map would grow.
+    completion_queues: HashMap<u32, Weak<Wakeup>>,
+}
+
+impl Audience {
+    pub(super) fn new(hca: &Hca) -> Result<Self> {
+        let members = Arc::<Mutex<Members>>::default();
+        let heard_by = members.clone();
+        let subscription = hca.subscribe(Topic::Async, move |event| {
+            let event = match event {
+                hca::Event::Entry(entry) => Event::decode(entry),
+                hca::Event::Failed => Some(Event::DeviceFailed),
+            };
+            event.into_iter().for_each(|event| lock(&heard_by).tell(event));
+        })?;
+        Ok(Self { members, _subscription: subscription })
+    }
+}
+
+impl Members {
+    fn tell(&self, event: Event) {
+        if let Event::CompletionQueueFailed { queue } = event
+            && let Some(wakeup) = self.completion_queues.get(&queue).and_then(Weak::upgrade)
+        {
+            wakeup.broke();
+        }
+        self.channels.iter().filter_map(Channel::upgrade).for_each(|channel| channel.send(event));
+    }
+}
+
+impl Device {
+    /// A channel that hears every event from now on. Each call makes a new one.
+    pub fn events(&self) -> Result<Channel<Event>> {
+        self.check()?;
+        let channel = Channel::new()?;
+        let mut members = lock(&self.audience().members);
+        members.channels.retain(|channel| channel.strong_count() > 0);
+        members.channels.push(channel.downgrade());
+        // A failure in between was announced before the channel was there to hear it.
+        self.check().map(|()| channel)
+    }
+
+    /// A channel for the notices of any number of [completion queues](Self::completion_queue_on).
+    pub fn completion_channel(&self) -> Result<Channel<u32>> {
+        self.check()?;
+        Channel::new()
+    }
+
+    /// Tells `wakeup` what befalls a completion queue.
+    pub(super) fn watch(&self, number: u32, wakeup: &Arc<Wakeup>) -> Result<Subscription> {
+        let queues = &mut lock(&self.audience().members).completion_queues;
+        if queues.len() == queues.capacity() {
+            queues.retain(|_, wakeup| wakeup.strong_count() > 0);
+        }
+        queues.insert(number, Arc::downgrade(wakeup));
+        let wakeup = wakeup.clone();
+        self.hca().subscribe(Topic::Completion(number), move |event| match event {
+            hca::Event::Entry(_) => wakeup.completed(),
+            hca::Event::Failed => wakeup.wake(),
+        })
+    }
+}

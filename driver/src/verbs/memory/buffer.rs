@@ -1,0 +1,265 @@
+//! The owned buffer: one word, which moves into a queue on post and comes back with the completion.
+
+#![allow(unsafe_code, reason = "a buffer is the only handle to its part of a DMA mapping")]
+
+use std::ops::{Deref, DerefMut};
+use std::ptr::NonNull;
+use std::sync::Arc;
+use std::{fmt, iter, slice};
+
+use hwmodel::wqe::DataSegment;
+
+use super::Segment;
+use super::pool::Arena;
+use crate::Result;
+use crate::verbs::within;
+
+/// What a buffer's handle points to. It lives on the heap, where the device cannot reach it.
+#[repr(align(64))]
+pub(super) struct Header {
+    /// Ready to be copied into a request. The count is zero if the buffer is empty or has a chain.
+    contents: DataSegment,
+    /// Likewise for a receive.
+    room: DataSegment,
+    data: *mut u8,
+    len: u32,
+    capacity: u32,
+    next: Option<Buffer>,
+    /// Owns one strong count while the buffer is out of its arena.
+    arena: *const Arena,
+}
+
+impl Header {
+    pub(super) fn new(data: *mut u8, place: Segment) -> Self {
+        let (segment, len) = (place.encode(), place.len);
+        Self {
+            contents: segment,
+            room: segment,
+            data,
+            len,
+            capacity: len,
+            next: None,
+            arena: std::ptr::null(),
+        }
+    }
+
+    fn refresh(&mut self) {
+        let alone = u32::from(self.next.is_none());
+        self.contents.set_byte_count(self.len * alone);
+        self.room.set_byte_count(self.capacity * alone);
+    }
+}
+
+/// Registered memory with one owner: either the program or a queue, never both.
+///
+/// It dereferences to its first [`len`](slice::len) bytes, which are what a send, write or read moves. A receive
+/// offers the whole [`capacity`](Self::capacity), and its completion sets the length. Peers cannot name a buffer.
+/// Dropping one returns it to its [`Pool`](super::Pool).
+pub struct Buffer(NonNull<Header>);
+
+// SAFETY: a buffer owns its header and its bytes as a `Box` would, and the arena is `Sync`.
+unsafe impl Send for Buffer {}
+// SAFETY: shared references only read.
+unsafe impl Sync for Buffer {}
+
+impl Buffer {
+    /// # Safety
+    ///
+    /// `header` must belong to `arena`, and no other handle to it may exist.
+    pub(super) unsafe fn new(header: NonNull<Header>, arena: Arc<Arena>) -> Self {
+        let mut buffer = Self(header);
+        let header = buffer.header_mut();
+        header.arena = Arc::into_raw(arena);
+        header.len = header.capacity;
+        header.refresh();
+        buffer
+    }
+
+    #[inline(always)]
+    fn header(&self) -> &Header {
+        // SAFETY: this is the only handle, and it keeps the arena alive.
+        unsafe { self.0.as_ref() }
+    }
+
+    #[inline(always)]
+    fn header_mut(&mut self) -> &mut Header {
+        // SAFETY: as in `header`.
+        unsafe { self.0.as_mut() }
+    }
+
+    #[inline(always)]
+    fn data(&self) -> *mut u8 {
+        // SAFETY: the header owns a count of the arena.
+        unsafe { &*self.header().arena }.born.assert_here("buffer");
+        self.header().data
+    }
+
+    /// The most bytes that the buffer can hold.
+    #[inline]
+    pub fn capacity(&self) -> usize {
+        self.header().capacity as usize
+    }
+
+    /// Sets the length. Bytes that come into view hold whatever they held last.
+    #[inline]
+    pub fn set_len(&mut self, len: usize) -> Result<()> {
+        within("buffer length", len, self.capacity())?;
+        let header = self.header_mut();
+        header.len = len as u32;
+        header.contents.set_byte_count(if header.next.is_none() { len as u32 } else { 0 });
+        Ok(())
+    }
+
+    /// Replaces the contents with a copy of `bytes`.
+    #[inline]
+    pub fn set(&mut self, bytes: &[u8]) -> Result<()> {
+        self.set_len(bytes.len())?;
+        self.copy_from_slice(bytes);
+        Ok(())
+    }
+
+    /// Appends `tail` to this buffer's chain. A posted chain is a gather or scatter list, and comes back whole.
+    pub fn chain(&mut self, tail: Buffer) {
+        let mut last = self.header_mut();
+        while last.next.is_some() {
+            last = last.next.as_mut().expect("checked by the loop").header_mut();
+        }
+        last.next = Some(tail);
+        last.refresh();
+    }
+
+    /// Detaches and returns the rest of the chain.
+    pub fn unchain(&mut self) -> Option<Buffer> {
+        let header = self.header_mut();
+        let rest = header.next.take();
+        header.refresh();
+        rest
+    }
+
+    /// This buffer, then each one chained to it.
+    pub fn parts(&self) -> impl Iterator<Item = &Buffer> {
+        iter::successors(Some(self), |part| part.header().next.as_ref())
+    }
+
+    /// Names the first `len` bytes for the [raw layer](crate::raw).
+    pub fn segment(&self) -> Segment {
+        self.links().contents().next().expect("a chain has a first part")
+    }
+
+    /// The contents as one segment, with their length, unless they take none or several.
+    #[inline(always)]
+    pub(in crate::verbs) fn single_contents(&self) -> Option<(&DataSegment, u32)> {
+        let header = self.header();
+        (header.contents.byte_count() != 0).then_some((&header.contents, header.len))
+    }
+
+    /// Likewise the whole capacity.
+    #[inline(always)]
+    pub(in crate::verbs) fn single_room(&self) -> Option<&DataSegment> {
+        Some(&self.header().room).filter(|room| room.byte_count() != 0)
+    }
+
+    #[inline(always)]
+    pub(in crate::verbs) fn links(&self) -> Links<'_> {
+        Links(self.header())
+    }
+
+    /// Records that a receive stored `len` bytes, a figure that comes from the device.
+    #[inline(always)]
+    pub(in crate::verbs) fn set_received(&mut self, len: u32) {
+        let header = self.header_mut();
+        if len <= header.capacity && header.next.is_none() {
+            header.len = len;
+            header.contents.set_byte_count(len);
+        } else {
+            spread(header, len);
+        }
+    }
+}
+
+#[cold]
+fn spread(mut header: &mut Header, mut len: u32) {
+    loop {
+        header.len = len.min(header.capacity);
+        len -= header.len;
+        header.refresh();
+        let Some(next) = &mut header.next else { return };
+        header = next.header_mut();
+    }
+}
+
+/// A borrowed chain. Passing it out of line, unlike `&Buffer`, lets the handle stay in a register.
+#[derive(Clone, Copy)]
+pub(in crate::verbs) struct Links<'a>(&'a Header);
+
+impl<'a> Links<'a> {
+    fn segments(self, len: fn(&Header) -> u32) -> impl Iterator<Item = Segment> + Clone + 'a {
+        iter::successors(Some(self.0), |header| header.next.as_ref().map(Buffer::header)).map(move |header| {
+            Segment { address: header.room.addr(), len: len(header), key: header.room.lkey().0 }
+        })
+    }
+
+    pub(in crate::verbs) fn contents(self) -> impl Iterator<Item = Segment> + Clone + 'a {
+        self.segments(|header| header.len)
+    }
+
+    pub(in crate::verbs) fn room(self) -> impl Iterator<Item = Segment> + Clone + 'a {
+        self.segments(|header| header.capacity)
+    }
+}
+
+impl Deref for Buffer {
+    type Target = [u8];
+
+    #[inline]
+    fn deref(&self) -> &[u8] {
+        // SAFETY: the bytes are initialised and this buffer's alone. No request names them, for the handle is here.
+        unsafe { slice::from_raw_parts(self.data(), self.header().len as usize) }
+    }
+}
+
+impl DerefMut for Buffer {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut [u8] {
+        // SAFETY: as in `deref`.
+        unsafe { slice::from_raw_parts_mut(self.data(), self.header().len as usize) }
+    }
+}
+
+impl AsRef<[u8]> for Buffer {
+    #[inline]
+    fn as_ref(&self) -> &[u8] {
+        self
+    }
+}
+
+impl Drop for Buffer {
+    #[inline(always)]
+    fn drop(&mut self) {
+        // SAFETY: the handle is not used again.
+        unsafe { release(self.0) }
+    }
+}
+
+/// Returns a chain to its arenas, without recursion.
+///
+/// # Safety
+///
+/// The caller gives up the only handle to `header`.
+#[inline(never)]
+unsafe fn release(mut header: NonNull<Header>) {
+    loop {
+        // SAFETY: the handle owned the header, and with it one count of the arena.
+        let (next, arena) = unsafe { (header.as_mut().next.take(), Arc::from_raw(header.as_ref().arena)) };
+        arena.give_back(header);
+        let Some(next) = next else { return };
+        header = std::mem::ManuallyDrop::new(next).0;
+    }
+}
+
+impl fmt::Debug for Buffer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Header { len, capacity, .. } = self.header();
+        write!(f, "Buffer({len} of {capacity} bytes, {} chained)", self.parts().count() - 1)
+    }
+}

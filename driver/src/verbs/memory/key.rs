@@ -1,0 +1,182 @@
+//! Memory keys: what lets the device reach a range of memory, and with which rights.
+
+#![allow(unsafe_code, reason = "registers memory by address")]
+
+use std::fmt;
+use std::sync::atomic::{AtomicU8, AtomicU64, Ordering::Relaxed};
+
+use hwmodel::cmd::{CreateMkeyIn, DestroyMkeyIn};
+use hwmodel::context::{ACCESS_MODE_MTT, ANY_QPN, Mkc};
+use hwmodel::wqe::DataSegment;
+use hwmodel::{Iova, Mkey};
+
+use super::Access;
+use crate::memory::Pin;
+use crate::verbs::ProtectionDomain;
+use crate::{Error, Result};
+
+/// The largest page in a key's translation list.
+const LOG_MAX_PAGE: u32 = 21;
+
+/// What a [`MemoryKey`] allows besides local reads.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Rights {
+    local_write: bool,
+    remote: Access,
+}
+
+impl Rights {
+    /// The source of sends and writes.
+    pub const LOCAL_READ: Self = Self { local_write: false, remote: Access::empty() };
+    /// Also the target of receives, reads and atomics' results.
+    pub const LOCAL_WRITE: Self = Self { local_write: true, remote: Access::empty() };
+
+    /// Adds rights for peers. Those that change memory imply [`LOCAL_WRITE`](Self::LOCAL_WRITE).
+    #[must_use]
+    pub const fn with_remote(self, access: Access) -> Self {
+        let writes = access.intersects(Access::WRITE.union(Access::ATOMIC));
+        Self { local_write: self.local_write || writes, remote: self.remote.union(access) }
+    }
+}
+
+/// One entry of a gather or scatter list, laid out as `ibv_sge` is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(C)]
+pub struct Segment {
+    /// The first byte, as the key addresses it.
+    pub address: u64,
+    /// The length in bytes. Empty entries are skipped.
+    pub len: u32,
+    /// A key that covers the range.
+    pub key: u32,
+}
+
+impl Segment {
+    #[inline(always)]
+    pub(in crate::verbs) fn encode(self) -> DataSegment {
+        *DataSegment::new().set_byte_count(self.len).set_lkey(Mkey(self.key)).set_addr(self.address)
+    }
+}
+
+/// A registration. Once it is dropped, the device refuses the key.
+pub struct MemoryKey {
+    domain: ProtectionDomain,
+    key: Mkey,
+    address: u64,
+    _pin: Option<Pin>,
+}
+
+impl MemoryKey {
+    /// A key for memory that the driver owns, under addresses that no other key of this process has ever had.
+    /// Key values recur, on another device or after a revocation; with these addresses a stray one matches nothing.
+    pub(super) fn unique(domain: &ProtectionDomain, iova: Iova, len: usize, rights: Rights) -> Result<Self> {
+        // Above every user address, which raw registrations use.
+        static NEXT: AtomicU64 = AtomicU64::new(1 << 60);
+        let page = 1 << LOG_MAX_PAGE;
+        let offset = iova.0 % page;
+        let base = NEXT.fetch_add((offset + len as u64 + 1).next_multiple_of(page), Relaxed);
+        Self::create(domain, base + offset, iova, len, rights)
+    }
+
+    fn create(
+        domain: &ProtectionDomain,
+        address: u64,
+        iova: Iova,
+        len: usize,
+        rights: Rights,
+    ) -> Result<Self> {
+        static VARIANT: AtomicU8 = AtomicU8::new(1);
+        let hca = domain.hca();
+        // The IOVAs are contiguous, so any page size will do at which they line up with the addresses.
+        let log_page = (address ^ iova.0).trailing_zeros().min(LOG_MAX_PAGE);
+        let pages = iova.0 >> log_page..=(iova.0 + len.max(1) as u64 - 1) >> log_page;
+        let mut list: Vec<u8> = pages.flat_map(|page| (page << log_page).to_be_bytes()).collect();
+        let pairs = list.len().div_ceil(16);
+        list.resize(pairs * 16, 0);
+
+        let variant = VARIANT.fetch_add(1, Relaxed);
+        let (relaxed_read, relaxed_write) = hca.port().relaxed_ordering();
+        let mut context = Mkc::new();
+        context
+            .set_access_mode_1_0(ACCESS_MODE_MTT)
+            .set_lr(true)
+            .set_lw(rights.local_write)
+            .set_rr(rights.remote.contains(Access::READ))
+            .set_rw(rights.remote.contains(Access::WRITE))
+            .set_a(rights.remote.contains(Access::ATOMIC))
+            .set_relaxed_ordering_read(relaxed_read)
+            .set_relaxed_ordering_write(relaxed_write)
+            .set_qpn(ANY_QPN)
+            .set_mkey_7_0(variant)
+            .set_pd(domain.number())
+            .set_start_addr(address)
+            .set_length(len as u64)
+            .set_translations_octword_size(pairs as u32)
+            .set_log_page_size(log_page as u8);
+        let mut create = CreateMkeyIn::new();
+        create.set_memory_key_mkey_entry(context).set_translations_octword_actual_size(pairs as u32);
+        let index = hca.execute_with(&create, &list)?.mkey_index();
+        Ok(Self { domain: domain.clone(), key: Mkey::new(index, variant), address, _pin: None })
+    }
+
+    /// The value that names the registration, both locally and to peers.
+    pub fn key(&self) -> u32 {
+        self.key.0
+    }
+
+    /// The address under which the key knows its first byte.
+    pub fn address(&self) -> u64 {
+        self.address
+    }
+}
+
+impl Drop for MemoryKey {
+    fn drop(&mut self) {
+        self.domain.hca().destroy(DestroyMkeyIn::new().set_mkey_index(self.key.index()));
+    }
+}
+
+impl fmt::Debug for MemoryKey {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "MemoryKey({} at {:#x})", self.key, self.address)
+    }
+}
+
+impl ProtectionDomain {
+    /// Registers memory that the caller manages. Segments and peers name it by its virtual addresses.
+    ///
+    /// # Safety
+    ///
+    /// The range must stay mapped until the key is dropped. Whatever `rights` let peers change must not be reached
+    /// through a Rust reference meanwhile, nor may what they can read be reached through a mutable one.
+    pub unsafe fn register(&self, start: *mut u8, len: usize, rights: Rights) -> Result<MemoryKey> {
+        // SAFETY: the caller's promise is the same.
+        unsafe { self.register_at(start, len, start.addr() as u64, rights) }
+    }
+
+    /// As [`register`](Self::register), but the first byte goes by `address`, which must lie at the same offset in
+    /// a 4 KiB page as `start`.
+    ///
+    /// # Safety
+    ///
+    /// As for [`register`](Self::register).
+    pub unsafe fn register_at(
+        &self,
+        start: *mut u8,
+        len: usize,
+        address: u64,
+        rights: Rights,
+    ) -> Result<MemoryKey> {
+        let misaligned = !(address ^ start.addr() as u64).is_multiple_of(hwmodel::PAGE_SIZE as u64);
+        if misaligned || address.checked_add(len as u64).is_none() {
+            let reason =
+                format!("{len} bytes at {address:#x} must not wrap, and must share {start:p}'s page offset");
+            return Err(Error::Invalid { what: "key address", reason });
+        }
+        // SAFETY: the caller keeps the range mapped for as long as the key, which owns the pin.
+        let pin = unsafe { self.hca().pin(start, len, rights.local_write) }?;
+        let mut key = MemoryKey::create(self, address, pin.iova(), len, rights)?;
+        key._pin = Some(pin);
+        Ok(key)
+    }
+}

@@ -1,0 +1,109 @@
+//! One registration, split into buffers that find their way back to it.
+
+#![allow(unsafe_code, reason = "hands out the parts of a DMA mapping")]
+
+use std::cell::UnsafeCell;
+use std::fmt;
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+use crossbeam_queue::ArrayQueue;
+
+use super::buffer::Header;
+use super::{Buffer, MemoryKey, Rights, Segment};
+use crate::Result;
+use crate::memory::DmaMemory;
+use crate::verbs::gate::Generation;
+use crate::verbs::{ProtectionDomain, at_least_one, within};
+
+const CACHE_LINE: usize = 64;
+
+/// Lives until the pool and all its buffers are gone.
+pub(super) struct Arena {
+    pub(super) born: Generation,
+    free: ArrayQueue<NonNull<Header>>,
+    headers: Vec<UnsafeCell<Header>>,
+    // The key goes before the memory that it covers.
+    _key: MemoryKey,
+    _memory: DmaMemory,
+}
+
+// SAFETY: a header is reached only by whoever took its pointer from `free`.
+unsafe impl Send for Arena {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Arena {}
+
+impl Arena {
+    pub(super) fn give_back(&self, header: NonNull<Header>) {
+        // A fork may have caught another thread half-way through a push.
+        if self.born.is_current() {
+            self.free.push(header).expect("the queue has room for every header");
+        }
+    }
+}
+
+/// Equal buffers that share one registration. Any thread may take one, and it returns wherever it is dropped.
+#[derive(Clone)]
+pub struct Pool(Arc<Arena>);
+
+impl Pool {
+    /// Takes a buffer, unless all are out. Its length is its capacity, and it holds what its last user left.
+    pub fn take(&self) -> Option<Buffer> {
+        self.0.born.assert_here("pool");
+        // SAFETY: a header is in `free` only while it has no handle.
+        self.0.free.pop().map(|header| unsafe { Buffer::new(header, self.0.clone()) })
+    }
+
+    /// How many buffers are in the pool now.
+    pub fn available(&self) -> usize {
+        self.0.free.len()
+    }
+
+    /// How many buffers there are, in the pool or out.
+    pub fn count(&self) -> usize {
+        self.0.headers.len()
+    }
+}
+
+impl fmt::Debug for Pool {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Pool({} of {} available)", self.available(), self.count())
+    }
+}
+
+impl ProtectionDomain {
+    /// Makes a pool of `count` zeroed buffers of `capacity` bytes.
+    pub fn pool(&self, count: usize, capacity: usize) -> Result<Pool> {
+        at_least_one("number of buffers", count)?;
+        within("number of buffers", count, u32::MAX)?;
+        within("buffer capacity", capacity, self.device().info().max_message)?;
+        // Aligned for an atomic's result; and a buffer crosses no more cache lines than it must.
+        let stride = capacity.next_multiple_of(CACHE_LINE).min(capacity.next_power_of_two()).max(8);
+        let memory = self.hca().alloc_dma(count * stride)?;
+        let key = MemoryKey::unique(self, memory.iova(), count * stride, Rights::LOCAL_WRITE)?;
+        let header = |offset: usize| {
+            let place =
+                Segment { address: key.address() + offset as u64, len: capacity as u32, key: key.key() };
+            UnsafeCell::new(Header::new(memory.as_ptr().wrapping_add(offset), place))
+        };
+        let headers = (0..count).map(|index| header(index * stride)).collect();
+        let free = ArrayQueue::new(count);
+        let arena =
+            Arc::new(Arena { born: Generation::current(), free, headers, _key: key, _memory: memory });
+        for header in &arena.headers {
+            arena.give_back(NonNull::from(header).cast());
+        }
+        Ok(Pool(arena))
+    }
+
+    /// Makes `count` zeroed buffers of `capacity` bytes, with one registration.
+    pub fn buffers(&self, count: usize, capacity: usize) -> Result<Vec<Buffer>> {
+        let pool = self.pool(count, capacity)?;
+        Ok(std::iter::from_fn(|| pool.take()).collect())
+    }
+
+    /// Makes one zeroed buffer. It costs a page and a registration; for many, use [`buffers`](Self::buffers).
+    pub fn buffer(&self, capacity: usize) -> Result<Buffer> {
+        Ok(self.pool(1, capacity)?.take().expect("a new pool is full"))
+    }
+}

@@ -1,0 +1,150 @@
+//! Memory that peers may access, which the program therefore reaches only by copying and by atomics.
+
+#![allow(unsafe_code, reason = "views a DMA mapping as atomic words")]
+
+use std::fmt;
+use std::ops::{Bound, RangeBounds};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicU64, fence};
+
+use super::remote::resolve;
+use super::{Access, MemoryKey, Remote, Rights};
+use crate::Result;
+use crate::memory::DmaMemory;
+use crate::verbs::gate::Generation;
+use crate::verbs::{ProtectionDomain, at_least_one};
+
+const WORD: usize = size_of::<u64>();
+
+/// Memory for peers to read, write and update, once it is [exported](Self::export).
+///
+/// It can change at any moment, so there is no `&[u8]` to it. Clones share the memory.
+#[derive(Clone)]
+pub struct Region(Arc<Shared>);
+
+struct Shared {
+    born: Generation,
+    len: usize,
+    memory: DmaMemory,
+    domain: ProtectionDomain,
+}
+
+impl ProtectionDomain {
+    /// Makes a zeroed region. No peer can reach it until it is [exported](Region::export).
+    pub fn region(&self, len: usize) -> Result<Region> {
+        at_least_one("region length", len)?;
+        let memory = self.hca().alloc_dma(len)?;
+        Ok(Region(Arc::new(Shared { born: Generation::current(), len, memory, domain: self.clone() })))
+    }
+}
+
+impl Region {
+    /// The length in bytes.
+    #[inline]
+    #[expect(clippy::len_without_is_empty, reason = "a region is never empty")]
+    pub fn len(&self) -> usize {
+        self.0.len
+    }
+
+    /// The memory as aligned words, the last one padded. These are what remote atomics act on.
+    #[inline]
+    pub fn words(&self) -> &[AtomicU64] {
+        self.0.born.assert_here("region");
+        // SAFETY: the mapping is whole zeroed pages that live as long as `self`, and is reached in no other way.
+        unsafe { std::slice::from_raw_parts(self.0.memory.as_ptr().cast(), self.len().div_ceil(WORD)) }
+    }
+
+    /// The words that `len` bytes at `offset` touch, and how many of the bytes come before the first whole one.
+    #[inline]
+    fn span(&self, offset: usize, len: usize) -> Result<(&[AtomicU64], usize)> {
+        let (start, end) = (offset as u64, offset.saturating_add(len) as u64);
+        resolve(Bound::Included(start), Bound::Excluded(end), self.len() as u64)?;
+        Ok((&self.words()[offset / WORD..], (offset.wrapping_neg() % WORD).min(len)))
+    }
+
+    /// Copies out of the region. Each aligned word is read at once, but a peer may write between two words.
+    #[inline]
+    pub fn read(&self, offset: usize, out: &mut [u8]) -> Result<()> {
+        let (words, ragged) = self.span(offset, out.len())?;
+        let (head, rest) = out.split_at_mut(ragged);
+        let (middle, tail) = rest.as_chunks_mut();
+        let (first, words) = words.split_at(usize::from(ragged != 0));
+        extract(first, offset % WORD, head);
+        words.iter().zip(&mut *middle).for_each(|(word, out)| *out = word.load(Relaxed).to_ne_bytes());
+        extract(&words[middle.len()..], 0, tail);
+        fence(Acquire);
+        Ok(())
+    }
+
+    /// Copies into the region. Neighbouring bytes keep whatever a peer writes to them meanwhile.
+    #[inline]
+    pub fn write(&self, offset: usize, bytes: &[u8]) -> Result<()> {
+        let (words, ragged) = self.span(offset, bytes.len())?;
+        let (head, rest) = bytes.split_at(ragged);
+        let (middle, tail) = rest.as_chunks();
+        let (first, words) = words.split_at(usize::from(ragged != 0));
+        fence(Release);
+        patch(first, offset % WORD, head);
+        words.iter().zip(middle).for_each(|(word, bytes)| word.store(u64::from_ne_bytes(*bytes), Relaxed));
+        patch(&words[middle.len()..], 0, tail);
+        Ok(())
+    }
+
+    /// Makes a key that grants `access` to `range` and to nothing else, for any peer connected in this domain.
+    pub fn export(&self, range: impl RangeBounds<usize>, access: Access) -> Result<Export> {
+        let wide = |bound: Bound<&usize>| bound.map(|&offset| offset as u64);
+        let range = resolve(wide(range.start_bound()), wide(range.end_bound()), self.len() as u64)?;
+        let (iova, len) = (self.0.memory.iova().offset(range.start), range.end - range.start);
+        at_least_one("export length", len as usize)?;
+        let key =
+            MemoryKey::unique(&self.0.domain, iova, len as usize, Rights::LOCAL_READ.with_remote(access))?;
+        Ok(Export { remote: Remote::new(key.address(), len, key.key()), _key: key, _region: self.clone() })
+    }
+}
+
+/// Copies part of the first of `words`.
+#[inline]
+fn extract(words: &[AtomicU64], skip: usize, out: &mut [u8]) {
+    if !out.is_empty() {
+        out.copy_from_slice(&words[0].load(Relaxed).to_ne_bytes()[skip..][..out.len()]);
+    }
+}
+
+/// Replaces part of the first of `words`. A narrower store would race with whole-word accesses by other threads.
+#[inline]
+fn patch(words: &[AtomicU64], skip: usize, bytes: &[u8]) {
+    if !bytes.is_empty() {
+        words[0].update(Relaxed, Relaxed, |word| {
+            let mut word = word.to_ne_bytes();
+            word[skip..][..bytes.len()].copy_from_slice(bytes);
+            u64::from_ne_bytes(word)
+        });
+    }
+}
+
+impl fmt::Debug for Region {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Region({} bytes)", self.len())
+    }
+}
+
+/// A grant of access to part of a [`Region`], which lasts until it is dropped.
+#[derive(Debug)]
+#[must_use = "dropping an export revokes it"]
+pub struct Export {
+    remote: Remote,
+    // The key goes before the memory that it covers.
+    _key: MemoryKey,
+    _region: Region,
+}
+
+impl Export {
+    /// The descriptor to send to the peer.
+    pub fn remote(&self) -> Remote {
+        self.remote
+    }
+
+    /// Ends the grant. Once this returns, a use of the descriptor fails with a remote access error.
+    pub fn revoke(self) {}
+}

@@ -1,0 +1,60 @@
+//! Verbs: devices, memory and queues, and the fast path through them.
+
+mod channel;
+mod cq;
+mod device;
+mod domain;
+mod events;
+mod gate;
+mod memory;
+mod probe;
+mod qp;
+mod query;
+mod queue;
+pub mod raw;
+mod refusal;
+mod request;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+pub use channel::Channel;
+pub use cq::{Completion, CompletionQueue, CqHandle, GRH_LEN, Operation, Source, Status};
+pub use device::{Device, ToDeviceSpec};
+pub use domain::ProtectionDomain;
+pub use events::Event;
+pub use memory::{Access, Buffer, Export, Pool, Region, Remote};
+pub use probe::{NoProbe, Posted, Probe};
+pub use qp::{AddressHandle, Batch, QpInfo, QpOptions, QpState, QueuePair, Transport};
+pub use query::{Counters, DeviceInfo, PortCounters, PortInfo};
+pub use queue::SharedReceiveQueue;
+pub use refusal::{Refusal, Refused};
+pub use request::{Payload, Request, Target};
+
+use crate::memory::DmaMemory;
+use crate::{Error, Result};
+
+/// Refuses a size or a count past its limit.
+#[inline]
+pub(crate) fn within(
+    what: &'static str,
+    requested: impl TryInto<u64>,
+    limit: impl TryInto<u64>,
+) -> Result<()> {
+    let (requested, limit) = (requested.try_into().unwrap_or(u64::MAX), limit.try_into().unwrap_or(u64::MAX));
+    if requested <= limit { Ok(()) } else { Err(Error::Limit { what, requested, limit }) }
+}
+
+fn at_least_one(what: &'static str, count: usize) -> Result<()> {
+    if count > 0 { Ok(()) } else { Err(Error::Invalid { what, reason: "it must be at least 1".to_owned() }) }
+}
+
+/// No lock here guards anything that a panic could leave half changed.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// A queue's page size as its context holds it, and its pages.
+fn queue_pages(memory: &DmaMemory) -> (u8, Vec<u8>) {
+    let (log_page_size, pages) = memory.page_list();
+    (log_page_size as u8 - hwmodel::LOG_PAGE_SIZE, pages)
+}

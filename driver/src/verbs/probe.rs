@@ -1,0 +1,56 @@
+//! Hooks for watching the fast path, which compile to nothing unless a queue is given a probe.
+
+use super::{Completion, Operation};
+
+/// Observes one queue. Every hook runs on the fast path, on the caller's thread, and does nothing by default.
+#[expect(unused_variables, reason = "the names document the hooks")]
+pub trait Probe {
+    /// A request or a receive is about to be written.
+    #[inline(always)]
+    fn posting(&mut self) {}
+
+    /// It was written. For a refused one, this is not called.
+    #[inline(always)]
+    fn posted(&mut self, posted: Posted) {}
+
+    /// The doorbell was rung, for the requests posted since it was last.
+    #[inline(always)]
+    fn rang(&mut self) {}
+
+    /// A poll begins.
+    #[inline(always)]
+    fn polling(&mut self) {}
+
+    /// It ends, with this result.
+    #[inline(always)]
+    fn polled(&mut self, completion: Option<&Completion>) {}
+}
+
+/// The probe of a queue that nobody watches.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct NoProbe;
+
+impl Probe for NoProbe {}
+
+/// What a [`Probe`] learns of a request or a receive.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Posted {
+    /// The id that its completion will carry.
+    pub id: u64,
+    /// Its kind.
+    pub operation: Operation,
+    /// The bytes that a request moves; 0 for a receive.
+    pub len: u64,
+    /// Whether the data was copied into the request.
+    pub inline: bool,
+    /// Whether it was signalled when posted. A batch signals its last request afterwards.
+    pub signalled: bool,
+}
+
+impl Posted {
+    #[inline(always)]
+    pub(super) fn receive(id: u64) -> Self {
+        Self { id, operation: Operation::Receive, len: 0, inline: false, signalled: true }
+    }
+}

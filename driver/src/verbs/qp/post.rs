@@ -1,0 +1,157 @@
+//! Posting to a queue pair, one request at a time or in a batch.
+
+#![allow(unsafe_code, reason = "the raw layer's entry points")]
+
+use super::QueuePair;
+use crate::verbs::queue::{Scatter, SendQueue, Staged};
+use crate::verbs::{Buffer, NoProbe, Payload, Posted, Probe, Refusal, Refused, Remote, Request, raw};
+
+impl<P: Probe> QueuePair<P> {
+    /// Posts a request and rings the doorbell. Its buffer comes back with its completion, or in the error.
+    #[inline(always)]
+    pub fn post<D: Payload>(&mut self, request: Request<'_, D>) -> Result<(), Refused> {
+        self.probe.posting();
+        let staged = self.send.stage(request.work, request.data.into_body(), true)?;
+        self.announce(&staged);
+        Ok(())
+    }
+
+    /// Posts a request on memory that the caller manages, and rings the doorbell.
+    ///
+    /// # Safety
+    ///
+    /// See the [raw layer](crate::raw).
+    #[inline(always)]
+    pub unsafe fn post_raw(&mut self, request: Request<'_, raw::Data<'_>>) -> Result<(), Refusal> {
+        self.probe.posting();
+        let staged = self.send.stage_raw(request.work, request.data)?;
+        self.announce(&staged);
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn announce(&mut self, staged: &Staged) {
+        self.probe.posted(staged.posted);
+        self.send.ring(staged);
+        self.probe.rang();
+    }
+
+    /// Posts [`Request::send`].
+    #[inline(always)]
+    pub fn send(&mut self, data: impl Payload) -> Result<(), Refused> {
+        self.post(Request::send(data))
+    }
+
+    /// Posts [`Request::write`].
+    #[inline(always)]
+    pub fn write(&mut self, data: impl Payload, remote: Remote) -> Result<(), Refused> {
+        self.post(Request::write(data, remote))
+    }
+
+    /// Posts [`Request::read`].
+    #[inline(always)]
+    pub fn read(&mut self, target: Buffer, remote: Remote) -> Result<(), Refused> {
+        self.post(Request::read(target, remote))
+    }
+
+    /// Starts a batch of requests that share one doorbell.
+    #[inline(always)]
+    pub fn batch(&mut self) -> Batch<'_, P> {
+        Batch { queue: &mut self.send, probe: &mut self.probe, latest: None, signal_latest: false }
+    }
+
+    /// Asks whether the peer is alive, with a write of no bytes that its program never sees.
+    ///
+    /// If it is dead, a completion of [`Operation::Ping`](crate::Operation::Ping) fails and the queue pair flushes.
+    /// If it is alive, nothing is reported, but earlier unsignalled requests complete. A ping needs no room in the
+    /// send queue and one entry in the completion queue; while one is outstanding, another is not posted.
+    pub fn ping(&mut self) -> Result<(), Refusal> {
+        self.send.ping()
+    }
+
+    /// Offers the whole of `buffer` for one message.
+    #[inline(always)]
+    pub fn receive(&mut self, buffer: Buffer) -> Result<(), Refused> {
+        self.receive_with_id(buffer, 0)
+    }
+
+    /// As [`receive`](Self::receive), with a value for [`Completion::id`](crate::Completion::id).
+    #[inline(always)]
+    pub fn receive_with_id(&mut self, buffer: Buffer, id: u64) -> Result<(), Refused> {
+        self.post_receive(Scatter::Buffer(buffer), id)
+    }
+
+    /// Posts a receive into memory that the caller manages.
+    ///
+    /// # Safety
+    ///
+    /// See the [raw layer](crate::raw).
+    #[inline]
+    pub unsafe fn receive_raw(&mut self, id: u64, list: &[raw::Segment]) -> Result<(), Refusal> {
+        self.post_receive(Scatter::Raw(list), id).map_err(|refused| refused.reason)
+    }
+
+    #[inline(always)]
+    fn post_receive(&mut self, scatter: Scatter<'_>, id: u64) -> Result<(), Refused> {
+        self.probe.posting();
+        self.receive.post(scatter, id)?;
+        self.probe.posted(Posted::receive(id));
+        Ok(())
+    }
+}
+
+/// Requests that the device learns of together, when this is dropped.
+///
+/// The last is signalled, and the others only if they ask to be. All of them complete as usual.
+pub struct Batch<'a, P: Probe = NoProbe> {
+    queue: &'a mut SendQueue,
+    probe: &'a mut P,
+    latest: Option<Staged>,
+    signal_latest: bool,
+}
+
+impl<P: Probe> Batch<'_, P> {
+    /// Adds a request. If it is refused, the earlier ones still go.
+    #[inline(always)]
+    pub fn post<D: Payload>(&mut self, request: Request<'_, D>) -> Result<(), Refused> {
+        self.probe.posting();
+        let staged = self.queue.stage(request.work, request.data.into_body(), false)?;
+        self.keep(staged, true);
+        Ok(())
+    }
+
+    /// Adds a request on memory that the caller manages. It is signalled exactly as [`QueuePair::post_raw`] would.
+    ///
+    /// # Safety
+    ///
+    /// See the [raw layer](crate::raw).
+    #[inline(always)]
+    pub unsafe fn post_raw(&mut self, request: Request<'_, raw::Data<'_>>) -> Result<(), Refusal> {
+        self.probe.posting();
+        let staged = self.queue.stage_raw(request.work, request.data)?;
+        self.keep(staged, false);
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn keep(&mut self, staged: Staged, signal_if_last: bool) {
+        self.probe.posted(staged.posted);
+        (self.latest, self.signal_latest) = (Some(staged), signal_if_last);
+    }
+}
+
+impl<P: Probe> Drop for Batch<'_, P> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        if let Some(latest) = &self.latest
+            && self.queue.is_here()
+        {
+            if self.signal_latest {
+                // SAFETY: the batch has had the queue to itself, and has not rung yet.
+                unsafe { self.queue.signal(latest) };
+            }
+            self.queue.ring(latest);
+            self.probe.rang();
+        }
+    }
+}

@@ -1,0 +1,193 @@
+//! A queue pair's state changes.
+
+use std::hash::{BuildHasher, RandomState};
+
+use hwmodel::Psn;
+use hwmodel::cmd::{
+    Init2initQpIn, Init2rtrQpIn, QpToErrIn, QueryQpIn, Rst2initQpIn, Rtr2rtsQpIn, Rts2rtsQpIn, Sqerr2rtsQpIn,
+};
+use hwmodel::context::{self, Ads, OptParam, PathMtu};
+
+use super::{Attributes, Object, QueuePair, Transport};
+use crate::verbs::Access;
+use crate::{Error, Result};
+
+/// Ask for an acknowledgement at least every 2^8 packets of a long message.
+const LOG_ACK_REQUEST_PERIOD: u8 = 8;
+const PORT: u8 = 1;
+
+/// Where a queue pair is in its life.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum QpState {
+    /// It takes nothing.
+    Reset,
+    /// It takes receives, but does not use them yet.
+    Init,
+    /// It receives.
+    ReadyToReceive,
+    /// It receives and sends.
+    ReadyToSend,
+    /// A UC or UD request failed. It still receives, and flushes requests until it is made ready to send again.
+    SendError,
+    /// It flushes everything, until it is reset.
+    Error,
+}
+
+/// What the device says of a queue pair.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct QpInfo {
+    /// The state.
+    pub state: QpState,
+    /// The values in force, with the sequence numbers that come next. The path is not read back.
+    pub attributes: Attributes,
+}
+
+impl Object {
+    pub(super) fn query(&self) -> Result<QpInfo> {
+        let context = self.domain.hca().execute(QueryQpIn::new().set_qpn(self.number))?.qpc();
+        let state = match context.state() {
+            context::QpState::RST => QpState::Reset,
+            context::QpState::INIT => QpState::Init,
+            context::QpState::RTR => QpState::ReadyToReceive,
+            context::QpState::RTS => QpState::ReadyToSend,
+            context::QpState::SQER => QpState::SendError,
+            _ => QpState::Error,
+        };
+        let rights =
+            [(context.rre(), Access::READ), (context.rwe(), Access::WRITE), (context.rae(), Access::ATOMIC)];
+        let attributes = Attributes {
+            access: Some(
+                rights.into_iter().filter_map(|(granted, right)| granted.then_some(right)).collect(),
+            ),
+            qkey: Some(context.q_key()),
+            path: None,
+            remote_queue_pair: Some(context.remote_qpn().0),
+            mtu: context.mtu().bytes(),
+            receive_psn: Some(context.next_rcv_psn().value()),
+            responder_reads: Some(1 << context.log_rra_max()),
+            rnr_delay: Some(context.min_rnr_nak()),
+            send_psn: Some(context.next_send_psn().value()),
+            initiator_reads: Some(1 << context.log_sra_max()),
+            timeout: Some(context.primary_address_path().ack_timeout()),
+            retries: Some(context.retry_count()),
+            rnr_retries: Some(context.rnr_retry()),
+        };
+        Ok(QpInfo { state, attributes })
+    }
+
+    /// Every change but those to the reset and error states.
+    fn advance(&self, to: QpState, attributes: &Attributes) -> Result<()> {
+        let (hca, device, transport) = (self.domain.hca(), self.domain.device(), self.options.transport);
+        attributes.check(device)?;
+        let mut context = self.context;
+        context
+            .set_primary_address_path(*Ads::new().set_vhca_port_num(PORT))
+            .set_log_ack_req_freq(LOG_ACK_REQUEST_PERIOD);
+        let mut mask = attributes.encode_optional(device, transport, &mut context);
+        if let (QpState::ReadyToSend, Transport::Rc, Some(delay)) = (to, transport, attributes.rnr_delay) {
+            context.set_min_rnr_nak(delay);
+            mask |= OptParam::RNR_TIMEOUT.0;
+        }
+        macro_rules! command {
+            ($input:ident, $mask:expr) => {
+                hca.execute($input::new().set_qpn(self.number).set_opt_param_mask($mask).set_qpc(context))
+                    .map(drop)
+            };
+        }
+        // Only a queue pair that carries traffic can have failed on its own.
+        let active = matches!(self.state, QpState::ReadyToReceive | QpState::ReadyToSend);
+        match (if active { self.query()?.state } else { self.state }, to) {
+            (QpState::Reset, QpState::Init) => {
+                context.set_counter_set_id(device.counter_set());
+                command!(Rst2initQpIn, 0)
+            }
+            (QpState::Init, QpState::Init) => command!(Init2initQpIn, mask),
+            (QpState::Init, QpState::ReadyToReceive) => {
+                match transport {
+                    Transport::Ud => _ = context.set_mtu(PathMtu::BYTES_4096).set_log_msg_max(12),
+                    _ => attributes.encode_peer(device, self.number, &mut context)?,
+                }
+                if transport == Transport::Rc {
+                    attributes.encode_responder(&mut context);
+                }
+                command!(Init2rtrQpIn, mask)
+            }
+            (QpState::ReadyToReceive, QpState::ReadyToSend) => {
+                context.set_next_send_psn(Psn::new(attributes.send_psn.unwrap_or(0)));
+                if transport == Transport::Rc {
+                    attributes.encode_requester(&mut context);
+                }
+                command!(Rtr2rtsQpIn, mask)
+            }
+            (QpState::ReadyToSend, QpState::ReadyToSend) => command!(Rts2rtsQpIn, mask),
+            (QpState::SendError, QpState::ReadyToSend) => command!(Sqerr2rtsQpIn, mask),
+            (from, to) => {
+                let reason =
+                    format!("a queue pair cannot go from {from:?} to {to:?}; reset it to start again");
+                Err(Error::Invalid { what: "state change", reason })
+            }
+        }
+    }
+}
+
+impl<P> QueuePair<P> {
+    /// Asks the device for the state and the attributes.
+    pub fn query(&self) -> Result<QpInfo> {
+        self.object.query()
+    }
+
+    /// Makes one explicit state change, as `ibv_modify_qp` does. Most programs need only
+    /// [`connect`](Self::connect), [`fail`](Self::fail) and [`reset`](Self::reset).
+    pub fn modify(&mut self, to: QpState, attributes: &Attributes) -> Result<()> {
+        let object = &mut self.object;
+        object.domain.device().check()?;
+        match to {
+            QpState::Reset => {
+                object.stop();
+                object.reopen();
+                let [send, receive] = object.ledgers();
+                self.send.restart(send);
+                self.receive.restart(receive);
+            }
+            QpState::Error => _ = object.domain.hca().execute(QpToErrIn::new().set_qpn(object.number))?,
+            _ => object.advance(to, attributes)?,
+        }
+        object.state = to;
+        self.send.set_ready(matches!(to, QpState::ReadyToSend | QpState::Error));
+        self.receive.set_ready(to != QpState::Reset);
+        object.domain.device().check()
+    }
+
+    /// Moves to [`QpState::Error`]. Everything outstanding, and everything posted later, completes as flushed.
+    pub fn fail(&mut self) -> Result<()> {
+        self.modify(QpState::Error, &Attributes::default())
+    }
+
+    /// Makes the queue pair as new, with a new [endpoint](Self::endpoint), ready to be connected again.
+    /// Everything outstanding completes as flushed.
+    pub fn reset(&mut self) -> Result<()> {
+        self.modify(QpState::Reset, &Attributes::default())?;
+        self.initialise()
+    }
+
+    pub(super) fn initialise(&mut self) -> Result<()> {
+        let options = &self.object.options;
+        let random = || Psn::new(RandomState::new().hash_one(self.number()) as u32).value();
+        // Keys, not queue pairs, say what a peer may do.
+        let attributes =
+            Attributes { access: Some(Access::all()), qkey: Some(options.qkey), ..Attributes::default() };
+        self.object.first_psn = options.first_psn.unwrap_or_else(random);
+        self.modify(QpState::Init, &attributes)
+    }
+
+    /// Makes a UD queue pair, which has no peer to connect to, ready to send. After a failed request, does so again.
+    pub fn activate(&mut self) -> Result<()> {
+        let attributes = Attributes { send_psn: Some(self.object.first_psn), ..Attributes::default() };
+        if self.object.state == QpState::Init {
+            self.modify(QpState::ReadyToReceive, &attributes)?;
+        }
+        self.modify(QpState::ReadyToSend, &attributes)
+    }
+}

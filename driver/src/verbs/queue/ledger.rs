@@ -1,0 +1,248 @@
+//! The record of outstanding requests, which owns their buffers.
+//!
+//! A work queue fills slots and a completion queue empties them, perhaps on another thread. A slot's tag says whose
+//! it is, so the two share no counter and need only plain loads and stores.
+
+#![allow(unsafe_code, reason = "slots pass between two threads without a lock")]
+
+use std::cell::{Cell, UnsafeCell};
+use std::mem::MaybeUninit;
+use std::ptr::NonNull;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicI8, AtomicU32};
+
+use hwmodel::Qpn;
+use hwmodel::wqe::CTRL_CQ_UPDATE;
+
+use super::SharedReceives;
+use crate::verbs::{Buffer, Operation};
+
+/// What a slot holds: zero for nothing, otherwise an [`Operation`] and flags.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(in crate::verbs) struct Tag(i8);
+
+impl Tag {
+    const RAW: i8 = 0x40;
+    const SILENT: i8 = i8::MIN;
+
+    #[inline(always)]
+    pub(in crate::verbs) fn new(operation: Operation) -> Self {
+        Self(operation as i8)
+    }
+
+    /// A request of the raw layer: a reset discards it, and its success is reported only if it is `signalled`.
+    #[inline(always)]
+    pub(in crate::verbs) fn raw(operation: Operation, signalled: bool) -> Self {
+        Self(operation as i8 | Self::RAW | if signalled { 0 } else { Self::SILENT })
+    }
+
+    #[inline(always)]
+    pub(in crate::verbs) fn is_vacant(self) -> bool {
+        self.0 == 0
+    }
+
+    /// Whether the slot is filled, and its success is to be reported.
+    #[inline(always)]
+    pub(in crate::verbs) fn is_reported(self) -> bool {
+        self.0 > 0
+    }
+
+    pub(in crate::verbs) fn is_raw(self) -> bool {
+        self.0 & Self::RAW != 0
+    }
+
+    #[inline(always)]
+    pub(in crate::verbs) fn operation(self) -> Operation {
+        Operation::from_code(self.0 as u8 & 0xf)
+    }
+}
+
+/// One outstanding request. While the tag is zero, the other cells are the poster's; otherwise the poller's.
+#[repr(align(32))]
+pub(in crate::verbs) struct Slot {
+    tag: AtomicI8,
+    /// Control flags that a request in this slot gets whether it asks or not.
+    pub(super) forced_flags: u8,
+    counter: Cell<u16>,
+    id: Cell<u64>,
+    buffer: UnsafeCell<MaybeUninit<Option<Buffer>>>,
+    next: Cell<NonNull<Slot>>,
+}
+
+impl Slot {
+    #[inline(always)]
+    pub(in crate::verbs) fn tag(&self) -> Tag {
+        Tag(self.tag.load(Acquire))
+    }
+
+    /// The send counter at the request's first block. The slot must have been seen filled.
+    #[inline(always)]
+    pub(in crate::verbs) fn counter(&self) -> u16 {
+        self.counter.get()
+    }
+
+    #[inline(always)]
+    pub(super) fn next(&self) -> NonNull<Slot> {
+        self.next.get()
+    }
+
+    /// # Safety
+    ///
+    /// The caller is the only poster, and has seen the slot vacant.
+    #[inline(always)]
+    pub(super) unsafe fn fill(&self, tag: Tag, counter: Option<u16>, id: u64, buffer: Option<Buffer>) {
+        if let Some(counter) = counter {
+            self.counter.set(counter);
+        }
+        self.id.set(id);
+        // SAFETY: a vacant slot is the poster's.
+        unsafe { self.buffer.get().write(MaybeUninit::new(buffer)) };
+        self.tag.store(tag.0, Release);
+    }
+
+    /// # Safety
+    ///
+    /// The caller is the only poller and has seen the slot filled, and the device is done with the request.
+    #[inline(always)]
+    pub(in crate::verbs) unsafe fn empty(&self) -> (u64, Option<Buffer>) {
+        // SAFETY: a filled slot is the poller's, and `fill` initialised the cell.
+        let contents = (self.id.get(), unsafe { self.buffer.get().read().assume_init() });
+        self.tag.store(0, Release);
+        contents
+    }
+}
+
+/// Slots linked in a circle, so that a depth need not be a power of two. The device must have stopped using their
+/// buffers before this is dropped.
+pub(super) struct Slots(Vec<Slot>);
+
+// SAFETY: the tag hands each slot's cells from one thread to the other, and the links never change.
+unsafe impl Send for Slots {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Slots {}
+
+impl Slots {
+    pub(super) fn new(count: usize) -> Self {
+        let slot = |index| Slot {
+            tag: AtomicI8::new(0),
+            forced_flags: if index + 1 == count { CTRL_CQ_UPDATE } else { 0 },
+            counter: Cell::new(0),
+            id: Cell::new(0),
+            buffer: UnsafeCell::new(MaybeUninit::uninit()),
+            next: Cell::new(NonNull::dangling()),
+        };
+        let slots: Vec<Slot> = (0..count).map(slot).collect();
+        for (slot, next) in slots.iter().zip(slots.iter().cycle().skip(1)) {
+            slot.next.set(next.into());
+        }
+        Self(slots)
+    }
+
+    #[inline(always)]
+    pub(super) fn all(&self) -> &[Slot] {
+        &self.0
+    }
+}
+
+impl Drop for Slots {
+    fn drop(&mut self) {
+        for slot in self.0.iter().filter(|slot| !slot.tag().is_vacant()) {
+            // SAFETY: nobody else is left, and the owner has stopped the device's access.
+            drop(unsafe { slot.empty() });
+        }
+    }
+}
+
+/// Which half of a queue pair.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(in crate::verbs) enum Side {
+    Send,
+    Receive,
+}
+
+/// The requests of one work queue between two resets, oldest first.
+pub(in crate::verbs) struct Ledger {
+    /// The queue pair's number, until the reset makes it one that no completion carries.
+    live_number: AtomicU32,
+    /// The poller's alone.
+    oldest: Cell<NonNull<Slot>>,
+    /// Where the receives are instead, if the queue pair has none of its own.
+    pub(in crate::verbs) shared: Option<Arc<SharedReceives>>,
+    /// Whether a ping, which takes no slot, is outstanding.
+    pub(in crate::verbs) pinging: AtomicBool,
+    pub(in crate::verbs) number: Qpn,
+    pub(in crate::verbs) side: Side,
+    slots: Slots,
+}
+
+// SAFETY: only the one completion queue that the ledger is attached to touches `oldest`.
+unsafe impl Send for Ledger {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Ledger {}
+
+impl Ledger {
+    const RETIRED: u32 = u32::MAX;
+
+    pub(in crate::verbs) fn new(
+        number: Qpn,
+        side: Side,
+        depth: u32,
+        shared: Option<Arc<SharedReceives>>,
+    ) -> Arc<Self> {
+        let slots = Slots::new(depth.max(1) as usize);
+        let oldest = Cell::new(NonNull::from(&slots.all()[0]));
+        let (live_number, pinging) = (AtomicU32::new(number.0), AtomicBool::new(false));
+        Arc::new(Self { live_number, oldest, shared, pinging, number, side, slots })
+    }
+
+    /// A ledger that matches no completion.
+    pub(in crate::verbs) fn blank() -> Arc<Self> {
+        Self::new(Qpn(Self::RETIRED), Side::Send, 0, None)
+    }
+
+    pub(super) fn first_slot(&self) -> NonNull<Slot> {
+        NonNull::from(&self.slots.all()[0])
+    }
+
+    /// Whether completions for this number are certainly this ledger's.
+    #[inline(always)]
+    pub(in crate::verbs) fn is_live_for(&self, number: Qpn) -> bool {
+        self.live_number.load(Relaxed) == number.0
+    }
+
+    /// Whether any request that a reset would hand back is outstanding.
+    pub(in crate::verbs) fn has_outstanding(&self) -> bool {
+        self.slots.all().iter().map(Slot::tag).any(|tag| !tag.is_vacant() && !tag.is_raw())
+    }
+
+    pub(in crate::verbs) fn is_retired(&self) -> bool {
+        self.live_number.load(Acquire) == Self::RETIRED
+    }
+
+    pub(in crate::verbs) fn retire(&self) {
+        self.live_number.store(Self::RETIRED, Release);
+    }
+
+    /// For the poller: the slot that completes next.
+    #[inline(always)]
+    pub(in crate::verbs) fn oldest(&self) -> &Slot {
+        // SAFETY: it points into `slots`.
+        unsafe { self.oldest.get().as_ref() }
+    }
+
+    /// For the poller: the slot that a receive's completion with this counter means.
+    #[inline(always)]
+    pub(in crate::verbs) fn receive(&self, counter: u16) -> &Slot {
+        // A counter out of range finds this ledger's own slot, which is always vacant.
+        self.shared.as_ref().and_then(|shared| shared.slot(counter)).unwrap_or_else(|| self.oldest())
+    }
+
+    /// For the poller: moves on from `slot`, which came from [`oldest`](Self::oldest) or [`receive`](Self::receive).
+    #[inline(always)]
+    pub(in crate::verbs) fn pass(&self, slot: &Slot, side: Side) {
+        if side == Side::Send || self.shared.is_none() {
+            self.oldest.set(slot.next());
+        }
+    }
+}

@@ -1,0 +1,13 @@
+//! Work queues: the rings that the device reads, and the ledgers of what is outstanding on them.
+
+mod ledger;
+mod receive;
+mod send;
+mod shared;
+mod wqe;
+
+pub(super) use ledger::{Ledger, Side, Slot, Tag};
+pub(super) use receive::{ReceiveQueue, ReceiveShape, Scatter};
+pub(super) use send::{Doorway, SendQueue, SendShape, Staged};
+pub use shared::SharedReceiveQueue;
+pub(super) use shared::SharedReceives;

@@ -1,0 +1,265 @@
+//! A queue pair's own receive queue, and the scatter lists of any receive.
+
+#![allow(unsafe_code, reason = "writes to a ring and a doorbell record that the device reads")]
+
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+use hwmodel::Mkey;
+use hwmodel::wqe::{BLOCK_BYTES, DataSegment, SEGMENT_BYTES};
+
+use super::{Ledger, Slot, Tag};
+use crate::Result;
+use crate::bus::barrier;
+use crate::verbs::gate::Generation;
+use crate::verbs::memory::{Links, Segment};
+use crate::verbs::{Buffer, DeviceInfo, Operation, Refusal, Refused, at_least_one, within};
+
+/// The sizes of a receive ring, checked against the device's limits.
+#[derive(Clone, Copy, Debug)]
+pub(in crate::verbs) struct ReceiveShape {
+    pub(in crate::verbs) depth: u32,
+    pub(in crate::verbs) entries: u32,
+    /// Bytes in a WQE.
+    pub(in crate::verbs) stride: u32,
+    /// Segments in a WQE that can hold data or the terminator.
+    room: u32,
+    max_scatter: u32,
+}
+
+impl ReceiveShape {
+    /// A shared queue is a `linked` list: it spends a segment of each WQE on the link, and a WQE on the list's end.
+    pub(in crate::verbs) fn new(
+        depth: u32,
+        max_scatter: u32,
+        linked: bool,
+        info: &DeviceInfo,
+    ) -> Result<Self> {
+        let link = u32::from(linked);
+        at_least_one("max_scatter", max_scatter as usize)?;
+        within("max_scatter", max_scatter, info.max_scatter - link)?;
+        within("receive depth", depth, if linked { info.max_shared_depth } else { info.max_queue_depth })?;
+        let segments = (max_scatter + link).next_power_of_two();
+        let stride = segments * SEGMENT_BYTES as u32;
+        // The send queue follows, and must start on a block.
+        let entries = (depth + link).next_power_of_two().max(BLOCK_BYTES as u32 / stride);
+        Ok(Self {
+            depth,
+            entries: if depth == 0 { 0 } else { entries },
+            stride,
+            room: segments - link,
+            max_scatter,
+        })
+    }
+
+    pub(in crate::verbs) fn bytes(&self) -> usize {
+        self.entries as usize * self.stride as usize
+    }
+
+    /// # Safety
+    ///
+    /// `wqe` is the data part of a WQE that the device does not own.
+    #[inline(always)]
+    unsafe fn write_list(
+        &self,
+        wqe: *mut DataSegment,
+        list: impl Iterator<Item = Segment> + Clone,
+    ) -> Result<(), Refusal> {
+        // To the device, a count of zero means 2 GiB.
+        let (list, limit) = (list.filter(|segment| segment.len != 0), self.max_scatter);
+        let mut count = 0;
+        for segment in list.clone() {
+            if count == limit {
+                return Err(Refusal::TooManySegments { count: list.count() as u64, limit });
+            }
+            // SAFETY: the WQE has room for `max_scatter` segments.
+            unsafe { wqe.add(count as usize).write(segment.encode()) };
+            count += 1;
+        }
+        // SAFETY: the caller's promise is the same.
+        unsafe { self.terminate(wqe, count) };
+        Ok(())
+    }
+
+    /// # Safety
+    ///
+    /// As for [`write_list`](Self::write_list).
+    #[cold]
+    unsafe fn write_chain(&self, wqe: *mut DataSegment, chain: Links<'_>) -> Result<(), Refusal> {
+        // SAFETY: the caller's promise is the same.
+        unsafe { self.write_list(wqe, chain.room()) }
+    }
+
+    /// # Safety
+    ///
+    /// As for [`write_list`](Self::write_list).
+    #[inline(always)]
+    unsafe fn terminate(&self, wqe: *mut DataSegment, count: u32) {
+        if count < self.room {
+            // SAFETY: the segment lies inside the WQE.
+            unsafe { wqe.add(count as usize).write(*DataSegment::new().set_lkey(Mkey::TERMINATOR)) };
+        }
+    }
+}
+
+/// Where a receive puts its data.
+pub(in crate::verbs) enum Scatter<'a> {
+    Buffer(Buffer),
+    Raw(&'a [Segment]),
+}
+
+impl Scatter<'_> {
+    #[inline(always)]
+    fn into_buffer(self) -> Option<Buffer> {
+        if let Self::Buffer(buffer) = self { Some(buffer) } else { None }
+    }
+
+    #[inline(always)]
+    pub(super) fn refuse(self, reason: Refusal) -> Refused {
+        Refused { reason, buffer: self.into_buffer() }
+    }
+
+    /// Writes the list to `wqe` and enters it in `slot`.
+    ///
+    /// # Safety
+    ///
+    /// The caller is the only poster, `slot` is vacant, and `wqe` is the data part of its WQE in a ring of `shape`.
+    #[inline(always)]
+    pub(super) unsafe fn enter(
+        self,
+        shape: &ReceiveShape,
+        wqe: *mut DataSegment,
+        slot: &Slot,
+        id: u64,
+    ) -> Result<(), Refused> {
+        // SAFETY: a vacant slot's WQE is not the device's.
+        let (written, tag) = unsafe {
+            match &self {
+                Self::Raw(list) => {
+                    (shape.write_list(wqe, list.iter().copied()), Tag::raw(Operation::Receive, true))
+                }
+                Self::Buffer(buffer) => match buffer.single_room() {
+                    Some(&segment) => {
+                        wqe.write(segment);
+                        shape.terminate(wqe, 1);
+                        (Ok(()), Tag::new(Operation::Receive))
+                    }
+                    None => (shape.write_chain(wqe, buffer.links()), Tag::new(Operation::Receive)),
+                },
+            }
+        };
+        if let Err(reason) = written {
+            return Err(self.refuse(reason));
+        }
+        // SAFETY: the caller's promise is the same.
+        unsafe { slot.fill(tag, None, id, self.into_buffer()) };
+        Ok(())
+    }
+}
+
+/// The count of receives posted, which the device reads from memory; a receive needs no doorbell.
+pub(super) struct Record {
+    place: *mut u32,
+    posted: u16,
+}
+
+impl Record {
+    /// # Safety
+    ///
+    /// `place` is this record's alone, for as long as it is used.
+    pub(super) unsafe fn new(place: *mut u32) -> Self {
+        // SAFETY: by the caller's promise.
+        unsafe { place.write_volatile(0) };
+        Self { place, posted: 0 }
+    }
+
+    #[inline(always)]
+    pub(super) fn advance(&mut self) {
+        let (place, posted) = (self.place, self.posted.wrapping_add(1));
+        self.posted = posted;
+        barrier::dma_write();
+        // SAFETY: by the promise given to `new`.
+        unsafe { place.write_volatile(u32::from(posted).to_be()) };
+    }
+}
+
+pub(in crate::verbs) struct ReceiveQueue {
+    gate: Generation,
+    slot: NonNull<Slot>,
+    ring: *mut u8,
+    offset: u32,
+    mask: u32,
+    record: Record,
+    shape: ReceiveShape,
+    born: Generation,
+    ledger: Arc<Ledger>,
+}
+
+// SAFETY: the pointers lead to memory that the queue pair owns, and that is written only through `&mut self`.
+unsafe impl Send for ReceiveQueue {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for ReceiveQueue {}
+
+impl ReceiveQueue {
+    /// # Safety
+    ///
+    /// The ring has `shape.bytes()` bytes. It and the record are this queue's alone, for as long as it is used.
+    pub(in crate::verbs) unsafe fn new(
+        shape: ReceiveShape,
+        ring: *mut u8,
+        record: *mut u32,
+        ledger: Arc<Ledger>,
+    ) -> Self {
+        Self {
+            gate: Generation::NEVER,
+            slot: ledger.first_slot(),
+            ring,
+            offset: 0,
+            mask: (shape.bytes() as u32).wrapping_sub(1),
+            // SAFETY: the caller's promise is the same.
+            record: unsafe { Record::new(record) },
+            shape,
+            born: Generation::current(),
+            ledger,
+        }
+    }
+
+    /// Starts again on a new ledger, after the device has reset the queue.
+    pub(in crate::verbs) fn restart(&mut self, ledger: Arc<Ledger>) {
+        // SAFETY: the same ring and record.
+        *self = unsafe { Self::new(self.shape, self.ring, self.record.place, ledger) };
+    }
+
+    pub(in crate::verbs) fn set_ready(&mut self, ready: bool) {
+        self.gate = self.born.gate(ready && self.shape.depth != 0);
+    }
+
+    #[cold]
+    fn why_not(&self) -> Refusal {
+        if !self.born.is_current() {
+            Refusal::Inherited
+        } else if self.ledger.shared.is_some() {
+            Refusal::Unsupported("this queue pair's receives are posted to its shared receive queue")
+        } else if self.shape.depth != 0 && !self.gate.is_current() {
+            Refusal::NotReady
+        } else {
+            Refusal::QueueFull { depth: self.shape.depth }
+        }
+    }
+
+    #[inline(always)]
+    pub(in crate::verbs) fn post(&mut self, scatter: Scatter<'_>, id: u64) -> Result<(), Refused> {
+        // SAFETY: it points into the ledger.
+        let slot = unsafe { self.slot.as_ref() };
+        if !self.gate.is_current() || !slot.tag().is_vacant() {
+            return Err(scatter.refuse(self.why_not()));
+        }
+        let offset = self.offset;
+        // SAFETY: the ring has at least as many WQEs as there are slots, and both are used in order.
+        unsafe { scatter.enter(&self.shape, self.ring.add(offset as usize).cast(), slot, id) }?;
+        self.slot = slot.next();
+        self.offset = (offset + self.shape.stride) & self.mask;
+        self.record.advance();
+        Ok(())
+    }
+}

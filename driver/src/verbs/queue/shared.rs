@@ -1,0 +1,215 @@
+//! A receive queue that many queue pairs draw on. Its receives complete in any order, so its ring is a linked list.
+
+#![allow(unsafe_code, reason = "writes to a ring that the device reads")]
+
+use std::collections::VecDeque;
+use std::fmt;
+use std::sync::Arc;
+
+use hwmodel::cmd::{CreateRmpIn, DestroyRmpIn, MODIFY_RMP_LWM, ModifyRmpIn, QueryRmpIn};
+use hwmodel::context::{RmpState, Rmpc, Wq};
+use hwmodel::uar::RECORD_RECEIVE;
+use hwmodel::wqe::NextSegment;
+
+use super::ledger::Slots;
+use super::receive::Record;
+use super::{ReceiveShape, Scatter, Slot};
+use crate::Result;
+use crate::memory::{DmaMemory, DoorbellRecord};
+use crate::verbs::gate::Generation;
+use crate::verbs::memory::Segment;
+use crate::verbs::{
+    Buffer, NoProbe, Posted, Probe, ProtectionDomain, Refusal, Refused, at_least_one, queue_pages, within,
+};
+
+/// What the poster shares with queue pairs and their completion queues.
+pub(in crate::verbs) struct SharedReceives {
+    /// One for each WQE in use, by index.
+    slots: Slots,
+    pub(in crate::verbs) number: u32,
+    memory: DmaMemory,
+    _record: DoorbellRecord,
+    pub(in crate::verbs) domain: ProtectionDomain,
+}
+
+impl SharedReceives {
+    pub(in crate::verbs) fn depth(&self) -> u32 {
+        self.slots.all().len() as u32 - 1
+    }
+
+    #[inline(always)]
+    pub(super) fn slot(&self, index: u16) -> Option<&Slot> {
+        self.slots.all().get(usize::from(index))
+    }
+}
+
+impl Drop for SharedReceives {
+    fn drop(&mut self) {
+        self.domain.hca().destroy(DestroyRmpIn::new().set_rmpn(self.number));
+    }
+}
+
+impl fmt::Debug for SharedReceives {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "SharedReceiveQueue({:#x})", self.number)
+    }
+}
+
+/// Receives for any number of queue pairs; see [`QpOptions::shared_receives`](crate::QpOptions::shared_receives).
+///
+/// Each completes on the completion queue of the queue pair that consumed it. Those that nobody consumed are
+/// dropped, and so return to their pool, once this and all its queue pairs are gone.
+pub struct SharedReceiveQueue<P = NoProbe> {
+    list: List,
+    probe: P,
+}
+
+struct List {
+    born: Generation,
+    /// The WQE that the next receive goes in; the previous one already links to it.
+    end: u16,
+    /// Every other WQE, least recently posted first, which is nearly the order in which they come free.
+    others: VecDeque<u16>,
+    record: Record,
+    shape: ReceiveShape,
+    shared: Arc<SharedReceives>,
+}
+
+// SAFETY: the record belongs to `shared`, and is written only through `&mut self`.
+unsafe impl Send for List {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for List {}
+
+impl List {
+    #[inline(always)]
+    fn post(&mut self, scatter: Scatter<'_>, id: u64) -> Result<(), Refused> {
+        if !self.born.is_current() {
+            return Err(scatter.refuse(Refusal::Inherited));
+        }
+        let slots = self.shared.slots.all();
+        let Some(place) = self.others.iter().position(|&index| slots[usize::from(index)].tag().is_vacant())
+        else {
+            return Err(scatter.refuse(Refusal::QueueFull { depth: self.shape.depth }));
+        };
+        let (index, next) = (usize::from(self.end), self.others[place]);
+        // SAFETY: `end` is a WQE of the ring whose slot was seen vacant, and the record has not reached it.
+        unsafe {
+            let wqe =
+                self.shared.memory.as_ptr().add(index * self.shape.stride as usize).cast::<NextSegment>();
+            wqe.write(*NextSegment::new().set_next_wqe_index(next));
+            scatter.enter(&self.shape, wqe.add(1).cast(), &slots[index], id)?;
+        }
+        match place {
+            0 => self.others.pop_front(),
+            _ => self.others.remove(place),
+        };
+        self.others.push_back(self.end);
+        self.end = next;
+        self.record.advance();
+        Ok(())
+    }
+}
+
+impl ProtectionDomain {
+    /// Makes a shared receive queue for `depth` receives, each a chain of up to `max_scatter` buffers.
+    pub fn shared_receive_queue(&self, depth: u32, max_scatter: u32) -> Result<SharedReceiveQueue> {
+        at_least_one("receive depth", depth as usize)?;
+        let shape = ReceiveShape::new(depth, max_scatter, true, self.device().info())?;
+        let (memory, record) = (self.hca().alloc_dma(shape.bytes())?, self.hca().doorbell_record()?);
+        let (log_page_size, pages) = queue_pages(&memory);
+        let mut ring = Wq::new();
+        ring.set_pd(self.number())
+            .set_dbr_addr(record.iova())
+            .set_log_wq_stride(shape.stride.ilog2() as u8)
+            .set_log_wq_sz(shape.entries.ilog2() as u8)
+            .set_log_wq_pg_sz(log_page_size);
+        let context = *Rmpc::new().set_state(RmpState::RDY).set_wq(ring);
+        let number = self.hca().execute_with(CreateRmpIn::new().set_ctx(context), &pages)?.rmpn();
+        // SAFETY: the list keeps `shared`, and so the record, alive.
+        let counter = unsafe { Record::new(record.as_ptr().add(RECORD_RECEIVE).cast()) };
+        let slots = Slots::new(depth as usize + 1);
+        let shared =
+            Arc::new(SharedReceives { slots, number, memory, _record: record, domain: self.clone() });
+        let others = (1..=depth as u16).collect();
+        let list = List { born: Generation::current(), end: 0, others, record: counter, shape, shared };
+        Ok(SharedReceiveQueue { list, probe: NoProbe })
+    }
+}
+
+impl<P: Probe> SharedReceiveQueue<P> {
+    /// Offers the whole of `buffer` for one message.
+    #[inline(always)]
+    pub fn receive(&mut self, buffer: Buffer) -> Result<(), Refused> {
+        self.receive_with_id(buffer, 0)
+    }
+
+    /// As [`receive`](Self::receive), with a value for [`Completion::id`](crate::Completion::id).
+    #[inline(always)]
+    pub fn receive_with_id(&mut self, buffer: Buffer, id: u64) -> Result<(), Refused> {
+        self.post(Scatter::Buffer(buffer), id)
+    }
+
+    /// Posts a receive into memory that the caller manages.
+    ///
+    /// # Safety
+    ///
+    /// See the [raw layer](crate::raw).
+    #[inline]
+    pub unsafe fn receive_raw(&mut self, id: u64, list: &[Segment]) -> Result<(), Refusal> {
+        self.post(Scatter::Raw(list), id).map_err(|refused| refused.reason)
+    }
+
+    #[inline(always)]
+    fn post(&mut self, scatter: Scatter<'_>, id: u64) -> Result<(), Refused> {
+        self.probe.posting();
+        self.list.post(scatter, id)?;
+        self.probe.posted(Posted::receive(id));
+        Ok(())
+    }
+}
+
+impl<P> SharedReceiveQueue<P> {
+    /// The number that [events](crate::Event) carry.
+    pub fn number(&self) -> u32 {
+        self.list.shared.number
+    }
+
+    /// Asks for one [`Event::SharedQueueLow`](crate::Event::SharedQueueLow) when fewer than `limit` receives remain.
+    pub fn arm_limit(&self, limit: u32) -> Result<()> {
+        within("shared receive queue limit", limit, self.list.shape.depth)?;
+        let context = *Rmpc::new().set_state(RmpState::RDY).set_wq(*Wq::new().set_lwm(limit as u16));
+        let mut modify = ModifyRmpIn::new();
+        modify
+            .set_rmp_state(RmpState::RDY)
+            .set_rmpn(self.number())
+            .set_bitmask(MODIFY_RMP_LWM)
+            .set_ctx(context);
+        self.list.shared.domain.hca().execute(&modify).map(drop)
+    }
+
+    /// The armed limit, or 0 once its event has fired.
+    pub fn limit(&self) -> Result<u32> {
+        let answer = self.list.shared.domain.hca().execute(QueryRmpIn::new().set_rmpn(self.number()))?;
+        Ok(answer.rmp_context().wq().lwm().into())
+    }
+
+    /// Hands the queue to `probe` to watch.
+    pub fn with_probe<Q: Probe>(self, probe: Q) -> SharedReceiveQueue<Q> {
+        SharedReceiveQueue { list: self.list, probe }
+    }
+
+    /// The queue's probe.
+    pub fn probe(&mut self) -> &mut P {
+        &mut self.probe
+    }
+
+    pub(in crate::verbs) fn shared(&self) -> Arc<SharedReceives> {
+        self.list.shared.clone()
+    }
+}
+
+impl<P> fmt::Debug for SharedReceiveQueue<P> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.list.shared.fmt(f)
+    }
+}

@@ -1,0 +1,36 @@
+//! The layer for runtimes that manage memory themselves, with the semantics of libibverbs.
+//!
+//! It uses the same queues as the safe API, and the two can be mixed:
+//!
+//! | libibverbs | Here |
+//! |---|---|
+//! | `ibv_reg_mr`, `ibv_reg_mr_iova` | [`register`](crate::ProtectionDomain::register), [`register_at`](crate::ProtectionDomain::register_at) |
+//! | `ibv_create_qp` | [`raw_queue_pair`](crate::ProtectionDomain::raw_queue_pair) |
+//! | `ibv_modify_qp` | [`modify`](crate::QueuePair::modify), with [`Attributes`] |
+//! | `ibv_create_ah` | [`AddressHandle::new`](crate::AddressHandle::new), with a [`Path`] |
+//! | `ibv_post_send` | [`QueuePair::post_raw`](crate::QueuePair::post_raw), [`Batch::post_raw`](crate::Batch::post_raw) |
+//! | `ibv_post_recv` | [`QueuePair::receive_raw`](crate::QueuePair::receive_raw) |
+//! | `ibv_post_srq_recv` | [`SharedReceiveQueue::receive_raw`](crate::SharedReceiveQueue::receive_raw) |
+//! | `ibv_poll_cq` | [`poll`](crate::CompletionQueue::poll) |
+//!
+//! A raw request differs from a safe one in four ways. If it is unsignalled, only its failure is reported. It is
+//! never signalled unasked. Its lengths are judged by the device. A reset or a drop discards its completion.
+//!
+//! # Safety
+//!
+//! From the post until the request's completion, or that of a later request on the same send queue, or until the
+//! queue pair is reset or dropped: the memory that its segments name must stay registered, nothing may write to it,
+//! and if the device is to write to it nothing may read it either. A shared receive lasts until its completion, or
+//! until its queue and all that queue's queue pairs are dropped.
+
+pub use super::memory::{MemoryKey, Rights, Segment};
+pub use super::qp::{Attributes, Path};
+
+/// The data of a raw [`Request`](crate::Request).
+#[derive(Clone, Copy, Debug)]
+pub enum Data<'a> {
+    /// Registered memory, which the device reads or fills in this order.
+    Gather(&'a [Segment]),
+    /// Bytes to copy into a send or a write, in this order.
+    Inline(&'a [&'a [u8]]),
+}

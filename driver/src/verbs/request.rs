@@ -1,0 +1,181 @@
+//! What a program asks of a send queue.
+
+use super::{AddressHandle, Buffer, Operation, Remote, raw};
+
+/// Everything in a request but its data.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Work<'a> {
+    pub(super) operation: Operation,
+    pub(super) id: u64,
+    pub(super) remote: Remote,
+    pub(super) swap_or_add: u64,
+    pub(super) compare: u64,
+    pub(super) immediate: Option<u32>,
+    pub(super) signalled: Option<bool>,
+    pub(super) fence: bool,
+    pub(super) solicited: bool,
+    pub(super) destination: Option<Destination<'a>>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Destination<'a> {
+    pub(super) address: &'a AddressHandle,
+    pub(super) queue_pair: u32,
+    pub(super) qkey: u32,
+}
+
+/// A send, write, read or atomic, ready to be [posted](super::QueuePair::post).
+///
+/// Its data is a [`Buffer`], which moves into the queue, or borrowed bytes, which are copied inline.
+#[derive(Debug)]
+#[must_use = "a request does nothing until it is posted"]
+pub struct Request<'a, D> {
+    pub(super) work: Work<'a>,
+    pub(super) data: D,
+}
+
+impl<'a, D> Request<'a, D> {
+    #[inline(always)]
+    pub(super) fn new(operation: Operation, data: D, remote: Remote) -> Self {
+        let work = Work {
+            operation,
+            id: 0,
+            remote,
+            swap_or_add: 0,
+            compare: 0,
+            immediate: None,
+            signalled: None,
+            fence: false,
+            solicited: false,
+            destination: None,
+        };
+        Self { work, data }
+    }
+
+    /// Sends `data` to the peer's next receive.
+    #[inline(always)]
+    pub fn send(data: D) -> Self {
+        Self::new(Operation::Send, data, Remote::new(0, 0, 0))
+    }
+
+    /// Writes `data` to the start of `remote`.
+    #[inline(always)]
+    pub fn write(data: D, remote: Remote) -> Self {
+        Self::new(Operation::Write, data, remote)
+    }
+
+    /// Sets the value that [`Completion::id`](super::Completion::id) returns. The default is 0.
+    #[inline(always)]
+    pub fn id(mut self, id: u64) -> Self {
+        self.work.id = id;
+        self
+    }
+
+    /// Adds a value for the peer's receive completion. With one, a write also consumes a receive.
+    #[inline(always)]
+    pub fn immediate(mut self, value: u32) -> Self {
+        self.work.immediate = Some(value);
+        self
+    }
+
+    /// Chooses whether the device reports this request on its own. By default it does, except inside a
+    /// [batch](super::Batch). An unsignalled request completes just before the next signalled one.
+    ///
+    /// One request in every `send_depth` is signalled regardless, so that a full queue always drains.
+    #[inline(always)]
+    pub fn signalled(mut self, signalled: bool) -> Self {
+        self.work.signalled = Some(signalled);
+        self
+    }
+
+    /// Holds the request back until earlier reads and atomics are complete.
+    #[inline(always)]
+    pub fn fence(mut self) -> Self {
+        self.work.fence = true;
+        self
+    }
+
+    /// Wakes a peer that armed its queue for [solicited](super::CompletionQueue::arm_solicited) completions only.
+    #[inline(always)]
+    pub fn solicited(mut self) -> Self {
+        self.work.solicited = true;
+        self
+    }
+
+    /// Addresses a datagram. Every send on a UD queue pair needs this, and no other request takes it.
+    #[inline(always)]
+    pub fn to(mut self, address: &'a AddressHandle, queue_pair: u32, qkey: u32) -> Self {
+        self.work.destination = Some(Destination { address, queue_pair, qkey });
+        self
+    }
+}
+
+impl<D: Target> Request<'_, D> {
+    /// Fills `target`, to its length, from the start of `remote`.
+    #[inline(always)]
+    pub fn read(target: D, remote: Remote) -> Self {
+        Self::new(Operation::Read, target, remote)
+    }
+
+    /// Adds to the aligned word at the start of `remote`. Its old value lands in `result`, which is 8 bytes long.
+    #[inline(always)]
+    pub fn fetch_add(result: D, remote: Remote, addend: u64) -> Self {
+        let mut request = Self::new(Operation::FetchAdd, result, remote);
+        request.work.swap_or_add = addend;
+        request
+    }
+
+    /// Replaces the aligned word at the start of `remote` if it equals `expected`. Its old value lands in
+    /// `result`, which is 8 bytes long.
+    #[inline(always)]
+    pub fn compare_swap(result: D, remote: Remote, expected: u64, new: u64) -> Self {
+        let mut request = Self::new(Operation::CompareSwap, result, remote);
+        (request.work.compare, request.work.swap_or_add) = (expected, new);
+        request
+    }
+}
+
+pub(super) mod sealed {
+    use super::Buffer;
+
+    pub enum Body<'a> {
+        Buffer(Buffer),
+        Inline(&'a [u8]),
+    }
+
+    pub trait Payload {
+        fn into_body<'a>(self) -> Body<'a>
+        where
+            Self: 'a;
+    }
+
+    pub trait Target {}
+}
+
+/// The data of a safe request: a [`Buffer`], or a reference to bytes.
+pub trait Payload: sealed::Payload {}
+
+/// Where a read or an atomic can put its result: a [`Buffer`], or in the raw layer a list of segments.
+pub trait Target: sealed::Target {}
+
+impl<T: sealed::Payload> Payload for T {}
+impl<T: sealed::Target> Target for T {}
+impl sealed::Target for Buffer {}
+impl sealed::Target for raw::Data<'_> {}
+
+impl sealed::Payload for Buffer {
+    #[inline(always)]
+    fn into_body<'a>(self) -> sealed::Body<'a> {
+        sealed::Body::Buffer(self)
+    }
+}
+
+impl<T: AsRef<[u8]> + ?Sized> sealed::Payload for &T {
+    #[inline(always)]
+    fn into_body<'a>(self) -> sealed::Body<'a>
+    where
+        Self: 'a,
+    {
+        sealed::Body::Inline(T::as_ref(self))
+    }
+}
