@@ -49,11 +49,6 @@ impl Pin {
     pub(crate) fn iova(&self) -> Iova {
         self.pages.0.iova().offset(self.offset as u64)
     }
-
-    /// The logarithm of a page size in bytes, and the big-endian address of each such page that the range touches.
-    pub(crate) fn page_list(&self) -> (u32, Vec<u8>) {
-        self.pages.0.page_list()
-    }
 }
 
 impl Drop for LentPages {
