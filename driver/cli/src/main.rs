@@ -1,5 +1,6 @@
 //! The `bareverbs` command: its arguments, and the hand-over to each subcommand.
 
+mod bench;
 mod bind;
 mod devices;
 mod doctor;
@@ -7,6 +8,7 @@ mod failure;
 mod logging;
 mod output;
 mod system;
+mod tcp;
 
 use std::process::ExitCode;
 
@@ -28,6 +30,8 @@ const AFTER_HELP: &str = "Results go to stdout, progress and logs to stderr.\n\
 
 #[derive(Subcommand)]
 enum Command {
+    /// Measure latency and bandwidth between two queue pairs
+    Bench(Box<bench::Args>),
     /// List the simulated devices and this machine's ConnectX functions
     Devices(devices::Args),
     /// Check that this machine can drive its cards, and print the remedy for each problem
@@ -41,6 +45,7 @@ enum Command {
 fn main() -> ExitCode {
     let cli = Cli::parse();
     failure::exit_code(logging::start(cli.verbose).and_then(|()| match cli.command {
+        Command::Bench(args) => bench::run(&args),
         Command::Devices(args) => devices::run(&args),
         Command::Doctor(args) => doctor::run(&args),
         Command::Bind(args) => bind::bind(&args),

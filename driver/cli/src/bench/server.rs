@@ -1,0 +1,36 @@
+//! The side that does as the client asks.
+
+use bareverbs::ProtectionDomain;
+
+use super::control::Control;
+use super::loops;
+use super::plan::Plan;
+use super::report::Report;
+use super::side::{Role, Side};
+use crate::failure::{Failure, Outcome};
+
+/// Serves tests until the client has no more, and hands each of its reports to `on_report`.
+pub fn serve(
+    domain: &ProtectionDomain,
+    mut control: Control,
+    mut on_report: impl FnMut(&Report) -> Outcome,
+) -> Outcome {
+    let mut serve_all = || {
+        while let Some(plan) = control.receive::<Option<Plan>>()? {
+            let report = run(domain, &mut control, &plan)
+                .map_err(|failure| Failure::new(format!("{}: {failure}", plan.test)))?;
+            on_report(&report)?;
+        }
+        Ok(())
+    };
+    serve_all().inspect_err(|failure| control.abort(failure))
+}
+
+fn run(domain: &ProtectionDomain, control: &mut Control, plan: &Plan) -> Outcome<Report> {
+    plan.check_for(domain.device().info())?;
+    let mut side = Side::connect(domain, control, plan, Role::Server)?;
+    loops::respond(&mut side)?;
+    control.send(&side.tally())?;
+    // The queue pair lives until the report comes, since the client may still be owed an acknowledgement.
+    control.receive()
+}

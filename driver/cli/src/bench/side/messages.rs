@@ -1,0 +1,100 @@
+//! Turns a message's number into its work request.
+
+use std::ops::Range;
+
+use bareverbs::{Batch, Buffer, Payload, Remote, Request};
+
+use crate::bench::pattern::Pattern;
+use crate::bench::plan::{MAX_INLINE, Plan, Test, Verb};
+use crate::failure::{Failure, Outcome};
+
+pub struct Messages {
+    /// The peer's region.
+    pub remote: Remote,
+    /// The buffers that no request holds.
+    pub free: Vec<Buffer>,
+    pub inline: [u8; MAX_INLINE],
+}
+
+impl Messages {
+    /// Posts the messages `numbers`. `signal` says whether the last one is signalled; no other is.
+    #[inline]
+    pub fn post(&mut self, plan: &Plan, mut batch: Batch, numbers: Range<u64>, signal: bool) -> Outcome {
+        let signalled = if signal { numbers.end - 1 } else { u64::MAX };
+        // The two loops that decide the message rate are kept clear of every other case.
+        let constant = self.inline.get(..plan.size).filter(|_| !plan.verify);
+        match (plan.test, constant) {
+            (Test::SendLat | Test::SendBw, Some(payload)) => {
+                for number in numbers {
+                    batch.post(Request::send(payload).signalled(number == signalled))?;
+                }
+            }
+            (Test::WriteBw, Some(payload)) => {
+                for number in numbers {
+                    batch.post(Request::write(payload, self.remote).signalled(number == signalled))?;
+                }
+            }
+            _ => {
+                for number in numbers {
+                    self.post_any(plan, &mut batch, number, number == signalled)?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn post_any(&mut self, plan: &Plan, batch: &mut Batch, number: u64, signalled: bool) -> Outcome {
+        let remote = self.remote;
+        if plan.is_inline() {
+            let payload = &mut self.inline[..plan.size];
+            compose(plan, number, payload);
+            return Ok(batch.post(carry(plan, number, &*payload, remote)?.signalled(signalled))?);
+        }
+        let mut buffer =
+            self.free.pop().ok_or_else(|| Failure::new("a completion came without its buffer"))?;
+        let contents = plan.contents_of(number);
+        let request = match plan.test.verb() {
+            Verb::Send | Verb::Write => {
+                compose(plan, number, &mut buffer);
+                carry(plan, number, buffer, remote)?
+            }
+            Verb::Read if plan.verify => {
+                Request::read(buffer, remote.slice(Pattern::of_read(contents).1 as u64..)?)
+            }
+            Verb::Read => Request::read(buffer, remote),
+            Verb::Atomic => Request::fetch_add(buffer, remote, plan.contents_of(number + 1) - contents),
+        };
+        Ok(batch.post(request.signalled(signalled))?)
+    }
+}
+
+fn compose(plan: &Plan, number: u64, payload: &mut [u8]) {
+    if plan.verify {
+        Pattern::of_message(plan.contents_of(number)).fill(payload);
+    } else if let (Test::WriteLat, Some(last)) = (plan.test, payload.last_mut()) {
+        *last = marker(number);
+    }
+}
+
+/// The send or write that carries `payload`.
+fn carry<D: Payload>(plan: &Plan, number: u64, payload: D, remote: Remote) -> Outcome<Request<'static, D>> {
+    Ok(match plan.test.verb() {
+        Verb::Send => Request::send(payload),
+        _ if plan.announces_writes() => {
+            Request::write(payload, remote.slice(slot(plan, number) as u64..)?).immediate(number as u32)
+        }
+        _ => Request::write(payload, remote),
+    })
+}
+
+/// Where in the target's region write `number` goes.
+pub fn slot(plan: &Plan, number: u64) -> usize {
+    (number % plan.slots()) as usize * plan.size
+}
+
+/// The last byte of write `number`: never that of the write before, nor that of fresh memory.
+#[inline]
+pub fn marker(number: u64) -> u8 {
+    number as u8 | 0x80
+}
