@@ -7,6 +7,7 @@ mod doctor;
 mod failure;
 mod logging;
 mod output;
+mod selftest;
 mod system;
 mod tcp;
 
@@ -36,6 +37,8 @@ enum Command {
     Devices(devices::Args),
     /// Check that this machine can drive its cards, and print the remedy for each problem
     Doctor(doctor::Args),
+    /// Run the conformance checks on a device, or check the path between two hosts
+    Selftest(selftest::Args),
     /// Move a ConnectX function from its kernel driver to vfio-pci
     Bind(bind::BindArgs),
     /// Give a ConnectX function back to its kernel driver
@@ -48,6 +51,7 @@ fn main() -> ExitCode {
         Command::Bench(args) => bench::run(&args),
         Command::Devices(args) => devices::run(&args),
         Command::Doctor(args) => doctor::run(&args),
+        Command::Selftest(args) => selftest::run(&args),
         Command::Bind(args) => bind::bind(&args),
         Command::Unbind(args) => bind::unbind(&args),
     }))
