@@ -1,1 +1,28 @@
 //! A software model of an NVIDIA ConnectX (mlx5) PCI function.
+//!
+//! [`Function`] is the device: a state machine with no thread, clock or I/O of its own. It is handed register
+//! writes, frames and the time, sends frames on a [`Wire`], and reaches host memory only by IOVA. [`Embedded`]
+//! runs one inside the calling process, with a [`FabricPort`] to the functions of other processes.
+//!
+//! The model is stricter than silicon. It gives the error that hardware gives, and also explains it in one line:
+//! through `tracing` if the program has a subscriber, and otherwise on standard error.
+
+mod bell;
+mod config;
+mod dma;
+mod embedded;
+mod error;
+mod fabric;
+mod firmware;
+mod function;
+mod nic;
+mod sync;
+mod transport;
+mod wire;
+
+pub use config::{Config, LinkLayer};
+pub use embedded::Embedded;
+pub use error::Error;
+pub use fabric::FabricPort;
+pub use function::{BAR_BYTES, CONFIG_BYTES, Census, Function, INTERRUPT_VECTORS};
+pub use wire::{FrameQueue, Wire};

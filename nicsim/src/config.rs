@@ -1,0 +1,89 @@
+//! What kind of function to model, and where to attach it.
+
+use std::net::Ipv4Addr;
+use std::str::FromStr;
+
+use crate::Error;
+
+/// The personality of a function's port.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum LinkLayer {
+    /// Ethernet with RoCE v2.
+    #[default]
+    Ethernet,
+    /// InfiniBand, with LIDs from the fabric.
+    InfiniBand,
+}
+
+/// The options of a function. The default is an Ethernet virtual function on the default fabric.
+///
+/// It parses from a list such as `ib,fabric=tests`.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Config {
+    pub(crate) link_layer: LinkLayer,
+    pub(crate) physical: bool,
+    pub(crate) fabric: Option<String>,
+    pub(crate) address: Option<Ipv4Addr>,
+}
+
+impl Config {
+    /// Chooses the port's personality.
+    #[must_use]
+    pub fn link_layer(mut self, link_layer: LinkLayer) -> Self {
+        self.link_layer = link_layer;
+        self
+    }
+
+    /// Models a physical function, whose port starts down and whose firmware asks for pages as it goes.
+    #[must_use]
+    pub fn physical(mut self, physical: bool) -> Self {
+        self.physical = physical;
+        self
+    }
+
+    /// Joins this fabric, whatever `BAREVERBS_FABRIC` says.
+    #[must_use]
+    pub fn fabric(mut self, name: impl Into<String>) -> Self {
+        self.fabric = Some(name.into());
+        self
+    }
+
+    /// Takes this address, which gives the function its MAC, GUID and LID, in place of a random free one.
+    #[must_use]
+    pub fn address(mut self, address: Ipv4Addr) -> Self {
+        self.address = Some(address);
+        self
+    }
+
+    fn with_option(self, option: &str) -> Result<Self, Error> {
+        let (key, value) = option.split_once('=').map_or((option, None), |(k, v)| (k.trim(), Some(v.trim())));
+        Ok(match (key.to_ascii_lowercase().as_str(), value) {
+            ("eth", None) => self.link_layer(LinkLayer::Ethernet),
+            ("ib", None) => self.link_layer(LinkLayer::InfiniBand),
+            ("vf", None) => self.physical(false),
+            ("pf", None) => self.physical(true),
+            ("fabric", Some(name)) => self.fabric(name),
+            ("address", Some(address)) => self
+                .address(address.parse().map_err(|_| Error::bad_option(option, "expected an IPv4 address"))?),
+            _ => {
+                return Err(Error::bad_option(
+                    option,
+                    "expected eth, ib, vf, pf, fabric=NAME or address=IPV4",
+                ));
+            }
+        })
+    }
+}
+
+impl FromStr for Config {
+    type Err = Error;
+
+    fn from_str(options: &str) -> Result<Self, Error> {
+        options
+            .split(',')
+            .map(str::trim)
+            .filter(|o| !o.is_empty())
+            .try_fold(Self::default(), Self::with_option)
+    }
+}

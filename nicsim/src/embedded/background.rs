@@ -1,0 +1,120 @@
+//! The thread that steps the model when the application does not, and otherwise keeps out of its way.
+
+use std::sync::atomic::Ordering;
+use std::time::{Duration, Instant};
+
+use super::Shared;
+use crate::bell::Rest;
+
+/// The application counts as stepping the model if it has polled, or moved frames, this often since the last look.
+const ACTIVE: u32 = 8;
+/// Naps grow from the first length to the second, which bounds how long an abandoned timer or doorbell waits.
+const SHORTEST_NAP: Duration = Duration::from_micros(100);
+const LONGEST_NAP: Duration = Duration::from_millis(2);
+/// After a nudge the thread stays on call for this many wakes, even if the application polls now and then.
+const WAKES_AFTER_NUDGE: u32 = 32;
+/// How long the thread stays on call after its last work, before it parks.
+const ON_CALL: Duration = Duration::from_millis(1);
+/// How long the thread spins for more work, which saves a wake if the core has nothing else to do.
+const LINGER: Duration = Duration::from_micros(30);
+/// The most times in a row that lingering is skipped because it has not paid.
+const MAX_LINGER_PAUSE: u32 = 128;
+/// How soon a full link is tried again.
+const BACKLOG_RETRY: Duration = Duration::from_micros(50);
+
+pub(super) struct Background<'a> {
+    shared: &'a Shared,
+    activity: u32,
+    nap: Duration,
+    wakes_on_call: u32,
+    /// Lingering is skipped this many more times, and twice `linger_pause` times if it then fails again.
+    linger_skips: u32,
+    linger_pause: u32,
+}
+
+impl<'a> Background<'a> {
+    pub(super) fn run(shared: &'a Shared) {
+        let mut thread = Self {
+            shared,
+            activity: 0,
+            nap: SHORTEST_NAP,
+            wakes_on_call: 0,
+            linger_skips: 0,
+            linger_pause: 0,
+        };
+        while !shared.handoff.is_stopped() {
+            let nudged = if thread.application_is_active() && thread.wakes_on_call == 0 {
+                thread.stand_by()
+            } else {
+                thread.serve()
+            };
+            thread.wakes_on_call =
+                if nudged { WAKES_AFTER_NUDGE } else { thread.wakes_on_call.saturating_sub(1) };
+        }
+    }
+
+    fn application_is_active(&mut self) -> bool {
+        let activity = self.shared.activity.load(Ordering::Relaxed);
+        activity.wrapping_sub(std::mem::replace(&mut self.activity, activity)) >= ACTIVE
+    }
+
+    fn stand_by(&mut self) -> bool {
+        let length = self.nap;
+        self.nap = (length * 2).min(LONGEST_NAP);
+        self.shared.handoff.nap(self.shared.bell(), length)
+    }
+
+    /// Steps the model until it runs out of work, and then rests.
+    fn serve(&mut self) -> bool {
+        let Shared { handoff, activity, .. } = self.shared;
+        self.nap = SHORTEST_NAP;
+        let mut worked = false;
+        loop {
+            let moved = handoff.with(|machine| {
+                machine.tick();
+                machine.exchange()
+            });
+            worked |= moved > 0;
+            if handoff.is_stopped()
+                || activity.load(Ordering::Relaxed).wrapping_sub(self.activity) >= ACTIVE * 8
+            {
+                // The application is back, and the two should not fight over the model.
+                self.wakes_on_call = 0;
+                return false;
+            }
+            if moved == 0 && !(worked && self.linger()) {
+                break;
+            }
+        }
+        handoff.rest(self.shared.bell(), |machine| {
+            let deadline = machine.time_to_deadline();
+            let soon = |limit: Duration| Some(deadline.map_or(limit, |wait| wait.min(limit)));
+            match () {
+                () if machine.function.has_output() => (Rest::OnCall, soon(BACKLOG_RETRY)),
+                () if worked || self.activity != activity.load(Ordering::Relaxed) => {
+                    (Rest::OnCall, soon(ON_CALL))
+                }
+                () => (Rest::Parked, deadline),
+            }
+        })
+    }
+
+    /// Spins for a moment, unless that has not paid lately, and says whether more work came.
+    fn linger(&mut self) -> bool {
+        if let Some(skips) = self.linger_skips.checked_sub(1) {
+            self.linger_skips = skips;
+            return false;
+        }
+        let start = Instant::now();
+        while start.elapsed() < LINGER {
+            if self.shared.handoff.with(|machine| machine.exchange()) > 0 {
+                self.linger_pause = 0;
+                return true;
+            }
+            std::hint::spin_loop();
+        }
+        self.linger_pause = (self.linger_pause * 2 + 1).min(MAX_LINGER_PAUSE);
+        self.linger_skips = self.linger_pause;
+        false
+    }
+}

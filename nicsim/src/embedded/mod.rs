@@ -1,0 +1,219 @@
+//! A function inside the calling process.
+
+mod background;
+mod handoff;
+mod machine;
+
+use std::net::Ipv4Addr;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::thread::JoinHandle;
+
+use hwmodel::init_seg::{INTERNAL_TIMER_H, INTERNAL_TIMER_L};
+use hwmodel::{PAGE_SIZE, uar};
+
+use self::background::Background;
+use self::handoff::Handoff;
+use self::machine::Machine;
+use crate::bell::Bell;
+use crate::fabric::Beacon;
+use crate::{BAR_BYTES, Census, Config, Error, FabricPort, Function};
+
+/// After this many polls in a row that found the model taken, the caller lets the thread that has it run.
+const POLLS_BEFORE_YIELD: u32 = 256;
+
+struct Shared {
+    handoff: Handoff<Machine>,
+    beacon: Arc<Beacon>,
+    /// Counts the application's polls and the frames that they moved. It need not be exact.
+    activity: AtomicU32,
+    /// Polls that have found the model taken.
+    missed_polls: AtomicU32,
+}
+
+impl Shared {
+    #[inline(always)]
+    fn bell(&self) -> &Bell {
+        self.beacon.bell()
+    }
+}
+
+/// A [`Function`] on a fabric, stepped by the threads that call it and otherwise by a thread of its own.
+///
+/// Its methods are what VFIO offers, plus [`progress`](Self::progress). When nothing is happening it uses no CPU.
+pub struct Embedded {
+    shared: Arc<Shared>,
+    address: Ipv4Addr,
+    thread: Option<JoinHandle<()>>,
+    /// The process that has the thread.
+    pid: u32,
+}
+
+impl Embedded {
+    /// Joins the fabric and starts the function.
+    pub fn start(config: Config) -> Result<Self, Error> {
+        let port = FabricPort::join(&config)?;
+        let (address, beacon) = (port.address(), port.beacon());
+        let handoff = Handoff::new(Machine::new(Function::new(&config, address), port));
+        let shared = Arc::new(Shared { handoff, beacon, activity: 0.into(), missed_polls: 0.into() });
+        let for_thread = Arc::clone(&shared);
+        let thread = std::thread::Builder::new().name("nicsim".into()).spawn(move || {
+            block_signals();
+            Background::run(&for_thread);
+        });
+        let thread = Some(thread.map_err(Error::system("start the model's thread"))?);
+        Ok(Self { shared, address, thread, pid: std::process::id() })
+    }
+
+    /// The function's address on its fabric.
+    pub fn address(&self) -> Ipv4Addr {
+        self.address
+    }
+
+    fn step<R>(&self, step: impl FnOnce(&mut Machine) -> R) -> R {
+        self.shared.handoff.step(self.shared.bell(), |machine| {
+            let result = step(machine);
+            machine.flush();
+            result
+        })
+    }
+
+    /// See [`Function::config_read`].
+    pub fn config_read(&self, offset: u64, into: &mut [u8]) {
+        self.shared.handoff.look(self.shared.bell(), |machine| machine.function.config_read(offset, into));
+    }
+
+    /// See [`Function::config_write`].
+    pub fn config_write(&self, offset: u64, data: &[u8]) {
+        self.step(|machine| machine.function.config_write(offset, data));
+    }
+
+    /// The size of the BAR.
+    pub fn bar_len(&self) -> u64 {
+        BAR_BYTES
+    }
+
+    /// See [`Function::bar_read`].
+    pub fn bar_read(&self, offset: u64, into: &mut [u8]) {
+        self.shared.handoff.look(self.shared.bell(), |machine| {
+            if matches!(offset, INTERNAL_TIMER_H | INTERNAL_TIMER_L) {
+                machine.precise_time = true;
+                machine.function.set_time(machine.now());
+            }
+            machine.function.bar_read(offset, into);
+        });
+    }
+
+    /// See [`Function::bar_write`]. It waits for the model if another thread has it.
+    pub fn bar_write(&self, offset: u64, data: &[u8]) {
+        self.step(|machine| machine.function.bar_write(offset, data));
+    }
+
+    /// One 64-bit store to a doorbell page. If another thread has the model, the store is left for it.
+    #[inline(never)]
+    pub fn doorbell(&self, offset: u64, value: [u8; 8]) {
+        self.shared.handoff.doorbell(self.shared.bell(), offset, value);
+        if offset % PAGE_SIZE as u64 == uar::CQ_DOORBELL {
+            // Whoever arms a CQ is about to stop polling it.
+            self.shared.bell().nudge();
+        }
+    }
+
+    /// Lets the function take frames and do what it has waiting, unless another thread has the model.
+    #[inline(never)]
+    pub fn progress(&self) {
+        let Shared { handoff, activity, .. } = &*self.shared;
+        let stepped = handoff.try_step(
+            self.shared.bell(),
+            #[inline(always)]
+            |machine| {
+                let moved = machine.poll();
+                activity.store(
+                    activity.load(Ordering::Relaxed).wrapping_add(1 + moved as u32),
+                    Ordering::Relaxed,
+                );
+                moved > 0
+            },
+        );
+        if !stepped {
+            self.miss_poll();
+        }
+    }
+
+    #[cold]
+    fn miss_poll(&self) {
+        let Shared { activity, missed_polls, .. } = &*self.shared;
+        activity.fetch_add(1, Ordering::Relaxed);
+        if missed_polls.fetch_add(1, Ordering::Relaxed) % POLLS_BEFORE_YIELD == POLLS_BEFORE_YIELD - 1 {
+            std::thread::yield_now();
+        }
+    }
+
+    /// See [`Function::dma_map`].
+    ///
+    /// # Safety
+    /// As for [`Function::dma_map`]. Any thread may step the function.
+    #[allow(unsafe_code, reason = "passes the caller's promise on to the function")]
+    pub unsafe fn dma_map(&self, iova: u64, host: *mut u8, len: usize, writable: bool) -> Result<(), Error> {
+        // SAFETY: the contract is the same.
+        self.shared.handoff.look(self.shared.bell(), |machine| unsafe {
+            machine.function.dma_map(iova, host, len, writable)
+        })
+    }
+
+    /// See [`Function::dma_unmap`].
+    pub fn dma_unmap(&self, iova: u64, len: u64) {
+        self.shared.handoff.look(self.shared.bell(), |machine| machine.function.dma_unmap(iova, len));
+    }
+
+    /// Sets or clears the eventfd that a vector signals. Vectors that the function does not have are ignored.
+    pub fn set_interrupt(&self, vector: u16, eventfd: Option<OwnedFd>) {
+        self.step(|machine| {
+            if let Some(line) = machine.interrupts.get_mut(usize::from(vector)) {
+                *line = eventfd.map(Into::into);
+            }
+        });
+    }
+
+    /// See [`Function::reset`].
+    pub fn reset(&self) {
+        self.step(|machine| machine.function.reset());
+    }
+
+    /// See [`Function::set_link`].
+    pub fn set_link(&self, up: bool) {
+        self.step(|machine| machine.function.set_link(up));
+    }
+
+    /// See [`Function::census`].
+    pub fn census(&self) -> Census {
+        self.shared.handoff.look(self.shared.bell(), |machine| machine.function.census())
+    }
+}
+
+impl Drop for Embedded {
+    fn drop(&mut self) {
+        let Some(thread) = self.thread.take() else { return };
+        if self.pid == std::process::id() {
+            self.shared.handoff.stop(self.shared.bell());
+            // A panic in the thread has been reported already.
+            let _ = thread.join();
+        } else {
+            // A forked child has neither the thread nor the mappings. The thread's reference keeps the rest from
+            // being dropped.
+            std::mem::forget(thread);
+        }
+    }
+}
+
+/// Leaves the process's signals to the application's own threads.
+#[allow(unsafe_code, reason = "system calls")]
+fn block_signals() {
+    let mut all = std::mem::MaybeUninit::uninit();
+    // SAFETY: `sigfillset` initialises the set before it is read.
+    unsafe {
+        libc::sigfillset(all.as_mut_ptr());
+        libc::pthread_sigmask(libc::SIG_BLOCK, all.as_ptr(), std::ptr::null_mut());
+    }
+}

@@ -1,0 +1,72 @@
+//! What can go wrong in setting the model up. The device's own errors reach its driver as hardware's do.
+
+use std::io;
+use std::path::PathBuf;
+
+/// A failure to configure, start or map memory for a function.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// An option that does not exist, or a value that it cannot take.
+    #[error("bad sim option {option:?}: {expected}")]
+    #[non_exhaustive]
+    BadOption {
+        /// The option as it was written.
+        option: String,
+        /// What would have been accepted.
+        expected: String,
+    },
+    /// The fabric's folder could be read or changed by someone else.
+    #[error("{} is not a folder that only user {uid} can use; remove it, or set BAREVERBS_FABRIC_DIR", path.display())]
+    #[non_exhaustive]
+    FabricNotPrivate {
+        /// The folder.
+        path: PathBuf,
+        /// The user who wanted it.
+        uid: u32,
+    },
+    /// The file system that holds the fabric is full.
+    #[error("no shared memory is left for {}; free some, or set BAREVERBS_FABRIC_DIR", path.display())]
+    #[non_exhaustive]
+    SharedMemoryFull {
+        /// The file that could not be made.
+        path: PathBuf,
+    },
+    /// A running function has the address that was asked for.
+    #[error("address {address} is taken on fabric {fabric:?}; choose another, or leave it out")]
+    #[non_exhaustive]
+    AddressTaken {
+        /// The address.
+        address: std::net::Ipv4Addr,
+        /// The fabric's name.
+        fabric: String,
+    },
+    /// A DMA mapping that is empty, wraps round, or overlaps another.
+    #[error("cannot map {len} bytes at IOVA {iova:#x}: the range is empty, too high or already mapped")]
+    #[non_exhaustive]
+    BadMapping {
+        /// The first address.
+        iova: u64,
+        /// The length in bytes.
+        len: usize,
+    },
+    /// The operating system refused something.
+    #[error("cannot {action}: {source}")]
+    #[non_exhaustive]
+    System {
+        /// What was being done.
+        action: String,
+        /// The system's answer.
+        source: io::Error,
+    },
+}
+
+impl Error {
+    pub(crate) fn system(action: impl Into<String>) -> impl FnOnce(io::Error) -> Self {
+        |source| Self::System { action: action.into(), source }
+    }
+
+    pub(crate) fn bad_option(option: &str, expected: &str) -> Self {
+        Self::BadOption { option: option.into(), expected: expected.into() }
+    }
+}

@@ -1,0 +1,146 @@
+//! A fabric's folder, which only its owner can enter. Each function has a beacon and a socket there.
+
+use std::fs::{self, DirBuilder};
+use std::hash::{BuildHasher, RandomState};
+use std::io;
+use std::net::Ipv4Addr;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::path::{Path, PathBuf};
+
+use super::beacon::Beacon;
+use super::sys;
+use crate::{Config, Error, LinkLayer};
+
+/// The longest name, so that a socket's path stays within the kernel's limit.
+const MAX_NAME: usize = 48;
+const SOCKET_EXTENSION: &str = ".sock";
+
+#[derive(Debug)]
+pub(super) struct Directory {
+    name: String,
+    path: PathBuf,
+}
+
+impl Directory {
+    pub(super) fn of(config: &Config) -> Result<Self, Error> {
+        let from_environment = || std::env::var_os("BAREVERBS_FABRIC").filter(|name| !name.is_empty());
+        let name = config.fabric.clone().or_else(|| Some(from_environment()?.to_string_lossy().into_owned()));
+        let name = name.unwrap_or_else(|| "default".into());
+        let plain = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte));
+        if !plain || name.starts_with('.') || !(1..=MAX_NAME).contains(&name.len()) {
+            let expected =
+                format!("a name has 1 to {MAX_NAME} letters, digits, '-', '_' or '.', and no dot first");
+            return Err(Error::bad_option(&format!("fabric={name}"), &expected));
+        }
+        let root = std::env::var_os("BAREVERBS_FABRIC_DIR").filter(|root| !root.is_empty());
+        let root = root.map_or_else(|| "/dev/shm".into(), PathBuf::from);
+        Ok(Self { path: root.join(format!("bareverbs-{}-{name}", sys::user_id())), name })
+    }
+
+    pub(super) fn beacon(&self, address: Ipv4Addr) -> PathBuf {
+        self.path.join(address.to_string())
+    }
+
+    pub(super) fn socket(&self, address: Ipv4Addr) -> PathBuf {
+        self.path.join(format!("{address}{SOCKET_EXTENSION}"))
+    }
+
+    /// Takes the configured address or a free one, after clearing away the files of functions that have died.
+    pub(super) fn claim(&self, config: &Config) -> Result<(Ipv4Addr, Beacon), Error> {
+        let _exclusive = self.lock()?;
+        self.sweep();
+        loop {
+            let address = config.address.unwrap_or_else(|| random_address(config.link_layer));
+            let path = self.beacon(address);
+            match Beacon::create(&path) {
+                Ok(beacon) => return Ok((address, beacon)),
+                Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
+                    if config.address.is_some() {
+                        return Err(Error::AddressTaken { address, fabric: self.name.clone() });
+                    }
+                }
+                Err(error) => return Err(file_error(&path, error)),
+            }
+        }
+    }
+
+    /// Removes a function's files, and the folder if it was the last.
+    pub(super) fn leave(&self, address: Ipv4Addr) {
+        let _exclusive = self.lock();
+        self.remove(address);
+        self.sweep();
+        let _ = fs::remove_dir(&self.path);
+    }
+
+    /// Makes the folder if need be, and locks it against other functions that are joining or leaving.
+    fn lock(&self) -> Result<sys::FileLock, Error> {
+        loop {
+            match DirBuilder::new().mode(0o700).create(&self.path) {
+                Err(error) if error.kind() != io::ErrorKind::AlreadyExists => {
+                    return Err(file_error(&self.path, error));
+                }
+                _ => {}
+            }
+            match self.lock_existing() {
+                Ok(Some(lock)) => return Ok(lock),
+                Ok(None) => {
+                    return Err(Error::FabricNotPrivate { path: self.path.clone(), uid: sys::user_id() });
+                }
+                // The last function to leave has just removed it.
+                Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+                Err(error) => return Err(file_error(&self.path, error)),
+            }
+        }
+    }
+
+    /// `None` if the folder is not private.
+    fn lock_existing(&self) -> io::Result<Option<sys::FileLock>> {
+        let found = fs::symlink_metadata(&self.path)?;
+        if !found.is_dir() || found.uid() != sys::user_id() || found.mode() & 0o077 != 0 {
+            return Ok(None);
+        }
+        let folder = fs::File::open(&self.path)?;
+        let inode = folder.metadata()?.ino();
+        let lock = sys::FileLock::wait_for(folder)?;
+        if inode == found.ino() && inode == fs::symlink_metadata(&self.path)?.ino() {
+            Ok(Some(lock))
+        } else {
+            Err(io::ErrorKind::NotFound.into())
+        }
+    }
+
+    fn sweep(&self) {
+        for entry in fs::read_dir(&self.path).into_iter().flatten().flatten() {
+            if let Some(address) = entry.file_name().to_str().and_then(|name| name.parse().ok())
+                && Beacon::is_gone(&entry.path(), None)
+            {
+                self.remove(address);
+            }
+        }
+    }
+
+    fn remove(&self, address: Ipv4Addr) {
+        let _ = fs::remove_file(self.socket(address));
+        let _ = fs::remove_file(self.beacon(address));
+    }
+}
+
+pub(super) fn file_error(path: &Path, error: io::Error) -> Error {
+    match error.kind() {
+        io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => {
+            Error::SharedMemoryFull { path: path.into() }
+        }
+        _ => Error::system(format!("make {} (BAREVERBS_FABRIC_DIR moves it)", path.display()))(error),
+    }
+}
+
+/// Random, so that functions on different fabrics can meet over a socket link, and a new function does not get
+/// frames that were meant for a dead one.
+fn random_address(link_layer: LinkLayer) -> Ipv4Addr {
+    let [a, b, c, ..] = RandomState::new().hash_one(std::process::id()).to_le_bytes();
+    match link_layer {
+        // The last two bytes are a unicast LID.
+        LinkLayer::InfiniBand => Ipv4Addr::new(127, 255, 1 + b % 0xbf, c),
+        LinkLayer::Ethernet => Ipv4Addr::new(127, 1 + a % 254, b, 1 + c % 254),
+    }
+}

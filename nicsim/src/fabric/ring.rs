@@ -1,0 +1,240 @@
+//! A one-way ring of frames between two functions.
+//!
+//! Each frame has a slot, whose first two bytes are written last and give its length and the lap. A short frame
+//! lies in the slot itself, so that an 8-byte send crosses between cores as one cache line. A longer one lies in
+//! the bulk area, at a place that both ends work out from the lengths. Neither end trusts what the other writes.
+
+#![allow(unsafe_code, reason = "frames lie in memory that another process shares")]
+
+use std::cell::UnsafeCell;
+use std::fs::File;
+use std::io;
+use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU64, Ordering};
+
+use super::sys::{Shareable, SharedMemory};
+use crate::wire::MAX_FRAME_BYTES;
+
+/// Changes with the layout, so that builds which disagree refuse each other's rings.
+pub(super) const VERSION: u8 = 1;
+
+const SLOTS: u32 = 512;
+const SLOT_FRAME_BYTES: usize = 126;
+const BULK_BYTES: u32 = 1 << 19;
+/// A bulk frame starts this far into a cache line, which aligns the payload of a message's middle packets.
+const BULK_SKEW: u32 = 10;
+const LINE: u32 = 64;
+/// Set in a slot's tag on even laps, so that a new ring reads as empty.
+const LAP: u16 = 1 << 15;
+
+#[repr(C, align(128))]
+struct Slot {
+    tag: AtomicU16,
+    frame: UnsafeCell<[u8; SLOT_FRAME_BYTES]>,
+}
+
+#[repr(C, align(128))]
+struct Apart<T>(T);
+
+#[repr(C)]
+struct Ring {
+    slots: [Slot; SLOTS as usize],
+    /// The consumer's [`Cursor`].
+    consumed: Apart<AtomicU64>,
+    /// Set by either end as it leaves.
+    closed: Apart<AtomicU8>,
+    bulk: UnsafeCell<[u8; BULK_BYTES as usize]>,
+}
+
+// SAFETY: it is made of atomics and cells of bytes, for which any bytes are valid.
+unsafe impl Shareable for Ring {}
+
+/// How many slots and bulk bytes one end has passed. Both wrap.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+struct Cursor {
+    slots: u32,
+    bulk: u32,
+}
+
+impl Cursor {
+    #[inline(always)]
+    fn lap(self) -> u16 {
+        if self.slots & SLOTS == 0 { LAP } else { 0 }
+    }
+
+    /// Where the next frame lies if it has `len` bytes, and the cursor after it.
+    #[inline(always)]
+    fn place(self, ring: &Ring, len: usize) -> (*mut u8, Self) {
+        let slots = self.slots.wrapping_add(1);
+        if len <= SLOT_FRAME_BYTES {
+            return (ring.slot(self.slots).frame.get().cast(), Self { slots, ..self });
+        }
+        let size = (BULK_SKEW + len as u32).next_multiple_of(LINE);
+        let to_end = BULK_BYTES - self.bulk % BULK_BYTES;
+        let start = if size > to_end { self.bulk.wrapping_add(to_end) } else { self.bulk };
+        let frame = ring.bulk.get().cast::<u8>().wrapping_add((start % BULK_BYTES + BULK_SKEW) as usize);
+        (frame, Self { slots, bulk: start.wrapping_add(size) })
+    }
+}
+
+impl Ring {
+    #[inline(always)]
+    fn slot(&self, index: u32) -> &Slot {
+        &self.slots[(index % SLOTS) as usize]
+    }
+
+    fn close(&self) {
+        self.closed.0.store(1, Ordering::Release);
+    }
+
+    fn is_closed(&self) -> bool {
+        self.closed.0.load(Ordering::Acquire) != 0
+    }
+}
+
+pub(super) struct Producer {
+    ring: SharedMemory<Ring>,
+    sent: Cursor,
+    /// The consumer's cursor when it was last read.
+    consumed: Cursor,
+    /// The length of the frame that was reserved last, and the cursor after it.
+    reserved: (u16, Cursor),
+}
+
+impl Producer {
+    /// A new ring, and the file by which the consumer maps it.
+    pub(super) fn create() -> io::Result<(Self, File)> {
+        let (ring, file) = SharedMemory::anonymous()?;
+        Ok((
+            Self { ring, sent: Cursor::default(), consumed: Cursor::default(), reserved: Default::default() },
+            file,
+        ))
+    }
+
+    #[inline(always)]
+    fn has_room(&self, after: Cursor) -> bool {
+        after.slots.wrapping_sub(self.consumed.slots) <= SLOTS
+            && after.bulk.wrapping_sub(self.consumed.bulk) <= BULK_BYTES
+    }
+
+    /// Reads the consumer's cursor, and says whether it has moved.
+    #[inline]
+    pub(super) fn refresh(&mut self) -> bool {
+        let word = self.ring.consumed.0.load(Ordering::Acquire);
+        let consumed = Cursor { slots: word as u32, bulk: (word >> 32) as u32 };
+        std::mem::replace(&mut self.consumed, consumed) != consumed
+    }
+
+    /// Whether the consumer had taken everything when its cursor was last read.
+    pub(super) fn is_drained(&self) -> bool {
+        self.consumed.slots == self.sent.slots
+    }
+
+    pub(super) fn is_closed(&self) -> bool {
+        self.ring.is_closed()
+    }
+
+    #[inline(always)]
+    pub(super) fn reserve(&mut self, len: usize) -> Option<&mut [u8]> {
+        assert!(len <= MAX_FRAME_BYTES);
+        let (frame, after) = self.sent.place(&self.ring, len);
+        if !(self.has_room(after) || self.refresh() && self.has_room(after)) {
+            return None;
+        }
+        self.reserved = (len as u16, after);
+        // SAFETY: `place` stays inside the ring, and the consumer is done with these bytes until they are sent.
+        Some(unsafe { std::slice::from_raw_parts_mut(frame, len) })
+    }
+
+    #[inline(always)]
+    pub(super) fn send(&mut self) {
+        let (len, after) = self.reserved;
+        self.ring.slot(self.sent.slots).tag.store(self.sent.lap() | len, Ordering::Release);
+        self.sent = after;
+    }
+}
+
+impl Drop for Producer {
+    fn drop(&mut self) {
+        self.ring.close();
+    }
+}
+
+pub(super) struct Consumer {
+    ring: SharedMemory<Ring>,
+    taken: Cursor,
+}
+
+impl Consumer {
+    pub(super) fn map(file: &File) -> io::Result<Self> {
+        Ok(Self { ring: SharedMemory::map_sealed(file)?, taken: Cursor::default() })
+    }
+
+    /// The length of the next frame, if there is one.
+    #[inline(always)]
+    pub(super) fn peek(&self) -> Option<usize> {
+        let tag = self.ring.slot(self.taken.slots).tag.load(Ordering::Acquire);
+        (tag & LAP == self.taken.lap()).then_some(usize::from(tag & !LAP).min(MAX_FRAME_BYTES))
+    }
+
+    /// Hands over up to `budget` frames, and returns how many.
+    #[inline(always)]
+    pub(super) fn receive(&mut self, budget: usize, deliver: &mut impl FnMut(&[u8])) -> usize {
+        let mut count = 0;
+        while count < budget
+            && let Some(len) = self.peek()
+        {
+            let (frame, after) = self.taken.place(&self.ring, len);
+            // SAFETY: `place` stays inside the ring, and the producer leaves these bytes alone until the cursor has
+            // passed them. One that does not can garble the frame, but no length is read twice.
+            deliver(unsafe { std::slice::from_raw_parts(frame, len) });
+            self.taken = after;
+            self.ring
+                .consumed
+                .0
+                .store(u64::from(after.bulk) << 32 | u64::from(after.slots), Ordering::Release);
+            count += 1;
+        }
+        count
+    }
+
+    pub(super) fn is_closed(&self) -> bool {
+        self.ring.is_closed()
+    }
+}
+
+impl Drop for Consumer {
+    fn drop(&mut self) {
+        self.ring.close();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use quickcheck::{Arbitrary, Gen};
+
+    use super::*;
+
+    #[test]
+    fn frames_of_any_length_arrive_whole_and_in_order_through_a_full_ring() {
+        let (mut producer, file) = Producer::create().unwrap();
+        let mut consumer = Consumer::map(&file).unwrap();
+        let random = &mut Gen::from_size_and_seed(100, 7);
+        let (mut expected, mut refusals) = (std::collections::VecDeque::new(), 0);
+        for number in 0..20_000 {
+            let longest = if number / 2000 % 2 == 0 { 140 } else { MAX_FRAME_BYTES };
+            let frame = vec![number as u8; usize::from(u16::arbitrary(random)) % (longest + 1)];
+            while producer.reserve(frame.len()).map(|room| room.copy_from_slice(&frame)).is_none() {
+                refusals += 1;
+                let budget = 1 + usize::from(u8::arbitrary(random));
+                assert!(
+                    consumer.receive(budget, &mut |got| assert_eq!(Some(got.to_vec()), expected.pop_front()))
+                        > 0
+                );
+            }
+            producer.send();
+            expected.push_back(frame);
+        }
+        assert_eq!(consumer.receive(usize::MAX, &mut |_| ()), expected.len());
+        assert!(refusals > 50);
+    }
+}

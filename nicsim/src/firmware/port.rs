@@ -1,0 +1,179 @@
+//! Commands and registers for the port and its addresses.
+
+use hwmodel::cmd::*;
+use hwmodel::roce::DEFAULT_PKEY;
+use hwmodel::{Gid, Layout};
+
+use super::refusal::{no_reserved_bits, refuse, require};
+use super::{DONE, Executor, Outcome, Reply};
+use crate::nic::{Port, ROCE_ADDRESSES};
+
+const INFINIBAND_MTU: u16 = 4096;
+/// Values of `port_physical_state`.
+const POLLING: u8 = 2;
+const LINK_UP: u8 = 5;
+
+impl Executor<'_> {
+    pub(super) fn access_register(
+        &mut self,
+        command: AccessRegisterIn,
+        data: &[u8],
+    ) -> Outcome<Reply<AccessRegisterOut>> {
+        let write = command.op_mod() == REGISTER_WRITE;
+        let contents = match command.register_id() {
+            RegisterId::HOST_ENDIANNESS => data.to_vec(),
+            RegisterId::PAOS => self.port_status(PaosReg::from_prefix(data), write)?.0.to_vec(),
+            RegisterId::PMTU => self.port_mtu(PmtuReg::from_prefix(data), write)?.0.to_vec(),
+            RegisterId::PTYS if !write => speed(&self.nic.port, PtysReg::from_prefix(data)).0.to_vec(),
+            other => refuse!(Status::BAD_PARAM_ERR, "the model has no register {other} to access that way"),
+        };
+        Ok(Reply(AccessRegisterOut::new(), contents))
+    }
+
+    fn port_status(&mut self, mut register: PaosReg, write: bool) -> Outcome<PaosReg> {
+        require!(register.local_port() == 1, "local_port must be 1");
+        if write && register.ase() {
+            let up = register.admin_status() != PORT_DOWN;
+            require!(self.nic.port.physical || up, "a virtual function cannot take the port down");
+            self.nic.change_port(|port| port.admin_up = up);
+        }
+        let status = |up| if up { PORT_UP } else { PORT_DOWN };
+        Ok(*register
+            .set_admin_status(status(self.nic.port.admin_up))
+            .set_oper_status(status(self.nic.port.is_up())))
+    }
+
+    fn port_mtu(&mut self, mut register: PmtuReg, write: bool) -> Outcome<PmtuReg> {
+        let port = &mut self.nic.port;
+        require!(register.local_port() == 1, "local_port must be 1");
+        if write && !port.is_infiniband() {
+            require!(port.physical, "a virtual function cannot set the port's MTU");
+            require!(
+                register.admin_mtu() <= Port::MAX_FRAME_MTU,
+                "the largest MTU is {}",
+                Port::MAX_FRAME_MTU
+            );
+            port.frame_mtu = register.admin_mtu();
+        }
+        let (max, mtu) = if port.is_infiniband() {
+            (INFINIBAND_MTU, INFINIBAND_MTU)
+        } else {
+            (Port::MAX_FRAME_MTU, port.frame_mtu)
+        };
+        Ok(*register.set_max_mtu(max).set_admin_mtu(mtu).set_oper_mtu(mtu))
+    }
+
+    pub(super) fn query_port_state(&mut self, _: QueryVportStateIn, _: &[u8]) -> Outcome<QueryVportStateOut> {
+        let state = if self.nic.port.is_up() { VPORT_UP } else { 0 };
+        Ok(*QueryVportStateOut::new().set_admin_state(VPORT_UP).set_state(state))
+    }
+
+    pub(super) fn query_ethernet_port(
+        &mut self,
+        _: QueryNicVportContextIn,
+        _: &[u8],
+    ) -> Outcome<QueryNicVportContextOut> {
+        let port = &self.nic.port;
+        let (high, low) = port.mac.parts();
+        let mut context = NicVportContext::new();
+        context
+            .set_permanent_address(*MacAddressLayout::new().set_mac_addr_47_32(high).set_mac_addr_31_0(low));
+        context.set_roce_en(port.roce_enabled).set_mtu(port.frame_mtu);
+        context.set_system_image_guid(port.guid()).set_node_guid(port.guid()).set_port_guid(port.guid());
+        Ok(*QueryNicVportContextOut::new().set_nic_vport_context(context))
+    }
+
+    pub(super) fn modify_ethernet_port(&mut self, command: ModifyNicVportContextIn, _: &[u8]) -> Outcome {
+        require!(!self.nic.port.is_infiniband(), "the port is InfiniBand");
+        require!(!command.field_select().permanent_address(), "the MAC address is fixed");
+        if command.field_select().roce_en() {
+            self.nic.port.roce_enabled = command.nic_vport_context().roce_en();
+        }
+        DONE
+    }
+
+    fn roce_address(&mut self, index: u16) -> Outcome<&mut Option<RoceAddrLayout>> {
+        require!(!self.nic.port.is_infiniband(), "the port is InfiniBand");
+        require!(
+            usize::from(index) < ROCE_ADDRESSES,
+            "the table has {ROCE_ADDRESSES} entries, and no entry {index}"
+        );
+        Ok(&mut self.nic.port.roce_addresses[usize::from(index)])
+    }
+
+    pub(super) fn set_roce_address(&mut self, command: SetRoceAddressIn, _: &[u8]) -> Outcome {
+        let address = command.roce_address();
+        no_reserved_bits(&address, 0)?;
+        let entry = (address.source_l3_address() != Gid::default()).then_some(address);
+        require!(entry.is_none() || address.roce_version() == ROCE_VERSION_2, "only RoCE v2 is offered");
+        *self.roce_address(command.roce_address_index())? = entry;
+        DONE
+    }
+
+    pub(super) fn query_roce_address(
+        &mut self,
+        command: QueryRoceAddressIn,
+        _: &[u8],
+    ) -> Outcome<QueryRoceAddressOut> {
+        let entry = *self.roce_address(command.roce_address_index())?;
+        Ok(*QueryRoceAddressOut::new().set_roce_address(entry.unwrap_or_default()))
+    }
+
+    fn infiniband_port(&self) -> Outcome<&Port> {
+        require!(self.nic.port.is_infiniband(), "the port is Ethernet");
+        Ok(&self.nic.port)
+    }
+
+    pub(super) fn query_infiniband_port(
+        &mut self,
+        _: QueryHcaVportContextIn,
+        _: &[u8],
+    ) -> Outcome<QueryHcaVportContextOut> {
+        let port = self.infiniband_port()?;
+        let (state, physical) =
+            if port.is_up() { (IB_PORT_ACTIVE, LINK_UP) } else { (IB_PORT_DOWN, POLLING) };
+        let mut context = HcaVportContext::new();
+        context.set_port_state(state).set_vport_state(state).set_port_physical_state(physical);
+        context.set_system_image_guid(port.guid()).set_node_guid(port.guid()).set_port_guid(port.guid());
+        context.set_lid(port.lid()).set_sm_lid(1).set_subnet_timeout(18);
+        Ok(*QueryHcaVportContextOut::new().set_hca_vport_context(context))
+    }
+
+    pub(super) fn query_gid(
+        &mut self,
+        command: QueryHcaVportGidIn,
+        _: &[u8],
+    ) -> Outcome<Reply<QueryHcaVportGidOut>> {
+        let port = self.infiniband_port()?;
+        let gid = if command.gid_index() == 0 { port.infiniband_gid() } else { Gid::default() };
+        Ok(Reply(*QueryHcaVportGidOut::new().set_gids_num(1), gid.0.to_vec()))
+    }
+
+    pub(super) fn query_pkey(
+        &mut self,
+        command: QueryHcaVportPkeyIn,
+        _: &[u8],
+    ) -> Outcome<Reply<QueryHcaVportPkeyOut>> {
+        self.infiniband_port()?;
+        let pkey = if command.pkey_index() == 0 { DEFAULT_PKEY } else { 0 };
+        Ok(Reply(QueryHcaVportPkeyOut::new(), u32::from(pkey).to_be_bytes().to_vec()))
+    }
+
+    pub(super) fn query_port_counters(
+        &mut self,
+        command: QueryVportCounterIn,
+        _: &[u8],
+    ) -> Outcome<QueryVportCounterOut> {
+        let counters = &mut self.nic.port.counters;
+        Ok(if command.clear() { std::mem::take(counters) } else { *counters }.report())
+    }
+}
+
+/// A nominal 100 Gb/s: four lanes of EDR, or 100GBASE-CR4.
+fn speed(port: &Port, mut register: PtysReg) -> PtysReg {
+    if port.is_infiniband() {
+        *register.set_ib_link_width_oper(1 << 2).set_ib_proto_oper(1 << 5)
+    } else {
+        *register.set_eth_proto_oper(1 << 20)
+    }
+}

@@ -1,0 +1,181 @@
+//! The PCI function: the whole device, as its host sees it.
+
+mod bar;
+mod config_space;
+
+use std::net::Ipv4Addr;
+use std::time::Duration;
+
+use hwmodel::Mac;
+
+pub use self::bar::BAR_BYTES;
+use self::config_space::ConfigSpace;
+pub use self::config_space::{CONFIG_BYTES, INTERRUPT_VECTORS};
+use crate::firmware::{CommandQueue, Executor, Firmware};
+use crate::nic::{Nic, Port};
+use crate::transport::Engine;
+use crate::{Config, Error, Wire};
+
+/// What a driver has left in a function, for checking that it cleans up.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Census {
+    /// Host pages that firmware holds.
+    pub firmware_pages: usize,
+    /// Domains, doorbell pages, keys, queues and counter sets.
+    pub objects: usize,
+    /// Ranges that are mapped for DMA.
+    pub mappings: usize,
+    /// Accesses that the IOMMU has refused since the function was made.
+    pub dma_faults: u64,
+}
+
+/// A ConnectX function with no thread, clock or I/O of its own.
+///
+/// Its host hands it register accesses, frames and the time. After any of those the host calls
+/// [`transmit`](Self::transmit), and collects interrupts and explanations.
+pub struct Function {
+    config: Config,
+    config_space: ConfigSpace,
+    commands: CommandQueue,
+    firmware: Firmware,
+    nic: Nic,
+    engine: Engine,
+    health_counter: u32,
+}
+
+impl Function {
+    /// A function just out of reset. Its MAC, GUID and LID follow from `address`.
+    pub fn new(config: &Config, address: Ipv4Addr) -> Self {
+        let nic = Nic::new(config, address);
+        Self {
+            config: config.clone(),
+            config_space: ConfigSpace::new(config),
+            commands: CommandQueue::default(),
+            firmware: Firmware::new(&nic),
+            nic,
+            engine: Engine::new(address.to_bits().rotate_left(7)),
+            health_counter: 0,
+        }
+    }
+
+    /// The address that frames for this function must carry.
+    pub fn mac(&self) -> Mac {
+        self.nic.port.mac
+    }
+
+    /// Reads PCI config space.
+    pub fn config_read(&self, offset: u64, into: &mut [u8]) {
+        self.config_space.read(offset, into);
+    }
+
+    /// Writes PCI config space, which may start a function-level reset.
+    pub fn config_write(&mut self, offset: u64, data: &[u8]) {
+        if self.config_space.write(offset, data) {
+            self.reset();
+        }
+        self.nic.memory.iommu.set_bus_master(self.config_space.bus_master());
+    }
+
+    /// Forgets everything that the driver has done. DMA mappings and config space, which a host saves and restores
+    /// round a reset, stay.
+    pub fn reset(&mut self) {
+        Executor { firmware: &mut self.firmware, nic: &mut self.nic, engine: &mut self.engine }
+            .destroy_everything();
+        let Port { address, plugged_in, .. } = self.nic.port;
+        self.nic.port = Port { plugged_in, ..Port::new(&self.config, address) };
+        self.nic.host_endian_atomics = false;
+        self.firmware = Firmware::new(&self.nic);
+        self.commands = CommandQueue::default();
+    }
+
+    /// Lets the function reach `len` bytes at `host` under the address `iova`.
+    ///
+    /// # Safety
+    /// Until it is unmapped or the function is dropped, the memory must stay readable, and writable if `writable`,
+    /// from whichever thread steps the function. As with any device, the function may then read and write it as
+    /// its driver directs.
+    #[allow(unsafe_code, reason = "passes the caller's promise on to the IOMMU")]
+    pub unsafe fn dma_map(
+        &mut self,
+        iova: u64,
+        host: *mut u8,
+        len: usize,
+        writable: bool,
+    ) -> Result<(), Error> {
+        // SAFETY: the contract is the same.
+        unsafe { self.nic.memory.iommu.map(iova, host, len, writable) }
+    }
+
+    /// Removes whatever is mapped in the range. The function makes no further access to it.
+    pub fn dma_unmap(&mut self, iova: u64, len: u64) {
+        self.nic.memory.iommu.unmap(iova, len);
+    }
+
+    /// Plugs the port's cable in or pulls it out.
+    pub fn set_link(&mut self, up: bool) {
+        self.nic.change_port(|port| port.plugged_in = up);
+    }
+
+    /// Takes a frame from the wire.
+    #[inline(always)]
+    pub fn receive(&mut self, frame: &[u8]) {
+        self.engine.receive(&mut self.nic, frame);
+    }
+
+    /// Whether [`transmit`](Self::transmit) has anything to do.
+    #[inline(always)]
+    pub fn has_output(&self) -> bool {
+        self.engine.has_output(&self.nic)
+    }
+
+    /// Sends a bounded number of frames, and returns that number. Frames for the function itself are delivered too.
+    #[inline(always)]
+    pub fn transmit(&mut self, wire: &mut impl Wire) -> usize {
+        self.engine.transmit(&mut self.nic, wire)
+    }
+
+    /// Sets the device clock, which completions are stamped with, without running any timer.
+    #[inline]
+    pub fn set_time(&mut self, now: Duration) {
+        self.nic.now = self.nic.now.max(now.as_nanos() as u64);
+    }
+
+    /// Sets the device clock and runs the timers. A timer counts from the first tick after it was started.
+    pub fn tick(&mut self, now: Duration) {
+        self.set_time(now);
+        self.engine.tick(&mut self.nic);
+    }
+
+    /// When [`tick`](Self::tick) next has something to do. It may be in the past.
+    pub fn next_deadline(&self) -> Option<Duration> {
+        self.engine.next_deadline().map(Duration::from_nanos)
+    }
+
+    /// Whether there are interrupts or explanations to collect.
+    #[inline(always)]
+    pub fn has_signals(&self) -> bool {
+        self.nic.signals.interrupts != 0 || !self.nic.signals.explanations.is_empty()
+    }
+
+    /// Takes the MSI-X vectors that have fired, one bit each.
+    pub fn take_interrupts(&mut self) -> u64 {
+        let fired = std::mem::take(&mut self.nic.signals.interrupts);
+        if self.config_space.bus_master() { fired } else { 0 }
+    }
+
+    /// Takes the explanations of what the function has refused, one line each.
+    pub fn take_explanations(&mut self) -> Vec<String> {
+        std::mem::take(&mut self.nic.signals.explanations)
+    }
+
+    /// Counts what the driver has left in the function.
+    pub fn census(&self) -> Census {
+        Census {
+            firmware_pages: self.firmware.pages_held(),
+            objects: self.firmware.objects(&self.nic, &self.engine),
+            mappings: self.nic.memory.iommu.mappings(),
+            dma_faults: self.nic.memory.iommu.faults(),
+        }
+    }
+}

@@ -1,0 +1,92 @@
+//! Event queues, and the interrupts that they raise.
+
+use hwmodel::Layout;
+use hwmodel::context::Eqc;
+use hwmodel::eqe::{Eqe, EventType};
+use hwmodel::uar::INDEX_MASK;
+
+use super::{Nic, Signals};
+use crate::dma::{Area, Iommu};
+
+#[derive(Debug)]
+pub(crate) struct EventQueue {
+    ring: Area,
+    log_size: u8,
+    ignore_overrun: bool,
+    pub(crate) uar: u32,
+    vector: u16,
+    /// One bit for each type of asynchronous event that the queue takes.
+    subscriptions: u64,
+    producer: u32,
+    consumer: u32,
+    armed: bool,
+}
+
+impl EventQueue {
+    pub(crate) fn new(ring: Area, context: &Eqc, subscriptions: u64) -> Self {
+        Self {
+            ring,
+            log_size: context.log_eq_size(),
+            ignore_overrun: context.oi(),
+            uar: context.uar_page(),
+            vector: context.intr(),
+            subscriptions,
+            producer: 0,
+            consumer: 0,
+            armed: false,
+        }
+    }
+
+    fn unread(&self) -> u32 {
+        self.producer.wrapping_sub(self.consumer) & INDEX_MASK
+    }
+
+    pub(super) fn push(&mut self, iommu: &Iommu, signals: &mut Signals, mut event: Eqe) {
+        let (size, kind) = (1 << self.log_size, event.kind());
+        if self.unread() >= size && !self.ignore_overrun {
+            return signals.explain(format_args!("an EQ overran its {size} entries and lost a {kind} event"));
+        }
+        event.set_owner((self.producer & size != 0).into());
+        let offset = u64::from(self.producer & (size - 1)) * Eqe::SIZE as u64;
+        if let Err(fault) = self.ring.write(iommu, offset, &event.0) {
+            return signals.explain(format_args!("an EQ lost a {kind} event: {fault}"));
+        }
+        self.producer = self.producer.wrapping_add(1);
+        self.interrupt_if_due(signals);
+    }
+
+    fn interrupt_if_due(&mut self, signals: &mut Signals) {
+        if self.armed && self.unread() > 0 {
+            self.armed = false;
+            signals.interrupts |= 1 << self.vector;
+        }
+    }
+}
+
+impl Nic {
+    /// Sends an asynchronous event to every queue that subscribes to it, and says whether any does.
+    pub(crate) fn raise(&mut self, event: Eqe) -> bool {
+        let mut heard = false;
+        for eq in self.eqs.values_mut().filter(|eq| eq.subscriptions >> event.kind().0 & 1 != 0) {
+            eq.push(&self.memory.iommu, &mut self.signals, event);
+            heard = true;
+        }
+        heard
+    }
+
+    /// Raises an event about a queue pair or a shared receive queue.
+    pub(crate) fn raise_for_queue(&mut self, kind: EventType, number: u32) {
+        self.raise(*Eqe::new().set_kind(kind).set_queue_number(number));
+    }
+
+    /// Takes the word of an EQ doorbell.
+    pub(crate) fn update_eq(&mut self, uar: u32, word: u32, arm: bool) {
+        let eqn = word >> 24;
+        let Some(eq) = self.eqs.get_mut(eqn).filter(|eq| eq.uar == uar) else {
+            return self.signals.explain(format_args!("UAR {uar:#x} has no EQ {eqn:#x} to update"));
+        };
+        eq.consumer = word & INDEX_MASK;
+        eq.armed |= arm;
+        eq.interrupt_if_due(&mut self.signals);
+    }
+}

@@ -1,0 +1,197 @@
+//! Memory keys: access checks and translation, for single ranges and for gather and scatter lists.
+
+use std::fmt;
+
+use hwmodel::Mkey;
+use hwmodel::wqe::{DataSegment, SEGMENT_BYTES, ZERO_BYTE_COUNT_MEANS};
+
+use super::Table;
+use crate::dma::{Area, DmaFault, Iommu};
+
+bitflags::bitflags! {
+    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    pub(crate) struct Rights: u8 {
+        const LOCAL_READ = 1;
+        const LOCAL_WRITE = 2;
+        const REMOTE_READ = 4;
+        const REMOTE_WRITE = 8;
+        const ATOMIC = 16;
+    }
+}
+
+#[derive(Debug)]
+pub(crate) struct Key {
+    pub(crate) variant: u8,
+    pub(crate) rights: Rights,
+    pub(crate) pd: u32,
+    pub(crate) start: u64,
+    pub(crate) len: u64,
+    pub(crate) area: Area,
+}
+
+/// Why a key did not give access.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum AccessError {
+    NoSuchKey(Mkey),
+    OtherDomain(Mkey),
+    Forbidden(Mkey, Rights),
+    OutOfBounds { key: Mkey, address: u64, len: u64, start: u64, key_len: u64 },
+    Dma(DmaFault),
+}
+
+impl From<DmaFault> for AccessError {
+    fn from(fault: DmaFault) -> Self {
+        Self::Dma(fault)
+    }
+}
+
+impl fmt::Display for AccessError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::NoSuchKey(key) => write!(f, "key {key} does not exist"),
+            Self::OtherDomain(key) => write!(f, "key {key} belongs to another protection domain"),
+            Self::Forbidden(key, rights) => write!(f, "key {key} does not grant {}", rights.0),
+            Self::OutOfBounds { key, address, len, start, key_len } => {
+                write!(
+                    f,
+                    "{len} bytes at {address:#x} are outside key {key}, which covers {key_len} bytes at {start:#x}"
+                )
+            }
+            Self::Dma(fault) => fault.fmt(f),
+        }
+    }
+}
+
+/// Why a gather or scatter list could not be used.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum ListError {
+    /// The list holds only this many bytes.
+    TooShort(u64),
+    Access(AccessError),
+}
+
+impl From<AccessError> for ListError {
+    fn from(error: AccessError) -> Self {
+        Self::Access(error)
+    }
+}
+
+impl fmt::Display for ListError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::TooShort(len) => write!(f, "the message is longer than the buffer's {len} bytes"),
+            Self::Access(error) => error.fmt(f),
+        }
+    }
+}
+
+/// Host memory as work requests see it.
+pub(crate) struct Memory {
+    pub(crate) iommu: Iommu,
+    pub(crate) keys: Table<Key>,
+}
+
+/// The entries of a list of data segments, as key, address and length.
+#[inline(always)]
+fn entries(list: &[u8]) -> impl Iterator<Item = (Mkey, u64, u64)> {
+    let segments = list.as_chunks::<SEGMENT_BYTES>().0.iter().map(|&bytes| DataSegment(bytes));
+    segments.take_while(|segment| segment.lkey() != Mkey::TERMINATOR).map(|segment| {
+        let len = match segment.byte_count() {
+            0 => ZERO_BYTE_COUNT_MEANS,
+            len => len,
+        };
+        (segment.lkey(), segment.addr(), len.into())
+    })
+}
+
+impl Memory {
+    pub(super) fn new(keys: Table<Key>) -> Self {
+        Self { iommu: Iommu::default(), keys }
+    }
+
+    /// Checks an access, and gives the key's memory with the offset of `address` in it.
+    #[inline(always)]
+    pub(crate) fn reach(
+        &self,
+        pd: u32,
+        key: Mkey,
+        address: u64,
+        len: u64,
+        rights: Rights,
+    ) -> Result<(&Area, u64), AccessError> {
+        let found = self.keys.get(key.index()).filter(|found| found.variant == key.variant());
+        let found = found.ok_or(AccessError::NoSuchKey(key))?;
+        if found.pd != pd {
+            return Err(AccessError::OtherDomain(key));
+        }
+        if !found.rights.contains(rights) {
+            return Err(AccessError::Forbidden(key, rights));
+        }
+        let offset = address.wrapping_sub(found.start);
+        if found.len.checked_sub(offset).is_none_or(|room| len > room) {
+            return Err(AccessError::OutOfBounds {
+                key,
+                address,
+                len,
+                start: found.start,
+                key_len: found.len,
+            });
+        }
+        Ok((&found.area, offset))
+    }
+
+    #[inline(always)]
+    pub(crate) fn list_len(list: &[u8]) -> u64 {
+        entries(list).map(|(_, _, len)| len).sum()
+    }
+
+    /// Checks every entry of a list, so that a long message fails before any of it moves.
+    pub(crate) fn check_list(&self, pd: u32, list: &[u8], rights: Rights) -> Result<(), AccessError> {
+        entries(list).try_for_each(|(key, address, len)| self.reach(pd, key, address, len, rights).map(drop))
+    }
+
+    /// Calls `copy` for each piece of the `len` bytes that start `skip` bytes into the list.
+    #[inline(always)]
+    fn walk(
+        &self,
+        (pd, rights): (u32, Rights),
+        list: &[u8],
+        skip: u64,
+        len: usize,
+        mut copy: impl FnMut(&Area, u64, std::ops::Range<usize>) -> Result<(), DmaFault>,
+    ) -> Result<(), ListError> {
+        let (mut skip, mut done) = (skip, 0);
+        if len == 0 {
+            return Ok(());
+        }
+        for (key, address, entry_len) in entries(list) {
+            if skip >= entry_len {
+                skip -= entry_len;
+                continue;
+            }
+            let piece = (entry_len - skip).min((len - done) as u64);
+            let (area, offset) = self.reach(pd, key, address.wrapping_add(skip), piece, rights)?;
+            copy(area, offset, done..done + piece as usize).map_err(AccessError::from)?;
+            done += piece as usize;
+            if done == len {
+                return Ok(());
+            }
+            skip = 0;
+        }
+        Err(ListError::TooShort(Self::list_len(list)))
+    }
+
+    #[inline(always)]
+    pub(crate) fn gather(&self, pd: u32, list: &[u8], skip: u64, into: &mut [u8]) -> Result<(), ListError> {
+        self.walk((pd, Rights::LOCAL_READ), list, skip, into.len(), |area, offset, part| {
+            area.read(&self.iommu, offset, &mut into[part])
+        })
+    }
+
+    #[inline(always)]
+    pub(crate) fn scatter(&self, pd: u32, list: &[u8], skip: u64, from: &[u8]) -> Result<(), ListError> {
+        self.walk((pd, Rights::LOCAL_WRITE), list, skip, from.len(), |area, offset, part| {
+            area.write_unordered(&self.iommu, offset, &from[part])
+        })
+    }
+}

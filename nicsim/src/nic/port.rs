@@ -1,0 +1,90 @@
+//! The port: its state and its addresses.
+
+use std::net::Ipv4Addr;
+
+use hwmodel::cmd::RoceAddrLayout;
+use hwmodel::eqe::{Eqe, EventType, PortChange};
+use hwmodel::{Gid, Mac};
+
+use super::{Nic, PortCounters};
+use crate::{Config, LinkLayer};
+
+/// Entries in the RoCE address table.
+pub(crate) const ROCE_ADDRESSES: usize = 16;
+
+/// InfiniBand packets travel as frames too, between the addresses 127.255.x.y, where x.y is the LID.
+pub(crate) fn mac_of_lid(lid: u16) -> Mac {
+    let [high, low] = lid.to_be_bytes();
+    Mac::from_ipv4(Ipv4Addr::new(127, 255, high, low))
+}
+
+#[derive(Debug)]
+pub(crate) struct Port {
+    pub(crate) link_layer: LinkLayer,
+    /// A physical function owns its port. A virtual one finds it set up.
+    pub(crate) physical: bool,
+    pub(crate) address: Ipv4Addr,
+    pub(crate) mac: Mac,
+    pub(crate) admin_up: bool,
+    pub(crate) plugged_in: bool,
+    pub(crate) roce_enabled: bool,
+    /// The largest Ethernet frame, with its header, VLAN tag and checksum.
+    pub(crate) frame_mtu: u16,
+    pub(crate) roce_addresses: [Option<RoceAddrLayout>; ROCE_ADDRESSES],
+    pub(crate) counters: PortCounters,
+}
+
+impl Port {
+    /// The largest frame that the port can be set to carry.
+    pub(crate) const MAX_FRAME_MTU: u16 = 10_000;
+
+    pub(crate) fn new(config: &Config, address: Ipv4Addr) -> Self {
+        Self {
+            link_layer: config.link_layer,
+            physical: config.physical,
+            address,
+            mac: Mac::from_ipv4(address),
+            admin_up: !config.physical,
+            plugged_in: true,
+            roce_enabled: false,
+            frame_mtu: if config.physical { 1522 } else { 9022 },
+            roce_addresses: [None; ROCE_ADDRESSES],
+            counters: PortCounters::default(),
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn is_up(&self) -> bool {
+        self.admin_up & self.plugged_in
+    }
+
+    pub(crate) fn is_infiniband(&self) -> bool {
+        self.link_layer == LinkLayer::InfiniBand
+    }
+
+    pub(crate) fn lid(&self) -> u16 {
+        self.address.to_bits() as u16
+    }
+
+    pub(crate) fn guid(&self) -> u64 {
+        let [a, b, c, d, e, f] = self.mac.0;
+        u64::from_be_bytes([a, b, c, 0xff, 0xfe, d, e, f])
+    }
+
+    /// The InfiniBand GID: the default subnet prefix, then the GUID.
+    pub(crate) fn infiniband_gid(&self) -> Gid {
+        Gid((0xfe80 << 112 | u128::from(self.guid())).to_be_bytes())
+    }
+}
+
+impl Nic {
+    /// Changes the port, and raises an event if that takes it up or down.
+    pub(crate) fn change_port(&mut self, change: impl FnOnce(&mut Port)) {
+        let was_up = self.port.is_up();
+        change(&mut self.port);
+        if self.port.is_up() != was_up {
+            let change = if was_up { PortChange::DOWN } else { PortChange::ACTIVE };
+            self.raise(*Eqe::new().set_kind(EventType::PORT_CHANGE).set_sub_type(change.0).set_port(1 << 4));
+        }
+    }
+}

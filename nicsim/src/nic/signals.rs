@@ -1,0 +1,22 @@
+//! What the function has to tell its host: interrupts, and explanations that hardware could not give.
+
+use std::fmt;
+
+/// Explanations beyond this many are dropped until the host collects them.
+const MAX_EXPLANATIONS: usize = 64;
+
+#[derive(Debug, Default)]
+pub(crate) struct Signals {
+    /// One bit for each vector that has fired.
+    pub(crate) interrupts: u64,
+    pub(crate) explanations: Vec<String>,
+}
+
+impl Signals {
+    #[cold]
+    pub(crate) fn explain(&mut self, line: fmt::Arguments<'_>) {
+        if self.explanations.len() < MAX_EXPLANATIONS {
+            self.explanations.push(line.to_string());
+        }
+    }
+}

@@ -1,0 +1,109 @@
+//! Unreliable datagrams: one packet a message, addressed by its WQE.
+
+use hwmodel::Layout;
+use hwmodel::cqe::{Cqe, CqeOpcode};
+use hwmodel::roce::{Deth, GRH_BYTES, IMMEDIATE_BYTES, Operation};
+use hwmodel::wqe::{CTRL_SOLICITED, SendOpcode};
+
+use super::egress::{Egress, Unsent};
+use super::packet::{Packet, take, take_immediate};
+use super::qp::{QueuePair, Surroundings};
+use super::responder::Refusal;
+use super::route::Route;
+use super::send_queue::{Wqe, WqeError};
+use crate::nic::{Nic, Port};
+use crate::wire::Wire;
+
+/// A Q_Key with this bit set stands for the sending queue pair's own.
+const OWN_QKEY: u32 = 1 << 31;
+
+impl QueuePair {
+    #[inline(never)]
+    pub(super) fn send_datagram<W: Wire>(
+        &mut self,
+        nic: &mut Nic,
+        egress: &mut Egress<'_, W>,
+        wqe: &Wqe<'_>,
+    ) -> Result<(), Unsent<WqeError>> {
+        let vector = wqe.address_vector();
+        let route =
+            Route::from_vector(&nic.port, &vector).map_err(|why| Unsent::Failed(WqeError::Malformed(why)))?;
+        let qkey = if vector.qkey() & OWN_QKEY == 0 { vector.qkey() } else { self.context.q_key() };
+        let (operation, immediate_len) = match wqe.control.opcode() {
+            SendOpcode::SEND_IMM => (Operation::SEND_ONLY_WITH_IMMEDIATE, IMMEDIATE_BYTES),
+            _ => (Operation::SEND_ONLY, 0),
+        };
+        let mut bth = self.header(operation, self.requester.psn);
+        bth.set_dest_qpn(vector.dqp()).set_solicited(wqe.control.fm_ce_se() & CTRL_SOLICITED != 0);
+        let headers_len = Deth::SIZE + immediate_len;
+        if wqe.len > 1 << self.log_mtu {
+            return Err(Unsent::Failed(WqeError::Malformed("it changed while it was in flight")));
+        }
+        egress.emit(&mut nic.port, &route, bth, headers_len + wqe.len as usize, |body| {
+            body[..Deth::SIZE].copy_from_slice(&Deth::new().set_qkey(qkey).set_source_qpn(self.qpn).0);
+            body[Deth::SIZE..headers_len].copy_from_slice(&wqe.control.imm().to_be_bytes()[..immediate_len]);
+            wqe.payload(&nic.memory, self.pd, 0, &mut body[headers_len..])
+        })?;
+        self.requester.psn = self.requester.psn.plus(1);
+        Ok(())
+    }
+
+    /// Delivers a datagram, and says whether it was meant for this queue pair.
+    #[inline(never)]
+    pub(super) fn take_datagram(&mut self, around: &mut Surroundings<'_>, packet: &Packet<'_>) -> bool {
+        let mut payload = packet.body;
+        let Some(deth) = take::<Deth>(&mut payload) else { return false };
+        let (opcode, immediate) = match packet.bth.operation() {
+            Operation::SEND_ONLY => (CqeOpcode::RESP_SEND, Some(0)),
+            Operation::SEND_ONLY_WITH_IMMEDIATE => (CqeOpcode::RESP_SEND_IMM, take_immediate(&mut payload)),
+            _ => return false,
+        };
+        let Some(immediate) = immediate.filter(|_| payload.len() <= 1 << self.log_mtu) else { return false };
+        if deth.qkey() != self.context.q_key() {
+            let why = format_args!(
+                "dropped a datagram with Q_Key {:#x}, not {:#x}",
+                deth.qkey(),
+                self.context.q_key()
+            );
+            self.explain(around.nic, why);
+            return false;
+        }
+        match self.store_datagram(around.nic, packet, payload) {
+            Ok(()) => self.complete_receive(
+                around.nic,
+                packet,
+                opcode,
+                (GRH_BYTES + payload.len()) as u32,
+                immediate,
+            ),
+            Err(refusal) => self.refuse(around, packet, refusal),
+        }
+        true
+    }
+
+    fn store_datagram(&mut self, nic: &mut Nic, packet: &Packet<'_>, payload: &[u8]) -> Result<(), Refusal> {
+        self.hold_receive(nic)?;
+        self.fill_receive(nic, GRH_BYTES as u32, payload)?;
+        if has_route_header(&nic.port, packet) {
+            // An IPv4 header goes in the second half of the room.
+            self.fill_receive(nic, (GRH_BYTES - packet.ip.len()) as u32, packet.ip)?;
+        }
+        Ok(())
+    }
+}
+
+fn has_route_header(port: &Port, packet: &Packet<'_>) -> bool {
+    !port.is_infiniband() || packet.is_ipv6()
+}
+
+/// Adds to a datagram's completion who sent it.
+#[inline(never)]
+pub(super) fn with_sender(mut cqe: Cqe, port: &Port, packet: &Packet<'_>) -> Cqe {
+    cqe.set_source_qpn(Deth::from_prefix(packet.body).source_qpn())
+        .set_grh(has_route_header(port, packet).into());
+    if port.is_infiniband() {
+        *cqe.set_slid(packet.source().parts().1 as u16).set_sl(packet.vlan as u8)
+    } else {
+        *cqe.set_sl(if packet.is_ipv6() { 1 } else { 2 })
+    }
+}

@@ -1,0 +1,226 @@
+//! A queue pair: what its two halves share, and how it changes state.
+
+use std::fmt;
+
+use hwmodel::context::{QpState, Qpc, ServiceType};
+use hwmodel::cqe::{Cqe, CqeOpcode, ErrorCqe, Syndrome};
+use hwmodel::eqe::EventType;
+use hwmodel::roce::{Bth, DEFAULT_PKEY, Operation, Transport};
+use hwmodel::{Psn, Qpn};
+
+use super::agenda::{Agenda, Listed};
+use super::requester::Requester;
+use super::responder::Responder;
+use super::route::Route;
+use super::send_queue::SendRing;
+use crate::nic::{Nic, QueueCounters, ReceiveRing};
+
+/// Where a queue pair's receives come from.
+#[derive(Debug)]
+pub(crate) enum Receives {
+    Own(ReceiveRing),
+    Shared(u32),
+    None,
+}
+
+pub(crate) struct QueuePair {
+    pub(super) qpn: Qpn,
+    pub(super) state: QpState,
+    pub(super) service: ServiceType,
+    pub(super) pd: u32,
+    pub(super) uar: u32,
+    /// What completions carry in `srqn_uidx`.
+    pub(super) cqe_tag: u32,
+    pub(super) log_mtu: u8,
+    pub(super) listed: Listed,
+    /// The base transport header, but for what changes from packet to packet.
+    pub(super) bth: Bth,
+    pub(super) route: Route,
+    pub(super) sends: SendRing,
+    pub(super) receives: Receives,
+    pub(super) requester: Requester,
+    pub(super) responder: Responder,
+    /// The attributes that commands have set.
+    pub(crate) context: Qpc,
+}
+
+/// The device outside a queue pair.
+pub(crate) struct Surroundings<'a> {
+    pub(super) nic: &'a mut Nic,
+    pub(super) agenda: &'a mut Agenda,
+}
+
+impl QueuePair {
+    pub(crate) fn new(
+        nic: &Nic,
+        qpn: Qpn,
+        context: Qpc,
+        cqe_tag: u32,
+        sends: SendRing,
+        receives: Receives,
+    ) -> Self {
+        let (list_bytes, list_pd) = match &receives {
+            Receives::Own(ring) => Some((ring.stride(), context.pd())),
+            Receives::Shared(srqn) => {
+                nic.srqs.get(*srqn).map(|srq| (srq.list_bytes(), srq.context.wq().pd()))
+            }
+            Receives::None => None,
+        }
+        .unwrap_or_default();
+        let transport = match context.st() {
+            ServiceType::UC => Transport::UC,
+            ServiceType::UD => Transport::UD,
+            _ => Transport::RC,
+        };
+        Self {
+            qpn,
+            state: QpState::RST,
+            service: context.st(),
+            pd: context.pd(),
+            uar: context.uar_page(),
+            cqe_tag,
+            log_mtu: 12,
+            listed: Listed::default(),
+            bth: *Bth::new().set_transport(transport).set_migrated(true).set_pkey(DEFAULT_PKEY),
+            route: Route::nowhere(&nic.port),
+            sends,
+            receives,
+            requester: Requester::default(),
+            responder: Responder::new(list_bytes, list_pd),
+            context,
+        }
+    }
+
+    pub(crate) fn state(&self) -> QpState {
+        self.state
+    }
+
+    /// The context as QUERY_QP reports it.
+    pub(crate) fn query(&self) -> Qpc {
+        let mut context = self.context;
+        context
+            .set_state(self.state)
+            .set_next_rcv_psn(self.responder.expected)
+            .set_rmsn(self.responder.messages);
+        context.set_next_send_psn(self.requester.psn).set_last_acked_psn(self.requester.unacked.previous());
+        if let Receives::Own(ring) = &self.receives {
+            context.set_hw_rq_counter(ring.taken().into());
+        }
+        *context.set_hw_sq_wqebb_counter(self.requester.next)
+    }
+
+    /// Moves forward to `state` with new attributes, or changes nothing and says what is wrong with the path.
+    pub(crate) fn advance(&mut self, nic: &Nic, state: QpState, context: Qpc) -> Result<(), &'static str> {
+        match (self.state, state) {
+            (QpState::INIT, QpState::RTR) => {
+                let mtu = context.mtu().bytes().ok_or("the path MTU is not one of the five sizes")?;
+                if self.service != ServiceType::UD {
+                    self.route = Route::from_path(&nic.port, &context.primary_address_path())?;
+                }
+                self.log_mtu = mtu.ilog2() as u8;
+                self.bth.set_dest_qpn(context.remote_qpn());
+                self.responder.expected = context.next_rcv_psn();
+            }
+            (QpState::RTR, QpState::RTS) => self.requester.start(&context),
+            _ => {}
+        }
+        (self.state, self.context) = (state, context);
+        Ok(())
+    }
+
+    /// Forgets all work, without completions.
+    pub(super) fn reset(&mut self) {
+        self.state = QpState::RST;
+        self.requester = Requester::default();
+        self.responder = Responder::new(self.responder.list.len(), self.responder.list_pd);
+        if let Receives::Own(ring) = &mut self.receives {
+            ring.reset();
+        }
+    }
+
+    /// Moves to the error state, and flushes both queues.
+    #[cold]
+    pub(super) fn fail(&mut self, around: &mut Surroundings<'_>) {
+        if std::mem::replace(&mut self.state, QpState::ERR) == QpState::ERR {
+            return;
+        }
+        self.flush_sends(around.nic);
+        self.flush_receives(around.nic);
+        match self.receives {
+            Receives::Shared(_) => around.nic.raise_for_queue(EventType::SRQ_LAST_WQE, self.qpn.0),
+            Receives::Own(_) if !self.listed.failed => {
+                self.listed.failed = true;
+                around.agenda.failed.push_back(self.qpn);
+            }
+            _ => {}
+        }
+    }
+
+    /// Fails for a reason that no completion can carry.
+    #[cold]
+    pub(super) fn fail_with_event(
+        &mut self,
+        around: &mut Surroundings<'_>,
+        event: EventType,
+        why: fmt::Arguments<'_>,
+    ) {
+        if self.state != QpState::ERR {
+            self.explain(around.nic, why);
+            around.nic.raise_for_queue(event, self.qpn.0);
+            self.fail(around);
+        }
+    }
+
+    #[cold]
+    pub(super) fn explain(&self, nic: &mut Nic, why: fmt::Arguments<'_>) {
+        nic.signals.explain(format_args!("QP {}: {why}", self.qpn));
+    }
+
+    /// Asks for a turn on the wire.
+    #[inline(always)]
+    pub(super) fn wake(&mut self, agenda: &mut Agenda) {
+        if !self.listed.runnable {
+            self.listed.runnable = true;
+            agenda.runnable.push_back(self.qpn);
+        }
+    }
+
+    /// Asks for the time, after one of the timers has been set starting.
+    #[inline(always)]
+    pub(super) fn want_time(&mut self, agenda: &mut Agenda) {
+        agenda.earliest = 0;
+        if !self.listed.timed {
+            self.listed.timed = true;
+            agenda.timed.push(self.qpn);
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn counters<'a>(&self, nic: &'a mut Nic) -> &'a mut QueueCounters {
+        &mut nic.counters[usize::from(self.context.counter_set_id())]
+    }
+
+    #[inline(always)]
+    pub(super) fn header(&self, operation: Operation, psn: Psn) -> Bth {
+        let mut bth = self.bth;
+        *bth.set_operation(operation).set_psn(psn)
+    }
+
+    /// Packets in a message of `len` bytes.
+    #[inline(always)]
+    pub(super) fn packets(&self, len: u32) -> u32 {
+        (len.saturating_sub(1) >> self.log_mtu) + 1
+    }
+
+    #[inline(always)]
+    pub(super) fn cqe(&self, nic: &Nic, opcode: CqeOpcode, counter: u16) -> Cqe {
+        let mut cqe = Cqe::new();
+        cqe.set_srqn_uidx(self.cqe_tag).set_timestamp(nic.now).set_qpn(self.qpn);
+        *cqe.set_wqe_counter(counter).set_opcode(opcode)
+    }
+
+    pub(super) fn error_cqe(&self, nic: &Nic, opcode: CqeOpcode, counter: u16, syndrome: Syndrome) -> Cqe {
+        let plain = *self.cqe(nic, opcode, counter).set_timestamp(0);
+        Cqe(ErrorCqe(plain.0).set_syndrome(syndrome).0)
+    }
+}

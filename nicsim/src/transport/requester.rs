@@ -1,0 +1,353 @@
+//! The sending half of a queue pair: from WQEs to request packets.
+
+use std::collections::VecDeque;
+
+use hwmodel::Layout;
+use hwmodel::Psn;
+use hwmodel::context::{QpState, Qpc, ServiceType};
+use hwmodel::eqe::EventType;
+use hwmodel::roce::{AtomicEth, IMMEDIATE_BYTES, Operation, Reth, ack_timeout};
+use hwmodel::uar::RECORD_SEND;
+use hwmodel::wqe::{CTRL_CQ_UPDATE, CTRL_FENCE, CTRL_SOLICITED, SendOpcode};
+
+use super::agenda::{Agenda, Timer};
+use super::egress::{Egress, Unsent};
+use super::qp::{QueuePair, Surroundings};
+use super::send_queue::{Wqe, WqeBuffer, WqeError, blocks, fetches};
+use crate::nic::{Nic, Rights};
+use crate::wire::Wire;
+
+/// Packets that may be unacknowledged. It bounds what one loss makes the requester send again.
+const WINDOW: u32 = 1024;
+/// An acknowledgement is asked for at least this often, in packets.
+const ACK_INTERVAL: u32 = 128;
+/// With a timeout shorter than this, in nanoseconds, a responder's unprompted acknowledgement may come too late.
+const PATIENT_TIMEOUT: u64 = 16_000_000;
+
+/// A WQE that has its sequence numbers.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Message {
+    pub(super) first: Psn,
+    pub(super) packets: u32,
+    pub(super) len: u32,
+    pub(super) index: u16,
+    pub(super) opcode: SendOpcode,
+    pub(super) signalled: bool,
+}
+
+impl Message {
+    #[inline(always)]
+    pub(super) fn end(&self) -> Psn {
+        self.first.plus(self.packets)
+    }
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Requester {
+    /// The doorbell record when it was last read.
+    pub(super) posted: u16,
+    /// The index of the first WQE that is not yet a message.
+    pub(super) next: u16,
+    /// Messages that have not completed, oldest first.
+    pub(super) in_flight: VecDeque<Message>,
+    /// How many of the newest messages still have packets to send.
+    pub(super) unsent: usize,
+    /// The next packet to send.
+    pub(super) psn: Psn,
+    /// The oldest packet that has not been acknowledged.
+    pub(super) unacked: Psn,
+    /// Reads and atomics in flight.
+    pub(super) fetching: u32,
+    since_ack_request: u32,
+    /// What is wrong with the WQE at `next`. It is reported once those before it have completed.
+    pub(super) broken: Option<WqeError>,
+    /// The acknowledgement timeout, or during `rnr_wait` the RNR delay.
+    pub(super) timer: Timer,
+    /// What `timer` starts as.
+    pub(super) timeout: Timer,
+    pub(super) rnr_wait: bool,
+    /// Packets are being sent again, and nothing has been acknowledged since.
+    pub(super) retrying: bool,
+    pub(super) retries: u8,
+    pub(super) rnr_retries: u8,
+    acks_every_message: bool,
+}
+
+impl Requester {
+    pub(super) fn start(&mut self, context: &Qpc) {
+        (self.psn, self.unacked) = (context.next_send_psn(), context.next_send_psn());
+        let timeout =
+            ack_timeout(context.primary_address_path().ack_timeout()).map(|wait| wait.as_nanos() as u64);
+        self.timeout =
+            timeout.filter(|_| context.st() == ServiceType::RC).map_or(Timer::Off, Timer::Starting);
+        self.acks_every_message = timeout.is_some_and(|nanos| nanos < PATIENT_TIMEOUT);
+    }
+
+    /// The index of the oldest WQE that has not completed.
+    #[inline(always)]
+    pub(super) fn oldest(&self) -> u16 {
+        self.in_flight.front().map_or(self.next, |message| message.index)
+    }
+
+    #[inline(always)]
+    pub(super) fn has_work(&self) -> bool {
+        self.unsent > 0 || self.next != self.posted
+    }
+}
+
+/// How a turn on the wire ended.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Turn {
+    /// Nothing more can be sent until a doorbell, packet or timer says so.
+    Done,
+    /// There is more to send.
+    Again,
+}
+
+impl QueuePair {
+    /// Reads the doorbell record.
+    #[inline(always)]
+    pub(super) fn ring(&mut self, around: &mut Surroundings<'_>) {
+        match self.state {
+            QpState::RTS => {}
+            QpState::ERR | QpState::SQER => return self.flush_sends(around.nic),
+            state => return self.explain(around.nic, format_args!("a doorbell in state {state} is ignored")),
+        }
+        let catastrophe = EventType::WQ_CATAS_ERROR;
+        match self.sends.record.load_counter(&around.nic.memory.iommu, RECORD_SEND) {
+            Ok(posted) => {
+                let (used, size) = ((posted as u16).wrapping_sub(self.requester.oldest()), self.sends.size);
+                if u32::from(used) > size || used < self.requester.next.wrapping_sub(self.requester.oldest())
+                {
+                    let why = format_args!("the record counts {used} send blocks in a queue of {size}");
+                    return self.fail_with_event(around, catastrophe, why);
+                }
+                self.requester.posted = posted as u16;
+                self.wake(around.agenda);
+            }
+            Err(fault) => self.fail_with_event(around, catastrophe, format_args!("{fault}")),
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn send_requests<W: Wire>(
+        &mut self,
+        around: &mut Surroundings<'_>,
+        egress: &mut Egress<'_, W>,
+        buffer: &mut WqeBuffer,
+    ) -> Turn {
+        if self.state != QpState::RTS || self.requester.rnr_wait {
+            return Turn::Done;
+        }
+        while self.requester.has_work() {
+            match self.send_message(around, egress, buffer) {
+                Ok(true) => {}
+                Ok(false) => break,
+                Err(Unsent::Later) => return Turn::Again,
+                Err(Unsent::Failed(error)) => {
+                    self.break_at_unsent(around, error);
+                    break;
+                }
+            }
+        }
+        Turn::Done
+    }
+
+    /// Sends the rest of one message. `Ok(false)` means that it must wait for the peer.
+    #[inline(always)]
+    fn send_message<W: Wire>(
+        &mut self,
+        around: &mut Surroundings<'_>,
+        egress: &mut Egress<'_, W>,
+        buffer: &mut WqeBuffer,
+    ) -> Result<bool, Unsent<WqeError>> {
+        let Requester { in_flight, unsent, next, broken, .. } = &self.requester;
+        let resumed = in_flight.get(in_flight.len() - unsent).copied();
+        if resumed.is_none() && broken.is_some() {
+            return Ok(false);
+        }
+        let index = resumed.map_or(*next, |message| message.index);
+        let iommu = &around.nic.memory.iommu;
+        let wqe = self.sends.fetch(iommu, (self.qpn, self.service), index, buffer).map_err(Unsent::Failed)?;
+        let message = match resumed {
+            Some(message) => message,
+            None if self.must_wait(&wqe) => return Ok(false),
+            None => self.admit(around, &wqe).map_err(Unsent::Failed)?,
+        };
+        if self.service == ServiceType::UD && message.packets > 0 {
+            self.send_datagram(around.nic, egress, &wqe)?;
+        }
+        while self.requester.psn != message.end() {
+            if self.service == ServiceType::RC && self.requester.psn.since(self.requester.unacked) >= WINDOW {
+                return Ok(false);
+            }
+            if fetches(message.opcode) {
+                self.send_fetch(around.nic, egress, &wqe, &message)?;
+            } else {
+                self.send_data(around.nic, egress, &wqe, &message)?;
+            }
+        }
+        self.requester.unsent -= 1;
+        if self.service != ServiceType::RC || message.packets == 0 {
+            self.acknowledge_before(around, message.end());
+        }
+        Ok(true)
+    }
+
+    #[inline(always)]
+    fn must_wait(&self, wqe: &Wqe<'_>) -> bool {
+        let (opcode, Requester { fetching, in_flight, psn, unacked, .. }) =
+            (wqe.control.opcode(), &self.requester);
+        (*fetching > 0 && wqe.control.fm_ce_se() & CTRL_FENCE != 0)
+            || (fetches(opcode) && *fetching >= 1 << self.context.log_sra_max())
+            || (opcode == SendOpcode::NOP && !in_flight.is_empty())
+            || psn.since(*unacked) >= WINDOW
+    }
+
+    /// Gives the WQE at `next` its sequence numbers.
+    #[inline(always)]
+    fn admit(&mut self, around: &mut Surroundings<'_>, wqe: &Wqe<'_>) -> Result<Message, WqeError> {
+        let (opcode, index) = (wqe.control.opcode(), self.requester.next);
+        if blocks(wqe.control) > self.requester.posted.wrapping_sub(index) {
+            return Err(WqeError::Malformed("it reaches past the doorbell record"));
+        }
+        let packets = if opcode == SendOpcode::NOP { 0 } else { self.packets(wqe.len) };
+        if packets > 1 || fetches(opcode) {
+            self.check_long_message(around.nic, wqe)?;
+        }
+        let signalled = wqe.control.fm_ce_se() & CTRL_CQ_UPDATE != 0;
+        let message = Message { first: self.requester.psn, packets, len: wqe.len, index, opcode, signalled };
+        if self.requester.in_flight.is_empty() {
+            self.restart_timeout(around.agenda);
+        }
+        let requester = &mut self.requester;
+        requester.in_flight.push_back(message);
+        requester.unsent = 1;
+        requester.fetching += u32::from(fetches(opcode));
+        requester.next = index.wrapping_add(blocks(wqe.control));
+        Ok(message)
+    }
+
+    /// Checks what would otherwise go wrong only after the peer had acted on part of the message.
+    fn check_long_message(&self, nic: &Nic, wqe: &Wqe<'_>) -> Result<(), WqeError> {
+        let opcode = wqe.control.opcode();
+        if self.service == ServiceType::UD {
+            return Err(WqeError::TooLong { len: wqe.len.into(), limit: 1 << self.log_mtu });
+        }
+        if matches!(opcode, SendOpcode::ATOMIC_CS | SendOpcode::ATOMIC_FA) && wqe.len != 8 {
+            return Err(WqeError::Malformed("an atomic's buffer must be 8 bytes long"));
+        }
+        let rights = if fetches(opcode) { Rights::LOCAL_WRITE } else { Rights::LOCAL_READ };
+        if wqe.inline { Ok(()) } else { Ok(nic.memory.check_list(self.pd, wqe.data, rights)?) }
+    }
+
+    #[inline(always)]
+    pub(super) fn restart_timeout(&mut self, agenda: &mut Agenda) {
+        self.requester.timer = self.requester.timeout;
+        if self.requester.timer != Timer::Off {
+            self.want_time(agenda);
+        }
+    }
+
+    /// Sends the next packet of a send or a write.
+    #[inline(always)]
+    fn send_data<W: Wire>(
+        &mut self,
+        nic: &mut Nic,
+        egress: &mut Egress<'_, W>,
+        wqe: &Wqe<'_>,
+        message: &Message,
+    ) -> Result<(), Unsent<WqeError>> {
+        let Requester { psn, since_ack_request, retrying, acks_every_message, .. } = self.requester;
+        let number = psn.since(message.first);
+        let (first, last) = (number == 0, number + 1 == message.packets);
+        let writes = matches!(message.opcode, SendOpcode::RDMA_WRITE | SendOpcode::RDMA_WRITE_IMM);
+        let immediate = last && matches!(message.opcode, SendOpcode::SEND_IMM | SendOpcode::RDMA_WRITE_IMM);
+
+        // Sends and writes both run first, middle, last, last with immediate, only, only with immediate.
+        let position = if last { 2 + 2 * u8::from(first) + u8::from(immediate) } else { u8::from(!first) };
+        let base = if writes { Operation::RDMA_WRITE_FIRST } else { Operation::SEND_FIRST };
+        let awaited = last && (message.signalled || acks_every_message || !egress.wire.peer_acks_unasked());
+        let ack_request =
+            self.service == ServiceType::RC && (awaited || retrying || since_ack_request >= ACK_INTERVAL);
+        let mut bth = self.header(Operation(base.0 + position), psn);
+        bth.set_ack_request(ack_request);
+        bth.set_solicited(last && (immediate || !writes) && wqe.control.fm_ce_se() & CTRL_SOLICITED != 0);
+
+        let skip = number << self.log_mtu;
+        let payload_len = (message.len - skip).min(1 << self.log_mtu) as usize;
+        let reth_len = if writes && first { Reth::SIZE } else { 0 };
+        let headers_len = reth_len + if immediate { IMMEDIATE_BYTES } else { 0 };
+        egress.emit(
+            &mut nic.port,
+            &self.route,
+            bth,
+            headers_len + payload_len,
+            #[inline(always)]
+            |body| {
+                wqe.payload(&nic.memory, self.pd, skip, &mut body[headers_len..])?;
+                if reth_len != 0 {
+                    body[..Reth::SIZE].copy_from_slice(&reth(wqe, message, 0).0);
+                }
+                if immediate {
+                    body[reth_len..][..IMMEDIATE_BYTES].copy_from_slice(&wqe.control.imm().to_be_bytes());
+                }
+                Ok(())
+            },
+        )?;
+        self.requester.psn = psn.plus(1);
+        self.requester.since_ack_request = if ack_request { 0 } else { since_ack_request.saturating_add(1) };
+        Ok(())
+    }
+
+    /// Sends an atomic, or a request for what is still missing of a read.
+    fn send_fetch<W: Wire>(
+        &mut self,
+        nic: &mut Nic,
+        egress: &mut Egress<'_, W>,
+        wqe: &Wqe<'_>,
+        message: &Message,
+    ) -> Result<(), Unsent<WqeError>> {
+        let psn = self.requester.psn;
+        let read = reth(wqe, message, psn.since(message.first) << self.log_mtu);
+        let mut atomic = *AtomicEth::new().set_vaddr(read.vaddr()).set_rkey(read.rkey());
+        atomic.set_swap_data(wqe.atomic().swap_add()).set_compare_data(wqe.atomic().compare());
+        let (operation, header) = match message.opcode {
+            SendOpcode::ATOMIC_CS => (Operation::COMPARE_SWAP, atomic.as_bytes()),
+            SendOpcode::ATOMIC_FA => (Operation::FETCH_ADD, atomic.as_bytes()),
+            _ => (Operation::RDMA_READ_REQUEST, read.as_bytes()),
+        };
+        let bth = *self.header(operation, psn).set_ack_request(true);
+        egress.emit(&mut nic.port, &self.route, bth, header.len(), |body| {
+            body.copy_from_slice(header);
+            Ok(())
+        })?;
+        self.requester.psn = message.end();
+        Ok(())
+    }
+
+    /// Stops at the first WQE that has packets to send, because of `error`.
+    #[cold]
+    fn break_at_unsent(&mut self, around: &mut Surroundings<'_>, error: WqeError) {
+        let requester = &mut self.requester;
+        let sent = requester.in_flight.len() - std::mem::take(&mut requester.unsent);
+        if let Some(message) = requester.in_flight.get(sent) {
+            requester.next = message.index;
+        }
+        requester.in_flight.truncate(sent);
+        requester.fetching =
+            requester.in_flight.iter().filter(|message| fetches(message.opcode)).count() as u32;
+        requester.broken = Some(error);
+        self.report_broken_wqe(around);
+    }
+}
+
+/// The RDMA header for what follows the first `skip` bytes of a message.
+#[inline(always)]
+fn reth(wqe: &Wqe<'_>, message: &Message, skip: u32) -> Reth {
+    let remote = wqe.remote();
+    *Reth::new()
+        .set_vaddr(remote.raddr().wrapping_add(skip.into()))
+        .set_rkey(remote.rkey())
+        .set_length(message.len - skip)
+}

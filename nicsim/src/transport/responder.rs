@@ -1,0 +1,347 @@
+//! The receiving half of a connected queue pair: checking and carrying out requests.
+
+use std::fmt;
+
+use hwmodel::Psn;
+use hwmodel::context::ServiceType;
+use hwmodel::cqe::{CqeOpcode, Syndrome};
+use hwmodel::eqe::EventType;
+use hwmodel::roce::{AckKind, AtomicEth, NakCode, Operation, Reth};
+
+use super::packet::{Packet, take, take_immediate};
+use super::qp::{QueuePair, Surroundings};
+use super::replies::Replies;
+use super::send_queue::LOG_MAX_MESSAGE;
+use crate::nic::{AccessError, ListError, Nic, ReceiveError, Rights};
+
+/// The message that is arriving.
+#[derive(Clone, Copy, Debug, Default)]
+enum Arriving {
+    #[default]
+    Nothing,
+    Send,
+    Write(Reth),
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Responder {
+    pub(super) expected: Psn,
+    /// Messages completed, which acknowledgements report.
+    pub(super) messages: u32,
+    arriving: Arriving,
+    /// Bytes of the arriving message so far.
+    received: u32,
+    /// The counter of a receive WQE that has been taken and not completed. Its scatter list is in `list`.
+    pub(super) held: Option<u16>,
+    pub(super) list: Box<[u8]>,
+    /// The protection domain of the keys in `list`.
+    pub(super) list_pd: u32,
+    /// A NAK has gone out for `expected`, and later packets are dropped in silence.
+    nak_sent: bool,
+    pub(super) replies: Replies,
+}
+
+impl Responder {
+    pub(super) fn new(list_bytes: usize, list_pd: u32) -> Self {
+        Self { list: vec![0; list_bytes].into(), list_pd, ..Self::default() }
+    }
+}
+
+/// Why a request was not carried out.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Refusal {
+    Invalid(&'static str),
+    Access(AccessError),
+    Queue(ReceiveError),
+    Buffer(ListError),
+}
+
+impl From<AccessError> for Refusal {
+    fn from(error: AccessError) -> Self {
+        Self::Access(error)
+    }
+}
+
+impl fmt::Display for Refusal {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Invalid(what) => f.write_str(what),
+            Self::Access(error) => error.fmt(f),
+            Self::Queue(error) => error.fmt(f),
+            Self::Buffer(error) => error.fmt(f),
+        }
+    }
+}
+
+const TRUNCATED: Refusal = Refusal::Invalid("the packet is too short for its headers");
+
+/// Where a packet of a send or a write stands in its message.
+#[derive(Clone, Copy)]
+struct Position {
+    first: bool,
+    last: bool,
+    immediate: bool,
+}
+
+impl Position {
+    /// From the distance between a packet's opcode and that of a first packet.
+    #[inline(always)]
+    fn new(distance: u8) -> Self {
+        Self {
+            first: matches!(distance, 0 | 4 | 5),
+            last: distance >= 2,
+            immediate: matches!(distance, 3 | 5),
+        }
+    }
+}
+
+impl QueuePair {
+    #[inline(always)]
+    pub(super) fn take_request(&mut self, around: &mut Surroundings<'_>, packet: &Packet<'_>) {
+        let psn = packet.bth.psn();
+        if psn != self.responder.expected && !self.accept_out_of_order(around, packet) {
+            return;
+        }
+        let outcome = match packet.bth.operation() {
+            Operation(code) if code < Operation::RDMA_WRITE_FIRST.0 => {
+                self.take_send(around.nic, packet, Position::new(code))
+            }
+            Operation(code) if code < Operation::RDMA_READ_REQUEST.0 => {
+                self.take_write(around.nic, packet, Position::new(code - Operation::RDMA_WRITE_FIRST.0))
+            }
+            _ => return self.take_fetch(around, packet),
+        };
+        match outcome {
+            Ok(()) => {
+                (self.responder.expected, self.responder.nak_sent) = (psn.plus(1), false);
+                if self.service == ServiceType::RC {
+                    self.owe_ack(around.agenda, packet.bth.ack_request());
+                }
+            }
+            Err(refusal) => self.refuse(around, packet, refusal),
+        }
+    }
+
+    /// Deals with a duplicate, or a packet after a gap, and says whether to carry it out all the same.
+    #[cold]
+    fn accept_out_of_order(&mut self, around: &mut Surroundings<'_>, packet: &Packet<'_>) -> bool {
+        let (psn, expected) = (packet.bth.psn(), self.responder.expected);
+        if self.service == ServiceType::UC {
+            // The message that was arriving is lost. Only a first packet will pass the checks now.
+            self.counters(around.nic).out_of_sequence += 1;
+            self.responder.arriving = Arriving::Nothing;
+            return true;
+        }
+        if psn.is_before(expected) {
+            self.counters(around.nic).duplicates += 1;
+            self.answer_again(around.agenda, packet);
+        } else if !std::mem::replace(&mut self.responder.nak_sent, true) {
+            self.counters(around.nic).out_of_sequence += 1;
+            self.owe_nak(around.agenda, AckKind::NAK, NakCode::PSN_ERROR.0);
+        }
+        false
+    }
+
+    /// Takes the immediate data off a packet, and checks the length of the payload that remains.
+    #[inline(always)]
+    fn split_payload<'a>(&self, mut body: &'a [u8], position: Position) -> Result<(u32, &'a [u8]), Refusal> {
+        let immediate = if position.immediate { take_immediate(&mut body).ok_or(TRUNCATED)? } else { 0 };
+        let mtu = 1 << self.log_mtu;
+        if body.len() > mtu || (!position.last && body.len() != mtu) {
+            return Err(Refusal::Invalid(
+                "its payload does not suit the path MTU; both sides must set the same",
+            ));
+        }
+        Ok((immediate, body))
+    }
+
+    #[inline(always)]
+    fn take_send(&mut self, nic: &mut Nic, packet: &Packet<'_>, position: Position) -> Result<(), Refusal> {
+        let (immediate, payload) = self.split_payload(packet.body, position)?;
+        let skip = match (position.first, self.responder.arriving) {
+            (true, Arriving::Nothing) => 0,
+            (false, Arriving::Send) if self.responder.received < 1 << LOG_MAX_MESSAGE => {
+                self.responder.received
+            }
+            _ => return Err(Refusal::Invalid("it does not continue the message before it")),
+        };
+        self.hold_receive(nic)?;
+        self.fill_receive(nic, skip, payload)?;
+        let received = skip + payload.len() as u32;
+        if position.last {
+            let opcode = if position.immediate { CqeOpcode::RESP_SEND_IMM } else { CqeOpcode::RESP_SEND };
+            self.complete_receive(nic, packet, opcode, received, immediate);
+            self.finish_message();
+        } else {
+            (self.responder.arriving, self.responder.received) = (Arriving::Send, received);
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn take_write(&mut self, nic: &mut Nic, packet: &Packet<'_>, position: Position) -> Result<(), Refusal> {
+        let mut body = packet.body;
+        let (target, skip) = match (position.first, self.responder.arriving) {
+            (true, Arriving::Nothing) => (take::<Reth>(&mut body).ok_or(TRUNCATED)?, 0),
+            (false, Arriving::Write(target)) => (target, self.responder.received),
+            _ => return Err(Refusal::Invalid("it does not continue the message before it")),
+        };
+        if !self.context.rwe() {
+            return Err(Refusal::Invalid("the queue pair does not allow remote writes"));
+        }
+        let (immediate, payload) = self.split_payload(body, position)?;
+        let (remaining, len) = (target.length() - skip, payload.len() as u32);
+        if len > remaining || position.last != (len == remaining) {
+            return Err(Refusal::Invalid("its payload disagrees with the length in the RDMA header"));
+        }
+        if position.immediate {
+            self.hold_receive(nic)?;
+        }
+        // The key is checked for all that remains, so a write that would overrun changes nothing. An empty write
+        // needs no key.
+        if remaining > 0 {
+            let (memory, address) = (&nic.memory, target.vaddr().wrapping_add(skip.into()));
+            let (area, offset) =
+                memory.reach(self.pd, target.rkey(), address, remaining.into(), Rights::REMOTE_WRITE)?;
+            if position.last {
+                area.write(&memory.iommu, offset, payload).map_err(AccessError::from)?;
+            } else {
+                area.write_unordered(&memory.iommu, offset, payload).map_err(AccessError::from)?;
+            }
+        }
+        if position.last {
+            if position.immediate {
+                self.complete_receive(nic, packet, CqeOpcode::RESP_WR_IMM, target.length(), immediate);
+            }
+            self.counters(nic).writes += 1;
+            self.finish_message();
+        } else {
+            (self.responder.arriving, self.responder.received) = (Arriving::Write(target), skip + len);
+        }
+        Ok(())
+    }
+
+    /// Takes a read or an atomic.
+    #[inline(never)]
+    fn take_fetch(&mut self, around: &mut Surroundings<'_>, packet: &Packet<'_>) {
+        let outcome = match packet.bth.operation() {
+            _ if self.service != ServiceType::RC => {
+                Err(Refusal::Invalid("this transport has no such opcode"))
+            }
+            _ if !matches!(self.responder.arriving, Arriving::Nothing) => {
+                Err(Refusal::Invalid("it interrupts the message before it"))
+            }
+            _ if self.responder.replies.fetches_owed() >= 1 << self.context.log_rra_max() => {
+                Err(Refusal::Invalid("the peer has more reads and atomics in flight than log_rra_max allows"))
+            }
+            Operation::RDMA_READ_REQUEST => self.take_read(around.nic, packet),
+            Operation::COMPARE_SWAP | Operation::FETCH_ADD => self.take_atomic(around.nic, packet),
+            _ => Err(Refusal::Invalid("this transport has no such opcode")),
+        };
+        match outcome {
+            Ok(packets) => {
+                (self.responder.expected, self.responder.nak_sent) = (packet.bth.psn().plus(packets), false);
+                self.finish_message();
+                self.wake(around.agenda);
+            }
+            Err(refusal) => self.refuse(around, packet, refusal),
+        }
+    }
+
+    fn take_read(&mut self, nic: &mut Nic, packet: &Packet<'_>) -> Result<u32, Refusal> {
+        let source: Reth = take(&mut &*packet.body).ok_or(TRUNCATED)?;
+        if !self.context.rre() {
+            return Err(Refusal::Invalid("the queue pair does not allow remote reads"));
+        }
+        if source.length() > 1 << LOG_MAX_MESSAGE {
+            return Err(Refusal::Invalid("it is longer than the longest message"));
+        }
+        if source.length() > 0 {
+            nic.memory.reach(
+                self.pd,
+                source.rkey(),
+                source.vaddr(),
+                source.length().into(),
+                Rights::REMOTE_READ,
+            )?;
+        }
+        self.counters(nic).reads += 1;
+        self.responder.replies.owe_read(packet.bth.psn(), source);
+        Ok(self.packets(source.length()))
+    }
+
+    fn take_atomic(&mut self, nic: &mut Nic, packet: &Packet<'_>) -> Result<u32, Refusal> {
+        let request: AtomicEth = take(&mut &*packet.body).ok_or(TRUNCATED)?;
+        if !self.context.rae() {
+            return Err(Refusal::Invalid("the queue pair does not allow atomics"));
+        }
+        if !request.vaddr().is_multiple_of(8) {
+            return Err(Refusal::Invalid("an atomic's address must be a multiple of 8"));
+        }
+        let (area, offset) = nic.memory.reach(self.pd, request.rkey(), request.vaddr(), 8, Rights::ATOMIC)?;
+        let change = |old: u64| match packet.bth.operation() {
+            Operation::FETCH_ADD => old.wrapping_add(request.swap_data()),
+            _ if old == request.compare_data() => request.swap_data(),
+            _ => old,
+        };
+        let old = area.update(&nic.memory.iommu, offset, change).map_err(AccessError::from)?;
+        self.counters(nic).atomics += 1;
+        self.responder.replies.owe_atomic(packet.bth.psn(), old);
+        Ok(1)
+    }
+
+    #[inline(always)]
+    fn finish_message(&mut self) {
+        self.responder.arriving = Arriving::Nothing;
+        self.responder.messages = self.responder.messages.wrapping_add(1);
+    }
+
+    /// Tells whom the transport's rules say must be told.
+    #[cold]
+    pub(super) fn refuse(&mut self, around: &mut Surroundings<'_>, packet: &Packet<'_>, refusal: Refusal) {
+        let reliable = self.service == ServiceType::RC;
+        let (operation, psn) = (packet.bth.operation(), packet.bth.psn());
+        let why = format_args!("refused {operation} with PSN {psn}: {refusal}");
+        let (code, outcome) = match refusal {
+            Refusal::Queue(ReceiveError::Empty) => {
+                self.counters(around.nic).out_of_buffer += 1;
+                if reliable {
+                    self.responder.nak_sent = true;
+                    self.owe_nak(around.agenda, AckKind::RNR_NAK, self.context.min_rnr_nak());
+                } else {
+                    self.responder.arriving = Arriving::Nothing;
+                }
+                return;
+            }
+            Refusal::Invalid(_) | Refusal::Access(_) if !reliable => {
+                // The rest of a message that lost a packet is expected, and needs no explaining.
+                if matches!(refusal, Refusal::Access(_)) {
+                    self.explain(around.nic, why);
+                }
+                self.responder.arriving = Arriving::Nothing;
+                return;
+            }
+            Refusal::Invalid(_) => (NakCode::INVALID_REQUEST, Err(EventType::WQ_INVAL_REQ_ERROR)),
+            Refusal::Access(_) => (NakCode::REMOTE_ACCESS_ERROR, Err(EventType::WQ_ACCESS_ERROR)),
+            Refusal::Queue(_) => (NakCode::REMOTE_OPERATIONAL_ERROR, Err(EventType::WQ_CATAS_ERROR)),
+            Refusal::Buffer(ListError::TooShort(_)) => {
+                (NakCode::INVALID_REQUEST, Ok(Syndrome::LOCAL_LENGTH_ERR))
+            }
+            Refusal::Buffer(ListError::Access(_)) => {
+                (NakCode::REMOTE_OPERATIONAL_ERROR, Ok(Syndrome::LOCAL_PROT_ERR))
+            }
+        };
+        if reliable {
+            self.owe_nak(around.agenda, AckKind::NAK, code.0);
+        }
+        match outcome {
+            Ok(syndrome) => {
+                self.explain(around.nic, why);
+                self.counters(around.nic).failed_receives += 1;
+                self.fail_held_receive(around.nic, syndrome);
+                self.fail(around);
+            }
+            Err(event) => self.fail_with_event(around, event, why),
+        }
+    }
+}
