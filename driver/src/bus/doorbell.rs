@@ -1,13 +1,13 @@
 //! The two calls that the fast path makes into the bus. Without the `sim` feature neither has a branch.
 
-#[cfg(false)]
+#[cfg(feature = "sim")]
 use super::sim::SimBus;
 use super::vfio::Register64;
 
 /// A 64-bit register in a UAR page.
 pub(crate) enum Doorbell {
     Mmio(Register64),
-    #[cfg(false)]
+    #[cfg(feature = "sim")]
     Sim(SimBus, u64),
 }
 
@@ -17,7 +17,7 @@ impl Doorbell {
     pub(crate) fn ring(&self, bytes: [u8; 8]) {
         match self {
             Self::Mmio(register) => register.store(bytes),
-            #[cfg(false)]
+            #[cfg(feature = "sim")]
             Self::Sim(bus, offset) => bus.function().doorbell(*offset, bytes),
         }
     }
@@ -26,7 +26,7 @@ impl Doorbell {
 /// Lends the caller's thread to a function that has no engine of its own.
 #[derive(Clone, Default)]
 pub(crate) struct Progress {
-    #[cfg(false)]
+    #[cfg(feature = "sim")]
     pub(super) sim: Option<SimBus>,
 }
 
@@ -34,7 +34,7 @@ impl Progress {
     /// Lets the function work. It never blocks, and does nothing on VFIO.
     #[inline(always)]
     pub(crate) fn progress(&self) {
-        #[cfg(false)]
+        #[cfg(feature = "sim")]
         if let Some(bus) = &self.sim {
             bus.function().progress();
         }

@@ -33,7 +33,7 @@ impl Interrupt {
     }
 
     /// A second descriptor, for a function that keeps its own.
-    #[cfg(false)]
+    #[cfg(feature = "sim")]
     pub(super) fn duplicate(&self) -> io::Result<std::os::fd::OwnedFd> {
         // SAFETY: `self` keeps the descriptor open for the length of the borrow.
         unsafe { std::os::fd::BorrowedFd::borrow_raw(self.0.as_raw_fd()) }.try_clone_to_owned()

@@ -7,7 +7,7 @@ mod doorbell;
 mod interrupt;
 mod iova;
 mod origin;
-#[cfg(false)]
+#[cfg(feature = "sim")]
 mod sim;
 mod vfio;
 
@@ -20,7 +20,7 @@ use hwmodel::Iova;
 pub(crate) use interrupt::Interrupt;
 pub(crate) use iova::IovaAllocator;
 pub(crate) use origin::{Origin, ProcessLocal, fork_generation};
-#[cfg(false)]
+#[cfg(feature = "sim")]
 pub(crate) use sim::check_option as check_sim_option;
 
 use crate::error::Result;
@@ -66,17 +66,17 @@ pub(crate) trait Bus: Send + Sync {
 pub(crate) fn open(spec: &DeviceSpec) -> Result<Arc<dyn Bus>> {
     match &spec.target {
         Target::Pci(address) => Ok(Arc::new(vfio::VfioBus::open(*address)?)),
-        #[cfg(false)]
+        #[cfg(feature = "sim")]
         Target::Sim(options) => Ok(Arc::new(sim::SimBus::start(options)?)),
-        #[cfg(not(false))]
+        #[cfg(not(feature = "sim"))]
         Target::Sim(_) => Err(crate::Error::Sim { reason: NO_SIM.into() }),
     }
 }
 
-#[cfg(not(false))]
+#[cfg(not(feature = "sim"))]
 const NO_SIM: &str = "this build lacks the cargo feature `sim`";
 
-#[cfg(not(false))]
+#[cfg(not(feature = "sim"))]
 pub(crate) fn check_sim_option(_: &str) -> Result<(), String> {
     Err(NO_SIM.into())
 }
