@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 
+use bareverbs::Device;
 use bareverbs::host::{Host, Model, PciFunction};
 use serde::Serialize;
 
@@ -44,13 +45,19 @@ pub fn run(args: &Args) -> Outcome {
     output::table(header, listings.map(row))
 }
 
+/// Why `device` cannot be opened, if it cannot.
+pub fn obstacle_to_opening(device: &str) -> Option<String> {
+    Device::open(device).err().map(|error| error.to_string())
+}
+
 fn simulated((device, model): (&str, &'static str)) -> Listing {
+    let obstacle = obstacle_to_opening(device);
     Listing {
         device: device.into(),
         bus: "sim",
         model,
-        ready: true,
-        status: "ready".into(),
+        ready: obstacle.is_none(),
+        status: obstacle.unwrap_or_else(|| "ready".into()),
         ..Listing::default()
     }
 }

@@ -5,6 +5,7 @@ use std::fs;
 use bareverbs::host::{Host, VFIO_DRIVER};
 
 use super::{Finding, Status};
+use crate::devices;
 
 /// Firmware pages alone take tens of MiB on a physical function.
 const LEAST_MEMLOCK: u64 = 64 << 20;
@@ -19,6 +20,14 @@ fn field(host: &Host, path: &str, label: &str) -> Option<String> {
     read(host, path)
         .lines()
         .find_map(|line| line.strip_prefix(label)?.split_whitespace().next().map(String::from))
+}
+
+pub fn sim(severity: Status) -> Finding {
+    let remedy = "mount a writable /dev/shm with free space; in a container, `--shm-size=64m`";
+    match devices::obstacle_to_opening("sim") {
+        None => Finding::ok("sim", "a simulated function opens"),
+        Some(reason) => Finding::problem("sim", severity, reason, remedy),
+    }
 }
 
 pub fn vfio(host: &Host, severity: Status) -> Finding {
@@ -68,7 +77,7 @@ pub fn huge_pages(host: &Host) -> Finding {
             "huge-pages",
             Status::Warn,
             "there are no huge pages, so large regions pin slowly and miss in the IOMMU's cache",
-            "echo madvise | sudo tee /sys/kernel/mm/transparent_hugepage/enabled",
+            "echo always | sudo tee /sys/kernel/mm/transparent_hugepage/enabled",
         ),
     }
 }

@@ -78,7 +78,7 @@ pub fn run(args: &Args) -> Outcome {
     let is_wanted = |function: &PciFunction| args.address.is_some() || function.is_bound_to_vfio();
     let severity = |wanted| if wanted { Status::Fail } else { Status::Warn };
 
-    let mut findings = vec![machine::fork(&host)];
+    let mut findings = vec![machine::sim(severity(functions.is_empty())), machine::fork(&host)];
     if functions.is_empty() {
         findings
             .push(Finding::ok("card", "no ConnectX here; `sim` needs no IOMMU, locked memory or huge pages"));
