@@ -18,6 +18,8 @@ mod function;
 mod nic;
 mod sync;
 mod transport;
+#[cfg(feature = "vfio-user")]
+pub mod vfio_user;
 mod wire;
 
 pub use config::{Config, LinkLayer};

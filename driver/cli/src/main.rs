@@ -8,6 +8,7 @@ mod failure;
 mod logging;
 mod output;
 mod selftest;
+mod sim;
 mod system;
 mod tcp;
 
@@ -43,6 +44,8 @@ enum Command {
     Bind(bind::BindArgs),
     /// Give a ConnectX function back to its kernel driver
     Unbind(bind::UnbindArgs),
+    /// Work with the simulated device
+    Sim(sim::Args),
 }
 
 fn main() -> ExitCode {
@@ -54,5 +57,6 @@ fn main() -> ExitCode {
         Command::Selftest(args) => selftest::run(&args),
         Command::Bind(args) => bind::bind(&args),
         Command::Unbind(args) => bind::unbind(&args),
+        Command::Sim(args) => sim::run(&args),
     }))
 }

@@ -21,6 +21,12 @@ const MSIX: usize = 0x9c;
 const RESET_BYTE: usize = EXPRESS + 9;
 const RESET_BIT: u8 = 0x80;
 
+/// Whether a write asks for a function-level reset.
+pub(crate) fn starts_reset(offset: u64, data: &[u8]) -> bool {
+    let byte = (RESET_BYTE as u64).checked_sub(offset).and_then(|index| data.get(index as usize));
+    byte.is_some_and(|byte| byte & RESET_BIT != 0)
+}
+
 pub(super) struct ConfigSpace {
     bytes: [u8; 256],
     writable: [u8; 256],
@@ -67,14 +73,10 @@ impl ConfigSpace {
         into.iter_mut().zip(stored).for_each(|(byte, stored)| *byte = *stored);
     }
 
-    /// Says whether the write asks for a function-level reset.
-    pub(super) fn write(&mut self, offset: u64, data: &[u8]) -> bool {
-        let mut reset = false;
+    pub(super) fn write(&mut self, offset: u64, data: &[u8]) {
         for (at, &byte) in (offset.try_into().unwrap_or(usize::MAX)..self.bytes.len()).zip(data) {
             self.bytes[at] = self.bytes[at] & !self.writable[at] | byte & self.writable[at];
-            reset |= at == RESET_BYTE && byte & RESET_BIT != 0;
         }
-        reset
     }
 
     #[inline(always)]

@@ -10,6 +10,7 @@ use hwmodel::Mac;
 
 pub use self::bar::BAR_BYTES;
 use self::config_space::ConfigSpace;
+pub(crate) use self::config_space::starts_reset;
 pub use self::config_space::{CONFIG_BYTES, INTERRUPT_VECTORS};
 use crate::firmware::{CommandQueue, Executor, Firmware};
 use crate::nic::{Nic, Port};
@@ -71,7 +72,8 @@ impl Function {
 
     /// Writes PCI config space, which may start a function-level reset.
     pub fn config_write(&mut self, offset: u64, data: &[u8]) {
-        if self.config_space.write(offset, data) {
+        self.config_space.write(offset, data);
+        if starts_reset(offset, data) {
             self.reset();
         }
         self.nic.memory.iommu.set_bus_master(self.config_space.bus_master());
