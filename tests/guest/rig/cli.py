@@ -66,7 +66,10 @@ def _run(options: Namespace, stack: ExitStack) -> int:
         raise RigError(f"the rig needs an x86-64 host, and this one is {platform.machine()}")
     system = userland(options.package)
     linux = kernel(options.kernel, system)
+    built = options.bareverbs or (nic.build_bareverbs() if options.nic else None)
     if options.setup:
+        if built:
+            print(built)
         return 0
 
     kernel_log, reports = _create(stack, options.kernel_log), _create(stack, options.nic_reports)
@@ -74,9 +77,9 @@ def _run(options: Namespace, stack: ExitStack) -> int:
     (scratch / "bin").mkdir()
     (scratch / "bin").chmod(0o755)
     bareverbs = scratch / "bin/bareverbs"
-    if options.bareverbs or options.nic:
+    if built:
         # A copy, so that a rebuild cannot change it under the guest.
-        shutil.copyfile(options.bareverbs or nic.build_bareverbs(), bareverbs)
+        shutil.copyfile(built, bareverbs)
         bareverbs.chmod(0o755)
 
     sockets = [scratch / f"nic{index}" for index in range(len(options.nic))]
