@@ -21,6 +21,8 @@ constants! {
         => Linux "__mlx5_dw_mask(initial_seg, initializing) & 0xffffffff";
     /// Offset of the [`HealthBuffer`].
     pub const HEALTH: u64 = 0x200 => Linux "offsetof(struct mlx5_init_seg, health)";
+    /// [`HealthBuffer::rfr_severity`]: only a reset will bring firmware back.
+    pub const RESET_REQUIRED: u8 = 0x80 => Linux "1 << MLX5_RFR_BIT_OFFSET";
     /// Offset of the high half of the device clock.
     pub const INTERNAL_TIMER_H: u64 = 0x1000 => Linux "offsetof(struct mlx5_init_seg, internal_timer_h)";
     /// Offset of the low half of the device clock.

@@ -3,7 +3,7 @@
 use std::net::Ipv4Addr;
 use std::str::FromStr;
 
-use crate::Error;
+use crate::{DeviceFault, Error, ParseFaultError};
 
 /// The personality of a function's port.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -25,6 +25,7 @@ pub struct Config {
     pub(crate) physical: bool,
     pub(crate) fabric: Option<String>,
     pub(crate) address: Option<Ipv4Addr>,
+    pub(crate) faults: Vec<DeviceFault>,
 }
 
 impl Config {
@@ -56,6 +57,13 @@ impl Config {
         self
     }
 
+    /// Adds a failure of the device, which comes when its trigger is reached.
+    #[must_use]
+    pub fn fault(mut self, fault: DeviceFault) -> Self {
+        self.faults.push(fault);
+        self
+    }
+
     fn with_option(self, option: &str) -> Result<Self, Error> {
         let (key, value) = option.split_once('=').map_or((option, None), |(k, v)| (k.trim(), Some(v.trim())));
         Ok(match (key.to_ascii_lowercase().as_str(), value) {
@@ -64,12 +72,17 @@ impl Config {
             ("vf", None) => self.physical(false),
             ("pf", None) => self.physical(true),
             ("fabric", Some(name)) => self.fabric(name),
+            ("fault", Some(fault)) => self.fault(
+                fault
+                    .parse()
+                    .map_err(|error: ParseFaultError| Error::bad_option(option, &error.to_string()))?,
+            ),
             ("address", Some(address)) => self
                 .address(address.parse().map_err(|_| Error::bad_option(option, "expected an IPv4 address"))?),
             _ => {
                 return Err(Error::bad_option(
                     option,
-                    "expected eth, ib, vf, pf, fabric=NAME or address=IPV4",
+                    "expected eth, ib, vf, pf, fabric=NAME, address=IPV4 or fault=KIND[@WHEN]",
                 ));
             }
         })

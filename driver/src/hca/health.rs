@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use hwmodel::init_seg::{self, HealthBuffer, HealthSyndrome};
+use hwmodel::init_seg::{self, HealthBuffer, HealthSyndrome, RESET_REQUIRED};
 
 use super::function::Function;
 use crate::error::{DeviceFailure, Result};
@@ -12,8 +12,6 @@ const INTERVAL: Duration = Duration::from_secs(1);
 /// Looks in a row at a counter that has not moved, after which firmware counts as hung.
 const MISSES_ALLOWED: u32 = 10;
 const COUNTER_MASK: u32 = 0xff_ffff;
-/// In `rfr_severity`: only a reset will bring firmware back.
-const RESET_REQUIRED: u8 = 0x80;
 /// The three bits of interface state, which lie beside the command queue's address.
 const INTERFACE_SHIFT: u32 = 8;
 const INTERFACE_DISABLED: u32 = 1;

@@ -11,6 +11,8 @@ mod mailbox;
 mod pages;
 mod port;
 mod subscribers;
+#[cfg(all(test, feature = "sim"))]
+mod tests;
 mod uar;
 
 use std::sync::Arc;

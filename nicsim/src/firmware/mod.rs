@@ -17,6 +17,7 @@ use hwmodel::context::QpState;
 use self::pages::Pages;
 pub(crate) use self::queue::{CommandQueue, LOG_ENTRY_BYTES, LOG_SLOTS};
 use self::refusal::{Refusal, no_reserved_bits, refuse};
+use crate::FaultKind;
 use crate::nic::{Nic, Table, log_limit};
 use crate::transport::Engine;
 
@@ -119,6 +120,9 @@ impl Executor<'_> {
     }
 
     fn dispatch(&mut self, opcode: Opcode, input: &[u8], output_len: usize) -> Outcome<Vec<u8>> {
+        if self.nic.faults.take(FaultKind::BadStatus) {
+            refuse!(Status::INT_ERR, "the fault was injected");
+        }
         self.check_stage(opcode)?;
         match opcode {
             Opcode::ENABLE_HCA => self.call(input, Self::enable),

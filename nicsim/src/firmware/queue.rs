@@ -1,5 +1,6 @@
 //! The command queue: fetching commands and their mailboxes from host memory, and delivering the answers.
 
+use hwmodel::cmd::CommandIn;
 use hwmodel::cmdq::{
     BLOCK_ALIGN, BLOCK_DATA_BYTES, CommandEntry, DeliveryStatus, ENTRY_KIND_PCIE, INLINE_BYTES, MailboxBlock,
 };
@@ -8,6 +9,7 @@ use hwmodel::{Iova, Layout};
 
 use super::Executor;
 use crate::dma::{Area, DmaFault, Iommu};
+use crate::fault::Task;
 
 pub(crate) const LOG_SLOTS: u8 = 5;
 pub(crate) const LOG_ENTRY_BYTES: u8 = 6;
@@ -96,6 +98,9 @@ impl CommandQueue {
                 .signals
                 .explain(format_args!("command slot {slot} was rung, but the driver still owns it"));
         } else if handled.is_ok() {
+            if !executor.nic.admits_command(slot, CommandIn::from_prefix(&entry.input_inline()).opcode()) {
+                return false;
+            }
             match deliver(executor, &mut entry) {
                 Ok(false) => return false,
                 Ok(true) => drop(entry.set_status(DeliveryStatus::OK)),
@@ -109,6 +114,7 @@ impl CommandQueue {
             }
             handled = place.write(&executor.nic.memory.iommu, 0, &entry.set_ownership(false).0);
         }
+        executor.nic.faults.finish(Task::Slot(slot));
         if let Err(fault) = handled {
             executor.nic.signals.explain(format_args!("command slot {slot}: {fault}"));
         }

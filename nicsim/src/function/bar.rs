@@ -1,11 +1,12 @@
 //! BAR0: the initialisation segment, then the doorbell pages.
 
-use hwmodel::init_seg::{self, InitSegment, NicInterface};
+use hwmodel::init_seg::{self, HealthBuffer, HealthSyndrome, InitSegment, NicInterface};
 use hwmodel::wqe::ControlSegment;
 use hwmodel::{Iova, Layout, PAGE_SIZE, uar};
 
 use super::Function;
-use crate::firmware::{Executor, LOG_ENTRY_BYTES, LOG_SLOTS};
+use crate::fault::{Halt, Task};
+use crate::firmware::{LOG_ENTRY_BYTES, LOG_SLOTS};
 
 /// The size of BAR0: room for every UAR when they are 64 KiB apart.
 pub const BAR_BYTES: u64 = 128 << 20;
@@ -15,10 +16,15 @@ const INIT_SEGMENT_BYTES: u64 = 0x5000;
 const SEND_REGISTER_BITS: u64 = 0x300;
 const FIRMWARE_REVISION: (u16, u16, u16) = (16, 35, 1000);
 
+/// The word at `offset` of a structure, past whose end all is zero.
+fn word_at(bytes: &[u8], offset: u64) -> u32 {
+    bytes.as_chunks().0.get(offset as usize / 4).map_or(0, |&word| u32::from_be_bytes(word))
+}
+
 impl Function {
     /// Reads the BAR. With memory space off it reads as all ones, as an absent device does.
     pub fn bar_read(&mut self, offset: u64, into: &mut [u8]) {
-        if !self.config_space.decodes_memory() {
+        if !self.config_space.decodes_memory() || self.is_removed() {
             return into.fill(0xff);
         }
         if offset == init_seg::HEALTH_COUNTER {
@@ -35,14 +41,20 @@ impl Function {
             init_seg::INTERNAL_TIMER_H => (self.nic.now >> 32) as u32,
             init_seg::INTERNAL_TIMER_L => self.nic.now as u32,
             init_seg::HEALTH_COUNTER => self.health_counter,
-            _ => self
-                .init_segment()
-                .0
-                .as_chunks()
-                .0
-                .get(offset as usize / 4)
-                .map_or(0, |&word| u32::from_be_bytes(word)),
+            init_seg::INITIALIZING if self.nic.faults.is_due(Task::Start) == Some(false) => {
+                init_seg::INITIALIZING_BIT
+            }
+            init_seg::HEALTH.. => word_at(&self.health().0, offset - init_seg::HEALTH),
+            _ => word_at(&self.init_segment().0, offset),
         }
+    }
+
+    fn health(&self) -> HealthBuffer {
+        let mut buffer = HealthBuffer::new();
+        if self.nic.faults.halt() == Some(Halt::Fatal) {
+            buffer.set_synd(HealthSyndrome::HW_FATAL_ERR).set_rfr_severity(init_seg::RESET_REQUIRED);
+        }
+        buffer
     }
 
     fn init_segment(&self) -> InitSegment {
@@ -77,14 +89,7 @@ impl Function {
             init_seg::CMDQ_ADDR_L_SZ => {
                 *queue = Iova(queue.0 >> 32 << 32 | u64::from(word) & !(PAGE_SIZE as u64 - 1))
             }
-            init_seg::CMD_DBELL => {
-                let executor = &mut Executor {
-                    firmware: &mut self.firmware,
-                    nic: &mut self.nic,
-                    engine: &mut self.engine,
-                };
-                self.commands.ring(executor, word);
-            }
+            init_seg::CMD_DBELL => self.run_commands(word),
             _ => match self.uar_register(offset) {
                 (index, register @ (uar::EQ_DOORBELL_ARM | uar::EQ_DOORBELL_UPDATE))
                     if offset >= INIT_SEGMENT_BYTES =>

@@ -12,6 +12,7 @@ pub use self::bar::BAR_BYTES;
 use self::config_space::ConfigSpace;
 pub(crate) use self::config_space::starts_reset;
 pub use self::config_space::{CONFIG_BYTES, INTERRUPT_VECTORS};
+use crate::fault::{Halt, Occasion, Task};
 use crate::firmware::{CommandQueue, Executor, Firmware};
 use crate::nic::{Nic, Port};
 use crate::transport::Engine;
@@ -48,7 +49,9 @@ pub struct Function {
 impl Function {
     /// A function just out of reset. Its MAC, GUID and LID follow from `address`.
     pub fn new(config: &Config, address: Ipv4Addr) -> Self {
-        let nic = Nic::new(config, address);
+        let mut nic = Nic::new(config, address);
+        nic.reach(Occasion::Start);
+        nic.faults.begin(Task::Start);
         Self {
             config: config.clone(),
             config_space: ConfigSpace::new(config),
@@ -67,7 +70,7 @@ impl Function {
 
     /// Reads PCI config space.
     pub fn config_read(&self, offset: u64, into: &mut [u8]) {
-        self.config_space.read(offset, into);
+        if self.is_removed() { into.fill(0xff) } else { self.config_space.read(offset, into) }
     }
 
     /// Writes PCI config space, which may start a function-level reset.
@@ -76,12 +79,35 @@ impl Function {
         if starts_reset(offset, data) {
             self.reset();
         }
-        self.nic.memory.iommu.set_bus_master(self.config_space.bus_master());
+        self.update_bus_master();
+    }
+
+    fn update_bus_master(&mut self) {
+        self.nic
+            .memory
+            .iommu
+            .set_bus_master(self.config_space.bus_master() && self.nic.faults.halt().is_none());
+    }
+
+    fn is_removed(&self) -> bool {
+        self.nic.faults.halt() == Some(Halt::Removed)
+    }
+
+    /// Takes the command doorbell for `slots`, and runs whatever commands are ready.
+    fn run_commands(&mut self, slots: u32) {
+        let Self { commands, firmware, nic, engine, .. } = self;
+        commands.ring(&mut Executor { firmware, nic, engine }, slots);
     }
 
     /// Forgets everything that the driver has done. DMA mappings and config space, which a host saves and restores
     /// round a reset, stay.
     pub fn reset(&mut self) {
+        if self.is_removed() {
+            return;
+        }
+        self.nic.faults.restart();
+        self.nic.signals.muted = false;
+        self.update_bus_master();
         Executor { firmware: &mut self.firmware, nic: &mut self.nic, engine: &mut self.engine }
             .destroy_everything();
         let Port { address, plugged_in, .. } = self.nic.port;
@@ -147,11 +173,19 @@ impl Function {
     pub fn tick(&mut self, now: Duration) {
         self.set_time(now);
         self.engine.tick(&mut self.nic);
+        if self.nic.faults.tick(self.nic.now) {
+            self.run_commands(0);
+        }
     }
 
     /// When [`tick`](Self::tick) next has something to do. It may be in the past.
     pub fn next_deadline(&self) -> Option<Duration> {
-        self.engine.next_deadline().map(Duration::from_nanos)
+        self.engine
+            .next_deadline()
+            .into_iter()
+            .chain(self.nic.faults.next_deadline())
+            .min()
+            .map(Duration::from_nanos)
     }
 
     /// Whether there are interrupts or explanations to collect.

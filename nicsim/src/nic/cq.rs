@@ -85,7 +85,12 @@ impl CompletionQueue {
 impl Nic {
     /// Writes a completion, and raises the event if the queue is armed for it.
     #[inline(always)]
-    pub(crate) fn complete(&mut self, cqn: u32, cqe: Cqe) {
+    pub(crate) fn complete(&mut self, cqn: u32, mut cqe: Cqe) {
+        if self.faults.is_watchful()
+            && let Some(noise) = self.spoil_completion()
+        {
+            cqe = *noise;
+        }
         let Some(cq) = self.cqs.get_mut(cqn).filter(|cq| !cq.failed) else { return };
         if let Err(failure) = cq.push(&self.memory.iommu, cqe) {
             return self.fail_cq(cqn, &failure);

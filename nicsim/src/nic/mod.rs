@@ -3,6 +3,7 @@
 mod counters;
 mod cq;
 mod eq;
+mod faults;
 mod keys;
 mod port;
 mod receive_queue;
@@ -21,6 +22,7 @@ pub(crate) use signals::Signals;
 pub(crate) use table::{Table, TableError};
 
 use crate::Config;
+use crate::fault::Injector;
 
 /// Logarithms of how many of each object a function can have.
 pub(crate) mod log_limit {
@@ -40,6 +42,7 @@ pub(crate) struct Nic {
     pub(crate) srqs: Table<SharedReceiveQueue>,
     pub(crate) port: Port,
     pub(crate) signals: Signals,
+    pub(crate) faults: Injector,
     /// One set for each `counter_set_id`.
     pub(crate) counters: Box<[QueueCounters; 256]>,
     /// The last time that the function was handed, in nanoseconds. It is also the device clock.
@@ -60,6 +63,7 @@ impl Nic {
             srqs: Table::new(24, log_limit::SRQS, salt ^ 0xc1_7e28),
             port: Port::new(config, address),
             signals: Signals::default(),
+            faults: Injector::new(&config.faults),
             counters: Box::new([QueueCounters::default(); 256]),
             now: 0,
             host_endian_atomics: false,

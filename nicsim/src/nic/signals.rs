@@ -10,12 +10,14 @@ pub(crate) struct Signals {
     /// One bit for each vector that has fired.
     pub(crate) interrupts: u64,
     pub(crate) explanations: Vec<String>,
+    /// The function has been halted, and has nothing more to explain.
+    pub(crate) muted: bool,
 }
 
 impl Signals {
     #[cold]
     pub(crate) fn explain(&mut self, line: fmt::Arguments<'_>) {
-        if self.explanations.len() < MAX_EXPLANATIONS {
+        if !self.muted && self.explanations.len() < MAX_EXPLANATIONS {
             self.explanations.push(line.to_string());
         }
     }
