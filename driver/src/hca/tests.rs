@@ -79,6 +79,12 @@ fn options_reach_the_address_table() {
 }
 
 #[test]
+fn ordering_is_relaxed_only_when_asked() {
+    assert_eq!(open("").unwrap().port().relaxed_ordering(), (false, false));
+    assert_eq!(open("relaxed-ordering").unwrap().port().relaxed_ordering(), (true, true));
+}
+
+#[test]
 fn commands_from_many_threads_do_not_mix() {
     let hca = open("pf").unwrap();
     let allocate = || (0..50).map(|_| hca.execute(&AllocPdIn::new()).unwrap().pd()).collect::<Vec<_>>();

@@ -61,7 +61,7 @@ impl NetworkOptions {
         self
     }
 
-    /// The IP header's traffic class: the DSCP times four, plus the ECN bits.
+    /// The IP header's traffic class: the DSCP times four. The device sets the two ECN bits.
     pub fn traffic_class(self, class: u8) -> Self {
         Self { traffic_class: Some(class), ..self }
     }
