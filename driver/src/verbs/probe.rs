@@ -9,7 +9,7 @@ pub trait Probe {
     #[inline(always)]
     fn posting(&mut self) {}
 
-    /// It was written. For a refused one, this is not called.
+    /// It was written, and outside a batch the device has been told. For a refused one, this is not called.
     #[inline(always)]
     fn posted(&mut self, posted: Posted) {}
 

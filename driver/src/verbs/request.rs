@@ -81,7 +81,7 @@ impl<'a, D> Request<'a, D> {
     /// Chooses whether the device reports this request on its own. By default it does, except inside a
     /// [batch](super::Batch). An unsignalled request completes just before the next signalled one.
     ///
-    /// One request in every `send_depth` is signalled regardless, so that a full queue always drains.
+    /// Outside batches, one request in every `send_depth` is signalled regardless, so that a full queue always drains.
     #[inline(always)]
     pub fn signalled(mut self, signalled: bool) -> Self {
         self.work.signalled = Some(signalled);

@@ -5,6 +5,7 @@
 
 #![allow(unsafe_code, reason = "empties ledger slots, and remembers ledgers by address")]
 
+use std::cmp::Ordering::{Equal, Greater, Less};
 use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Release};
@@ -16,9 +17,11 @@ use super::routes::Routes;
 use super::{Completion, CqHandle, Operation, Status};
 use crate::DeviceFailure;
 use crate::bus::Progress;
+use crate::verbs::gate::Generation;
 use crate::verbs::queue::{Ledger, Side, Slot, Tag};
 
 pub(super) struct Poller {
+    pub(super) born: Generation,
     cursor: Cursor,
     /// By side, the ledger of the last entry. Each is in `routes`, or is `blank`.
     recent: [NonNull<Ledger>; 2],
@@ -39,6 +42,7 @@ impl Poller {
     pub(super) fn new(handle: CqHandle) -> Self {
         let blank = Ledger::blank();
         Self {
+            born: Generation::current(),
             // SAFETY: the handle keeps the ring alive, and a queue has one poller.
             cursor: unsafe { Cursor::new(&handle.0.ring) },
             recent: [NonNull::from(&*blank); 2],
@@ -61,38 +65,51 @@ impl Poller {
     /// Handles a success on the same work queue as last time. All else goes out of line.
     #[inline(always)]
     pub(super) fn poll(&mut self) -> Option<Completion> {
-        if self.handle.0.mailbox.is_quiet() {
-            let Some(entry) = self.cursor.peek() else {
+        if self.born.is_current() {
+            if let Some(entry) = self.cursor.peek() {
+                let (sends, receives) = (self.recent(Side::Send), || self.recent(Side::Receive));
+                if sends.has_succeeded(entry, Side::Send) {
+                    let slot = sends.oldest();
+                    let tag = slot.tag();
+                    if tag.is_reported()
+                        && let lead @ (Equal | Greater) = slot.counter().lead_of(entry)
+                    {
+                        let completion = complete(sends, slot, tag, entry, Status::Success, Side::Send);
+                        if lead == Equal {
+                            self.advance();
+                        }
+                        return Some(completion);
+                    }
+                } else if let receives = receives()
+                    && receives.has_succeeded(entry, Side::Receive)
+                    && let slot = receives.receive(entry.wqe_counter())
+                    && let tag = slot.tag()
+                    && tag.is_reported()
+                {
+                    let completion = complete(receives, slot, tag, entry, Status::Success, Side::Receive);
+                    self.advance();
+                    return Some(completion);
+                }
+            } else if self.handle.0.mailbox.is_quiet() {
                 self.progress.progress();
                 return None;
-            };
-            if entry.opcode() == CqeOpcode::REQ {
-                let ledger = self.recent(Side::Send);
-                let slot = ledger.oldest();
-                let tag = slot.tag();
-                if ledger.is_live_for(entry.qpn())
-                    && tag.is_reported()
-                    && let lead @ 0.. = lead(&entry, slot)
-                {
-                    let completion = complete(ledger, slot, tag, &entry, Status::Success, Side::Send);
-                    if lead == 0 {
-                        self.cursor.advance();
-                    }
-                    return Some(completion);
-                }
-            } else if entry.opcode().0 <= CqeOpcode::RESP_SEND_IMM.0 {
-                let ledger = self.recent(Side::Receive);
-                let slot = ledger.receive(entry.wqe_counter());
-                let tag = slot.tag();
-                if ledger.is_live_for(entry.qpn()) && tag.is_reported() {
-                    let completion = complete(ledger, slot, tag, &entry, Status::Success, Side::Receive);
-                    self.cursor.advance();
-                    return Some(completion);
-                }
             }
         }
         self.poll_slowly();
         self.slow_result.take()
+    }
+
+    /// Once a lap, forces a look at the mailbox, which a queue that never runs empty would otherwise not get.
+    #[inline(always)]
+    fn advance(&mut self) {
+        if self.cursor.advance() {
+            self.forget_recent();
+        }
+    }
+
+    #[inline(always)]
+    fn forget_recent(&mut self) {
+        self.recent = [NonNull::from(&*self.blank); 2];
     }
 
     #[inline(always)]
@@ -102,11 +119,12 @@ impl Poller {
     }
 
     #[cold]
+    #[inline(never)]
     fn poll_slowly(&mut self) {
-        self.handle.0.mailbox.born.assert_here("completion queue");
+        self.born.assert_here("completion queue");
         while self.slow_result.is_none() {
             // In this order: whoever posted the entry's request sent its ledger first.
-            let entry = self.cursor.peek();
+            let entry = self.cursor.peek().copied();
             if !self.handle.0.mailbox.is_quiet() {
                 self.slow_result = self.next_leftover();
                 if self.slow_result.is_some() {
@@ -119,7 +137,7 @@ impl Poller {
                 Err(problem) => {
                     let detail = format!("{problem}: {entry:?}");
                     self.handle.device().hca().fail(DeviceFailure::BadCompletion { detail });
-                    return self.cursor.advance();
+                    return self.advance();
                 }
             }
         }
@@ -127,13 +145,14 @@ impl Poller {
 
     /// Hands back the next request that a reset left without an entry.
     #[cold]
+    #[inline(never)]
     fn next_leftover(&mut self) -> Option<Completion> {
         self.routes.refresh(&self.handle.0.mailbox);
         while let Some(ledger) = self.routes.finished(self.cursor.position()) {
             let slot = ledger.oldest();
             let tag = slot.tag();
             if tag.is_vacant() {
-                self.recent = [NonNull::from(&*self.blank); 2];
+                self.forget_recent();
                 self.routes.remove_finished();
                 continue;
             }
@@ -164,11 +183,11 @@ impl Poller {
         let slot = if side == Side::Send { ledger.oldest() } else { ledger.receive(entry.wqe_counter()) };
         let tag = slot.tag();
         let lead = match side {
-            _ if tag.is_vacant() => -1,
-            Side::Send => lead(entry, slot),
-            Side::Receive => 0,
+            _ if tag.is_vacant() => Less,
+            Side::Send => slot.counter().lead_of(entry),
+            Side::Receive => Equal,
         };
-        if lead < 0 {
+        if lead == Less {
             if side == Side::Receive || !ledger.pinging.load(Acquire) {
                 return Err("no such request");
             }
@@ -179,22 +198,16 @@ impl Poller {
         }
         // The device fails every request from the first bad one on, so one that it passed over had succeeded.
         // After a flush that cannot be known, and only the raw layer, which must stay silent, assumes it.
-        if lead > 0 && (status != Status::Flushed || tag.is_raw()) {
+        if lead == Greater && (status != Status::Flushed || tag.is_raw()) {
             status = Status::Success;
         }
         let completion = complete(ledger, slot, tag, entry, status, side);
-        if lead == 0 {
+        if lead == Equal {
             self.cursor.advance();
         }
         let discarded = tag.is_raw() && ledger.is_retired();
         Ok(Some(completion).filter(|_| !discarded && (tag.is_reported() || status != Status::Success)))
     }
-}
-
-/// How many blocks after the request in `slot` comes the one that `entry` names.
-#[inline(always)]
-fn lead(entry: &Cqe, slot: &Slot) -> i16 {
-    entry.wqe_counter().wrapping_sub(slot.counter()) as i16
 }
 
 /// Empties `slot`, which holds `tag`, and whose request `entry` or a reset has ended.
@@ -212,6 +225,8 @@ fn complete(ledger: &Ledger, slot: &Slot, tag: Tag, entry: &Cqe, status: Status,
 
 impl Drop for Poller {
     fn drop(&mut self) {
-        self.handle.0.mailbox.close();
+        if self.born.is_current() {
+            self.handle.0.mailbox.close();
+        }
     }
 }

@@ -127,9 +127,9 @@ impl Cursor {
         self.position
     }
 
-    /// The next entry, if the device has written it. Once inlined, only the fields that are used are loaded.
+    /// The next entry, if the device has written it.
     #[inline(always)]
-    pub(super) fn peek(&self) -> Option<Cqe> {
+    pub(super) fn peek(&self) -> Option<&Cqe> {
         let next = self.next;
         // SAFETY: `next` is an entry of the ring.
         let last_byte = unsafe { next.cast::<u8>().add(OP_OWN).read_volatile() };
@@ -138,24 +138,23 @@ impl Cursor {
         }
         barrier::dma_read();
         // SAFETY: the device leaves the entry alone until `advance` passes it.
-        let mut entry = unsafe { next.read() };
-        entry.0[OP_OWN] = last_byte;
-        Some(entry)
+        Some(unsafe { &*next })
     }
 
-    /// Hands the entry that `peek` found back to the device.
+    /// Hands the entry that `peek` found back to the device. Returns whether that ends a lap.
     #[inline(always)]
-    pub(super) fn advance(&mut self) {
-        let (record, position) = (self.record, (self.position + 1) & INDEX_MASK);
-        self.position = position;
+    pub(super) fn advance(&mut self) -> bool {
+        let (record, mut position) = (self.record, self.position + 1);
         self.next = self.next.wrapping_add(1);
-        if self.next == self.end {
+        let lapped = self.next == self.end;
+        if lapped {
             std::hint::cold_path();
-            self.next = self.start;
-            self.lap ^= OWNER_BIT;
+            (self.next, self.lap, position) = (self.start, self.lap ^ OWNER_BIT, position & INDEX_MASK);
         }
+        self.position = position;
         barrier::dma_release();
         // SAFETY: the record lives as long as the ring.
         unsafe { &*record }.store(position.to_be(), Relaxed);
+        lapped
     }
 }

@@ -6,14 +6,13 @@
 use std::collections::hash_map::Entry;
 use std::collections::{HashMap, VecDeque};
 use std::hash::{BuildHasherDefault, Hasher};
-use std::sync::atomic::AtomicU32;
+use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::{Arc, Mutex};
 
 use hwmodel::Qpn;
 use hwmodel::uar::INDEX_MASK;
 
-use crate::verbs::gate::Generation;
 use crate::verbs::lock;
 use crate::verbs::queue::{Ledger, Side};
 
@@ -25,29 +24,26 @@ enum Change {
 
 /// Carries changes from queue pairs to the poller.
 pub(super) struct Mailbox {
-    /// Shut while the poller has changes to deal with.
-    gate: AtomicU32,
+    /// Whether the poller has changes to deal with.
+    pending: AtomicBool,
     /// `None` once there is no poller.
     changes: Mutex<Option<Vec<Change>>>,
-    pub(super) born: Generation,
 }
 
 impl Mailbox {
     pub(super) fn new() -> Self {
-        let born = Generation::current();
-        Self { gate: AtomicU32::new(born.0), changes: Mutex::new(Some(Vec::new())), born }
+        Self { pending: AtomicBool::new(false), changes: Mutex::new(Some(Vec::new())) }
     }
 
-    /// Whether there is nothing to deal with, and no fork has come between.
     #[inline(always)]
     pub(super) fn is_quiet(&self) -> bool {
-        Generation(self.gate.load(Acquire)).is_current()
+        !self.pending.load(Acquire)
     }
 
     fn send(&self, change: impl FnOnce() -> Change) {
         if let Some(changes) = &mut *lock(&self.changes) {
             changes.push(change());
-            self.gate.store(Generation::NEVER.0, Release);
+            self.pending.store(true, Release);
         }
     }
 
@@ -63,10 +59,8 @@ impl Mailbox {
 
     /// With no poller, a retired ledger's buffers are simply dropped.
     pub(super) fn close(&self) {
-        if self.born.is_current() {
-            let unread = lock(&self.changes).take();
-            drop(unread);
-        }
+        let unread = lock(&self.changes).take();
+        drop(unread);
     }
 }
 
@@ -84,7 +78,7 @@ fn key(number: Qpn, side: Side) -> u32 {
 }
 
 impl Routes {
-    /// Takes in the mail. The gate opens again only when every retired ledger has been handed back.
+    /// Takes in the mail. It stays pending until every retired ledger has been handed back.
     pub(super) fn refresh(&mut self, mailbox: &Mailbox) {
         let mut changes = lock(&mailbox.changes);
         for change in changes.iter_mut().flat_map(|changes| changes.drain(..)) {
@@ -96,7 +90,7 @@ impl Routes {
             }
         }
         if self.retired.is_empty() {
-            mailbox.gate.store(mailbox.born.0, Release);
+            mailbox.pending.store(false, Release);
         }
     }
 

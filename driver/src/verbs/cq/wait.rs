@@ -75,7 +75,7 @@ impl<P: Probe> CompletionQueue<P> {
         timeout: Duration,
         idle: &mut dyn FnMut() -> bool,
     ) -> Result<Option<Completion>> {
-        if !self.as_ref().0.mailbox.born.is_current() {
+        if !self.poller.born.is_current() {
             return Err(Error::Inherited);
         }
         let (mut start, mut waited) = (None, Duration::ZERO);

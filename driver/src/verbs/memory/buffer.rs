@@ -17,13 +17,15 @@ use crate::verbs::within;
 /// What a buffer's handle points to. It lives on the heap, where the device cannot reach it.
 #[repr(align(64))]
 pub(super) struct Header {
-    /// Ready to be copied into a request. The count is zero if the buffer is empty or has a chain.
+    /// The length, as a segment that is ready to be copied into a request.
     contents: DataSegment,
-    /// Likewise for a receive.
+    /// Likewise the capacity, for a receive.
     room: DataSegment,
+    /// The length less one, or -1 if the contents are not exactly one segment: empty, or with a chain.
+    last_plain_byte: i32,
+    /// The capacity, or 0 if there is a chain.
+    plain_room: u32,
     data: *mut u8,
-    len: u32,
-    capacity: u32,
     next: Option<Buffer>,
     /// Owns one strong count while the buffer is out of its arena.
     arena: *const Arena,
@@ -31,22 +33,36 @@ pub(super) struct Header {
 
 impl Header {
     pub(super) fn new(data: *mut u8, place: Segment) -> Self {
-        let (segment, len) = (place.encode(), place.len);
-        Self {
-            contents: segment,
-            room: segment,
-            data,
-            len,
-            capacity: len,
-            next: None,
-            arena: std::ptr::null(),
-        }
+        let (segment, arena) = (place.encode(), std::ptr::null());
+        Self { contents: segment, room: segment, last_plain_byte: -1, plain_room: 0, data, next: None, arena }
     }
 
-    fn refresh(&mut self) {
-        let alone = u32::from(self.next.is_none());
-        self.contents.set_byte_count(self.len * alone);
-        self.room.set_byte_count(self.capacity * alone);
+    #[inline(always)]
+    fn len(&self) -> u32 {
+        self.contents.byte_count()
+    }
+
+    #[inline(always)]
+    fn capacity(&self) -> u32 {
+        self.room.byte_count()
+    }
+
+    /// Sets the length of a buffer that has no chain, unless it is zero or too great.
+    #[inline(always)]
+    fn set_plain_len(&mut self, len: u32) -> bool {
+        let plain = len.wrapping_sub(1) < self.plain_room;
+        if plain {
+            self.contents.set_byte_count(len);
+            self.last_plain_byte = len as i32 - 1;
+        }
+        plain
+    }
+
+    fn set_len(&mut self, len: u32) {
+        self.contents.set_byte_count(len);
+        self.last_plain_byte = -1;
+        self.plain_room = if self.next.is_none() { self.capacity() } else { 0 };
+        self.set_plain_len(len);
     }
 }
 
@@ -70,8 +86,7 @@ impl Buffer {
         let mut buffer = Self(header);
         let header = buffer.header_mut();
         header.arena = Arc::into_raw(arena);
-        header.len = header.capacity;
-        header.refresh();
+        header.set_len(header.capacity());
         buffer
     }
 
@@ -97,16 +112,17 @@ impl Buffer {
     /// The most bytes that the buffer can hold.
     #[inline]
     pub fn capacity(&self) -> usize {
-        self.header().capacity as usize
+        self.header().capacity() as usize
     }
 
     /// Sets the length. Bytes that come into view hold whatever they held last.
     #[inline]
     pub fn set_len(&mut self, len: usize) -> Result<()> {
-        within("buffer length", len, self.capacity())?;
-        let header = self.header_mut();
-        header.len = len as u32;
-        header.contents.set_byte_count(if header.next.is_none() { len as u32 } else { 0 });
+        if !u32::try_from(len).is_ok_and(|len| self.header_mut().set_plain_len(len)) {
+            std::hint::cold_path();
+            within("buffer length", len, self.capacity())?;
+            self.header_mut().set_len(len as u32);
+        }
         Ok(())
     }
 
@@ -125,14 +141,14 @@ impl Buffer {
             last = last.next.as_mut().expect("checked by the loop").header_mut();
         }
         last.next = Some(tail);
-        last.refresh();
+        last.set_len(last.len());
     }
 
     /// Detaches and returns the rest of the chain.
     pub fn unchain(&mut self) -> Option<Buffer> {
         let header = self.header_mut();
         let rest = header.next.take();
-        header.refresh();
+        header.set_len(header.len());
         rest
     }
 
@@ -146,17 +162,17 @@ impl Buffer {
         self.links().contents().next().expect("a chain has a first part")
     }
 
-    /// The contents as one segment, with their length, unless they take none or several.
+    /// The contents, if they are exactly one segment of at most `limit` bytes.
     #[inline(always)]
-    pub(in crate::verbs) fn single_contents(&self) -> Option<(&DataSegment, u32)> {
+    pub(in crate::verbs) fn plain_contents(&self, limit: u64) -> Option<&DataSegment> {
         let header = self.header();
-        (header.contents.byte_count() != 0).then_some((&header.contents, header.len))
+        ((header.last_plain_byte as u64) < limit).then_some(&header.contents)
     }
 
-    /// Likewise the whole capacity.
+    /// The whole capacity, if it is exactly one segment.
     #[inline(always)]
-    pub(in crate::verbs) fn single_room(&self) -> Option<&DataSegment> {
-        Some(&self.header().room).filter(|room| room.byte_count() != 0)
+    pub(in crate::verbs) fn plain_room(&self) -> Option<&DataSegment> {
+        (self.header().plain_room != 0).then_some(&self.header().room)
     }
 
     #[inline(always)]
@@ -168,21 +184,18 @@ impl Buffer {
     #[inline(always)]
     pub(in crate::verbs) fn set_received(&mut self, len: u32) {
         let header = self.header_mut();
-        if len <= header.capacity && header.next.is_none() {
-            header.len = len;
-            header.contents.set_byte_count(len);
-        } else {
+        if !header.set_plain_len(len) {
             spread(header, len);
         }
     }
 }
 
 #[cold]
+#[inline(never)]
 fn spread(mut header: &mut Header, mut len: u32) {
     loop {
-        header.len = len.min(header.capacity);
-        len -= header.len;
-        header.refresh();
+        header.set_len(len.min(header.capacity()));
+        len -= header.len();
         let Some(next) = &mut header.next else { return };
         header = next.header_mut();
     }
@@ -200,11 +213,11 @@ impl<'a> Links<'a> {
     }
 
     pub(in crate::verbs) fn contents(self) -> impl Iterator<Item = Segment> + Clone + 'a {
-        self.segments(|header| header.len)
+        self.segments(Header::len)
     }
 
     pub(in crate::verbs) fn room(self) -> impl Iterator<Item = Segment> + Clone + 'a {
-        self.segments(|header| header.capacity)
+        self.segments(Header::capacity)
     }
 }
 
@@ -214,7 +227,7 @@ impl Deref for Buffer {
     #[inline]
     fn deref(&self) -> &[u8] {
         // SAFETY: the bytes are initialised and this buffer's alone. No request names them, for the handle is here.
-        unsafe { slice::from_raw_parts(self.data(), self.header().len as usize) }
+        unsafe { slice::from_raw_parts(self.data(), self.header().len() as usize) }
     }
 }
 
@@ -222,7 +235,7 @@ impl DerefMut for Buffer {
     #[inline]
     fn deref_mut(&mut self) -> &mut [u8] {
         // SAFETY: as in `deref`.
-        unsafe { slice::from_raw_parts_mut(self.data(), self.header().len as usize) }
+        unsafe { slice::from_raw_parts_mut(self.data(), self.header().len() as usize) }
     }
 }
 
@@ -259,7 +272,7 @@ unsafe fn release(mut header: NonNull<Header>) {
 
 impl fmt::Debug for Buffer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Header { len, capacity, .. } = self.header();
+        let (len, capacity) = (self.header().len(), self.capacity());
         write!(f, "Buffer({len} of {capacity} bytes, {} chained)", self.parts().count() - 1)
     }
 }

@@ -1,7 +1,10 @@
 //! The descriptor by which one side names memory of the other.
 
+use std::fmt;
 use std::ops::{Bound, Range, RangeBounds};
 
+use hwmodel::Mkey;
+use hwmodel::wqe::RemoteSegment;
 use serde::{Deserialize, Serialize};
 
 use crate::{Error, Result};
@@ -20,11 +23,37 @@ bitflags::bitflags! {
 }
 
 /// A range of a peer's memory, with the key to it. It is plain data: the peer's device checks every use.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(from = "Fields", into = "Fields")]
 pub struct Remote {
+    /// The address and the key, ready to be copied into a request.
+    pub(in crate::verbs) segment: RemoteSegment,
+    len: u64,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Fields {
     address: u64,
     len: u64,
     key: u32,
+}
+
+impl From<Fields> for Remote {
+    fn from(Fields { address, len, key }: Fields) -> Self {
+        Self::new(address, len, key)
+    }
+}
+
+impl From<Remote> for Fields {
+    fn from(remote: Remote) -> Self {
+        Self { address: remote.address(), len: remote.len, key: remote.key() }
+    }
+}
+
+impl fmt::Debug for Remote {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Remote({} bytes at {:#x}, key {:#x})", self.len, self.address(), self.key())
+    }
 }
 
 impl Remote {
@@ -33,47 +62,47 @@ impl Remote {
 
     /// Describes memory that the peer registered by other means, such as `ibv_reg_mr`.
     #[inline]
-    pub const fn new(address: u64, len: u64, key: u32) -> Self {
-        Self { address, len, key }
+    pub fn new(address: u64, len: u64, key: u32) -> Self {
+        Self { segment: *RemoteSegment::new().set_raddr(address).set_rkey(Mkey(key)), len }
     }
 
     /// The address of the first byte.
     #[inline]
-    pub const fn address(&self) -> u64 {
-        self.address
+    pub fn address(&self) -> u64 {
+        self.segment.raddr()
     }
 
     /// The length in bytes.
     #[inline]
-    pub const fn len(&self) -> u64 {
+    pub fn len(&self) -> u64 {
         self.len
     }
 
     /// Whether the length is zero.
     #[inline]
-    pub const fn is_empty(&self) -> bool {
+    pub fn is_empty(&self) -> bool {
         self.len == 0
     }
 
     /// The remote key.
     #[inline]
-    pub const fn key(&self) -> u32 {
-        self.key
+    pub fn key(&self) -> u32 {
+        self.segment.rkey().0
     }
 
     /// A part of the range, under the same key. To confine a peer to a part, [export](super::Region::export) it.
     #[inline]
     pub fn slice(&self, range: impl RangeBounds<u64>) -> Result<Self> {
         let range = resolve(range.start_bound().cloned(), range.end_bound().cloned(), self.len)?;
-        Ok(Self::new(self.address.wrapping_add(range.start), range.end - range.start, self.key))
+        Ok(Self::new(self.address().wrapping_add(range.start), range.end - range.start, self.key()))
     }
 
     /// The address, the length and the key, each big-endian.
     pub fn to_bytes(&self) -> [u8; Self::BYTES] {
         let mut bytes = [0; Self::BYTES];
-        bytes[..8].copy_from_slice(&self.address.to_be_bytes());
+        bytes[..8].copy_from_slice(&self.address().to_be_bytes());
         bytes[8..16].copy_from_slice(&self.len.to_be_bytes());
-        bytes[16..].copy_from_slice(&self.key.to_be_bytes());
+        bytes[16..].copy_from_slice(&self.key().to_be_bytes());
         bytes
     }
 

@@ -3,7 +3,7 @@
 #![allow(unsafe_code, reason = "the raw layer's entry points")]
 
 use super::QueuePair;
-use crate::verbs::queue::{Scatter, SendQueue, Staged};
+use crate::verbs::queue::{Counter, Ring, Scatter, SendQueue};
 use crate::verbs::{Buffer, NoProbe, Payload, Posted, Probe, Refusal, Refused, Remote, Request, raw};
 
 impl<P: Probe> QueuePair<P> {
@@ -11,8 +11,8 @@ impl<P: Probe> QueuePair<P> {
     #[inline(always)]
     pub fn post<D: Payload>(&mut self, request: Request<'_, D>) -> Result<(), Refused> {
         self.probe.posting();
-        let staged = self.send.stage(request.work, request.data.into_body(), true)?;
-        self.announce(&staged);
+        self.probe.posted(self.send.post(request.work, request.data.into_body(), Ring::Now)?);
+        self.probe.rang();
         Ok(())
     }
 
@@ -24,16 +24,9 @@ impl<P: Probe> QueuePair<P> {
     #[inline(always)]
     pub unsafe fn post_raw(&mut self, request: Request<'_, raw::Data<'_>>) -> Result<(), Refusal> {
         self.probe.posting();
-        let staged = self.send.stage_raw(request.work, request.data)?;
-        self.announce(&staged);
-        Ok(())
-    }
-
-    #[inline(always)]
-    fn announce(&mut self, staged: &Staged) {
-        self.probe.posted(staged.posted);
-        self.send.ring(staged);
+        self.probe.posted(self.send.post_raw(request.work, request.data, Ring::Now)?);
         self.probe.rang();
+        Ok(())
     }
 
     /// Posts [`Request::send`].
@@ -57,7 +50,7 @@ impl<P: Probe> QueuePair<P> {
     /// Starts a batch of requests that share one doorbell.
     #[inline(always)]
     pub fn batch(&mut self) -> Batch<'_, P> {
-        Batch { queue: &mut self.send, probe: &mut self.probe, latest: None, signal_latest: false }
+        Batch { start: self.send.counter(), queue: &mut self.send, probe: &mut self.probe }
     }
 
     /// Asks whether the peer is alive, with a write of no bytes that its program never sees.
@@ -106,8 +99,7 @@ impl<P: Probe> QueuePair<P> {
 pub struct Batch<'a, P: Probe = NoProbe> {
     queue: &'a mut SendQueue,
     probe: &'a mut P,
-    latest: Option<Staged>,
-    signal_latest: bool,
+    start: Counter,
 }
 
 impl<P: Probe> Batch<'_, P> {
@@ -115,8 +107,7 @@ impl<P: Probe> Batch<'_, P> {
     #[inline(always)]
     pub fn post<D: Payload>(&mut self, request: Request<'_, D>) -> Result<(), Refused> {
         self.probe.posting();
-        let staged = self.queue.stage(request.work, request.data.into_body(), false)?;
-        self.keep(staged, true);
+        self.probe.posted(self.queue.post(request.work, request.data.into_body(), Ring::Later)?);
         Ok(())
     }
 
@@ -128,29 +119,16 @@ impl<P: Probe> Batch<'_, P> {
     #[inline(always)]
     pub unsafe fn post_raw(&mut self, request: Request<'_, raw::Data<'_>>) -> Result<(), Refusal> {
         self.probe.posting();
-        let staged = self.queue.stage_raw(request.work, request.data)?;
-        self.keep(staged, false);
+        self.probe.posted(self.queue.post_raw(request.work, request.data, Ring::Later)?);
         Ok(())
-    }
-
-    #[inline(always)]
-    fn keep(&mut self, staged: Staged, signal_if_last: bool) {
-        self.probe.posted(staged.posted);
-        (self.latest, self.signal_latest) = (Some(staged), signal_if_last);
     }
 }
 
 impl<P: Probe> Drop for Batch<'_, P> {
     #[inline(always)]
     fn drop(&mut self) {
-        if let Some(latest) = &self.latest
-            && self.queue.is_here()
-        {
-            if self.signal_latest {
-                // SAFETY: the batch has had the queue to itself, and has not rung yet.
-                unsafe { self.queue.signal(latest) };
-            }
-            self.queue.ring(latest);
+        // SAFETY: the batch has had the queue to itself since `start`.
+        if unsafe { self.queue.finish_batch(self.start) } {
             self.probe.rang();
         }
     }

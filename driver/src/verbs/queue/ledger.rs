@@ -10,12 +10,15 @@ use std::mem::MaybeUninit;
 use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicI8, AtomicU32};
+use std::sync::atomic::{AtomicBool, AtomicI8, AtomicU64};
 
 use hwmodel::Qpn;
+use hwmodel::cqe::{Cqe, CqeOpcode};
 use hwmodel::wqe::CTRL_CQ_UPDATE;
 
 use super::SharedReceives;
+use super::wqe::Counter;
+use crate::verbs::gate::Generation;
 use crate::verbs::{Buffer, Operation};
 
 /// What a slot holds: zero for nothing, otherwise an [`Operation`] and flags.
@@ -48,6 +51,7 @@ impl Tag {
         self.0 > 0
     }
 
+    #[inline(always)]
     pub(in crate::verbs) fn is_raw(self) -> bool {
         self.0 & Self::RAW != 0
     }
@@ -64,7 +68,7 @@ pub(in crate::verbs) struct Slot {
     tag: AtomicI8,
     /// Control flags that a request in this slot gets whether it asks or not.
     pub(super) forced_flags: u8,
-    counter: Cell<u16>,
+    counter: Cell<Counter>,
     id: Cell<u64>,
     buffer: UnsafeCell<MaybeUninit<Option<Buffer>>>,
     next: Cell<NonNull<Slot>>,
@@ -76,9 +80,16 @@ impl Slot {
         Tag(self.tag.load(Acquire))
     }
 
-    /// The send counter at the request's first block. The slot must have been seen filled.
+    /// Whether the slot is vacant and `gate` is open, with one branch.
     #[inline(always)]
-    pub(in crate::verbs) fn counter(&self) -> u16 {
+    pub(super) fn is_open(&self, gate: Generation) -> bool {
+        let differences = (gate.0 ^ Generation::current().0) | u32::from(self.tag().0 as u8);
+        differences == 0
+    }
+
+    /// The send counter at the request's first block. The poller must have seen the slot filled.
+    #[inline(always)]
+    pub(in crate::verbs) fn counter(&self) -> Counter {
         self.counter.get()
     }
 
@@ -91,7 +102,7 @@ impl Slot {
     ///
     /// The caller is the only poster, and has seen the slot vacant.
     #[inline(always)]
-    pub(super) unsafe fn fill(&self, tag: Tag, counter: Option<u16>, id: u64, buffer: Option<Buffer>) {
+    pub(super) unsafe fn fill(&self, tag: Tag, counter: Option<Counter>, id: u64, buffer: Option<Buffer>) {
         if let Some(counter) = counter {
             self.counter.set(counter);
         }
@@ -127,7 +138,7 @@ impl Slots {
         let slot = |index| Slot {
             tag: AtomicI8::new(0),
             forced_flags: if index + 1 == count { CTRL_CQ_UPDATE } else { 0 },
-            counter: Cell::new(0),
+            counter: Cell::default(),
             id: Cell::new(0),
             buffer: UnsafeCell::new(MaybeUninit::uninit()),
             next: Cell::new(NonNull::dangling()),
@@ -161,10 +172,25 @@ pub(in crate::verbs) enum Side {
     Receive,
 }
 
+/// Matches only an entry with the invalid opcode, or a failure, and then only for a number that none is given.
+const RETIRED: u64 = u64::MAX;
+
+#[inline(always)]
+fn last_word(entry: &Cqe) -> u64 {
+    u64::from_ne_bytes(entry.0.as_chunks().0[7])
+}
+
+/// The queue pair and the opcode. A receive's successes differ in the opcode's low two bits, which are left out.
+#[inline(always)]
+fn identity_mask(side: Side) -> u64 {
+    let opcode_bits = CqeOpcode(if side == Side::Send { 0b1111 } else { 0b1100 });
+    last_word(Cqe::new().set_qpn(Qpn(u32::MAX)).set_opcode(opcode_bits))
+}
+
 /// The requests of one work queue between two resets, oldest first.
 pub(in crate::verbs) struct Ledger {
-    /// The queue pair's number, until the reset makes it one that no completion carries.
-    live_number: AtomicU32,
+    /// The last word of its successes' entries, as far as [`identity_mask`] goes; after a reset, [`RETIRED`].
+    live_identity: AtomicU64,
     /// The poller's alone.
     oldest: Cell<NonNull<Slot>>,
     /// Where the receives are instead, if the queue pair has none of its own.
@@ -182,8 +208,6 @@ unsafe impl Send for Ledger {}
 unsafe impl Sync for Ledger {}
 
 impl Ledger {
-    const RETIRED: u32 = u32::MAX;
-
     pub(in crate::verbs) fn new(
         number: Qpn,
         side: Side,
@@ -192,23 +216,37 @@ impl Ledger {
     ) -> Arc<Self> {
         let slots = Slots::new(depth.max(1) as usize);
         let oldest = Cell::new(NonNull::from(&slots.all()[0]));
-        let (live_number, pinging) = (AtomicU32::new(number.0), AtomicBool::new(false));
-        Arc::new(Self { live_number, oldest, shared, pinging, number, side, slots })
+        let opcode = if side == Side::Send { CqeOpcode::REQ } else { CqeOpcode::RESP_SEND };
+        let live_identity = AtomicU64::new(last_word(Cqe::new().set_qpn(number).set_opcode(opcode)));
+        Arc::new(Self { live_identity, oldest, shared, pinging: AtomicBool::new(false), number, side, slots })
     }
 
-    /// A ledger that matches no completion.
+    /// A ledger that matches no entry.
     pub(in crate::verbs) fn blank() -> Arc<Self> {
-        Self::new(Qpn(Self::RETIRED), Side::Send, 0, None)
+        let ledger = Self::new(Qpn(0), Side::Send, 0, None);
+        ledger.retire();
+        ledger
+    }
+
+    /// For the poster: the slot that comes before `slot`.
+    #[inline(always)]
+    pub(super) fn before(&self, slot: NonNull<Slot>) -> &Slot {
+        let slots = self.slots.all();
+        let index = (slot.addr().get() - slots.as_ptr().addr()) / size_of::<Slot>();
+        slots.get(index.wrapping_sub(1)).unwrap_or_else(|| &slots[slots.len() - 1])
     }
 
     pub(super) fn first_slot(&self) -> NonNull<Slot> {
         NonNull::from(&self.slots.all()[0])
     }
 
-    /// Whether completions for this number are certainly this ledger's.
+    /// Whether `entry` reports a success, and is certainly this ledger's. Ask only after seeing its owner bit.
     #[inline(always)]
-    pub(in crate::verbs) fn is_live_for(&self, number: Qpn) -> bool {
-        self.live_number.load(Relaxed) == number.0
+    pub(in crate::verbs) fn has_succeeded(&self, entry: &Cqe, side: Side) -> bool {
+        if side == Side::Receive && entry.opcode() == CqeOpcode::REQ {
+            return false;
+        }
+        (self.live_identity.load(Relaxed) ^ last_word(entry)) & identity_mask(side) == 0
     }
 
     /// Whether any request that a reset would hand back is outstanding.
@@ -217,11 +255,11 @@ impl Ledger {
     }
 
     pub(in crate::verbs) fn is_retired(&self) -> bool {
-        self.live_number.load(Acquire) == Self::RETIRED
+        self.live_identity.load(Acquire) == RETIRED
     }
 
     pub(in crate::verbs) fn retire(&self) {
-        self.live_number.store(Self::RETIRED, Release);
+        self.live_identity.store(RETIRED, Release);
     }
 
     /// For the poller: the slot that completes next.

@@ -3,11 +3,14 @@
 mod ledger;
 mod receive;
 mod send;
+mod shape;
 mod shared;
 mod wqe;
 
 pub(super) use ledger::{Ledger, Side, Slot, Tag};
 pub(super) use receive::{ReceiveQueue, ReceiveShape, Scatter};
-pub(super) use send::{Doorway, SendQueue, SendShape, Staged};
+pub(super) use send::{Doorway, Ring, SendQueue};
+pub(super) use shape::SendShape;
 pub use shared::SharedReceiveQueue;
 pub(super) use shared::SharedReceives;
+pub(super) use wqe::Counter;

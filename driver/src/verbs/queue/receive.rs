@@ -138,7 +138,7 @@ impl Scatter<'_> {
                 Self::Raw(list) => {
                     (shape.write_list(wqe, list.iter().copied()), Tag::raw(Operation::Receive, true))
                 }
-                Self::Buffer(buffer) => match buffer.single_room() {
+                Self::Buffer(buffer) => match buffer.plain_room() {
                     Some(&segment) => {
                         wqe.write(segment);
                         shape.terminate(wqe, 1);
@@ -251,7 +251,7 @@ impl ReceiveQueue {
     pub(in crate::verbs) fn post(&mut self, scatter: Scatter<'_>, id: u64) -> Result<(), Refused> {
         // SAFETY: it points into the ledger.
         let slot = unsafe { self.slot.as_ref() };
-        if !self.gate.is_current() || !slot.tag().is_vacant() {
+        if !slot.is_open(self.gate) {
             return Err(scatter.refuse(self.why_not()));
         }
         let offset = self.offset;

@@ -6,102 +6,19 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
-use hwmodel::wqe::{BLOCK_BYTES, CTRL_CQ_UPDATE, ControlSegment, MAX_SEGMENTS, SEGMENT_BYTES};
+use hwmodel::wqe::{BLOCK_BYTES, CTRL_CQ_UPDATE, ControlSegment};
 
-use super::wqe::{INLINE_HEADER, Wqe, number_word};
-use super::{Ledger, Slot, Tag};
-use crate::Result;
+use super::shape::Class;
+use super::wqe::{Counter, Numbered, Wqe, words};
+use super::{Ledger, SendShape, Slot, Tag};
 use crate::bus::{Doorbell, barrier};
 use crate::verbs::gate::Generation;
-use crate::verbs::memory::{Links, Segment};
+use crate::verbs::memory::Segment;
 use crate::verbs::request::Work;
 use crate::verbs::request::sealed::Body;
-use crate::verbs::{
-    Buffer, DeviceInfo, Operation, Posted, QpOptions, Refusal, Refused, Remote, Request, Transport,
-    at_least_one, raw, within,
-};
+use crate::verbs::{Buffer, Operation, Posted, Refusal, Refused, Remote, Request, raw};
 
-/// The sizes of a send queue, checked against the device's limits.
-#[derive(Clone, Copy, Debug)]
-pub(in crate::verbs) struct SendShape {
-    pub(in crate::verbs) depth: u32,
-    /// The ring holds `depth` of the largest WQE and a ping, so a vacant slot implies room in the ring.
-    pub(in crate::verbs) blocks: u32,
-    max_inline: u32,
-    max_gather: u32,
-    max_message: u64,
-    transport: Transport,
-    atomics: bool,
-}
-
-impl SendShape {
-    pub(in crate::verbs) fn new(options: &QpOptions, info: &DeviceInfo, mtu: u32) -> Result<Self> {
-        let QpOptions { send_depth: depth, max_inline, max_gather, transport, .. } = *options;
-        let (inline_limit, gather_limit) = Self::data_limits(info.max_request_bytes, transport);
-        within("max_inline", max_inline, inline_limit)?;
-        at_least_one("max_gather", max_gather as usize)?;
-        within("max_gather", max_gather, gather_limit.min(info.max_gather))?;
-        let data = (max_gather as usize * SEGMENT_BYTES).max(INLINE_HEADER + max_inline as usize);
-        let each = (Self::header_bytes(transport) + data).div_ceil(BLOCK_BYTES) as u32;
-        at_least_one("send_depth", depth as usize)?;
-        within("send_depth, for requests of this size,", depth, (info.max_queue_depth - 1) / each)?;
-        let blocks = (depth * each + 1).next_power_of_two();
-        let max_message = if transport == Transport::Ud { mtu.into() } else { info.max_message };
-        Ok(Self { depth, blocks, max_inline, max_gather, max_message, transport, atomics: info.atomics })
-    }
-
-    fn header_bytes(transport: Transport) -> usize {
-        SEGMENT_BYTES * if transport == Transport::Ud { 4 } else { 2 }
-    }
-
-    /// The most inline bytes and gather entries in a WQE of `wqe_bytes`.
-    pub(in crate::verbs) fn data_limits(wqe_bytes: u32, transport: Transport) -> (u32, u32) {
-        let wqe_bytes = (wqe_bytes as usize).min(MAX_SEGMENTS * SEGMENT_BYTES);
-        let room = wqe_bytes.saturating_sub(Self::header_bytes(transport));
-        (room.saturating_sub(INLINE_HEADER) as u32, (room / SEGMENT_BYTES) as u32)
-    }
-
-    fn permits(&self, class: Class) -> Result<(), &'static str> {
-        match (class, self.transport) {
-            (Class::Malformed, _) => {
-                Err("only a send takes an address, and only a send or a write an immediate")
-            }
-            (Class::Datagram, Transport::Ud) => Ok(()),
-            (Class::Datagram, _) => Err("only a UD queue pair takes an address with a request"),
-            (_, Transport::Ud) => Err("a UD queue pair takes only sends, each with an address"),
-            (Class::Read | Class::Atomic, Transport::Uc) => {
-                Err("reads, atomics and pings need an RC queue pair")
-            }
-            (Class::Atomic, _) if !self.atomics => Err("the device has no atomics in the host's byte order"),
-            _ => Ok(()),
-        }
-    }
-}
-
-/// Requests that the same queue pairs take. Each class has a gate.
-#[derive(Clone, Copy)]
-enum Class {
-    SendOrWrite,
-    Read,
-    Atomic,
-    Datagram,
-    Malformed,
-}
-
-impl Class {
-    const ALL: [Self; 5] = [Self::SendOrWrite, Self::Read, Self::Atomic, Self::Datagram, Self::Malformed];
-
-    #[inline(always)]
-    fn of(work: &Work<'_>) -> Self {
-        match (work.operation, work.destination, work.immediate) {
-            (Operation::Send, Some(_), _) => Self::Datagram,
-            (Operation::Send | Operation::Write, None, _) => Self::SendOrWrite,
-            (Operation::Read, None, None) => Self::Read,
-            (Operation::FetchAdd | Operation::CompareSwap, None, None) => Self::Atomic,
-            _ => Self::Malformed,
-        }
-    }
-}
+const ATOMIC_BYTES: u32 = 8;
 
 /// The memory and the register through which a send queue reaches the device.
 pub(in crate::verbs) struct Doorway {
@@ -110,22 +27,20 @@ pub(in crate::verbs) struct Doorway {
     pub(in crate::verbs) doorbell: Doorbell,
 }
 
-/// A request that is in the ring, and that the device has not been told of.
-#[derive(Clone, Copy)]
-pub(in crate::verbs) struct Staged {
-    control: *mut ControlSegment,
-    first_word: u64,
-    /// The send counter after it.
-    end: u16,
-    pub(in crate::verbs) posted: Posted,
+/// When the doorbell rings for a request.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(in crate::verbs) enum Ring {
+    Now,
+    /// At the end of its batch. It is not signalled unless it asks to be.
+    Later,
 }
 
 pub(in crate::verbs) struct SendQueue {
     gates: [Generation; Class::ALL.len()],
-    counter: u16,
+    counter: Counter,
     slot: NonNull<Slot>,
     mask: usize,
-    number_word: u64,
+    numbered: Numbered,
     doorway: Doorway,
     shape: SendShape,
     born: Generation,
@@ -144,10 +59,10 @@ impl SendQueue {
     pub(in crate::verbs) unsafe fn new(shape: SendShape, doorway: Doorway, ledger: Arc<Ledger>) -> Self {
         Self {
             gates: [Generation::NEVER; _],
-            counter: 0,
+            counter: Counter::default(),
             slot: ledger.first_slot(),
             mask: shape.blocks as usize * BLOCK_BYTES - 1,
-            number_word: number_word(ledger.number),
+            numbered: Numbered::new(ledger.number),
             doorway,
             shape,
             born: Generation::current(),
@@ -157,19 +72,13 @@ impl SendQueue {
 
     /// Starts again on a new ledger, after the device has reset the queue.
     pub(in crate::verbs) fn restart(&mut self, ledger: Arc<Ledger>) {
-        (self.counter, self.slot, self.ledger) = (0, ledger.first_slot(), ledger);
+        (self.counter, self.slot, self.ledger) = (Counter::default(), ledger.first_slot(), ledger);
         // SAFETY: the record is this queue's.
         unsafe { self.doorway.record.write_volatile(0) };
     }
 
     pub(in crate::verbs) fn set_ready(&mut self, ready: bool) {
         self.gates = Class::ALL.map(|class| self.born.gate(ready && self.shape.permits(class).is_ok()));
-    }
-
-    /// Whether this process made the queue.
-    #[inline(always)]
-    pub(in crate::verbs) fn is_here(&self) -> bool {
-        self.born.is_current()
     }
 
     #[cold]
@@ -182,46 +91,158 @@ impl SendQueue {
         }
     }
 
+    /// The next slot, if the queue can take `work` now.
     #[inline(always)]
-    fn slot<'a>(&self) -> &'a Slot {
+    fn vacancy<'a>(&self, work: &Work<'_>) -> Option<&'a Slot> {
         // SAFETY: it points into the ledger, which only `restart` replaces, and no caller keeps it until then.
-        unsafe { self.slot.as_ref() }
+        let slot = unsafe { self.slot.as_ref() };
+        slot.is_open(self.gates[Class::of(work) as usize]).then_some(slot)
     }
 
+    /// Starts the WQE for a vacant slot.
     #[inline(always)]
-    fn begin(&mut self, work: &Work<'_>) -> Result<(Wqe, &'static Slot), Refusal> {
-        let (class, slot) = (Class::of(work), self.slot());
-        if !self.gates[class as usize].is_current() || !slot.tag().is_vacant() {
-            return Err(self.why_not(class));
-        }
+    fn begin(&mut self, work: &Work<'_>, _vacant: &Slot) -> Wqe {
         // SAFETY: a vacant slot implies room for the largest WQE that the shape allows.
-        Ok((unsafe { Wqe::begin(self.doorway.ring, self.mask, self.counter, work) }, slot))
+        unsafe { Wqe::begin(self.doorway.ring, self.mask, self.counter, work) }
+    }
+
+    /// Completes the WQE, enters it in the vacant slot and perhaps rings.
+    #[inline(always)]
+    fn commit(
+        &mut self,
+        wqe: Wqe,
+        work: &Work<'_>,
+        flags: u8,
+        slot: &Slot,
+        entry: (Tag, Option<Buffer>),
+        ring: Ring,
+    ) {
+        let (first_word, end) = (wqe.finish(work, &self.numbered, flags), wqe.end());
+        (self.counter, self.slot) = (end, slot.next());
+        // SAFETY: `&mut self` makes this the only poster.
+        unsafe { slot.fill(entry.0, Some(wqe.counter()), work.id, entry.1) };
+        if ring == Ring::Now {
+            self.ring(first_word, end);
+        }
     }
 
     #[inline(always)]
-    fn check_len(&self, work: &Work<'_>, len: u64) -> Result<(), Refusal> {
-        let limit = match work.operation {
-            operation if operation.is_atomic() && len != 8 => return Err(Refusal::AtomicLength { len }),
-            Operation::Send if work.destination.is_some() => self.shape.max_message,
-            Operation::Send => u64::MAX,
+    fn ring(&mut self, first_word: u64, end: Counter) {
+        barrier::dma_write();
+        // SAFETY: the record is this queue's.
+        unsafe { self.doorway.record.write_volatile(end.in_record()) };
+        barrier::before_doorbell();
+        self.doorway.doorbell.ring(first_word.to_ne_bytes());
+    }
+
+    /// The most bytes that `work` may move. A buffer is never larger than a message.
+    #[inline(always)]
+    fn limit(&self, work: &Work<'_>) -> u64 {
+        match (work.operation, work.destination) {
+            (Operation::Send, Some(_)) => self.shape.max_message,
+            (Operation::Send, None) => i32::MAX as u64,
             _ => work.remote.len(),
-        };
-        if len > limit {
-            std::hint::cold_path();
-            return Err(Refusal::TooLong { len, limit });
         }
-        Ok(())
+    }
+
+    /// Posts a request of the safe API. Refusals, chains and empty buffers go out of line.
+    #[inline(always)]
+    pub(in crate::verbs) fn post(
+        &mut self,
+        work: Work<'_>,
+        body: Body<'_>,
+        ring: Ring,
+    ) -> Result<Posted, Refused> {
+        let tag = Tag::new(work.operation);
+        if let Some(slot) = self.vacancy(&work) {
+            let flags = safe_flags(&work, slot, ring);
+            match body {
+                Body::Buffer(buffer) => {
+                    if let Some(segment) = buffer.plain_contents(self.limit(&work))
+                        && let len = segment.byte_count()
+                        && (len == ATOMIC_BYTES || !work.operation.is_atomic())
+                    {
+                        let mut wqe = self.begin(&work, slot);
+                        wqe.push_data(*segment);
+                        self.commit(wqe, &work, flags, slot, (tag, Some(buffer)), ring);
+                        return Ok(posted(&work, len.into(), false, flags));
+                    }
+                    return self.post_slowly(work, Body::Buffer(buffer), ring);
+                }
+                Body::Inline(bytes) => {
+                    let len = bytes.len() as u64;
+                    if len <= self.shape.max_inline.into() && len <= self.limit(&work) {
+                        let mut wqe = self.begin(&work, slot);
+                        wqe.push_inline(&[bytes], bytes.len());
+                        self.commit(wqe, &work, flags, slot, (tag, None), ring);
+                        return Ok(posted(&work, len, true, flags));
+                    }
+                }
+            }
+        }
+        self.post_slowly(work, body, ring)
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn post_slowly(&mut self, work: Work<'_>, body: Body<'_>, ring: Ring) -> Result<Posted, Refused> {
+        let (buffer, bytes) = match body {
+            Body::Buffer(buffer) => (Some(buffer), &[][..]),
+            Body::Inline(bytes) => (None, bytes),
+        };
+        let written = self.vacancy(&work).ok_or_else(|| self.why_not(Class::of(&work))).and_then(|slot| {
+            let mut wqe = self.begin(&work, slot);
+            let len = match &buffer {
+                Some(buffer) => self.push_list(&mut wqe, work.operation, buffer.links().contents())?,
+                None => self.push_inline(&mut wqe, &[bytes])?,
+            };
+            match self.limit(&work).min(self.shape.max_message) {
+                _ if work.operation.is_atomic() && len != u64::from(ATOMIC_BYTES) => {
+                    Err(Refusal::AtomicLength { len })
+                }
+                limit if len > limit => Err(Refusal::TooLong { len, limit }),
+                _ => Ok((slot, wqe, len)),
+            }
+        });
+        let (slot, wqe, len) = match written {
+            Ok(written) => written,
+            Err(reason) => return Err(Refused { reason, buffer }),
+        };
+        let (flags, inline) = (safe_flags(&work, slot, ring), buffer.is_none());
+        self.commit(wqe, &work, flags, slot, (Tag::new(work.operation), buffer), ring);
+        Ok(posted(&work, len, inline, flags))
+    }
+
+    /// Posts a request of the raw layer. Its lengths are left for the device to judge.
+    #[inline(always)]
+    pub(in crate::verbs) fn post_raw(
+        &mut self,
+        work: Work<'_>,
+        data: raw::Data<'_>,
+        ring: Ring,
+    ) -> Result<Posted, Refusal> {
+        let Some(slot) = self.vacancy(&work) else { return Err(self.why_not(Class::of(&work))) };
+        let mut wqe = self.begin(&work, slot);
+        let (len, inline) = match data {
+            raw::Data::Gather(list) => {
+                (self.push_list(&mut wqe, work.operation, list.iter().copied())?, false)
+            }
+            raw::Data::Inline(pieces) if matches!(work.operation, Operation::Send | Operation::Write) => {
+                (self.push_inline(&mut wqe, pieces)?, true)
+            }
+            raw::Data::Inline(_) => return Err(Refusal::Unsupported("only a send or a write can be inline")),
+        };
+        let signalled = work.signalled.unwrap_or(true);
+        let flags = if signalled { CTRL_CQ_UPDATE } else { 0 };
+        self.commit(wqe, &work, flags, slot, (Tag::raw(work.operation, signalled), None), ring);
+        Ok(posted(&work, len, inline, flags))
     }
 
     #[inline(always)]
     fn push_inline(&self, wqe: &mut Wqe, pieces: &[&[u8]]) -> Result<u64, Refusal> {
-        let (len, limit) = (
-            pieces.iter().fold(0, |len: usize, piece| len.saturating_add(piece.len())),
-            self.shape.max_inline,
-        );
-        if len > limit as usize {
-            std::hint::cold_path();
-            return Err(Refusal::InlineTooLong { len: len as u64, limit });
+        let len = pieces.iter().fold(0, |len: usize, piece| len.saturating_add(piece.len()));
+        if len > self.shape.max_inline as usize {
+            return Err(Refusal::InlineTooLong { len: len as u64, limit: self.shape.max_inline });
         }
         wqe.push_inline(pieces, len);
         Ok(len as u64)
@@ -253,133 +274,31 @@ impl SendQueue {
         Ok(len)
     }
 
-    #[cold]
-    fn push_chain(
-        &self,
-        mut wqe: Wqe,
-        operation: Operation,
-        chain: Links<'_>,
-    ) -> Result<(Wqe, u64), Refusal> {
-        let (len, limit) = (self.push_list(&mut wqe, operation, chain.contents())?, self.shape.max_message);
-        if len > limit { Err(Refusal::TooLong { len, limit }) } else { Ok((wqe, len)) }
-    }
-
-    /// Completes the WQE and moves the counter past it.
+    /// Where the next request will start.
     #[inline(always)]
-    fn seal(&mut self, wqe: Wqe, work: &Work<'_>, flags: u8, len: u64, inline: bool) -> Staged {
-        let counter = self.counter;
-        let (control, first_word) = wqe.finish(work, self.number_word, counter, flags);
-        self.counter = counter.wrapping_add(wqe.blocks());
-        let posted = Posted { id: work.id, operation: work.operation, len, inline, signalled: flags != 0 };
-        Staged { control, first_word, end: self.counter, posted }
+    pub(in crate::verbs) fn counter(&self) -> Counter {
+        self.counter
     }
 
-    /// Enters the request that `staged` describes in `slot`, which `begin` found vacant.
-    #[inline(always)]
-    fn enter(&mut self, slot: &Slot, tag: Tag, counter: u16, id: u64, buffer: Option<Buffer>) {
-        self.slot = slot.next();
-        // SAFETY: `&mut self` makes this the only poster.
-        unsafe { slot.fill(tag, Some(counter), id, buffer) };
-    }
-
-    /// Writes a request of the safe API, which is signalled `by_default` unless it says otherwise.
-    #[inline(always)]
-    pub(in crate::verbs) fn stage(
-        &mut self,
-        work: Work<'_>,
-        body: Body<'_>,
-        by_default: bool,
-    ) -> Result<Staged, Refused> {
-        let counter = self.counter;
-        let written = self.write(&work, &body, work.signalled.unwrap_or(by_default));
-        let buffer = match body {
-            Body::Buffer(buffer) => Some(buffer),
-            Body::Inline(_) => None,
-        };
-        match written {
-            Ok((staged, slot)) => {
-                self.enter(slot, Tag::new(work.operation), counter, work.id, buffer);
-                Ok(staged)
-            }
-            Err(reason) => Err(Refused { reason, buffer }),
-        }
-    }
-
-    #[inline(always)]
-    fn write(
-        &mut self,
-        work: &Work<'_>,
-        body: &Body<'_>,
-        signalled: bool,
-    ) -> Result<(Staged, &'static Slot), Refusal> {
-        let (mut wqe, slot) = self.begin(work)?;
-        let flags = if signalled { CTRL_CQ_UPDATE } else { slot.forced_flags };
-        let staged = match body {
-            Body::Inline(bytes) => {
-                self.check_len(work, bytes.len() as u64)?;
-                let len = self.push_inline(&mut wqe, &[bytes])?;
-                self.seal(wqe, work, flags, len, true)
-            }
-            Body::Buffer(buffer) => match buffer.single_contents() {
-                Some((segment, len)) => {
-                    self.check_len(work, len.into())?;
-                    wqe.push_data(*segment);
-                    self.seal(wqe, work, flags, len.into(), false)
-                }
-                None => {
-                    let (wqe, len) = self.push_chain(wqe, work.operation, buffer.links())?;
-                    self.check_len(work, len)?;
-                    self.seal(wqe, work, flags, len, false)
-                }
-            },
-        };
-        Ok((staged, slot))
-    }
-
-    /// Writes a request of the raw layer. Its lengths are left for the device to judge.
-    #[inline(always)]
-    pub(in crate::verbs) fn stage_raw(
-        &mut self,
-        work: Work<'_>,
-        data: raw::Data<'_>,
-    ) -> Result<Staged, Refusal> {
-        let counter = self.counter;
-        let (mut wqe, slot) = self.begin(&work)?;
-        let (len, inline) = match data {
-            raw::Data::Gather(list) => {
-                (self.push_list(&mut wqe, work.operation, list.iter().copied())?, false)
-            }
-            raw::Data::Inline(pieces) if matches!(work.operation, Operation::Send | Operation::Write) => {
-                (self.push_inline(&mut wqe, pieces)?, true)
-            }
-            raw::Data::Inline(_) => return Err(Refusal::Unsupported("only a send or a write can be inline")),
-        };
-        let signalled = work.signalled.unwrap_or(true);
-        let staged = self.seal(wqe, &work, if signalled { CTRL_CQ_UPDATE } else { 0 }, len, inline);
-        self.enter(slot, Tag::raw(work.operation, signalled), counter, work.id, None);
-        Ok(staged)
-    }
-
-    /// Signals a request after all.
+    /// Rings for the requests since `start`, if there are any. The last is signalled, unless it is raw.
     ///
     /// # Safety
     ///
-    /// `staged` is this queue's latest, and the doorbell has not been rung for it.
+    /// They were all posted with [`Ring::Later`].
     #[inline(always)]
-    pub(in crate::verbs) unsafe fn signal(&mut self, staged: &Staged) {
-        // SAFETY: until the doorbell, the WQE is still the driver's.
-        let control = unsafe { &mut *staged.control };
-        control.set_fm_ce_se(control.fm_ce_se() | CTRL_CQ_UPDATE);
-    }
-
-    /// Tells the device of every request up to `latest`.
-    #[inline(always)]
-    pub(in crate::verbs) fn ring(&mut self, latest: &Staged) {
-        barrier::dma_write();
-        // SAFETY: the record is this queue's.
-        unsafe { self.doorway.record.write_volatile(u32::from(latest.end).to_be()) };
-        barrier::before_doorbell();
-        self.doorway.doorbell.ring(latest.first_word.to_ne_bytes());
+    pub(in crate::verbs) unsafe fn finish_batch(&mut self, start: Counter) -> bool {
+        let rings = self.counter != start && self.born.is_current();
+        if rings {
+            let last = self.ledger.before(self.slot);
+            let (offset, signal) = (last.counter().bytes() & self.mask, !last.tag().is_raw());
+            // SAFETY: until the doorbell, the WQE is still the driver's.
+            let control = unsafe { &mut *self.doorway.ring.add(offset).cast::<ControlSegment>() };
+            if signal {
+                control.set_fm_ce_se(control.fm_ce_se() | CTRL_CQ_UPDATE);
+            }
+            self.ring(words(control.0)[0], self.counter);
+        }
+        rings
     }
 
     /// Posts a signalled write of no bytes, unless one is outstanding. It takes the ring's spare block and no slot.
@@ -391,10 +310,26 @@ impl SendQueue {
             let work = Request::write((), Remote::default()).work;
             // SAFETY: the ring has a block for one ping beyond its slots' needs.
             let wqe = unsafe { Wqe::begin(self.doorway.ring, self.mask, self.counter, &work) };
-            let staged = self.seal(wqe, &work, CTRL_CQ_UPDATE, 0, false);
+            let first_word = wqe.finish(&work, &self.numbered, CTRL_CQ_UPDATE);
+            self.counter = wqe.end();
             self.ledger.pinging.store(true, Release);
-            self.ring(&staged);
+            self.ring(first_word, self.counter);
         }
         Ok(())
     }
+}
+
+#[inline(always)]
+fn safe_flags(work: &Work<'_>, slot: &Slot, ring: Ring) -> u8 {
+    match (work.signalled, ring) {
+        (Some(true), _) | (None, Ring::Now) => CTRL_CQ_UPDATE,
+        (Some(false), Ring::Now) => slot.forced_flags,
+        // The batch's last request is signalled anyway.
+        (_, Ring::Later) => 0,
+    }
+}
+
+#[inline(always)]
+fn posted(work: &Work<'_>, len: u64, inline: bool, flags: u8) -> Posted {
+    Posted { id: work.id, operation: work.operation, len, inline, signalled: flags != 0 }
 }

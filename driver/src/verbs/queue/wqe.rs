@@ -4,11 +4,14 @@
 
 #![allow(unsafe_code, reason = "writes to a ring that the device reads")]
 
+use std::cmp::Ordering;
+
+use hwmodel::Qpn;
+use hwmodel::cqe::Cqe;
 use hwmodel::wqe::{
     AtomicSegment, BLOCK_BYTES, CTRL_FENCE, CTRL_SOLICITED, ControlSegment, DataSegment, INLINE_SEG,
-    RemoteSegment, SEGMENT_BYTES, SendOpcode,
+    SEGMENT_BYTES, SendOpcode,
 };
-use hwmodel::{Mkey, Qpn};
 
 use crate::verbs::Operation;
 use crate::verbs::request::Work;
@@ -16,12 +19,56 @@ use crate::verbs::request::Work;
 /// Bytes of the count that precedes inline data.
 pub(super) const INLINE_HEADER: usize = 4;
 
+/// Blocks posted to a send queue, modulo 2^16. It sits in the top half of a word, where it wraps by itself and is a
+/// swap and a shift away from each form in which the device wants it.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(in crate::verbs) struct Counter(u32);
+
+impl Counter {
+    #[inline(always)]
+    fn after(self, blocks: u32) -> Self {
+        Self(self.0.wrapping_add(blocks << 16))
+    }
+
+    /// The offset in a ring that is never left.
+    #[inline(always)]
+    pub(super) fn bytes(self) -> usize {
+        (self.0 >> (16 - BLOCK_BYTES.ilog2())) as usize
+    }
+
+    #[inline(always)]
+    fn in_control_word(self) -> u64 {
+        let [a, b, c, d] = (self.0 >> 8).to_be_bytes();
+        u64::from_ne_bytes([a, b, c, d, 0, 0, 0, 0])
+    }
+
+    #[inline(always)]
+    pub(super) fn in_record(self) -> u32 {
+        (self.0 >> 16).to_be()
+    }
+
+    /// How the request that a completion names lies to the one that starts here: `Greater` if it is later.
+    #[inline(always)]
+    pub(in crate::verbs) fn lead_of(self, entry: &Cqe) -> Ordering {
+        // The counter is the top half of the entry's last four bytes.
+        let lead = u32::from_be_bytes(entry.0.as_chunks().0[15]).wrapping_sub(self.0) as i32;
+        if lead < 0 {
+            Ordering::Less
+        } else if lead >> 16 == 0 {
+            Ordering::Equal
+        } else {
+            Ordering::Greater
+        }
+    }
+}
+
 /// A WQE in the making. The device does not look at it until the doorbell record passes it.
 #[derive(Clone, Copy)]
 pub(super) struct Wqe {
     ring: *mut u8,
     /// The ring's size in bytes, less one.
     mask: usize,
+    counter: Counter,
     start: usize,
     /// Bytes so far, with the control segment.
     len: usize,
@@ -34,17 +81,14 @@ impl Wqe {
     ///
     /// `ring` is `mask + 1` writable bytes, a power of two of blocks. Those that the WQE will take are not in use.
     #[inline(always)]
-    pub(super) unsafe fn begin(ring: *mut u8, mask: usize, counter: u16, work: &Work<'_>) -> Self {
-        let mut wqe =
-            Self { ring, mask, start: (usize::from(counter) * BLOCK_BYTES) & mask, len: SEGMENT_BYTES };
+    pub(super) unsafe fn begin(ring: *mut u8, mask: usize, counter: Counter, work: &Work<'_>) -> Self {
+        let mut wqe = Self { ring, mask, counter, start: counter.bytes() & mask, len: SEGMENT_BYTES };
         if let Some(to) = work.destination {
             let mut vector = to.address.vector();
             vector.set_qkey(to.qkey).set_dqp(Qpn(to.queue_pair));
             vector.0.as_chunks().0.iter().for_each(|&segment| wqe.push(segment));
         } else if work.operation != Operation::Send {
-            wqe.push(
-                RemoteSegment::new().set_raddr(work.remote.address()).set_rkey(Mkey(work.remote.key())).0,
-            );
+            wqe.push(work.remote.segment.0);
             if work.operation.is_atomic() {
                 wqe.push(AtomicSegment::new().set_swap_add(work.swap_or_add).set_compare(work.compare).0);
             }
@@ -101,21 +145,21 @@ impl Wqe {
         self.len += bytes.len();
     }
 
+    /// The send counter at its first block.
     #[inline(always)]
-    pub(super) fn blocks(&self) -> u16 {
-        self.len.div_ceil(BLOCK_BYTES) as u16
+    pub(super) fn counter(&self) -> Counter {
+        self.counter
     }
 
-    /// Writes the control segment, and returns its place and its first word, which rings the doorbell.
-    /// `number` is [`number_word`] of the queue pair.
+    /// The send counter after its last block.
     #[inline(always)]
-    pub(super) fn finish(
-        &self,
-        work: &Work<'_>,
-        number: u64,
-        counter: u16,
-        flags: u8,
-    ) -> (*mut ControlSegment, u64) {
+    pub(super) fn end(&self) -> Counter {
+        self.counter.after(self.len.div_ceil(BLOCK_BYTES) as u32)
+    }
+
+    /// Writes the control segment and returns its first word, which rings the doorbell.
+    #[inline(always)]
+    pub(super) fn finish(&self, work: &Work<'_>, numbered: &Numbered, flags: u8) -> u64 {
         let opcode = match (work.operation, work.immediate) {
             (Operation::Send, None) => SendOpcode::SEND,
             (Operation::Send, Some(_)) => SendOpcode::SEND_IMM,
@@ -127,28 +171,32 @@ impl Wqe {
         };
         let asked = if work.fence { CTRL_FENCE } else { 0 } | if work.solicited { CTRL_SOLICITED } else { 0 };
         let mut control = ControlSegment::new();
-        control
-            .set_wqe_index(counter)
-            .set_opcode(opcode)
-            .set_ds((self.len / SEGMENT_BYTES) as u8)
-            .set_fm_ce_se(flags | asked)
-            .set_imm(work.immediate.unwrap_or(0));
-        let [first, second] = words(control);
-        // SAFETY: `start` is the offset of a block of the ring.
-        let place = unsafe { self.ring.add(self.start) };
-        // SAFETY: as above, and blocks are aligned.
-        unsafe { place.cast::<[u64; 2]>().write([first | number, second]) };
-        (place.cast(), first | number)
+        control.set_opcode(opcode).set_fm_ce_se(flags | asked).set_imm(work.immediate.unwrap_or(0));
+        let [opcode, second] = words(control.0);
+        let first = self.counter.in_control_word() | opcode | numbered.with_size(self.len / SEGMENT_BYTES);
+        // SAFETY: `start` is the offset of a block of the ring, and blocks are aligned.
+        unsafe { self.ring.add(self.start).cast::<[u64; 2]>().write([first, second]) };
+        first
     }
 }
 
 #[inline(always)]
-fn words(control: ControlSegment) -> [u64; 2] {
-    let halves = control.0.as_chunks().0;
+pub(super) fn words(segment: [u8; SEGMENT_BYTES]) -> [u64; 2] {
+    let halves = segment.as_chunks().0;
     [u64::from_ne_bytes(halves[0]), u64::from_ne_bytes(halves[1])]
 }
 
-/// A control segment's first word with nothing in it but the queue pair's number.
-pub(super) fn number_word(number: Qpn) -> u64 {
-    words(*ControlSegment::new().set_qpn(number))[0]
+/// A control segment's first word with the queue pair's number in it, and each size up to a block.
+pub(super) struct Numbered([u64; BLOCK_BYTES / SEGMENT_BYTES + 1]);
+
+impl Numbered {
+    pub(super) fn new(number: Qpn) -> Self {
+        Self(std::array::from_fn(|size| words(ControlSegment::new().set_qpn(number).set_ds(size as u8).0)[0]))
+    }
+
+    #[inline(always)]
+    fn with_size(&self, segments: usize) -> u64 {
+        let larger = || self.0[0] | words(ControlSegment::new().set_ds(segments as u8).0)[0];
+        self.0.get(segments).copied().unwrap_or_else(larger)
+    }
 }

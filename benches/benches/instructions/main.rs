@@ -1,0 +1,100 @@
+//! Counts the driver's instructions for each post and each poll with callgrind, and fails if a count has risen.
+//!
+//! The counts include the calling loop and leave out the device's work. `BAREVERBS_DEVICE` chooses the device.
+
+mod callgrind;
+mod workload;
+
+use std::error::Error;
+use std::process::{Command, ExitCode};
+use std::time::Duration;
+
+/// Makes this program the one that callgrind runs. The pause between posting and polling follows, in ms.
+const WORKLOAD_FLAG: &str = "--workload";
+const TOLERANCE: f64 = 1.05;
+const PAUSES_MS: [u64; 3] = [100, 1_000, 10_000];
+
+/// A loop of [`workload`], what it does, and its count on x86-64 when built with the `sim` feature and without it.
+const CASES: &[(&str, &str, [f64; 2])] = &[
+    ("stream_writes", "post and poll a signalled 8-byte write", [0., 0.]),
+    ("post_writes", "  post only", [0., 0.]),
+    ("poll_writes", "  poll only", [0., 0.]),
+    ("poll_in_turn", "  poll only, two queue pairs in turn", [0., 0.]),
+    ("stream_batches", "the same in batches of 16", [0., 0.]),
+    ("post_batches", "  post only", [0., 0.]),
+    ("poll_batches", "  poll only", [0., 0.]),
+    ("stream_sends", "post and poll an 8-byte inline send", [0., 0.]),
+    ("post_sends", "  post only", [0., 0.]),
+    ("poll_sends", "  poll only", [0., 0.]),
+    ("stream_receives", "post and poll a receive", [0., 0.]),
+    ("post_receives", "  post only", [0., 0.]),
+    ("poll_receives", "  poll only", [0., 0.]),
+    ("stream_shared", "the same on a shared receive queue", [0., 0.]),
+    ("post_shared", "  post only", [0., 0.]),
+    ("poll_shared", "  poll only", [0., 0.]),
+    ("poll_nothing", "poll an empty queue", [0., 0.]),
+];
+
+fn main() -> ExitCode {
+    let pause = std::env::args().skip_while(|argument| argument != WORKLOAD_FLAG).nth(1);
+    let outcome = match pause {
+        Some(ms) => ms.parse().map_err(Box::from).and_then(|ms| workload::run(Duration::from_millis(ms))),
+        None => profile().and_then(|profile| report(&profile)),
+    };
+    outcome.map_or_else(
+        |error| {
+            eprintln!("instructions: {error}");
+            ExitCode::FAILURE
+        },
+        |()| ExitCode::SUCCESS,
+    )
+}
+
+/// Runs the workload under callgrind, with longer pauses until the device keeps up.
+fn profile() -> Result<String, Box<dyn Error>> {
+    let folder = tempfile::tempdir()?;
+    let file = folder.path().join("callgrind.out");
+    for pause in PAUSES_MS {
+        let run = Command::new("valgrind")
+            .args([
+                "--tool=callgrind",
+                "--quiet",
+                "--compress-strings=no",
+                "--compress-pos=no",
+                "--fair-sched=yes",
+            ])
+            .arg(format!("--callgrind-out-file={}", file.display()))
+            .arg(std::env::current_exe()?)
+            .args([WORKLOAD_FLAG, &pause.to_string()])
+            .output()
+            .map_err(|error| format!("cannot run valgrind, which this benchmark needs: {error}"))?;
+        let complaint = String::from_utf8_lossy(&run.stderr);
+        if run.status.success() {
+            return Ok(std::fs::read_to_string(file)?);
+        } else if !complaint.contains(workload::TOO_EARLY) {
+            return Err(format!("the workload failed ({}):\n{complaint}", run.status).into());
+        }
+    }
+    Err(workload::TOO_EARLY.into())
+}
+
+fn report(profile: &str) -> Result<(), Box<dyn Error>> {
+    let build = usize::from(!cfg!(feature = "sim"));
+    println!("Instructions for each request, {} the sim feature", ["with", "without"][build]);
+    println!("{:42}{:>8}{:>10}", "", "now", "recorded");
+    let mut risen = Vec::new();
+    for &(function, title, recorded) in CASES {
+        let total = callgrind::inclusive(profile, &format!("instructions::workload::{function}"), "nicsim::");
+        let total = total.ok_or_else(|| format!("callgrind saw no function {function}"))?;
+        let (count, recorded) = (total as f64 / workload::REQUESTS as f64, recorded[build]);
+        println!("{title:42}{count:8.1}{recorded:10.1}");
+        if cfg!(target_arch = "x86_64") && count > recorded * TOLERANCE {
+            risen.push(function);
+        }
+    }
+    if risen.is_empty() {
+        Ok(())
+    } else {
+        Err(format!("more than 5% above the record: {}", risen.join("; ")).into())
+    }
+}

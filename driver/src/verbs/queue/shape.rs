@@ -1,0 +1,91 @@
+//! What a send queue can take: its sizes, and the requests that its transport allows.
+
+use hwmodel::wqe::{BLOCK_BYTES, MAX_SEGMENTS, SEGMENT_BYTES};
+
+use super::wqe::INLINE_HEADER;
+use crate::Result;
+use crate::verbs::request::Work;
+use crate::verbs::{DeviceInfo, Operation, QpOptions, Transport, at_least_one, within};
+
+/// The sizes of a send queue, checked against the device's limits.
+#[derive(Clone, Copy, Debug)]
+pub(in crate::verbs) struct SendShape {
+    pub(in crate::verbs) depth: u32,
+    /// The ring holds `depth` of the largest WQE and a ping, so a vacant slot implies room in the ring.
+    pub(in crate::verbs) blocks: u32,
+    pub(super) max_inline: u32,
+    pub(super) max_gather: u32,
+    pub(super) max_message: u64,
+    transport: Transport,
+    atomics: bool,
+}
+
+impl SendShape {
+    pub(in crate::verbs) fn new(options: &QpOptions, info: &DeviceInfo, mtu: u32) -> Result<Self> {
+        let QpOptions { send_depth: depth, max_inline, max_gather, transport, .. } = *options;
+        let (inline_limit, gather_limit) = Self::data_limits(info.max_request_bytes, transport);
+        within("max_inline", max_inline, inline_limit)?;
+        at_least_one("max_gather", max_gather as usize)?;
+        within("max_gather", max_gather, gather_limit.min(info.max_gather))?;
+        let data = (max_gather as usize * SEGMENT_BYTES).max(INLINE_HEADER + max_inline as usize);
+        let each = (Self::header_bytes(transport) + data).div_ceil(BLOCK_BYTES) as u32;
+        at_least_one("send_depth", depth as usize)?;
+        within("send_depth, for requests of this size,", depth, (info.max_queue_depth - 1) / each)?;
+        let blocks = (depth * each + 1).next_power_of_two();
+        let max_message = if transport == Transport::Ud { mtu.into() } else { info.max_message };
+        Ok(Self { depth, blocks, max_inline, max_gather, max_message, transport, atomics: info.atomics })
+    }
+
+    fn header_bytes(transport: Transport) -> usize {
+        SEGMENT_BYTES * if transport == Transport::Ud { 4 } else { 2 }
+    }
+
+    /// The most inline bytes and gather entries in a WQE of `wqe_bytes`.
+    pub(in crate::verbs) fn data_limits(wqe_bytes: u32, transport: Transport) -> (u32, u32) {
+        let wqe_bytes = (wqe_bytes as usize).min(MAX_SEGMENTS * SEGMENT_BYTES);
+        let room = wqe_bytes.saturating_sub(Self::header_bytes(transport));
+        (room.saturating_sub(INLINE_HEADER) as u32, (room / SEGMENT_BYTES) as u32)
+    }
+
+    pub(super) fn permits(&self, class: Class) -> Result<(), &'static str> {
+        match (class, self.transport) {
+            (Class::Malformed, _) => {
+                Err("only a send takes an address, and only a send or a write an immediate")
+            }
+            (Class::Datagram, Transport::Ud) => Ok(()),
+            (Class::Datagram, _) => Err("only a UD queue pair takes an address with a request"),
+            (_, Transport::Ud) => Err("a UD queue pair takes only sends, each with an address"),
+            (Class::Read | Class::Atomic, Transport::Uc) => {
+                Err("reads, atomics and pings need an RC queue pair")
+            }
+            (Class::Atomic, _) if !self.atomics => Err("the device has no atomics in the host's byte order"),
+            _ => Ok(()),
+        }
+    }
+}
+
+/// Requests that the same queue pairs take. Each class has a gate.
+#[derive(Clone, Copy)]
+pub(super) enum Class {
+    SendOrWrite,
+    Read,
+    Atomic,
+    Datagram,
+    Malformed,
+}
+
+impl Class {
+    pub(super) const ALL: [Self; 5] =
+        [Self::SendOrWrite, Self::Read, Self::Atomic, Self::Datagram, Self::Malformed];
+
+    #[inline(always)]
+    pub(super) fn of(work: &Work<'_>) -> Self {
+        match (work.operation, work.destination, work.immediate) {
+            (Operation::Send, Some(_), _) => Self::Datagram,
+            (Operation::Send | Operation::Write, None, _) => Self::SendOrWrite,
+            (Operation::Read, None, None) => Self::Read,
+            (Operation::FetchAdd | Operation::CompareSwap, None, None) => Self::Atomic,
+            _ => Self::Malformed,
+        }
+    }
+}

@@ -1,0 +1,13 @@
+//! The API's own promises, on nicsim: who owns a buffer when, what is refused, and that no wait hangs.
+//! What the device does with each operation is the conformance suite's subject.
+
+#![cfg(feature = "sim")]
+
+mod connecting;
+mod events;
+mod memory;
+mod ownership;
+mod posting;
+mod raw_layer;
+mod support;
+mod transports;
