@@ -4,7 +4,7 @@
 //! a queue when it is posted and comes back with its [`Completion`], so safe code cannot touch memory that the
 //! device is using. Memory for peers to read and write is a [`Region`].
 //!
-//! ```no_run
+//! ```
 //! use bareverbs::Device;
 //!
 //! let domain = Device::open("sim")?.protection_domain()?;
