@@ -69,6 +69,7 @@ impl Executor<'_> {
         self.nic.port.roce_addresses = [None; ROCE_ADDRESSES];
         self.firmware.pds.clear();
         self.firmware.uars.clear();
+        self.firmware.umems.clear();
         self.firmware.counter_sets.clear();
     }
 }

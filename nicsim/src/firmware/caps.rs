@@ -44,7 +44,7 @@ fn maximum(port: &Port) -> HcaCap {
         .set_uar_sz(7)
         .set_log_uar_page_sz(MAX_LOG_UAR_PAGE);
     caps.set_device_frequency_khz(CLOCK_KHZ).set_device_frequency_mhz(CLOCK_KHZ / 1000);
-    caps.set_vport_group_manager(port.physical);
+    caps.set_vport_group_manager(port.physical).set_umem_uid_0(true);
     if port.is_infiniband() {
         *caps.set_port_type(PortType::IB).set_ib_virt(true)
     } else {

@@ -2,12 +2,14 @@
 
 mod boot;
 mod caps;
+mod mad;
 mod objects;
 mod pages;
 mod port;
 mod qp;
 mod queue;
 mod refusal;
+mod umem;
 
 use hwmodel::Layout;
 use hwmodel::caps::HcaCap;
@@ -17,6 +19,7 @@ use hwmodel::context::QpState;
 use self::pages::Pages;
 pub(crate) use self::queue::{CommandQueue, LOG_ENTRY_BYTES, LOG_SLOTS};
 use self::refusal::{Refusal, no_reserved_bits, refuse};
+use self::umem::Umems;
 use crate::FaultKind;
 use crate::nic::{Nic, Table, log_limit};
 use crate::transport::Engine;
@@ -40,6 +43,7 @@ pub(crate) struct Firmware {
     pds: Table<()>,
     uars: Table<()>,
     counter_sets: Table<()>,
+    umems: Umems,
 }
 
 impl Firmware {
@@ -53,6 +57,7 @@ impl Firmware {
             pds: Table::new(24, log_limit::PDS, salt ^ 0x6d_21f4),
             uars: Table::new(log_limit::UARS, log_limit::UARS, salt),
             counter_sets: Table::new(8, 8, salt),
+            umems: Umems::new(salt ^ 0x17_b3e9),
         }
     }
 
@@ -69,7 +74,7 @@ impl Firmware {
     /// Objects that the driver has made and not destroyed.
     pub(crate) fn objects(&self, nic: &Nic, engine: &Engine) -> usize {
         let Nic { memory, cqs, eqs, srqs, .. } = nic;
-        let own = self.pds.len() + self.uars.len() + self.counter_sets.len();
+        let own = self.pds.len() + self.uars.len() + self.counter_sets.len() + self.umems.len();
         own + memory.keys.len() + cqs.len() + eqs.len() + srqs.len() + engine.qps.len()
     }
 }
@@ -149,6 +154,8 @@ impl Executor<'_> {
             Opcode::DESTROY_CQ => self.call(input, Self::destroy_cq),
             Opcode::CREATE_MKEY => self.call(input, Self::create_key),
             Opcode::DESTROY_MKEY => self.call(input, Self::destroy_key),
+            Opcode::CREATE_UMEM => self.call(input, Self::create_umem),
+            Opcode::DESTROY_UMEM => self.call(input, Self::destroy_umem),
             Opcode::CREATE_RMP => self.call(input, Self::create_srq),
             Opcode::MODIFY_RMP => self.call(input, Self::modify_srq),
             Opcode::QUERY_RMP => self.call(input, Self::query_srq),
@@ -190,6 +197,7 @@ impl Executor<'_> {
             Opcode::QUERY_HCA_VPORT_CONTEXT => self.call(input, Self::query_infiniband_port),
             Opcode::QUERY_HCA_VPORT_GID => self.call(input, Self::query_gid),
             Opcode::QUERY_HCA_VPORT_PKEY => self.call(input, Self::query_pkey),
+            Opcode::MAD_IFC => self.call(input, Self::management_datagram),
             Opcode::QUERY_VPORT_COUNTER => self.call(input, Self::query_port_counters),
             _ => refuse!(Status::BAD_OP_ERR, "the model has no such command"),
         }

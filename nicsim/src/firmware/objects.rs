@@ -7,9 +7,8 @@ use hwmodel::eqe::Eqe;
 use hwmodel::{Iova, LOG_PAGE_SIZE, Layout};
 
 use super::caps::{LOG_MAX_CQ, LOG_MAX_EQ, LOG_MAX_QUEUE, LOG_MAX_RECEIVE_WQE};
-use super::refusal::{
-    add, at_most, doorbell_record, find, no_reserved_bits, paged, queue_buffer, refuse, remove, require,
-};
+use super::refusal::{add, at_most, find, no_reserved_bits, paged, queue_buffer, refuse, remove, require};
+use super::umem::{Placement, Queue};
 use super::{DONE, Executor, Outcome};
 use crate::INTERRUPT_VECTORS;
 use crate::dma::Area;
@@ -66,9 +65,10 @@ impl Executor<'_> {
         find(&mut self.firmware.uars, "UAR", context.uar_page())?;
         find(&mut self.nic.eqs, "EQ", context.c_eqn_or_apu_element())?;
         let len = (Cqe::SIZE as u64) << context.log_cq_size();
-        let ring = queue_buffer(pages, context.log_page_size(), context.page_offset(), len)?;
-        let record = doorbell_record(context.dbr_addr())?;
+        let (umems, place) = (&mut self.firmware.umems, Placement::of_cq(&command, pages));
+        let (ring, record) = (umems.buffer(&place, len)?, umems.record(&place)?);
         let cqn = add(&mut self.nic.cqs, "CQ", |_| CompletionQueue::new(ring, record, &context))?;
+        umems.hold(Queue::Cq(cqn), &place);
         self.firmware.uars.retain(context.uar_page());
         self.nic.eqs.retain(context.c_eqn_or_apu_element());
         Ok(*CreateCqOut::new().set_cqn(cqn))
@@ -76,6 +76,7 @@ impl Executor<'_> {
 
     pub(super) fn destroy_cq(&mut self, command: DestroyCqIn, _: &[u8]) -> Outcome {
         let cq = remove(&mut self.nic.cqs, "CQ", command.cqn())?;
+        self.firmware.umems.release(Queue::Cq(command.cqn()));
         self.firmware.uars.release(cq.uar);
         self.nic.eqs.release(cq.eqn);
         DONE
@@ -90,6 +91,7 @@ impl Executor<'_> {
             context.lw() || !(context.rw() || context.a()),
             "remote writes and atomics need local writes"
         );
+        require!(!command.mkey_umem_valid(), "keys over a UMEM are not offered");
         require!(!context.free(), "free keys, which UMR fills in, are not offered");
         find(&mut self.firmware.pds, "PD", context.pd())?;
         let (start, len) =
@@ -126,15 +128,11 @@ impl Executor<'_> {
         at_most("log_wq_stride", wq.log_wq_stride(), LOG_MAX_RECEIVE_WQE)?;
         at_most("log_wq_sz", wq.log_wq_sz(), LOG_MAX_QUEUE)?;
         find(&mut self.firmware.pds, "PD", wq.pd())?;
-        let ring = queue_buffer(
-            pages,
-            wq.log_wq_pg_sz(),
-            wq.page_offset(),
-            1 << (wq.log_wq_sz() + wq.log_wq_stride()),
-        )?;
-        let ring =
-            ReceiveRing::new(ring, doorbell_record(wq.dbr_addr())?, wq.log_wq_sz(), wq.log_wq_stride());
+        let (umems, place) = (&mut self.firmware.umems, Placement::of_srq(&wq, pages));
+        let ring = umems.buffer(&place, 1 << (wq.log_wq_sz() + wq.log_wq_stride()))?;
+        let ring = ReceiveRing::new(ring, umems.record(&place)?, wq.log_wq_sz(), wq.log_wq_stride());
         let srqn = add(&mut self.nic.srqs, "RMP", |_| SharedReceiveQueue::new(ring, context))?;
+        umems.hold(Queue::Srq(srqn), &place);
         self.firmware.pds.retain(wq.pd());
         Ok(*CreateRmpOut::new().set_rmpn(srqn))
     }
@@ -160,6 +158,7 @@ impl Executor<'_> {
 
     pub(super) fn destroy_srq(&mut self, command: DestroyRmpIn, _: &[u8]) -> Outcome {
         let srq = remove(&mut self.nic.srqs, "RMP", command.rmpn())?;
+        self.firmware.umems.release(Queue::Srq(command.rmpn()));
         self.firmware.pds.release(srq.context.wq().pd());
         DONE
     }

@@ -6,9 +6,8 @@ use hwmodel::context::{OptParam, PM_STATE_MIGRATED, QpState, Qpc, RqType, Servic
 use hwmodel::wqe::BLOCK_BYTES;
 
 use super::caps::{LOG_MAX_QUEUE, LOG_MAX_RECEIVE_WQE};
-use super::refusal::{
-    add, at_most, doorbell_record, find, no_reserved_bits, queue_buffer, refuse, remove, require,
-};
+use super::refusal::{add, at_most, find, no_reserved_bits, refuse, remove, require};
+use super::umem::{Placement, Queue};
 use super::{DONE, Executor, Outcome};
 use crate::nic::{QueueCounters, ReceiveRing};
 use crate::transport::{LOG_MAX_FETCHES, LOG_MAX_MESSAGE, QueuePair, Receives, SendRing};
@@ -27,8 +26,8 @@ impl Executor<'_> {
             if context.rq_type() == RqType::OWN { 1 << (context.log_rq_size() + log_stride) } else { 0 };
         let send_blocks = if context.no_sq() { 0 } else { 1 << context.log_sq_size() };
         let len = receive_bytes + u64::from(send_blocks) * BLOCK_BYTES as u64;
-        let buffer = || queue_buffer(pages, context.log_page_size(), context.page_offset(), len);
-        let record = || doorbell_record(context.dbr_addr());
+        let (umems, place) = (&self.firmware.umems, Placement::of_qp(&command, pages));
+        let (buffer, record) = (|| umems.buffer(&place, len), || umems.record(&place));
 
         let sends = SendRing::new(buffer()?, record()?, receive_bytes, send_blocks);
         let (receives, srqn) = match context.rq_type() {
@@ -49,6 +48,7 @@ impl Executor<'_> {
             QueuePair::new(self.nic, Qpn(qpn), context, tag, sends, receives)
         })?;
 
+        self.firmware.umems.hold(Queue::Qp(qpn), &place);
         self.firmware.pds.retain(context.pd());
         self.firmware.uars.retain(context.uar_page());
         self.nic.cqs.retain(context.cqn_snd());
@@ -77,6 +77,7 @@ impl Executor<'_> {
     pub(super) fn destroy_qp(&mut self, command: DestroyQpIn, _: &[u8]) -> Outcome {
         self.engine.stop(self.nic, command.qpn(), QpState::RST);
         let context = remove(&mut self.engine.qps, "QP", command.qpn().0)?.context;
+        self.firmware.umems.release(Queue::Qp(command.qpn().0));
         self.firmware.pds.release(context.pd());
         self.firmware.uars.release(context.uar_page());
         self.nic.cqs.release(context.cqn_snd());
