@@ -50,7 +50,8 @@ enum Command {
 
 fn main() -> ExitCode {
     let cli = Cli::parse();
-    failure::exit_code(logging::start(cli.verbose).and_then(|()| match cli.command {
+    let provokes_errors = matches!(&cli.command, Command::Selftest(args) if args.provokes_errors());
+    failure::exit_code(logging::start(cli.verbose, provokes_errors).and_then(|()| match cli.command {
         Command::Bench(args) => bench::run(&args),
         Command::Devices(args) => devices::run(&args),
         Command::Doctor(args) => doctor::run(&args),

@@ -34,6 +34,13 @@ pub struct Args {
     connect: Option<String>,
 }
 
+impl Args {
+    /// The checks make the device refuse requests on purpose; the steps along a path do not.
+    pub fn provokes_errors(&self) -> bool {
+        self.listen.is_none() && self.connect.is_none()
+    }
+}
+
 pub fn run(args: &Args) -> Outcome {
     let spec = args.device.clone().map_or_else(DeviceSpec::from_env, Ok).map_err(Failure::usage)?;
     let mut report = Report { json: args.json, ..Report::default() };

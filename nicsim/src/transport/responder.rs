@@ -3,7 +3,7 @@
 use std::fmt;
 
 use hwmodel::Psn;
-use hwmodel::context::ServiceType;
+use hwmodel::context::{QpState, ServiceType};
 use hwmodel::cqe::{CqeOpcode, Syndrome};
 use hwmodel::eqe::EventType;
 use hwmodel::roce::{AckKind, AtomicEth, NakCode, Operation, Reth};
@@ -38,6 +38,8 @@ pub(super) struct Responder {
     pub(super) list_pd: u32,
     /// A NAK has gone out for `expected`, and later packets are dropped in silence.
     nak_sent: bool,
+    /// A request has arrived while the queue pair was only ready to receive.
+    established: bool,
     pub(super) replies: Replies,
 }
 
@@ -98,6 +100,10 @@ impl Position {
 impl QueuePair {
     #[inline(always)]
     pub(super) fn take_request(&mut self, around: &mut Surroundings<'_>, packet: &Packet<'_>) {
+        if self.state == QpState::RTR && !std::mem::replace(&mut self.responder.established, true) {
+            std::hint::cold_path();
+            around.nic.raise_for_queue(EventType::COMM_EST, self.qpn.0);
+        }
         let psn = packet.bth.psn();
         if psn != self.responder.expected && !self.accept_out_of_order(around, packet) {
             return;

@@ -1,4 +1,4 @@
-//! Runs `bareverbs bench` on a fabric of the test's own, with a deadline on everything.
+//! Runs the subcommand that the test file is named for, on a fabric of the test's own, with a deadline on everything.
 
 use std::io::{BufRead, BufReader, Read};
 use std::path::PathBuf;
@@ -10,6 +10,7 @@ use std::{fs, thread};
 
 use serde_json::Value;
 
+const SUBCOMMAND: &str = env!("CARGO_CRATE_NAME");
 const DEADLINE: Duration = Duration::from_secs(240);
 
 pub struct Fabric(String);
@@ -22,7 +23,7 @@ impl Fabric {
 
     pub fn start(&self, arguments: &str) -> Running {
         let mut command = Command::new(env!("CARGO_BIN_EXE_bareverbs"));
-        command.arg("bench").args(arguments.split_whitespace());
+        command.arg(SUBCOMMAND).args(arguments.split_whitespace());
         command.env("BAREVERBS_FABRIC", &self.0).env_remove("BAREVERBS_DEVICE").env_remove("BAREVERBS_LOG");
         let mut child = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
         let (sender, lines) = mpsc::channel();
@@ -86,7 +87,9 @@ impl Running {
 
     fn next_line(&mut self, started: Instant) -> Option<String> {
         match self.lines.recv_timeout(DEADLINE.saturating_sub(started.elapsed())) {
-            Err(RecvTimeoutError::Timeout) => panic!("`bench {}` hangs:\n{}", self.arguments, self.stderr),
+            Err(RecvTimeoutError::Timeout) => {
+                panic!("`{SUBCOMMAND} {}` hangs:\n{}", self.arguments, self.stderr)
+            }
             line => line.ok().inspect(|line| self.stderr += &format!("{line}\n")),
         }
     }
@@ -114,7 +117,7 @@ impl Ended {
         let as_expected = self.code == Some(code) && stderr.to_lowercase().contains(&text.to_lowercase());
         assert!(
             as_expected,
-            "`bench {arguments}` gave {:?}, not {code} and {text:?}:\n{stdout}{stderr}",
+            "`{SUBCOMMAND} {arguments}` gave {:?}, not {code} and {text:?}:\n{stdout}{stderr}",
             self.code
         );
         self

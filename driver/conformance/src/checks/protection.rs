@@ -18,6 +18,7 @@ pub const CHECKS: &[Check] = &[
     Check("a write with immediate and a wrong key", immediate_with_wrong_key),
     Check("an empty access needs no key", empty_access),
     Check("a receive that is too small", receive_too_small),
+    Check("requests before the refused one complete", earlier_requests),
     Check("other queue pairs carry on", bystander),
 ];
 
@@ -182,6 +183,21 @@ fn receive_too_small(rig: &Rig) -> Checked {
             far.is_in(QpState::Error)
         })
     })
+}
+
+fn earlier_requests(rig: &Rig) -> Checked {
+    let (mut near, mut far) = rig.pair()?;
+    let mut target = Target::new(&rig.far, 1 << 20, Access::all())?;
+    far.offer(5)?;
+    let mut batch = near.qp.batch();
+    batch.post(Request::send(b"first"))?;
+    batch.post(Request::read(rig.near.buffer(1 << 20)?, target.remote()))?;
+    batch.post(Request::write(b"intruder", with_wrong_key(target.remote(), 1)))?;
+    drop(batch);
+    far.received_bytes(b"first")?;
+    near.sent(Status::Success)?;
+    same_bytes("what was read", near.sent(Status::Success)?.data(), target.expected())?;
+    near.sent(Status::RemoteAccess).map(drop)
 }
 
 fn bystander(rig: &Rig) -> Checked {
