@@ -11,13 +11,15 @@ from .host import output_of
 
 SUITE = "trixie"
 BACKPORTS = f"{SUITE}-backports"
+PREVIOUS_SUITE = "bookworm"
 
 # vfio-user-pci needs QEMU 10.1, which is newer than the suite's own.
 EMULATOR = ["qemu-system-x86", "qemu-system-common", "qemu-system-data", "seabios"]
 BASE = ["bash", "busybox-static", "coreutils", "grep", "sed", "util-linux", "libc-bin", "zstd"]
 TOOLS = ["kmod", "iproute2", "pciutils", "strace", "valgrind"]
 RDMA = ["ibverbs-providers", "ibverbs-utils", "rdmacm-utils", "perftest"]
-RDMA_TESTS = ["python3-pyverbs", "python3-scapy"]
+# rdma-core's VFIO tests parse a cut-off event, which scapy refuses from version 2.6 on.
+RDMA_TESTS = ["python3-pyverbs", f"python3-scapy/{PREVIOUS_SUITE}"]
 PACKAGES = [f"{name}/{BACKPORTS}" for name in EMULATOR] + BASE + TOOLS + RDMA + RDMA_TESTS
 
 # Raise this when `_build` changes, so that cached trees are made afresh.
@@ -46,7 +48,7 @@ class Userland:
 
 
 def _build(root: Path, scratch: Path, packages: list[str]) -> None:
-    apt = Apt(scratch / "apt", [SUITE, BACKPORTS])
+    apt = Apt(scratch / "apt", [SUITE, BACKPORTS, PREVIOUS_SUITE])
     apt.fetch_with_dependencies(packages)
     apt.unpack(root)
 
