@@ -1,0 +1,166 @@
+//! Checks with loom that no doorbell or frame is stranded between the application and the background thread.
+//!
+//! The real bell and hand-off are compiled here against loom's primitives. The background thread always parks with
+//! no timeout, so stranded work shows as a deadlock. Run with `RUSTFLAGS="--cfg loom" cargo test --test loom`.
+
+#![cfg(loom)]
+#![allow(dead_code, reason = "the test takes whole source files")]
+
+#[path = "../src/bell.rs"]
+mod bell;
+#[path = "../src/embedded/handoff.rs"]
+mod handoff;
+
+mod sync {
+    pub(crate) use loom::cell::UnsafeCell;
+    pub(crate) use loom::sync::atomic::{AtomicBool, AtomicU32, Ordering, fence};
+    use loom::sync::{Condvar, Mutex};
+
+    #[derive(Debug, Default)]
+    pub(crate) struct Futex {
+        pub(crate) word: AtomicU32,
+        queue: Mutex<()>,
+        sleepers: Condvar,
+    }
+
+    impl Futex {
+        pub(crate) fn wait(&self, expected: u32, timeout: Option<std::time::Duration>) {
+            let queue = self.queue.lock().unwrap();
+            if self.word.load(Ordering::Relaxed) == expected && timeout.is_none() {
+                drop(self.sleepers.wait(queue));
+            }
+        }
+
+        pub(crate) fn wake(&self) {
+            let _queue = self.queue.lock().unwrap();
+            self.sleepers.notify_one();
+        }
+    }
+
+    pub(crate) fn back_off(_: u32) {
+        loom::thread::yield_now();
+    }
+}
+
+use loom::sync::Arc;
+use loom::thread;
+
+use crate::bell::{Bell, Rest};
+use crate::handoff::{Handoff, Model};
+use crate::sync::{AtomicU32, Ordering};
+
+/// Each doorbell and each frame leaves a job, as a timer or a long message does, that only the background thread
+/// finishes.
+struct Toy {
+    frames_sent: Arc<AtomicU32>,
+    frames_taken: u32,
+    jobs: u32,
+}
+
+impl Toy {
+    fn receive(&mut self) -> bool {
+        let any = self.has_input();
+        self.frames_taken += u32::from(any);
+        self.jobs += u32::from(any);
+        any
+    }
+}
+
+impl Model for Toy {
+    fn doorbell(&mut self, _: u64, _: [u8; 8]) {
+        self.jobs += 1;
+    }
+
+    fn has_input(&self) -> bool {
+        self.frames_sent.load(Ordering::Acquire) > self.frames_taken
+    }
+}
+
+struct World {
+    handoff: Handoff<Toy>,
+    bell: Bell,
+    frames_sent: Arc<AtomicU32>,
+}
+
+type Actor = fn(&World);
+
+fn ring_doorbell(world: &World) {
+    world.handoff.doorbell(&world.bell, 0, [0; 8]);
+}
+
+fn poll(world: &World) {
+    world.handoff.try_step(&world.bell, Toy::receive);
+}
+
+fn read_register(world: &World) {
+    world.handoff.look(&world.bell, |_| ());
+}
+
+fn send_frame(world: &World) {
+    world.frames_sent.store(1, Ordering::Release);
+    world.bell.ring(Rest::OnCall);
+}
+
+/// Runs each actor once on a thread of its own, and serves until `jobs` jobs are done.
+fn check(actors: &'static [Actor], jobs: u32) {
+    let mut model = loom::model::Builder::new();
+    model.preemption_bound = Some(3);
+    model.check(move || {
+        let frames_sent = Arc::new(AtomicU32::new(0));
+        let handoff = Handoff::new(Toy { frames_sent: Arc::clone(&frames_sent), frames_taken: 0, jobs: 0 });
+        let world = Arc::new(World { handoff, bell: Bell::default(), frames_sent });
+        let spawn = |&actor: &Actor| {
+            let world = Arc::clone(&world);
+            thread::spawn(move || actor(&world))
+        };
+        let threads: Vec<_> = actors.iter().map(spawn).collect();
+        let mut done = 0;
+        loop {
+            done += world.handoff.with(|toy| {
+                toy.receive();
+                std::mem::take(&mut toy.jobs)
+            });
+            if done == jobs {
+                break;
+            }
+            // Like the real thread, it sleeps no longer than the model's own deadline, which here is now.
+            world.handoff.rest(&world.bell, |toy| (Rest::Parked, (toy.jobs > 0).then_some(Default::default())));
+        }
+        threads.into_iter().for_each(|thread| thread.join().unwrap());
+    });
+}
+
+#[test]
+fn a_last_doorbell_is_served() {
+    check(&[ring_doorbell], 1);
+}
+
+#[test]
+fn a_doorbell_that_meets_another_caller_is_served() {
+    check(&[ring_doorbell, poll], 1);
+    check(&[ring_doorbell, read_register], 1);
+}
+
+#[test]
+fn a_frame_that_races_the_last_poll_is_served() {
+    check(&[send_frame, poll], 1);
+}
+
+#[test]
+fn a_frame_and_a_doorbell_are_both_served() {
+    check(&[send_frame, ring_doorbell], 2);
+}
+
+#[test]
+fn a_parked_thread_stops() {
+    loom::model(|| {
+        let frames_sent = Arc::new(AtomicU32::new(0));
+        let shared = Arc::new((Handoff::new(Toy { frames_sent, frames_taken: 0, jobs: 0 }), Bell::default()));
+        let stopper = Arc::clone(&shared);
+        let thread = thread::spawn(move || stopper.0.stop(&stopper.1));
+        while !shared.0.is_stopped() {
+            shared.0.rest(&shared.1, |_| (Rest::Parked, None));
+        }
+        thread.join().unwrap();
+    });
+}
