@@ -59,7 +59,7 @@ impl Bell {
 
     /// Says that the thread is going to sleep. It must look for work once more before it does.
     pub(crate) fn announce(&self, rest: Rest) {
-        self.0.word.store(rest as u32, Ordering::Relaxed);
+        self.0.word.swap(rest as u32, Ordering::SeqCst);
         fence(Ordering::SeqCst);
     }
 

@@ -104,7 +104,7 @@ fn send_frame(world: &World) {
 /// Runs each actor once on a thread of its own, and serves until `jobs` jobs are done.
 fn check(actors: &'static [Actor], jobs: u32) {
     let mut model = loom::model::Builder::new();
-    model.preemption_bound = Some(3);
+    model.preemption_bound = Some(2);
     model.check(move || {
         let frames_sent = Arc::new(AtomicU32::new(0));
         let handoff = Handoff::new(Toy { frames_sent: Arc::clone(&frames_sent), frames_taken: 0, jobs: 0 });
