@@ -60,6 +60,13 @@ pub(crate) trait Bus: Send + Sync {
     fn set_interrupts(&self, vectors: &[&Interrupt]) -> io::Result<()>;
     /// Resets the function.
     fn reset(&self);
+
+    /// The PCI command register, unless the function does not answer.
+    fn command_register(&self) -> Option<u16> {
+        // VFIO emulates some of the register's bits, but not these, which are reserved.
+        const RESERVED: u16 = 0xf800;
+        Some(self.config_read(hwmodel::pci::COMMAND)).filter(|command| command & RESERVED != RESERVED)
+    }
 }
 
 /// Takes the function that `spec` names.

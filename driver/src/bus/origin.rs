@@ -63,6 +63,11 @@ impl<T> ProcessLocal<T> {
     pub(crate) fn new(value: T) -> Self {
         Self { value: ManuallyDrop::new(value), origin: Origin::current() }
     }
+
+    /// Whether this is the process that made the value.
+    pub(crate) fn is_local(&self) -> bool {
+        self.origin.is_this_process()
+    }
 }
 
 impl<T> Deref for ProcessLocal<T> {
@@ -76,7 +81,7 @@ impl<T> Deref for ProcessLocal<T> {
 
 impl<T> Drop for ProcessLocal<T> {
     fn drop(&mut self) {
-        if self.origin.is_this_process() {
+        if self.is_local() {
             // SAFETY: this is the value's only drop, and nothing uses it afterwards.
             unsafe { ManuallyDrop::drop(&mut self.value) };
         }

@@ -105,8 +105,10 @@ impl Drop for Firmware {
         let function = self.commands.function();
         if let Err(error) = self.shut_down() {
             function.fail(DeviceFailure::NotReleased { detail: error.to_string() });
-            // Firmware still remembers pages that are about to go.
-            function.bus().reset();
+            // Firmware still remembers pages that are about to go. Resetting a function that is gone takes a minute.
+            if function.bus().command_register().is_some() {
+                function.bus().reset();
+            }
         }
         function.stop_dma();
     }

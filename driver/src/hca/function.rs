@@ -18,8 +18,6 @@ const COMMAND_TIMEOUT: Duration = Duration::from_secs(60);
 /// Most commands finish within this, so it is not worth sleeping before.
 const SPIN: Duration = Duration::from_micros(200);
 const LONGEST_NAP: Duration = Duration::from_millis(5);
-/// Bits of the command register that are zero on any function that answers.
-const COMMAND_RESERVED: u16 = 0xf800;
 
 /// The version of a device's firmware. It prints as the vendor's tools print it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -58,7 +56,7 @@ pub(super) struct Function {
 
 impl Function {
     pub(super) fn enable(bus: Arc<dyn Bus>, timeout: Option<Duration>) -> Result<Arc<Self>> {
-        let command = command_register(&*bus).ok_or(Error::DeviceFailed(DeviceFailure::Removed))?;
+        let command = bus.command_register().ok_or(Error::DeviceFailed(DeviceFailure::Removed))?;
         let (vendor, device) = (bus.config_read(pci::VENDOR_ID), bus.config_read(pci::DEVICE_ID));
         let model = Model::from_ids(vendor, device)
             .filter(|_| bus.bar_len() > init_seg::HEALTH_COUNTER + 4)
@@ -67,7 +65,7 @@ impl Function {
             })?;
         bus.config_write(pci::COMMAND, command | pci::COMMAND_MEMORY | pci::COMMAND_MASTER);
         // A VF's own memory bit is wired to zero, so only mastering can be read back.
-        if command_register(&*bus).is_none_or(|command| command & pci::COMMAND_MASTER == 0) {
+        if bus.command_register().is_none_or(|command| command & pci::COMMAND_MASTER == 0) {
             return Err(Error::Unsupported { reason: "bus mastering cannot be switched on".into() });
         }
         let interrupt = Interrupt::new().map_err(Error::system("make an eventfd"))?;
@@ -120,7 +118,7 @@ impl Function {
         let timeout = self.timeout.unwrap_or(START_TIMEOUT);
         let ready = self.wait(timeout, || {
             // The BAR may read as all ones for a while after a reset. Config space does not.
-            command_register(self.bus()).ok_or_else(|| self.fail(DeviceFailure::Removed))?;
+            self.bus.command_register().ok_or_else(|| self.fail(DeviceFailure::Removed))?;
             Ok(self.bus.bar_read(init_seg::INITIALIZING) & init_seg::INITIALIZING_BIT == 0)
         })?;
         if ready {
@@ -194,19 +192,14 @@ impl Function {
 
     /// Switches bus mastering off. If that cannot be confirmed, the driver's memory is leaked from now on.
     pub(super) fn stop_dma(&self) {
-        if let Some(command) = command_register(self.bus()) {
+        if let Some(command) = self.bus.command_register() {
             self.bus.config_write(pci::COMMAND, command & !pci::COMMAND_MASTER | pci::COMMAND_MEMORY);
         }
         // The answer to this read also pushes the function's earlier writes ahead of it.
-        if command_register(self.bus()).is_none_or(|command| command & pci::COMMAND_MASTER != 0)
+        if self.bus.command_register().is_none_or(|command| command & pci::COMMAND_MASTER != 0)
             && self.space.declare_out_of_control()
         {
             tracing::warn!("the device cannot be shown to have stopped, so its memory will not be freed");
         }
     }
-}
-
-/// The PCI command register, unless the function does not answer.
-fn command_register(bus: &dyn Bus) -> Option<u16> {
-    Some(bus.config_read(pci::COMMAND)).filter(|command| command & COMMAND_RESERVED != COMMAND_RESERVED)
 }

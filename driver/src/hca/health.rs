@@ -66,12 +66,31 @@ impl Watchdog {
             tracing::warn!(?buffer, "firmware reports a problem, and carries on");
         }
 
-        let counter = function.bus().bar_read(init_seg::HEALTH_COUNTER) & COUNTER_MASK;
-        self.misses =
-            if std::mem::replace(&mut self.counter, counter) == counter { self.misses + 1 } else { 0 };
-        if self.misses == MISSES_ALLOWED {
+        if self.is_stalled(function.bus().bar_read(init_seg::HEALTH_COUNTER)) {
             return Err(function.fail(DeviceFailure::Stalled(INTERVAL * MISSES_ALLOWED)));
         }
         Ok(INTERVAL)
+    }
+
+    fn is_stalled(&mut self, register: u32) -> bool {
+        let counter = register & COUNTER_MASK;
+        self.misses =
+            if std::mem::replace(&mut self.counter, counter) == counter { self.misses + 1 } else { 0 };
+        self.misses >= MISSES_ALLOWED
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_counter_that_stands_still_for_ten_looks_is_a_stall() {
+        let mut watchdog = Watchdog::new();
+        let readings = [7; 10].into_iter().chain([8; 20]);
+        assert_eq!(
+            readings.map(|counter| watchdog.is_stalled(counter)).position(|stalled| stalled),
+            Some(20)
+        );
     }
 }

@@ -95,6 +95,12 @@ impl FirmwarePages {
         Ok(())
     }
 
+    #[cfg(all(test, feature = "sim"))]
+    pub(super) fn lent_and_chunks(&self) -> (usize, usize) {
+        let pool = lock(&self.pool);
+        (pool.lent.len(), pool.chunks.len())
+    }
+
     fn give(&self, function: u16, count: u32) -> Result<()> {
         let mut pool = lock(&self.pool);
         let outcome = self.lend(&mut pool, function, count);

@@ -85,6 +85,20 @@ fn ordering_is_relaxed_only_when_asked() {
 }
 
 #[test]
+fn pages_go_to_firmware_and_back_to_the_kernel_on_request() {
+    let hca = open("pf").unwrap();
+    let pages = hca.parts.firmware.pages();
+    let (lent, chunks) = pages.lent_and_chunks();
+    pages.serve(0, 1500);
+    assert_eq!(pages.lent_and_chunks(), (lent + 1500, chunks + 3));
+    pages.serve(0, i32::MIN);
+    let (left, chunks_left) = pages.lent_and_chunks();
+    assert!(left == lent && chunks_left <= chunks, "{left} pages in {chunks_left} chunks");
+    pages.serve(0, i32::MAX);
+    assert!(matches!(failure(hca.check_alive()), DeviceFailure::BadEvent { .. }));
+}
+
+#[test]
 fn commands_from_many_threads_do_not_mix() {
     let hca = open("pf").unwrap();
     let allocate = || (0..50).map(|_| hca.execute(&AllocPdIn::new()).unwrap().pd()).collect::<Vec<_>>();

@@ -3,8 +3,9 @@
 use std::fs;
 use std::io::{self, ErrorKind};
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use vfio_ioctls::{VfioContainer, VfioDevice, VfioError};
 
@@ -17,6 +18,7 @@ pub(super) struct Claim {
     device: Option<VfioDevice>,
     container: Arc<VfioContainer>,
     group_link: PathBuf,
+    in_background: AtomicBool,
 }
 
 impl Claim {
@@ -31,7 +33,12 @@ impl Claim {
         let explain = |error| explain(host, &function, group, error);
         let container = Arc::new(VfioContainer::new(None).map_err(explain)?);
         let device = VfioDevice::new(function.sysfs_path(), container.clone(), false).map_err(explain)?;
-        Ok(Self { device: Some(device), container, group_link: function.sysfs_path().join("iommu_group") })
+        Ok(Self {
+            device: Some(device),
+            container,
+            group_link: function.sysfs_path().join("iommu_group"),
+            in_background: AtomicBool::new(false),
+        })
     }
 
     pub(super) fn device(&self) -> &VfioDevice {
@@ -41,16 +48,32 @@ impl Claim {
     pub(super) fn container(&self) -> &VfioContainer {
         &self.container
     }
+
+    /// Leaves the close to a thread. Closing resets the function, and Linux waits a minute for one that is gone.
+    pub(super) fn close_in_background(&self) {
+        self.in_background.store(true, Ordering::Relaxed);
+    }
 }
 
 impl Drop for Claim {
     fn drop(&mut self) {
-        // vfio-ioctls panics when it drops a function that has left sysfs.
-        if let Some(device) = self.device.take_if(|_| fs::read_link(&self.group_link).is_err()) {
-            // SAFETY: `device` owns the descriptor, and is forgotten before it can use it again.
-            drop(unsafe { OwnedFd::from_raw_fd(device.as_raw_fd()) });
-            std::mem::forget(device);
+        let (device, group_link) = (self.device.take(), std::mem::take(&mut self.group_link));
+        let close = move || device.into_iter().for_each(|device| close(device, &group_link));
+        if *self.in_background.get_mut() {
+            // Without a thread the closure is dropped here, which closes the function too.
+            drop(std::thread::Builder::new().name("bareverbs-close".into()).spawn(close));
+        } else {
+            close();
         }
+    }
+}
+
+fn close(device: VfioDevice, group_link: &Path) {
+    // vfio-ioctls panics when it drops a function that has left sysfs.
+    if fs::read_link(group_link).is_err() {
+        // SAFETY: `device` owns the descriptor, and is forgotten before it can use it again.
+        drop(unsafe { OwnedFd::from_raw_fd(device.as_raw_fd()) });
+        std::mem::forget(device);
     }
 }
 
@@ -97,7 +120,6 @@ fn explain(host: &Host, function: &PciFunction, group: u32, error: VfioError) ->
 #[cfg(test)]
 mod tests {
     use std::os::unix::fs::symlink;
-    use std::path::Path;
 
     use super::*;
 

@@ -37,6 +37,14 @@ impl VfioBus {
     }
 }
 
+impl Drop for VfioBus {
+    fn drop(&mut self) {
+        if self.claim.is_local() && self.command_register().is_none() {
+            self.claim.close_in_background();
+        }
+    }
+}
+
 impl Bus for VfioBus {
     fn config_read(&self, offset: u64) -> u16 {
         // A failed read leaves the buffer as it was.
