@@ -124,7 +124,9 @@ fn check(actors: &'static [Actor], jobs: u32) {
                 break;
             }
             // Like the real thread, it sleeps no longer than the model's own deadline, which here is now.
-            world.handoff.rest(&world.bell, |toy| (Rest::Parked, (toy.jobs > 0).then_some(Default::default())));
+            world
+                .handoff
+                .rest(&world.bell, |toy| (Rest::Parked, (toy.jobs > 0).then_some(Default::default())));
         }
         threads.into_iter().for_each(|thread| thread.join().unwrap());
     });

@@ -66,6 +66,16 @@ impl Area {
         Ok(())
     }
 
+    /// Like [`write`](Self::write), for a queue entry that is best built in registers.
+    #[inline(always)]
+    pub(crate) fn write_entry(&self, iommu: &Iommu, offset: u64, entry: [u8; 64]) -> Result<(), DmaFault> {
+        match iommu.recall(self.known.get(), offset, entry.len(), true) {
+            Some(window) => window.write(&entry),
+            None => self.write_in_pieces(iommu, offset, &{ entry })?,
+        }
+        Ok(())
+    }
+
     /// Writes bytes whose order of arrival nobody watches.
     #[inline(always)]
     pub(crate) fn write_unordered(&self, iommu: &Iommu, offset: u64, from: &[u8]) -> Result<(), DmaFault> {

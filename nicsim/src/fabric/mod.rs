@@ -228,7 +228,7 @@ impl Wire for FabricPort {
     #[inline(always)]
     fn send(&mut self) {
         if let Some(peer) = self.peers.get_mut(self.reserved) {
-            peer.ring.send();
+            peer.ring.send(peer.unannounced);
             if !std::mem::replace(&mut peer.unannounced, true) {
                 self.unannounced.push(self.reserved);
             }

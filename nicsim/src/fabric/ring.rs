@@ -23,6 +23,9 @@ const BULK_BYTES: u32 = 1 << 19;
 /// A bulk frame starts this far into a cache line, which aligns the payload of a message's middle packets.
 const BULK_SKEW: u32 = 10;
 const LINE: u32 = 64;
+/// How many slots ahead each end asks for cache lines.
+const WRITE_AHEAD: u32 = 8;
+const READ_AHEAD: u32 = 3;
 /// Set in a slot's tag on even laps, so that a new ring reads as empty.
 const LAP: u16 = 1 << 15;
 
@@ -73,6 +76,26 @@ impl Cursor {
         let start = if size > to_end { self.bulk.wrapping_add(to_end) } else { self.bulk };
         let frame = ring.bulk.get().cast::<u8>().wrapping_add((start % BULK_BYTES + BULK_SKEW) as usize);
         (frame, Self { slots, bulk: start.wrapping_add(size) })
+    }
+}
+
+/// Asks for a cache line ahead of its use.
+#[inline(always)]
+fn prefetch<const FOR_WRITING: bool>(slot: &Slot) {
+    // SAFETY: a prefetch has no effect that a program can see.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        if FOR_WRITING {
+            std::arch::asm!("prefetchw [{}]", in(reg) slot, options(nostack, readonly, preserves_flags));
+        } else {
+            std::arch::asm!("prefetcht0 [{}]", in(reg) slot, options(nostack, readonly, preserves_flags));
+        }
+        #[cfg(target_arch = "aarch64")]
+        if FOR_WRITING {
+            std::arch::asm!("prfm pstl1keep, [{}]", in(reg) slot, options(nostack, readonly, preserves_flags));
+        } else {
+            std::arch::asm!("prfm pldl1keep, [{}]", in(reg) slot, options(nostack, readonly, preserves_flags));
+        }
     }
 }
 
@@ -146,10 +169,14 @@ impl Producer {
     }
 
     #[inline(always)]
-    pub(super) fn send(&mut self) {
+    pub(super) fn send(&mut self, in_burst: bool) {
         let (len, after) = self.reserved;
         self.ring.slot(self.sent.slots).tag.store(self.sent.lap() | len, Ordering::Release);
         self.sent = after;
+        // Not for a lone frame: the consumer would then miss on each slot that it first polls.
+        if in_burst {
+            prefetch::<true>(self.ring.slot(after.slots.wrapping_add(WRITE_AHEAD)));
+        }
     }
 }
 
@@ -184,6 +211,7 @@ impl Consumer {
             && let Some(len) = self.peek()
         {
             let (frame, after) = self.taken.place(&self.ring, len);
+            prefetch::<false>(self.ring.slot(after.slots.wrapping_add(READ_AHEAD)));
             // SAFETY: `place` stays inside the ring, and the producer leaves these bytes alone until the cursor has
             // passed them. One that does not can garble the frame, but no length is read twice.
             deliver(unsafe { std::slice::from_raw_parts(frame, len) });
@@ -231,7 +259,7 @@ mod tests {
                         > 0
                 );
             }
-            producer.send();
+            producer.send(true);
             expected.push_back(frame);
         }
         assert_eq!(consumer.receive(usize::MAX, &mut |_| ()), expected.len());

@@ -76,7 +76,7 @@ impl CompletionQueue {
         }
         cqe.set_owner(self.producer & size != 0);
         let offset = u64::from(self.producer & (size - 1)) * Cqe::SIZE as u64;
-        self.ring.write(iommu, offset, &cqe.0).map_err(Failure::Dma)?;
+        self.ring.write_entry(iommu, offset, cqe.0).map_err(Failure::Dma)?;
         self.producer = self.producer.wrapping_add(1);
         Ok(())
     }

@@ -29,9 +29,12 @@ pub(crate) struct Key {
     pub(crate) area: Area,
 }
 
-/// Why a key did not give access.
-#[derive(Clone, Copy, Debug)]
-pub(crate) enum AccessError {
+/// Why a key did not give access. It is boxed, so that results on the common path fit in registers.
+#[derive(Debug)]
+pub(crate) struct AccessError(Box<Denial>);
+
+#[derive(Debug)]
+enum Denial {
     NoSuchKey(Mkey),
     OtherDomain(Mkey),
     Forbidden(Mkey, Rights),
@@ -40,30 +43,31 @@ pub(crate) enum AccessError {
 }
 
 impl From<DmaFault> for AccessError {
+    #[cold]
     fn from(fault: DmaFault) -> Self {
-        Self::Dma(fault)
+        Self(Box::new(Denial::Dma(fault)))
     }
 }
 
 impl fmt::Display for AccessError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::NoSuchKey(key) => write!(f, "key {key} does not exist"),
-            Self::OtherDomain(key) => write!(f, "key {key} belongs to another protection domain"),
-            Self::Forbidden(key, rights) => write!(f, "key {key} does not grant {}", rights.0),
-            Self::OutOfBounds { key, address, len, start, key_len } => {
+        match &*self.0 {
+            Denial::NoSuchKey(key) => write!(f, "key {key} does not exist"),
+            Denial::OtherDomain(key) => write!(f, "key {key} belongs to another protection domain"),
+            Denial::Forbidden(key, rights) => write!(f, "key {key} does not grant {}", rights.0),
+            Denial::OutOfBounds { key, address, len, start, key_len } => {
                 write!(
                     f,
                     "{len} bytes at {address:#x} are outside key {key}, which covers {key_len} bytes at {start:#x}"
                 )
             }
-            Self::Dma(fault) => fault.fmt(f),
+            Denial::Dma(fault) => fault.fmt(f),
         }
     }
 }
 
 /// Why a gather or scatter list could not be used.
-#[derive(Clone, Copy, Debug)]
+#[derive(Debug)]
 pub(crate) enum ListError {
     /// The list holds only this many bytes.
     TooShort(u64),
@@ -119,25 +123,29 @@ impl Memory {
         len: u64,
         rights: Rights,
     ) -> Result<(&Area, u64), AccessError> {
-        let found = self.keys.get(key.index()).filter(|found| found.variant == key.variant());
-        let found = found.ok_or(AccessError::NoSuchKey(key))?;
-        if found.pd != pd {
-            return Err(AccessError::OtherDomain(key));
+        if let Some(found) = self.keys.get(key.index())
+            && (found.variant == key.variant()) & (found.pd == pd) & found.rights.contains(rights)
+            && let offset = address.wrapping_sub(found.start)
+            && found.len.checked_sub(offset).is_some_and(|room| len <= room)
+        {
+            return Ok((&found.area, offset));
         }
-        if !found.rights.contains(rights) {
-            return Err(AccessError::Forbidden(key, rights));
-        }
-        let offset = address.wrapping_sub(found.start);
-        if found.len.checked_sub(offset).is_none_or(|room| len > room) {
-            return Err(AccessError::OutOfBounds {
-                key,
-                address,
-                len,
-                start: found.start,
-                key_len: found.len,
-            });
-        }
-        Ok((&found.area, offset))
+        Err(self.deny(pd, key, address, len, rights))
+    }
+
+    /// Works out why [`reach`](Self::reach) failed.
+    #[cold]
+    fn deny(&self, pd: u32, key: Mkey, address: u64, len: u64, rights: Rights) -> AccessError {
+        AccessError(Box::new(
+            match self.keys.get(key.index()).filter(|found| found.variant == key.variant()) {
+                None => Denial::NoSuchKey(key),
+                Some(found) if found.pd != pd => Denial::OtherDomain(key),
+                Some(found) if !found.rights.contains(rights) => Denial::Forbidden(key, rights),
+                Some(found) => {
+                    Denial::OutOfBounds { key, address, len, start: found.start, key_len: found.len }
+                }
+            },
+        ))
     }
 
     #[inline(always)]
@@ -183,15 +191,25 @@ impl Memory {
 
     #[inline(always)]
     pub(crate) fn gather(&self, pd: u32, list: &[u8], skip: u64, into: &mut [u8]) -> Result<(), ListError> {
-        self.walk((pd, Rights::LOCAL_READ), list, skip, into.len(), |area, offset, part| {
-            area.read(&self.iommu, offset, &mut into[part])
-        })
+        self.walk(
+            (pd, Rights::LOCAL_READ),
+            list,
+            skip,
+            into.len(),
+            #[inline(always)]
+            |area, offset, part| area.read(&self.iommu, offset, &mut into[part]),
+        )
     }
 
     #[inline(always)]
     pub(crate) fn scatter(&self, pd: u32, list: &[u8], skip: u64, from: &[u8]) -> Result<(), ListError> {
-        self.walk((pd, Rights::LOCAL_WRITE), list, skip, from.len(), |area, offset, part| {
-            area.write_unordered(&self.iommu, offset, &from[part])
-        })
+        self.walk(
+            (pd, Rights::LOCAL_WRITE),
+            list,
+            skip,
+            from.len(),
+            #[inline(always)]
+            |area, offset, part| area.write_unordered(&self.iommu, offset, &from[part]),
+        )
     }
 }

@@ -5,12 +5,12 @@ use std::fmt;
 use hwmodel::Psn;
 use hwmodel::context::{QpState, ServiceType};
 use hwmodel::cqe::{CqeOpcode, Syndrome};
-use hwmodel::roce::{AckKind, Aeth, NakCode, Operation, rnr_delay};
+use hwmodel::roce::{AckKind, Aeth, Bth, NakCode, Operation, rnr_delay};
 use hwmodel::uar::RECORD_SEND;
 use hwmodel::wqe::SendOpcode;
 
 use super::agenda::Timer;
-use super::packet::{Packet, take};
+use super::packet::take;
 use super::qp::{QueuePair, Surroundings};
 use super::requester::Message;
 use super::send_queue::{WqeBuffer, WqeError, blocks, fetches};
@@ -24,10 +24,11 @@ impl QueuePair {
     pub(super) fn take_response(
         &mut self,
         around: &mut Surroundings<'_>,
-        packet: &Packet<'_>,
+        bth: Bth,
+        mut body: &[u8],
         buffer: &mut WqeBuffer,
     ) {
-        let (psn, operation, mut body) = (packet.bth.psn(), packet.bth.operation(), packet.body);
+        let (psn, operation) = (bth.psn(), bth.operation());
         let unacked = self.requester.unacked;
         if self.requester.in_flight.back().is_none_or(|last| psn.since(unacked) >= last.end().since(unacked))
         {

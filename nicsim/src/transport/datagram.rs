@@ -76,7 +76,7 @@ impl QueuePair {
                 (GRH_BYTES + payload.len()) as u32,
                 immediate,
             ),
-            Err(refusal) => self.refuse(around, packet, refusal),
+            Err(refusal) => self.refuse(around, packet.bth, refusal),
         }
         true
     }
@@ -96,14 +96,16 @@ fn has_route_header(port: &Port, packet: &Packet<'_>) -> bool {
     !port.is_infiniband() || packet.is_ipv6()
 }
 
-/// Adds to a datagram's completion who sent it.
+/// Writes a datagram's completion, which also says who sent it.
 #[inline(never)]
-pub(super) fn with_sender(mut cqe: Cqe, port: &Port, packet: &Packet<'_>) -> Cqe {
+pub(super) fn complete_with_sender(nic: &mut Nic, cqn: u32, mut cqe: Cqe, packet: &Packet<'_>) {
+    let port = &nic.port;
     cqe.set_source_qpn(Deth::from_prefix(packet.body).source_qpn())
         .set_grh(has_route_header(port, packet).into());
     if port.is_infiniband() {
-        *cqe.set_slid(packet.source().parts().1 as u16).set_sl(packet.vlan as u8)
+        cqe.set_slid(packet.source().parts().1 as u16).set_sl(packet.vlan as u8);
     } else {
-        *cqe.set_sl(if packet.is_ipv6() { 1 } else { 2 })
+        cqe.set_sl(if packet.is_ipv6() { 1 } else { 2 });
     }
+    nic.complete(cqn, cqe);
 }

@@ -97,7 +97,12 @@ impl Engine {
                 } else {
                     qp.send_replies(around, egress)
                 };
-                if qp.send_requests(around, egress, &mut self.wqe) == Turn::Again || replies == Turn::Again {
+                let requests = if qp.requester.has_work() {
+                    qp.send_requests(around, egress, &mut self.wqe)
+                } else {
+                    Turn::Done
+                };
+                if requests == Turn::Again || replies == Turn::Again {
                     qp.wake(around.agenda);
                 }
                 if egress.budget == 0 {
@@ -171,14 +176,14 @@ impl Engine {
         }
         let around = &mut Surroundings { nic, agenda: &mut self.agenda };
         if qp.service == ServiceType::UD {
-            return qp.take_datagram(around, packet).then_some(());
+            return qp.take_datagram(around, &{ *packet }).then_some(());
         }
         if !(if looped { qp.route.looped } else { qp.route.is_source_of(packet, &around.nic.port) }) {
             return None;
         }
         let responses = Operation::RDMA_READ_RESPONSE_FIRST.0..=Operation::ATOMIC_ACKNOWLEDGE.0;
         if responses.contains(&packet.bth.operation().0) && qp.service == ServiceType::RC {
-            qp.take_response(around, packet, &mut self.wqe);
+            qp.take_response(around, packet.bth, packet.body, &mut self.wqe);
         } else {
             qp.take_request(around, packet);
         }

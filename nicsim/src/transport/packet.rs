@@ -20,7 +20,7 @@ pub(super) fn take_immediate(bytes: &mut &[u8]) -> Option<u32> {
     Some(u32::from_be_bytes(*immediate))
 }
 
-/// A RoCE v2 packet.
+/// A RoCE v2 packet. Out-of-line code takes a copy, so that the common path keeps it in registers.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Packet<'a> {
     pub(super) ethernet: EthernetHeader,

@@ -44,7 +44,7 @@ impl QueuePair {
         let mut cqe = self.cqe(nic, opcode, counter);
         cqe.set_byte_cnt(len).set_immediate(immediate).set_solicited(packet.bth.solicited());
         if self.service == ServiceType::UD {
-            cqe = super::datagram::with_sender(cqe, &nic.port, packet);
+            return super::datagram::complete_with_sender(nic, self.context.cqn_rcv(), cqe, &{ *packet });
         }
         nic.complete(self.context.cqn_rcv(), cqe);
     }

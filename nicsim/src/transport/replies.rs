@@ -140,7 +140,7 @@ impl QueuePair {
         self.responder.replies.answers.clear();
     }
 
-    #[inline]
+    #[inline(never)]
     pub(super) fn send_replies<W: Wire>(
         &mut self,
         around: &mut Surroundings<'_>,

@@ -129,7 +129,7 @@ impl QueuePair {
         }
     }
 
-    #[inline(always)]
+    #[inline(never)]
     pub(super) fn send_requests<W: Wire>(
         &mut self,
         around: &mut Surroundings<'_>,
@@ -175,14 +175,14 @@ impl QueuePair {
             None => self.admit(around, &wqe).map_err(Unsent::Failed)?,
         };
         if self.service == ServiceType::UD && message.packets > 0 {
-            self.send_datagram(around.nic, egress, &wqe)?;
+            self.send_datagram(around.nic, egress, &{ wqe })?;
         }
         while self.requester.psn != message.end() {
             if self.service == ServiceType::RC && self.requester.psn.since(self.requester.unacked) >= WINDOW {
                 return Ok(false);
             }
             if fetches(message.opcode) {
-                self.send_fetch(around.nic, egress, &wqe, &message)?;
+                self.send_fetch(around.nic, egress, &{ wqe }, &{ message })?;
             } else {
                 self.send_data(around.nic, egress, &wqe, &message)?;
             }
@@ -213,7 +213,7 @@ impl QueuePair {
         }
         let packets = if opcode == SendOpcode::NOP { 0 } else { self.packets(wqe.len) };
         if packets > 1 || fetches(opcode) {
-            self.check_long_message(around.nic, wqe)?;
+            self.check_long_message(around.nic, &{ *wqe })?;
         }
         let signalled = wqe.control.fm_ce_se() & CTRL_CQ_UPDATE != 0;
         let message = Message { first: self.requester.psn, packets, len: wqe.len, index, opcode, signalled };
@@ -229,6 +229,7 @@ impl QueuePair {
     }
 
     /// Checks what would otherwise go wrong only after the peer had acted on part of the message.
+    #[inline(never)]
     fn check_long_message(&self, nic: &Nic, wqe: &Wqe<'_>) -> Result<(), WqeError> {
         let opcode = wqe.control.opcode();
         if self.service == ServiceType::UD {
@@ -301,6 +302,7 @@ impl QueuePair {
     }
 
     /// Sends an atomic, or a request for what is still missing of a read.
+    #[inline(never)]
     fn send_fetch<W: Wire>(
         &mut self,
         nic: &mut Nic,

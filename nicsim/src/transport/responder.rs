@@ -6,7 +6,7 @@ use hwmodel::Psn;
 use hwmodel::context::{QpState, ServiceType};
 use hwmodel::cqe::{CqeOpcode, Syndrome};
 use hwmodel::eqe::EventType;
-use hwmodel::roce::{AckKind, AtomicEth, NakCode, Operation, Reth};
+use hwmodel::roce::{AckKind, AtomicEth, Bth, NakCode, Operation, Reth};
 
 use super::packet::{Packet, take, take_immediate};
 use super::qp::{QueuePair, Surroundings};
@@ -50,7 +50,7 @@ impl Responder {
 }
 
 /// Why a request was not carried out.
-#[derive(Clone, Copy, Debug)]
+#[derive(Debug)]
 pub(super) enum Refusal {
     Invalid(&'static str),
     Access(AccessError),
@@ -105,7 +105,7 @@ impl QueuePair {
             around.nic.raise_for_queue(EventType::COMM_EST, self.qpn.0);
         }
         let psn = packet.bth.psn();
-        if psn != self.responder.expected && !self.accept_out_of_order(around, packet) {
+        if psn != self.responder.expected && !self.accept_out_of_order(around, &{ *packet }) {
             return;
         }
         let outcome = match packet.bth.operation() {
@@ -115,7 +115,7 @@ impl QueuePair {
             Operation(code) if code < Operation::RDMA_READ_REQUEST.0 => {
                 self.take_write(around.nic, packet, Position::new(code - Operation::RDMA_WRITE_FIRST.0))
             }
-            _ => return self.take_fetch(around, packet),
+            _ => return self.take_fetch(around, &{ *packet }),
         };
         match outcome {
             Ok(()) => {
@@ -124,7 +124,7 @@ impl QueuePair {
                     self.owe_ack(around.agenda, packet.bth.ack_request());
                 }
             }
-            Err(refusal) => self.refuse(around, packet, refusal),
+            Err(refusal) => self.refuse(around, packet.bth, refusal),
         }
     }
 
@@ -250,7 +250,7 @@ impl QueuePair {
                 self.finish_message();
                 self.wake(around.agenda);
             }
-            Err(refusal) => self.refuse(around, packet, refusal),
+            Err(refusal) => self.refuse(around, packet.bth, refusal),
         }
     }
 
@@ -304,9 +304,9 @@ impl QueuePair {
 
     /// Tells whom the transport's rules say must be told.
     #[cold]
-    pub(super) fn refuse(&mut self, around: &mut Surroundings<'_>, packet: &Packet<'_>, refusal: Refusal) {
+    pub(super) fn refuse(&mut self, around: &mut Surroundings<'_>, bth: Bth, refusal: Refusal) {
         let reliable = self.service == ServiceType::RC;
-        let (operation, psn) = (packet.bth.operation(), packet.bth.psn());
+        let (operation, psn) = (bth.operation(), bth.psn());
         let why = format_args!("refused {operation} with PSN {psn}: {refusal}");
         let (code, outcome) = match refusal {
             Refusal::Queue(ReceiveError::Empty) => {

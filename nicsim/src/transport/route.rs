@@ -189,24 +189,24 @@ impl Route {
     #[inline(always)]
     pub(super) fn write_headers(&self, frame: &mut [u8], bth: Bth) {
         if self.len == PLAIN_HEADERS {
-            self.write(PLAIN_HEADERS, false, frame, bth)
+            self.write(PLAIN_HEADERS, false, frame)
         } else {
-            self.write_any(frame, bth)
+            self.write_any(frame)
         }
+        frame[self.len..][..Bth::SIZE].copy_from_slice(&bth.0);
     }
 
     #[inline(never)]
-    fn write_any(&self, frame: &mut [u8], bth: Bth) {
-        self.write(self.len, self.ipv6, frame, bth);
+    fn write_any(&self, frame: &mut [u8]) {
+        self.write(self.len, self.ipv6, frame);
     }
 
     #[inline(always)]
-    fn write(&self, len: usize, ipv6: bool, frame: &mut [u8], bth: Bth) {
+    fn write(&self, len: usize, ipv6: bool, frame: &mut [u8]) {
         let udp_at = len - UdpHeader::SIZE;
         let udp_len = (frame.len() - udp_at + ICRC_BYTES) as u16;
-        let frame = &mut frame[..len + Bth::SIZE];
-        frame[..len].copy_from_slice(&self.headers[..len]);
-        frame[len..].copy_from_slice(&bth.0);
+        let frame = &mut frame[..len];
+        frame.copy_from_slice(&self.headers[..len]);
         let mut patch = |at: usize, value: u16| frame[at..at + 2].copy_from_slice(&value.to_be_bytes());
         patch(udp_at + 4, udp_len);
         if ipv6 {

@@ -28,7 +28,7 @@ impl Default for WqeBuffer {
 }
 
 /// What is wrong with a WQE.
-#[derive(Clone, Copy, Debug)]
+#[derive(Debug)]
 pub(super) enum WqeError {
     Malformed(&'static str),
     TooLong { len: u64, limit: u32 },
@@ -73,7 +73,8 @@ impl fmt::Display for WqeError {
     }
 }
 
-/// A decoded send WQE.
+/// A decoded send WQE. Out-of-line code takes a copy, so that the common path keeps it in registers.
+#[derive(Clone, Copy)]
 pub(super) struct Wqe<'a> {
     pub(super) control: ControlSegment,
     /// The segments between the control segment and the data: remote address, atomic operands, address vector.
