@@ -1,7 +1,7 @@
 //! Completion channels and asynchronous events, which interrupts drive.
 
 use bareverbs::raw::Attributes;
-use bareverbs::{Access, Channel, Event, QpOptions, QpState, Request, Status};
+use bareverbs::{Access, Channel, Event, QpOptions, QpState, Request, Status, Transport};
 
 use super::protection::{Way, with_wrong_key};
 use crate::memory::Target;
@@ -12,7 +12,7 @@ use crate::{Check, Rig};
 pub const CHECKS: &[Check] = &[
     Check("an armed queue gives one notice", one_shot),
     Check("arming after a completion still gives the notice", late_arming),
-    Check("solicited arming ignores other receives", solicited),
+    Check("solicited arming ignores other receives", |rig| solicited(rig, Transport::Rc)),
     Check("solicited arming notices a failure", solicited_failure),
     Check("arming and waking again and again loses nothing", cycles),
     Check("a refused access is an event at the responder", refused_access),
@@ -42,7 +42,12 @@ struct Watched {
 
 impl Watched {
     fn new(rig: &Rig) -> Checked<Self> {
-        let (options, channel) = (QpOptions::default(), rig.far.device().completion_channel()?);
+        Self::over(rig, Transport::Rc)
+    }
+
+    fn over(rig: &Rig, transport: Transport) -> Checked<Self> {
+        let (options, channel) =
+            (QpOptions::default().transport(transport), rig.far.device().completion_channel()?);
         let cq = rig.far.device().completion_queue_on(End::COMPLETIONS, &channel)?;
         let (near, mut far) = connect(End::new(&rig.near, &options)?, End::on(cq, &rig.far, &options)?)?;
         rig.far.buffers(8, 1)?.into_iter().try_for_each(|buffer| far.qp.receive(buffer))?;
@@ -91,8 +96,8 @@ fn late_arming(rig: &Rig) -> Checked {
     watched.take()
 }
 
-fn solicited(rig: &Rig) -> Checked {
-    let (mut watched, target) = (Watched::new(rig)?, Target::new(&rig.far, 1, Access::WRITE)?);
+pub fn solicited(rig: &Rig, transport: Transport) -> Checked {
+    let (mut watched, target) = (Watched::over(rig, transport)?, Target::new(&rig.far, 1, Access::WRITE)?);
     for_each("by a write", [false, true], |write| {
         watched.far.cq.arm_solicited()?;
         watched.send()?;

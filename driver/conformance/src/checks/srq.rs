@@ -121,13 +121,15 @@ fn limit(rig: &Rig) -> Checked {
             near.complete(Request::send(b"x")).and_then(|_| far.received_bytes(b"x").map(drop))
         })
     };
+    let low = Event::SharedQueueLow { queue: queue.number() };
+    let fired = || std::iter::from_fn(|| events.wait(QUIET)).any(|event| event == low);
     queue.arm_limit(4)?;
     consume(2)?;
-    same("with four left, the event and the limit", (events.wait(QUIET), queue.limit()?), (None, 4))?;
+    same("with four left, the event and the limit", (fired(), queue.limit()?), (false, 4))?;
     consume(1)?;
-    raised(&events, Event::SharedQueueLow { queue: queue.number() })?;
+    raised(&events, low)?;
     consume(3)?;
-    same("afterwards, the event and the limit", (events.wait(QUIET), queue.limit()?), (None, 0))
+    same("afterwards, the event and the limit", (fired(), queue.limit()?), (false, 0))
 }
 
 fn one_fails(rig: &Rig) -> Checked {

@@ -4,9 +4,9 @@ use bareverbs::{Access, QpOptions, QpState, Request, Status, Transport::Uc};
 
 use super::protection::{between_neighbours, with_wrong_key};
 use super::transfer::{self, IMMEDIATE};
-use super::{lists, queues, states};
+use super::{events, lists, queues, states};
 use crate::memory::{Target, filled, pattern};
-use crate::rig::End;
+use crate::rig::{End, eventually};
 use crate::verdict::{Checked, refusal};
 use crate::{Check, Rig};
 
@@ -18,6 +18,7 @@ pub const CHECKS: &[Check] = &[
     Check("inline data", |rig| queues::inline(rig, Uc)),
     Check("a send gathers and its receive scatters", |rig| lists::send(rig, Uc)),
     Check("a write gathers", |rig| lists::write(rig, Uc)),
+    Check("solicited events", |rig| events::solicited(rig, Uc)),
     Check("reads and atomics are refused", no_reads),
     Check("a send with no receive is dropped", no_receive),
     Check("a write with a wrong key, or out of bounds, is dropped", bad_write),
@@ -45,7 +46,7 @@ fn no_receive(rig: &Rig) -> Checked {
     // Once the write behind it has landed, the send has been and gone.
     near.complete(Request::write(b"past", target.remote()))?;
     target.expected().copy_from_slice(b"past");
-    crate::rig::eventually(|| target.verify())?;
+    eventually(|| target.verify())?;
     near.deliver(&mut far, 2 * rig.mtu)
 }
 

@@ -10,7 +10,7 @@ use super::lists::{self, chain, joined};
 use super::protection::between_neighbours;
 use super::transfer::{IMMEDIATE, with_immediate};
 use crate::memory::{Target, filled, pattern, same_bytes};
-use crate::rig::End;
+use crate::rig::{DEADLINE, End, QUIET};
 use crate::verdict::{Checked, for_each, refusal, same};
 use crate::{Check, Rig};
 
@@ -21,6 +21,8 @@ pub const CHECKS: &[Check] = &[
     Check("a send gathers and its receive scatters", gather),
     Check("the network header names the sender", network_header),
     Check("one queue pair talks to many", fan_out),
+    Check("solicited events", solicited),
+    Check("a failed send stops only the send queue", send_queue_error),
     Check("what is no datagram is refused", refusals),
     Check("a wrong queue key is dropped", wrong_qkey),
     Check("a send with no receive is dropped", no_receive),
@@ -128,6 +130,30 @@ fn fan_out(rig: &Rig) -> Checked {
         deliver(&mut near, far, &[turn])?;
     }
     Ok(())
+}
+
+fn solicited(rig: &Rig) -> Checked {
+    let channel = rig.far.device().completion_channel()?;
+    let mut far = End::on(rig.far.device().completion_queue_on(8, &channel)?, &rig.far, &options())?;
+    far.qp.activate()?;
+    (0..2).try_for_each(|_| far.offer(64))?;
+    far.cq.arm_solicited()?;
+    let mut near = Sender::new(&rig.near, &far)?;
+    near.send(Request::send(b"plain"))?;
+    same("the notice", channel.wait(QUIET), None)?;
+    near.send(Request::send(b"urgent").solicited())?;
+    same("the notice", channel.wait(DEADLINE), Some(far.cq.number()))
+}
+
+fn send_queue_error(rig: &Rig) -> Checked {
+    let (mut near, mut far) = pair(rig)?;
+    let foreign = rig.near.device().protection_domain()?.buffer(8)?;
+    near.end.qp.post(Request::send(foreign).to(&near.address, near.peer, QKEY))?;
+    near.end.sent(Status::LocalProtection)?;
+    near.end.is_in(QpState::SendError)?;
+    deliver(&mut Sender::new(&rig.far, &near.end)?, &mut near.end, b"inwards")?;
+    near.end.qp.activate()?;
+    deliver(&mut near, &mut far, b"outwards").map(drop)
 }
 
 fn refusals(rig: &Rig) -> Checked {
