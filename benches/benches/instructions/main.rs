@@ -63,6 +63,12 @@ fn profile() -> Result<String, Box<dyn Error>> {
                 "--compress-pos=no",
                 "--fair-sched=yes",
             ])
+            // Counting stops inside the two calls that lend the thread to the model. The order of these matters.
+            .args(
+                ["doorbell", "progress"]
+                    .map(|call| format!("--toggle-collect=nicsim::embedded::Embedded::{call}")),
+            )
+            .arg("--collect-atstart=yes")
             .arg(format!("--callgrind-out-file={}", file.display()))
             .arg(std::env::current_exe()?)
             .args([WORKLOAD_FLAG, &pause.to_string()])
@@ -84,7 +90,7 @@ fn report(profile: &str) -> Result<(), Box<dyn Error>> {
     println!("{:42}{:>8}{:>10}", "", "now", "recorded");
     let mut risen = Vec::new();
     for &(function, title, recorded) in CASES {
-        let total = callgrind::inclusive(profile, &format!("instructions::workload::{function}"), "nicsim::");
+        let total = callgrind::inclusive(profile, &format!("instructions::workload::{function}"));
         let total = total.ok_or_else(|| format!("callgrind saw no function {function}"))?;
         let (count, recorded) = (total as f64 / workload::REQUESTS as f64, recorded[build]);
         println!("{title:42}{count:8.1}{recorded:10.1}");

@@ -65,38 +65,53 @@ impl Poller {
     /// Handles a success on the same work queue as last time. All else goes out of line.
     #[inline(always)]
     pub(super) fn poll(&mut self) -> Option<Completion> {
-        if self.born.is_current() {
-            if let Some(entry) = self.cursor.peek() {
-                let (sends, receives) = (self.recent(Side::Send), || self.recent(Side::Receive));
-                if sends.has_succeeded(entry, Side::Send) {
-                    let slot = sends.oldest();
-                    let tag = slot.tag();
-                    if tag.is_reported()
-                        && let lead @ (Equal | Greater) = slot.counter().lead_of(entry)
-                    {
-                        let completion = complete(sends, slot, tag, entry, Status::Success, Side::Send);
-                        if lead == Equal {
-                            self.advance();
-                        }
-                        return Some(completion);
-                    }
-                } else if let receives = receives()
-                    && receives.has_succeeded(entry, Side::Receive)
-                    && let slot = receives.receive(entry.wqe_counter())
-                    && let tag = slot.tag()
-                    && tag.is_reported()
-                {
-                    let completion = complete(receives, slot, tag, entry, Status::Success, Side::Receive);
-                    self.advance();
-                    return Some(completion);
+        while self.born.is_current() {
+            let Some(entry) = self.cursor.peek() else {
+                if self.handle.0.mailbox.is_quiet() {
+                    self.progress.progress();
+                    return None;
                 }
-            } else if self.handle.0.mailbox.is_quiet() {
-                self.progress.progress();
-                return None;
+                break;
+            };
+            let (sends, receives) = (self.recent(Side::Send), || self.recent(Side::Receive));
+            let (completion, consumed) = if sends.owns(entry, CqeOpcode::REQ) {
+                let slot = sends.oldest();
+                let tag = slot.tag();
+                if !tag.is_reported() {
+                    break;
+                }
+                let lead @ (Equal | Greater) = slot.counter().lead_of(entry) else { break };
+                (complete(sends, slot, tag, entry, Status::Success, None), lead == Equal)
+            } else if receives().owns(entry, CqeOpcode::RESP_SEND) {
+                let Some(completion) = receive(receives(), entry, entry.byte_cnt()) else { break };
+                (completion, true)
+            } else if receives().owns(entry, CqeOpcode::RESP_WR_IMM) {
+                let Some(completion) = receive(receives(), entry, 0) else { break };
+                (completion, true)
+            } else if self.switch_ledger() {
+                continue;
+            } else {
+                break;
+            };
+            if consumed {
+                self.advance();
             }
+            return Some(completion);
         }
         self.poll_slowly();
         self.slow_result.take()
+    }
+
+    /// Makes the ledger of the entry at the cursor a recent one. Returns whether that changed anything.
+    #[cold]
+    #[inline(never)]
+    fn switch_ledger(&mut self) -> bool {
+        let Some(entry) = self.cursor.peek().filter(|_| self.handle.0.mailbox.is_quiet()) else {
+            return false;
+        };
+        let side = if entry.opcode() == CqeOpcode::REQ { Side::Send } else { Side::Receive };
+        let Some(ledger) = self.routes.find(entry.qpn(), side).map(NonNull::from) else { return false };
+        std::mem::replace(&mut self.recent[side as usize], ledger) != ledger
     }
 
     /// Once a lap, forces a look at the mailbox, which a queue that never runs empty would otherwise not get.
@@ -149,15 +164,20 @@ impl Poller {
     fn next_leftover(&mut self) -> Option<Completion> {
         self.routes.refresh(&self.handle.0.mailbox);
         while let Some(ledger) = self.routes.finished(self.cursor.position()) {
-            let slot = ledger.oldest();
-            let tag = slot.tag();
-            if tag.is_vacant() {
+            let Some(slot) = ledger.leftover() else {
                 self.forget_recent();
                 self.routes.remove_finished();
                 continue;
-            }
-            let entry = *Cqe::new().set_qpn(ledger.number);
-            let completion = complete(ledger, slot, tag, &entry, Status::Flushed, ledger.side);
+            };
+            let (tag, entry) = (slot.tag(), *Cqe::new().set_qpn(ledger.number));
+            let completion = complete(
+                ledger,
+                slot,
+                tag,
+                &entry,
+                Status::Flushed,
+                (ledger.side == Side::Receive).then_some(0),
+            );
             if !tag.is_raw() {
                 return Some(completion);
             }
@@ -201,7 +221,9 @@ impl Poller {
         if lead == Greater && (status != Status::Flushed || tag.is_raw()) {
             status = Status::Success;
         }
-        let completion = complete(ledger, slot, tag, entry, status, side);
+        let stored = if failed || entry.opcode() == CqeOpcode::RESP_WR_IMM { 0 } else { entry.byte_cnt() };
+        let completion =
+            complete(ledger, slot, tag, entry, status, (side == Side::Receive).then_some(stored));
         if lead == Equal {
             self.cursor.advance();
         }
@@ -210,15 +232,33 @@ impl Poller {
     }
 }
 
-/// Empties `slot`, which holds `tag`, and whose request `entry` or a reset has ended.
+/// Completes the receive that succeeded with `entry`, unless the ledger has none such.
 #[inline(always)]
-fn complete(ledger: &Ledger, slot: &Slot, tag: Tag, entry: &Cqe, status: Status, side: Side) -> Completion {
-    ledger.pass(slot, side);
+fn receive(ledger: &Ledger, entry: &Cqe, stored: u32) -> Option<Completion> {
+    let slot = ledger.receive(entry.wqe_counter());
+    let tag = slot.tag();
+    if tag.is_vacant() {
+        None
+    } else {
+        Some(complete(ledger, slot, tag, entry, Status::Success, Some(stored)))
+    }
+}
+
+/// Empties `slot`, which holds `tag`, and whose request `entry` or a reset has ended. A receive has `stored` bytes.
+#[inline(always)]
+fn complete(
+    ledger: &Ledger,
+    slot: &Slot,
+    tag: Tag,
+    entry: &Cqe,
+    status: Status,
+    stored: Option<u32>,
+) -> Completion {
+    ledger.pass(slot);
     // SAFETY: only the poller calls this, for a slot that it saw filled and that the device is done with.
     let (id, mut buffer) = unsafe { slot.empty() };
-    if let (Side::Receive, Some(buffer)) = (side, &mut buffer) {
-        let stored = status == Status::Success && entry.opcode() != CqeOpcode::RESP_WR_IMM;
-        buffer.set_received(if stored { entry.byte_cnt() } else { 0 });
+    if let (Some(stored), Some(buffer)) = (stored, &mut buffer) {
+        buffer.set_received(stored);
     }
     Completion::new(tag, id, buffer, entry, status)
 }

@@ -10,11 +10,10 @@ use std::mem::MaybeUninit;
 use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicI8, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU64};
 
 use hwmodel::Qpn;
 use hwmodel::cqe::{Cqe, CqeOpcode};
-use hwmodel::wqe::CTRL_CQ_UPDATE;
 
 use super::SharedReceives;
 use super::wqe::Counter;
@@ -23,21 +22,21 @@ use crate::verbs::{Buffer, Operation};
 
 /// What a slot holds: zero for nothing, otherwise an [`Operation`] and flags.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(in crate::verbs) struct Tag(i8);
+pub(in crate::verbs) struct Tag(i32);
 
 impl Tag {
-    const RAW: i8 = 0x40;
-    const SILENT: i8 = i8::MIN;
+    const RAW: i32 = 0x40;
+    const SILENT: i32 = i32::MIN;
 
     #[inline(always)]
     pub(in crate::verbs) fn new(operation: Operation) -> Self {
-        Self(operation as i8)
+        Self(operation as i32)
     }
 
     /// A request of the raw layer: a reset discards it, and its success is reported only if it is `signalled`.
     #[inline(always)]
     pub(in crate::verbs) fn raw(operation: Operation, signalled: bool) -> Self {
-        Self(operation as i8 | Self::RAW | if signalled { 0 } else { Self::SILENT })
+        Self(operation as i32 | Self::RAW | if signalled { 0 } else { Self::SILENT })
     }
 
     #[inline(always)]
@@ -65,9 +64,7 @@ impl Tag {
 /// One outstanding request. While the tag is zero, the other cells are the poster's; otherwise the poller's.
 #[repr(align(32))]
 pub(in crate::verbs) struct Slot {
-    tag: AtomicI8,
-    /// Control flags that a request in this slot gets whether it asks or not.
-    pub(super) forced_flags: u8,
+    tag: AtomicI32,
     counter: Cell<Counter>,
     id: Cell<u64>,
     buffer: UnsafeCell<MaybeUninit<Option<Buffer>>>,
@@ -83,7 +80,7 @@ impl Slot {
     /// Whether the slot is vacant and `gate` is open, with one branch.
     #[inline(always)]
     pub(super) fn is_open(&self, gate: Generation) -> bool {
-        let differences = (gate.0 ^ Generation::current().0) | u32::from(self.tag().0 as u8);
+        let differences = (gate.0 ^ Generation::current().0) | self.tag().0 as u32;
         differences == 0
     }
 
@@ -135,9 +132,8 @@ unsafe impl Sync for Slots {}
 
 impl Slots {
     pub(super) fn new(count: usize) -> Self {
-        let slot = |index| Slot {
-            tag: AtomicI8::new(0),
-            forced_flags: if index + 1 == count { CTRL_CQ_UPDATE } else { 0 },
+        let slot = |_| Slot {
+            tag: AtomicI32::new(0),
             counter: Cell::default(),
             id: Cell::new(0),
             buffer: UnsafeCell::new(MaybeUninit::uninit()),
@@ -172,7 +168,7 @@ pub(in crate::verbs) enum Side {
     Receive,
 }
 
-/// Matches only an entry with the invalid opcode, or a failure, and then only for a number that none is given.
+/// Matches only failures, and only for a number that no queue pair is given.
 const RETIRED: u64 = u64::MAX;
 
 #[inline(always)]
@@ -180,16 +176,9 @@ fn last_word(entry: &Cqe) -> u64 {
     u64::from_ne_bytes(entry.0.as_chunks().0[7])
 }
 
-/// The queue pair and the opcode. A receive's successes differ in the opcode's low two bits, which are left out.
-#[inline(always)]
-fn identity_mask(side: Side) -> u64 {
-    let opcode_bits = CqeOpcode(if side == Side::Send { 0b1111 } else { 0b1100 });
-    last_word(Cqe::new().set_qpn(Qpn(u32::MAX)).set_opcode(opcode_bits))
-}
-
 /// The requests of one work queue between two resets, oldest first.
 pub(in crate::verbs) struct Ledger {
-    /// The last word of its successes' entries, as far as [`identity_mask`] goes; after a reset, [`RETIRED`].
+    /// The queue pair's number, placed as in the last word of an entry. After a reset, [`RETIRED`].
     live_identity: AtomicU64,
     /// The poller's alone.
     oldest: Cell<NonNull<Slot>>,
@@ -216,8 +205,7 @@ impl Ledger {
     ) -> Arc<Self> {
         let slots = Slots::new(depth.max(1) as usize);
         let oldest = Cell::new(NonNull::from(&slots.all()[0]));
-        let opcode = if side == Side::Send { CqeOpcode::REQ } else { CqeOpcode::RESP_SEND };
-        let live_identity = AtomicU64::new(last_word(Cqe::new().set_qpn(number).set_opcode(opcode)));
+        let live_identity = AtomicU64::new(last_word(Cqe::new().set_qpn(number)));
         Arc::new(Self { live_identity, oldest, shared, pinging: AtomicBool::new(false), number, side, slots })
     }
 
@@ -228,25 +216,39 @@ impl Ledger {
         ledger
     }
 
-    /// For the poster: the slot that comes before `slot`.
+    /// The slot that comes before `slot`.
+    ///
+    /// # Safety
+    ///
+    /// `slot` is one of this ledger's.
     #[inline(always)]
-    pub(super) fn before(&self, slot: NonNull<Slot>) -> &Slot {
-        let slots = self.slots.all();
-        let index = (slot.addr().get() - slots.as_ptr().addr()) / size_of::<Slot>();
-        slots.get(index.wrapping_sub(1)).unwrap_or_else(|| &slots[slots.len() - 1])
+    pub(super) unsafe fn before(&self, slot: NonNull<Slot>) -> &Slot {
+        let slots = self.slots.all().as_ptr_range();
+        let after = if slot.as_ptr().cast_const() == slots.start {
+            slots.end
+        } else {
+            slots.start.with_addr(slot.addr().get())
+        };
+        // SAFETY: `slot` is one of the slots, so `after` is one too or is their end, and is not the first.
+        unsafe { &*after.sub(1) }
+    }
+
+    pub(super) fn last_slot(&self) -> NonNull<Slot> {
+        NonNull::from(self.slots.all().last().expect("there is at least one slot"))
     }
 
     pub(super) fn first_slot(&self) -> NonNull<Slot> {
         NonNull::from(&self.slots.all()[0])
     }
 
-    /// Whether `entry` reports a success, and is certainly this ledger's. Ask only after seeing its owner bit.
+    /// Whether `entry` has this opcode, and is certainly this ledger's. A received send may have an immediate or
+    /// not. Ask only after seeing the entry's owner bit.
     #[inline(always)]
-    pub(in crate::verbs) fn has_succeeded(&self, entry: &Cqe, side: Side) -> bool {
-        if side == Side::Receive && entry.opcode() == CqeOpcode::REQ {
-            return false;
-        }
-        (self.live_identity.load(Relaxed) ^ last_word(entry)) & identity_mask(side) == 0
+    pub(in crate::verbs) fn owns(&self, entry: &Cqe, opcode: CqeOpcode) -> bool {
+        let opcode_bits = CqeOpcode(if opcode == CqeOpcode::RESP_SEND { 0b1110 } else { 0b1111 });
+        let mask = last_word(Cqe::new().set_qpn(Qpn(u32::MAX)).set_opcode(opcode_bits));
+        (self.live_identity.load(Relaxed) ^ last_word(entry)) & mask
+            == last_word(Cqe::new().set_opcode(opcode))
     }
 
     /// Whether any request that a reset would hand back is outstanding.
@@ -265,22 +267,28 @@ impl Ledger {
     /// For the poller: the slot that completes next.
     #[inline(always)]
     pub(in crate::verbs) fn oldest(&self) -> &Slot {
-        // SAFETY: it points into `slots`.
+        // SAFETY: it points into `slots`, or into those of `shared`.
         unsafe { self.oldest.get().as_ref() }
     }
 
     /// For the poller: the slot that a receive's completion with this counter means.
     #[inline(always)]
     pub(in crate::verbs) fn receive(&self, counter: u16) -> &Slot {
-        // A counter out of range finds this ledger's own slot, which is always vacant.
-        self.shared.as_ref().and_then(|shared| shared.slot(counter)).unwrap_or_else(|| self.oldest())
+        match &self.shared {
+            None => self.oldest(),
+            // A counter out of range finds this ledger's own slot, which is always vacant.
+            Some(shared) => shared.slot(counter).unwrap_or(&self.slots.all()[0]),
+        }
     }
 
-    /// For the poller: moves on from `slot`, which came from [`oldest`](Self::oldest) or [`receive`](Self::receive).
+    /// For the poller, after a reset: the slot to hand back next. Shared receives stay with their queue.
+    pub(in crate::verbs) fn leftover(&self) -> Option<&Slot> {
+        Some(self.oldest()).filter(|slot| self.shared.is_none() && !slot.tag().is_vacant())
+    }
+
+    /// For the poller: moves on from `slot`, which is one of this ledger's or of its shared queue.
     #[inline(always)]
-    pub(in crate::verbs) fn pass(&self, slot: &Slot, side: Side) {
-        if side == Side::Send || self.shared.is_none() {
-            self.oldest.set(slot.next());
-        }
+    pub(in crate::verbs) fn pass(&self, slot: &Slot) {
+        self.oldest.set(slot.next());
     }
 }

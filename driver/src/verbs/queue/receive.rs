@@ -8,7 +8,7 @@ use std::sync::Arc;
 use hwmodel::Mkey;
 use hwmodel::wqe::{BLOCK_BYTES, DataSegment, SEGMENT_BYTES};
 
-use super::{Ledger, Slot, Tag};
+use super::{Counter, Ledger, Slot, Tag};
 use crate::Result;
 use crate::bus::barrier;
 use crate::verbs::gate::Generation;
@@ -132,24 +132,25 @@ impl Scatter<'_> {
         slot: &Slot,
         id: u64,
     ) -> Result<(), Refused> {
+        let mut tag = Tag::new(Operation::Receive);
         // SAFETY: a vacant slot's WQE is not the device's.
-        let (written, tag) = unsafe {
+        unsafe {
             match &self {
-                Self::Raw(list) => {
-                    (shape.write_list(wqe, list.iter().copied()), Tag::raw(Operation::Receive, true))
-                }
-                Self::Buffer(buffer) => match buffer.plain_room() {
-                    Some(&segment) => {
+                Self::Buffer(buffer) => {
+                    if let Some(&segment) = buffer.plain_room() {
                         wqe.write(segment);
                         shape.terminate(wqe, 1);
-                        (Ok(()), Tag::new(Operation::Receive))
+                    } else if let Err(reason) = shape.write_chain(wqe, buffer.links()) {
+                        return Err(self.refuse(reason));
                     }
-                    None => (shape.write_chain(wqe, buffer.links()), Tag::new(Operation::Receive)),
-                },
+                }
+                Self::Raw(list) => {
+                    shape
+                        .write_list(wqe, list.iter().copied())
+                        .map_err(|reason| Refused { reason, buffer: None })?;
+                    tag = Tag::raw(Operation::Receive, true);
+                }
             }
-        };
-        if let Err(reason) = written {
-            return Err(self.refuse(reason));
         }
         // SAFETY: the caller's promise is the same.
         unsafe { slot.fill(tag, None, id, self.into_buffer()) };
@@ -160,7 +161,7 @@ impl Scatter<'_> {
 /// The count of receives posted, which the device reads from memory; a receive needs no doorbell.
 pub(super) struct Record {
     place: *mut u32,
-    posted: u16,
+    posted: Counter,
 }
 
 impl Record {
@@ -170,16 +171,16 @@ impl Record {
     pub(super) unsafe fn new(place: *mut u32) -> Self {
         // SAFETY: by the caller's promise.
         unsafe { place.write_volatile(0) };
-        Self { place, posted: 0 }
+        Self { place, posted: Counter::default() }
     }
 
     #[inline(always)]
     pub(super) fn advance(&mut self) {
-        let (place, posted) = (self.place, self.posted.wrapping_add(1));
+        let (place, posted) = (self.place, self.posted.after(1));
         self.posted = posted;
         barrier::dma_write();
         // SAFETY: by the promise given to `new`.
-        unsafe { place.write_volatile(u32::from(posted).to_be()) };
+        unsafe { place.write_volatile(posted.in_record()) };
     }
 }
 

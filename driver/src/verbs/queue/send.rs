@@ -39,6 +39,8 @@ pub(in crate::verbs) struct SendQueue {
     gates: [Generation; Class::ALL.len()],
     counter: Counter,
     slot: NonNull<Slot>,
+    /// Outside a batch, a request in this slot is signalled whether it asks or not.
+    signalled_slot: NonNull<Slot>,
     mask: usize,
     numbered: Numbered,
     doorway: Doorway,
@@ -61,6 +63,7 @@ impl SendQueue {
             gates: [Generation::NEVER; _],
             counter: Counter::default(),
             slot: ledger.first_slot(),
+            signalled_slot: ledger.last_slot(),
             mask: shape.blocks as usize * BLOCK_BYTES - 1,
             numbered: Numbered::new(ledger.number),
             doorway,
@@ -72,6 +75,7 @@ impl SendQueue {
 
     /// Starts again on a new ledger, after the device has reset the queue.
     pub(in crate::verbs) fn restart(&mut self, ledger: Arc<Ledger>) {
+        self.signalled_slot = ledger.last_slot();
         (self.counter, self.slot, self.ledger) = (Counter::default(), ledger.first_slot(), ledger);
         // SAFETY: the record is this queue's.
         unsafe { self.doorway.record.write_volatile(0) };
@@ -145,6 +149,18 @@ impl SendQueue {
         }
     }
 
+    /// The control flags for a request of the safe API in the next slot.
+    #[inline(always)]
+    fn flags(&self, work: &Work<'_>, ring: Ring) -> u8 {
+        let signalled = match (work.signalled, ring) {
+            (Some(true), _) | (None, Ring::Now) => true,
+            (Some(false), Ring::Now) => self.slot == self.signalled_slot,
+            // The batch's last request is signalled anyway.
+            (_, Ring::Later) => false,
+        };
+        if signalled { CTRL_CQ_UPDATE } else { 0 }
+    }
+
     /// Posts a request of the safe API. Refusals, chains and empty buffers go out of line.
     #[inline(always)]
     pub(in crate::verbs) fn post(
@@ -155,7 +171,7 @@ impl SendQueue {
     ) -> Result<Posted, Refused> {
         let tag = Tag::new(work.operation);
         if let Some(slot) = self.vacancy(&work) {
-            let flags = safe_flags(&work, slot, ring);
+            let flags = self.flags(&work, ring);
             match body {
                 Body::Buffer(buffer) => {
                     if let Some(segment) = buffer.plain_contents(self.limit(&work))
@@ -167,7 +183,7 @@ impl SendQueue {
                         self.commit(wqe, &work, flags, slot, (tag, Some(buffer)), ring);
                         return Ok(posted(&work, len.into(), false, flags));
                     }
-                    return self.post_slowly(work, Body::Buffer(buffer), ring);
+                    return self.post_other(work, Body::Buffer(buffer), ring);
                 }
                 Body::Inline(bytes) => {
                     let len = bytes.len() as u64;
@@ -180,12 +196,19 @@ impl SendQueue {
                 }
             }
         }
-        self.post_slowly(work, body, ring)
+        self.post_other(work, body, ring)
+    }
+
+    /// Takes the out-of-line result apart. Passed on whole, it would make the plain case build its own in memory.
+    #[inline(always)]
+    fn post_other(&mut self, work: Work<'_>, body: Body<'_>, ring: Ring) -> Result<Posted, Refused> {
+        let (flags, inline) = (self.flags(&work, ring), matches!(body, Body::Inline(_)));
+        self.post_slowly(work, body, flags, ring).map(|len| posted(&work, len, inline, flags))
     }
 
     #[cold]
     #[inline(never)]
-    fn post_slowly(&mut self, work: Work<'_>, body: Body<'_>, ring: Ring) -> Result<Posted, Refused> {
+    fn post_slowly(&mut self, work: Work<'_>, body: Body<'_>, flags: u8, ring: Ring) -> Result<u64, Refused> {
         let (buffer, bytes) = match body {
             Body::Buffer(buffer) => (Some(buffer), &[][..]),
             Body::Inline(bytes) => (None, bytes),
@@ -208,9 +231,8 @@ impl SendQueue {
             Ok(written) => written,
             Err(reason) => return Err(Refused { reason, buffer }),
         };
-        let (flags, inline) = (safe_flags(&work, slot, ring), buffer.is_none());
         self.commit(wqe, &work, flags, slot, (Tag::new(work.operation), buffer), ring);
-        Ok(posted(&work, len, inline, flags))
+        Ok(len)
     }
 
     /// Posts a request of the raw layer. Its lengths are left for the device to judge.
@@ -289,7 +311,8 @@ impl SendQueue {
     pub(in crate::verbs) unsafe fn finish_batch(&mut self, start: Counter) -> bool {
         let rings = self.counter != start && self.born.is_current();
         if rings {
-            let last = self.ledger.before(self.slot);
+            // SAFETY: the slot is the ledger's.
+            let last = unsafe { self.ledger.before(self.slot) };
             let (offset, signal) = (last.counter().bytes() & self.mask, !last.tag().is_raw());
             // SAFETY: until the doorbell, the WQE is still the driver's.
             let control = unsafe { &mut *self.doorway.ring.add(offset).cast::<ControlSegment>() };
@@ -316,16 +339,6 @@ impl SendQueue {
             self.ring(first_word, self.counter);
         }
         Ok(())
-    }
-}
-
-#[inline(always)]
-fn safe_flags(work: &Work<'_>, slot: &Slot, ring: Ring) -> u8 {
-    match (work.signalled, ring) {
-        (Some(true), _) | (None, Ring::Now) => CTRL_CQ_UPDATE,
-        (Some(false), Ring::Now) => slot.forced_flags,
-        // The batch's last request is signalled anyway.
-        (_, Ring::Later) => 0,
     }
 }
 

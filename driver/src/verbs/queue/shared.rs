@@ -2,7 +2,6 @@
 
 #![allow(unsafe_code, reason = "writes to a ring that the device reads")]
 
-use std::collections::VecDeque;
 use std::fmt;
 use std::sync::Arc;
 
@@ -68,8 +67,9 @@ struct List {
     born: Generation,
     /// The WQE that the next receive goes in; the previous one already links to it.
     end: u16,
-    /// Every other WQE, least recently posted first, which is nearly the order in which they come free.
-    others: VecDeque<u16>,
+    /// Every other WQE. From `oldest` round, they are in nearly the order in which they will come free.
+    others: Box<[u16]>,
+    oldest: usize,
     record: Record,
     shape: ReceiveShape,
     shared: Arc<SharedReceives>,
@@ -82,29 +82,38 @@ unsafe impl Sync for List {}
 
 impl List {
     #[inline(always)]
+    fn is_free(&self, index: u16) -> bool {
+        self.shared.slot(index).is_some_and(|slot| slot.tag().is_vacant())
+    }
+
+    /// Swaps the nearest free WQE, if there is one, with the oldest.
+    #[cold]
+    fn bring_forward(&mut self) -> bool {
+        let mut places = (self.oldest..self.others.len()).chain(0..self.oldest);
+        places
+            .find(|&place| self.is_free(self.others[place]))
+            .map(|place| self.others.swap(self.oldest, place))
+            .is_some()
+    }
+
+    #[inline(always)]
     fn post(&mut self, scatter: Scatter<'_>, id: u64) -> Result<(), Refused> {
         if !self.born.is_current() {
             return Err(scatter.refuse(Refusal::Inherited));
         }
-        let slots = self.shared.slots.all();
-        let Some(place) = self.others.iter().position(|&index| slots[usize::from(index)].tag().is_vacant())
-        else {
+        if !self.is_free(self.others[self.oldest]) && !self.bring_forward() {
             return Err(scatter.refuse(Refusal::QueueFull { depth: self.shape.depth }));
-        };
-        let (index, next) = (usize::from(self.end), self.others[place]);
+        }
+        let (index, next) = (usize::from(self.end), &mut self.others[self.oldest]);
         // SAFETY: `end` is a WQE of the ring whose slot was seen vacant, and the record has not reached it.
         unsafe {
             let wqe =
                 self.shared.memory.as_ptr().add(index * self.shape.stride as usize).cast::<NextSegment>();
-            wqe.write(*NextSegment::new().set_next_wqe_index(next));
-            scatter.enter(&self.shape, wqe.add(1).cast(), &slots[index], id)?;
+            wqe.write(*NextSegment::new().set_next_wqe_index(*next));
+            scatter.enter(&self.shape, wqe.add(1).cast(), &self.shared.slots.all()[index], id)?;
         }
-        match place {
-            0 => self.others.pop_front(),
-            _ => self.others.remove(place),
-        };
-        self.others.push_back(self.end);
-        self.end = next;
+        std::mem::swap(&mut self.end, next);
+        self.oldest = if self.oldest + 1 == self.others.len() { 0 } else { self.oldest + 1 };
         self.record.advance();
         Ok(())
     }
@@ -131,7 +140,8 @@ impl ProtectionDomain {
         let shared =
             Arc::new(SharedReceives { slots, number, memory, _record: record, domain: self.clone() });
         let others = (1..=depth as u16).collect();
-        let list = List { born: Generation::current(), end: 0, others, record: counter, shape, shared };
+        let list =
+            List { born: Generation::current(), end: 0, others, oldest: 0, record: counter, shape, shared };
         Ok(SharedReceiveQueue { list, probe: NoProbe })
     }
 }

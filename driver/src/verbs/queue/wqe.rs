@@ -19,15 +19,16 @@ use crate::verbs::request::Work;
 /// Bytes of the count that precedes inline data.
 pub(super) const INLINE_HEADER: usize = 4;
 
-/// Blocks posted to a send queue, modulo 2^16. It sits in the top half of a word, where it wraps by itself and is a
+/// Blocks posted to a send queue, or receives to a receive queue, modulo 2^16.
+/// It sits in the top half of a word, where it wraps by itself and is a
 /// swap and a shift away from each form in which the device wants it.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub(in crate::verbs) struct Counter(u32);
 
 impl Counter {
     #[inline(always)]
-    fn after(self, blocks: u32) -> Self {
-        Self(self.0.wrapping_add(blocks << 16))
+    pub(super) fn after(self, count: u32) -> Self {
+        Self(self.0.wrapping_add(count << 16))
     }
 
     /// The offset in a ring that is never left.
