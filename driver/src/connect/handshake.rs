@@ -68,9 +68,29 @@ impl Deadline {
 struct Exchange<'a> {
     stream: &'a TcpStream,
     deadline: Deadline,
+    /// The stream's own settings, to put back: read timeout, write timeout and no-delay.
+    settings: (Option<Duration>, Option<Duration>, bool),
 }
 
-impl Exchange<'_> {
+impl Drop for Exchange<'_> {
+    fn drop(&mut self) {
+        let (stream, (read, write, no_delay)) = (self.stream, self.settings);
+        // If this fails the socket is broken, and its next use will say so.
+        _ = stream
+            .set_read_timeout(read)
+            .and(stream.set_write_timeout(write))
+            .and(stream.set_nodelay(no_delay));
+    }
+}
+
+impl<'a> Exchange<'a> {
+    fn new(stream: &'a TcpStream, deadline: Deadline) -> io::Result<Self> {
+        let settings = (stream.read_timeout()?, stream.write_timeout()?, stream.nodelay()?);
+        // Otherwise the last byte may wait for a delayed acknowledgement.
+        stream.set_nodelay(true)?;
+        Ok(Self { stream, deadline, settings })
+    }
+
     /// Repeats `step`, which is given the bytes done so far and the time left, until it has moved `len` bytes.
     fn transfer(
         &self,
@@ -158,14 +178,9 @@ impl<P> QueuePair<P> {
         within("private data length", private.len(), MAX_PRIVATE_DATA)?;
         let peer = stream.peer_addr().map_or_else(|_| "the peer".to_owned(), |address| address.to_string());
         let failed = |cause| Error::Connect { peer: peer.clone(), cause };
-        let timeouts = (stream.read_timeout().unwrap_or(None), stream.write_timeout().unwrap_or(None));
-        let exchange = Exchange { stream, deadline };
-        let result =
-            exchange.greet(&self.endpoint(), private).map_err(failed).and_then(|(endpoint, private)| {
-                self.connect(&Endpoint::from_bytes(&endpoint)?)?;
-                exchange.confirm().map_err(failed).map(|()| private)
-            });
-        let restored = stream.set_read_timeout(timeouts.0).and(stream.set_write_timeout(timeouts.1));
-        result.and_then(|private| restored.map(|()| private).map_err(|error| failed(ConnectError::Io(error))))
+        let exchange = Exchange::new(stream, deadline).map_err(|error| failed(ConnectError::Io(error)))?;
+        let (endpoint, private) = exchange.greet(&self.endpoint(), private).map_err(failed)?;
+        self.connect(&Endpoint::from_bytes(&endpoint)?)?;
+        exchange.confirm().map_err(failed).map(|()| private)
     }
 }

@@ -179,3 +179,35 @@ fn a_forked_child_is_told_and_the_parent_goes_on() {
     near.send(buffer).unwrap();
     assert_eq!(far.wait().unwrap().data(), b"the parent's");
 }
+
+#[test]
+fn thousands_of_queue_pairs_share_one_completion_queue() {
+    const PAIRS: u32 = 4096;
+    let domain = domain();
+    let mut cq = domain.device().completion_queue(2 * PAIRS).unwrap();
+    let options = QpOptions::default().send_depth(1).receive_depth(1);
+    let busy = |buffer| {
+        let mut pair = domain.queue_pair(&cq, &options).unwrap();
+        pair.connect(&pair.endpoint()).unwrap();
+        pair.receive(buffer).unwrap();
+        pair.send(&pair.number().to_ne_bytes()).unwrap();
+        pair
+    };
+    let _pairs: Vec<_> = domain.buffers(PAIRS as usize, 4).unwrap().into_iter().map(busy).collect();
+    let completions = (0..2 * PAIRS).map(|_| next(&mut cq));
+    let own = completions.filter(|completion| completion.data() == completion.queue_pair().to_ne_bytes());
+    assert_eq!(own.count(), PAIRS as usize);
+}
+
+#[test]
+fn queues_cross_threads() {
+    let (domain, near, mut far) = loopback(QpOptions::default());
+    let shared = domain.shared_receive_queue(1, 1).unwrap();
+    far.receive(domain.buffer(8).unwrap()).unwrap();
+    let (mut pair, mut cq) = near.into_queues();
+    let buffer = holding(&domain, b"moved");
+    let poller = std::thread::spawn(move || (next(&mut cq), far.wait().unwrap(), shared));
+    let _pair = std::thread::spawn(move || pair.send(buffer).map(|()| pair)).join().unwrap().unwrap();
+    let (sent, received, _) = poller.join().unwrap();
+    assert_eq!((sent.data(), received.data()), (&b"moved"[..], &b"moved"[..]));
+}

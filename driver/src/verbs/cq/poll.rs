@@ -9,6 +9,7 @@ use std::cmp::Ordering::{Equal, Greater, Less};
 use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::compiler_fence;
 
 use hwmodel::cqe::{Cqe, CqeOpcode};
 
@@ -73,7 +74,12 @@ impl Poller {
                 }
                 break;
             };
-            let (sends, receives) = (self.recent(Side::Send), || self.recent(Side::Receive));
+            let sends = self.recent(Side::Send);
+            let receives = || {
+                // Each comparison then loads the entry afresh, which saves the first one an instruction.
+                compiler_fence(Acquire);
+                self.recent(Side::Receive)
+            };
             let (completion, consumed) = if sends.owns(entry, CqeOpcode::REQ) {
                 let slot = sends.oldest();
                 let tag = slot.tag();
@@ -82,11 +88,15 @@ impl Poller {
                 }
                 let lead @ (Equal | Greater) = slot.counter().lead_of(entry) else { break };
                 (complete(sends, slot, tag, entry, Status::Success, None), lead == Equal)
-            } else if receives().owns(entry, CqeOpcode::RESP_SEND) {
-                let Some(completion) = receive(receives(), entry, entry.byte_cnt()) else { break };
+            } else if let ledger = receives()
+                && ledger.owns(entry, CqeOpcode::RESP_SEND)
+            {
+                let Some(completion) = receive(ledger, entry, entry.byte_cnt()) else { break };
                 (completion, true)
-            } else if receives().owns(entry, CqeOpcode::RESP_WR_IMM) {
-                let Some(completion) = receive(receives(), entry, 0) else { break };
+            } else if let ledger = receives()
+                && ledger.owns(entry, CqeOpcode::RESP_WR_IMM)
+            {
+                let Some(completion) = receive(ledger, entry, 0) else { break };
                 (completion, true)
             } else if self.switch_ledger() {
                 continue;

@@ -17,6 +17,8 @@ use crate::verbs::gate::Generation;
 use crate::verbs::{ProtectionDomain, at_least_one, within};
 
 const CACHE_LINE: usize = 64;
+/// Their headers alone take 1 GiB.
+const MAX_BUFFERS: usize = 1 << 24;
 
 /// Lives until the pool and all its buffers are gone.
 pub(super) struct Arena {
@@ -75,7 +77,7 @@ impl ProtectionDomain {
     /// Makes a pool of `count` zeroed buffers of `capacity` bytes.
     pub fn pool(&self, count: usize, capacity: usize) -> Result<Pool> {
         at_least_one("number of buffers", count)?;
-        within("number of buffers", count, u32::MAX)?;
+        within("number of buffers", count, MAX_BUFFERS)?;
         within("buffer capacity", capacity, self.device().info().max_message)?;
         // Aligned for an atomic's result; and a buffer crosses no more cache lines than it must.
         let stride = capacity.next_multiple_of(CACHE_LINE).min(capacity.next_power_of_two()).max(8);

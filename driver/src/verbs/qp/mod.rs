@@ -29,6 +29,8 @@ use super::{CqHandle, Event, NoProbe, Probe, ProtectionDomain, queue_pages};
 use crate::memory::{DmaMemory, DoorbellRecord};
 use crate::{Error, Result};
 
+/// The capability of a device that refuses format 0, free-running timestamps. Format 1 is its own default.
+const ONLY_REAL_TIME_STAMPS: u8 = 1;
 /// How long a dropped queue pair may take to give back the shared receive that it was filling.
 const LAST_RECEIVE_TIMEOUT: Duration = Duration::from_secs(1);
 
@@ -119,6 +121,7 @@ impl ProtectionDomain {
         let mut new = context;
         new.set_uar_page(send_cq.uar().index())
             .set_log_page_size(log_page_size)
+            .set_ts_format((hca.capabilities().roce.qp_ts_format() == ONLY_REAL_TIME_STAMPS).into())
             .set_log_sq_size(send_shape.blocks.ilog2() as u8);
         match shared {
             Some(queue) => new.set_rq_type(RqType::SHARED).set_srqn_rmpn_xrqn(queue.number),

@@ -37,9 +37,10 @@ impl Counter {
         (self.0 >> (16 - BLOCK_BYTES.ilog2())) as usize
     }
 
+    /// A control segment's first word, with the counter and the opcode in it.
     #[inline(always)]
-    fn in_control_word(self) -> u64 {
-        let [a, b, c, d] = (self.0 >> 8).to_be_bytes();
+    fn in_control_word(self, opcode: SendOpcode) -> u64 {
+        let [a, b, c, d] = (self.0.wrapping_add(u32::from(opcode.0) << 8) >> 8).to_be_bytes();
         u64::from_ne_bytes([a, b, c, d, 0, 0, 0, 0])
     }
 
@@ -172,9 +173,9 @@ impl Wqe {
         };
         let asked = if work.fence { CTRL_FENCE } else { 0 } | if work.solicited { CTRL_SOLICITED } else { 0 };
         let mut control = ControlSegment::new();
-        control.set_opcode(opcode).set_fm_ce_se(flags | asked).set_imm(work.immediate.unwrap_or(0));
-        let [opcode, second] = words(control.0);
-        let first = self.counter.in_control_word() | opcode | numbered.with_size(self.len / SEGMENT_BYTES);
+        control.set_fm_ce_se(flags | asked).set_imm(work.immediate.unwrap_or(0));
+        let [_, second] = words(control.0);
+        let first = self.counter.in_control_word(opcode) | numbered.with_size(self.len / SEGMENT_BYTES);
         // SAFETY: `start` is the offset of a block of the ring, and blocks are aligned.
         unsafe { self.ring.add(self.start).cast::<[u64; 2]>().write([first, second]) };
         first
