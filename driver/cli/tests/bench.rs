@@ -41,6 +41,12 @@ fn every_test_verifies_on_infiniband() {
 }
 
 #[test]
+fn a_function_with_a_fixed_address_is_its_own_peer() {
+    verify("--device sim:ip=192.0.2.7 --size 5000", 20);
+    verify("send-bw --device sim:address=127.9.9.9", 20);
+}
+
+#[test]
 fn messages_of_64_mib_verify() {
     for test in ["send-bw", "write-bw", "read-bw"] {
         verify(&format!("{test} --size 64MiB"), 2);
@@ -152,7 +158,8 @@ fn a_failure_exits_1_and_leaves_nothing() {
     let (fabric, taken) = (Fabric::new(), TcpListener::bind("127.0.0.1:0").unwrap());
     fabric.run(&format!("--listen {}", taken.local_addr().unwrap())).expect(1, "cannot listen");
     fabric.run("send-bw --size 8g").expect(1, "largest message");
-    fabric.run("send-bw --cpus 8000,8000").expect(1, "CPU 8000");
+    let stderr = fabric.run("send-bw --cpus 8000,8000").expect(1, "CPU 8000").stderr;
+    assert_eq!(stderr.matches("error:").count(), 1, "{stderr}");
     assert_eq!(fabric.files(), NO_FILES);
 }
 

@@ -13,6 +13,8 @@ use crate::failure::{Failure, Outcome};
 use crate::tcp;
 
 const GREETING: &str = "bareverbs bench 1";
+/// How a failure that the other side reported begins.
+pub const PEER_FAILED: &str = "the peer failed";
 const LONGEST_MESSAGE: u64 = 16 << 10;
 const GREETING_PATIENCE: Duration = Duration::from_secs(10);
 /// Long enough for the peer to pin and fill gigabytes.
@@ -80,7 +82,7 @@ impl Control {
         match serde_json::from_slice::<Result<T, String>>(&line) {
             Ok(Ok(message)) => Ok(message),
             Ok(Err(reason)) => {
-                Err(Failure::new(format!("the peer failed: {}", reason.replace(char::is_control, " "))))
+                Err(Failure::new(format!("{PEER_FAILED}: {}", reason.replace(char::is_control, " "))))
             }
             Err(_) => Err(Failure::new("the peer does not speak as `bareverbs bench` does")),
         }

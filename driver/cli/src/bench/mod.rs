@@ -76,21 +76,20 @@ pub fn run(args: &Args) -> Outcome {
         Some(spec) => spec.clone(),
         None => DeviceSpec::from_env().map_err(Failure::usage)?,
     };
+    if args.own_peer {
+        return peer::serve_parent(&spec);
+    }
     let plans = plan::from_args(args)?;
     let domain = Device::open(&spec)?.protection_domain()?;
     let mut printer = Printer::new(&spec, args.json);
 
-    if args.own_peer {
-        server::serve(&domain, Control::on_stdin()?, |_| Ok(()))
-    } else if let Some(address) = &args.listen {
+    if let Some(address) = &args.listen {
         server::serve(&domain, Control::listen(address)?, |report| printer.print(report))?;
-        printer.verdict()
     } else if let Some(address) = &args.connect {
         client::drive(&domain, Control::connect(address)?, &plans, &mut printer)?;
-        printer.verdict()
     } else {
         let (peer, control) = OwnPeer::start(&domain, &spec)?;
         peer.finish(client::drive(&domain, control, &plans, &mut printer))?;
-        printer.verdict()
     }
+    printer.verdict()
 }

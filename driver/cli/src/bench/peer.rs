@@ -5,29 +5,29 @@ use std::os::unix::net::UnixStream;
 use std::process::{Child, Command, Stdio};
 use std::thread::{self, JoinHandle};
 
-use bareverbs::{DeviceSpec, ProtectionDomain};
+use bareverbs::{Device, DeviceSpec, ProtectionDomain};
 
-use super::control::Control;
+use super::control::{Control, PEER_FAILED};
 use super::server;
 use crate::failure::{Failure, Outcome};
-use crate::system;
+use crate::{output, system};
 
 pub enum OwnPeer {
     Process(Child),
-    /// Only one process can own a PCI function, so its peer is a second queue pair in loopback.
+    /// A second queue pair in loopback, for a function that only one process can own.
     Thread(JoinHandle<Outcome>),
 }
 
 impl OwnPeer {
     pub fn start(domain: &ProtectionDomain, spec: &DeviceSpec) -> Outcome<(Self, Control)> {
         let (ours, theirs) = UnixStream::pair()?;
-        let peer = if spec.pci_address().is_some() {
+        let peer = if names_one_function(spec) {
             let (domain, control) = (domain.clone(), Control::local(theirs)?);
             Self::Thread(thread::Builder::new().spawn(move || server::serve(&domain, control, |_| Ok(())))?)
         } else {
             let mut command = Command::new(std::env::current_exe()?);
             command.args(["bench", "--own-peer", "--device", &spec.to_string()]);
-            command.stdin(OwnedFd::from(theirs)).stdout(Stdio::null());
+            command.stdin(OwnedFd::from(theirs)).stdout(Stdio::piped());
             system::end_with_this_thread(&mut command);
             let child =
                 command.spawn().map_err(|error| Failure::new(format!("cannot start the peer: {error}")))?;
@@ -45,12 +45,18 @@ impl OwnPeer {
                 if outcome.is_err() && !ends_soon(&mut child) {
                     let _ = child.kill();
                 }
-                let status = child.wait()?;
-                outcome?;
-                if status.success() {
-                    Ok(())
-                } else {
-                    Err(Failure::new(format!("the peer ended with {status}")))
+                let ended = child.wait_with_output()?;
+                let reason = String::from_utf8_lossy(&ended.stdout).trim().to_owned();
+                let is_news = !reason.is_empty() && !reason.contains(PEER_FAILED);
+                match outcome {
+                    Err(ours) if is_news && !ours.to_string().contains(&reason) => {
+                        Err(Failure::new(format!("{ours}\n{PEER_FAILED}: {reason}")))
+                    }
+                    Ok(()) if is_news => Err(Failure::new(format!("{PEER_FAILED}: {reason}"))),
+                    Ok(()) if !ended.status.success() => {
+                        Err(Failure::new(format!("the peer ended with {}", ended.status)))
+                    }
+                    outcome => outcome,
                 }
             }
             Self::Thread(thread) => {
@@ -59,6 +65,19 @@ impl OwnPeer {
             }
         }
     }
+}
+
+/// The life of the peer process. It leaves a failure on stdout, so that the parent alone speaks to the user.
+pub fn serve_parent(spec: &DeviceSpec) -> Outcome {
+    let serve = || server::serve(&Device::open(spec)?.protection_domain()?, Control::on_stdin()?, |_| Ok(()));
+    serve().or_else(output::line)
+}
+
+/// Whether opening `spec` twice would ask for the same function, or for two with one address.
+fn names_one_function(spec: &DeviceSpec) -> bool {
+    let fixes_address =
+        |option: &str| matches!(option.split('=').next().map(str::trim), Some("ip" | "address"));
+    spec.pci_address().is_some() || spec.to_string().to_lowercase().split([':', ',']).any(fixes_address)
 }
 
 fn ends_soon(child: &mut Child) -> bool {
