@@ -11,8 +11,9 @@ const ACTIVE: u32 = 8;
 /// Naps grow from the first length to the second, which bounds how long an abandoned timer or doorbell waits.
 const SHORTEST_NAP: Duration = Duration::from_micros(100);
 const LONGEST_NAP: Duration = Duration::from_millis(2);
-/// After a nudge the thread stays on call for this many wakes, even if the application polls now and then.
-const WAKES_AFTER_NUDGE: u32 = 32;
+/// After a nudge the thread stays on call for some wakes, even if the application polls now and then. Their number
+/// doubles up to this while nudges keep coming, as they do when the application waits on memory.
+const MAX_WAKES_AFTER_NUDGE: u32 = 64;
 /// How long the thread stays on call after its last work, before it parks.
 const ON_CALL: Duration = Duration::from_millis(1);
 /// How long the thread spins for more work, which saves a wake if the core has nothing else to do.
@@ -27,6 +28,7 @@ pub(super) struct Background<'a> {
     activity: u32,
     nap: Duration,
     wakes_on_call: u32,
+    wakes_after_nudge: u32,
     /// Lingering is skipped this many more times, and twice `linger_pause` times if it then fails again.
     linger_skips: u32,
     linger_pause: u32,
@@ -39,6 +41,7 @@ impl<'a> Background<'a> {
             activity: 0,
             nap: SHORTEST_NAP,
             wakes_on_call: 0,
+            wakes_after_nudge: 1,
             linger_skips: 0,
             linger_pause: 0,
         };
@@ -48,8 +51,12 @@ impl<'a> Background<'a> {
             } else {
                 thread.serve()
             };
-            thread.wakes_on_call =
-                if nudged { WAKES_AFTER_NUDGE } else { thread.wakes_on_call.saturating_sub(1) };
+            if nudged {
+                thread.wakes_on_call = thread.wakes_after_nudge;
+                thread.wakes_after_nudge = (thread.wakes_after_nudge * 2).min(MAX_WAKES_AFTER_NUDGE);
+            } else {
+                thread.wakes_on_call = thread.wakes_on_call.saturating_sub(1);
+            }
         }
     }
 
@@ -61,7 +68,11 @@ impl<'a> Background<'a> {
     fn stand_by(&mut self) -> bool {
         let length = self.nap;
         self.nap = (length * 2).min(LONGEST_NAP);
-        self.shared.handoff.nap(self.shared.bell(), length)
+        let nudged = self.shared.handoff.nap(self.shared.bell(), length);
+        if !nudged {
+            self.wakes_after_nudge = 1;
+        }
+        nudged
     }
 
     /// Steps the model until it runs out of work, and then rests.

@@ -4,6 +4,7 @@
 //! writer and one reader, so a process that dies at any point holds up nobody else.
 
 mod beacon;
+mod cache;
 mod directory;
 mod peer;
 mod ring;
@@ -215,8 +216,8 @@ impl Wire for FabricPort {
     #[inline(always)]
     fn reserve(&mut self, to: Mac, len: usize) -> Option<&mut [u8]> {
         self.reserved = if to == self.last.0 { self.last.1 } else { self.find(to) };
-        if let Some(Peer { ring, stalled, .. }) = self.peers.get_mut(self.reserved) {
-            let room = ring.reserve(len);
+        if let Some(Peer { ring, stalled, unannounced, .. }) = self.peers.get_mut(self.reserved) {
+            let room = ring.reserve(len, *unannounced);
             if room.is_some() || !*stalled {
                 return room;
             }
@@ -228,7 +229,7 @@ impl Wire for FabricPort {
     #[inline(always)]
     fn send(&mut self) {
         if let Some(peer) = self.peers.get_mut(self.reserved) {
-            peer.ring.send(peer.unannounced);
+            peer.ring.send();
             if !std::mem::replace(&mut peer.unannounced, true) {
                 self.unannounced.push(self.reserved);
             }

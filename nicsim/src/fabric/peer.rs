@@ -14,7 +14,7 @@ use super::sys;
 use crate::bell::Rest;
 
 /// Frames that have waited this long show that the peer's application has stopped polling.
-const NUDGE_AFTER: Duration = Duration::from_micros(20);
+const NUDGE_AFTER: Duration = Duration::from_micros(50);
 /// A peer that has taken nothing for this long may be dead. If it is only stopped, its frames are dropped once the
 /// ring is full, as a switch gives up on a port that pauses for ever.
 const STALLED_AFTER: Duration = Duration::from_millis(200);

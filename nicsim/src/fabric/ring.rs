@@ -11,6 +11,7 @@ use std::fs::File;
 use std::io;
 use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU64, Ordering};
 
+use super::cache::{LINE, Line, StreamingTrial, prefetch, stream};
 use super::sys::{Shareable, SharedMemory};
 use crate::wire::MAX_FRAME_BYTES;
 
@@ -22,10 +23,11 @@ const SLOT_FRAME_BYTES: usize = 126;
 const BULK_BYTES: u32 = 1 << 19;
 /// A bulk frame starts this far into a cache line, which aligns the payload of a message's middle packets.
 const BULK_SKEW: u32 = 10;
-const LINE: u32 = 64;
+/// Frames this long may be streamed, if they come in a burst.
+const STREAM_FROM: usize = 2048;
 /// How many slots ahead each end asks for cache lines.
-const WRITE_AHEAD: u32 = 8;
-const READ_AHEAD: u32 = 3;
+const WRITE_AHEAD: u32 = 12;
+const READ_AHEAD: u32 = 6;
 /// Set in a slot's tag on even laps, so that a new ring reads as empty.
 const LAP: u16 = 1 << 15;
 
@@ -71,31 +73,11 @@ impl Cursor {
         if len <= SLOT_FRAME_BYTES {
             return (ring.slot(self.slots).frame.get().cast(), Self { slots, ..self });
         }
-        let size = (BULK_SKEW + len as u32).next_multiple_of(LINE);
+        let size = (BULK_SKEW + len as u32).next_multiple_of(LINE as u32);
         let to_end = BULK_BYTES - self.bulk % BULK_BYTES;
         let start = if size > to_end { self.bulk.wrapping_add(to_end) } else { self.bulk };
         let frame = ring.bulk.get().cast::<u8>().wrapping_add((start % BULK_BYTES + BULK_SKEW) as usize);
         (frame, Self { slots, bulk: start.wrapping_add(size) })
-    }
-}
-
-/// Asks for a cache line ahead of its use.
-#[inline(always)]
-fn prefetch<const FOR_WRITING: bool>(slot: &Slot) {
-    // SAFETY: a prefetch has no effect that a program can see.
-    unsafe {
-        #[cfg(target_arch = "x86_64")]
-        if FOR_WRITING {
-            std::arch::asm!("prefetchw [{}]", in(reg) slot, options(nostack, readonly, preserves_flags));
-        } else {
-            std::arch::asm!("prefetcht0 [{}]", in(reg) slot, options(nostack, readonly, preserves_flags));
-        }
-        #[cfg(target_arch = "aarch64")]
-        if FOR_WRITING {
-            std::arch::asm!("prfm pstl1keep, [{}]", in(reg) slot, options(nostack, readonly, preserves_flags));
-        } else {
-            std::arch::asm!("prfm pldl1keep, [{}]", in(reg) slot, options(nostack, readonly, preserves_flags));
-        }
     }
 }
 
@@ -119,16 +101,44 @@ pub(super) struct Producer {
     sent: Cursor,
     /// The consumer's cursor when it was last read.
     consumed: Cursor,
-    /// The length of the frame that was reserved last, and the cursor after it.
-    reserved: (u16, Cursor),
+    reserved: Reservation,
+    trial: StreamingTrial,
+    /// Where a frame is built before it is streamed.
+    stage: Box<[Line]>,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Reservation {
+    len: u16,
+    after: Cursor,
+    manner: Manner,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+enum Manner {
+    /// The first frame of a step, which may be all that a waiting peer gets.
+    #[default]
+    Alone,
+    InBurst,
+    /// Long and in a burst, so it counts in the streaming trial.
+    Long,
+    Streamed,
 }
 
 impl Producer {
     /// A new ring, and the file by which the consumer maps it.
     pub(super) fn create() -> io::Result<(Self, File)> {
         let (ring, file) = SharedMemory::anonymous()?;
+        let stage = vec![Line([0; LINE]); (BULK_SKEW as usize + MAX_FRAME_BYTES).div_ceil(LINE)].into();
         Ok((
-            Self { ring, sent: Cursor::default(), consumed: Cursor::default(), reserved: Default::default() },
+            Self {
+                ring,
+                sent: Cursor::default(),
+                consumed: Cursor::default(),
+                reserved: Reservation::default(),
+                trial: StreamingTrial::default(),
+                stage,
+            },
             file,
         ))
     }
@@ -157,26 +167,53 @@ impl Producer {
     }
 
     #[inline(always)]
-    pub(super) fn reserve(&mut self, len: usize) -> Option<&mut [u8]> {
+    pub(super) fn reserve(&mut self, len: usize, in_burst: bool) -> Option<&mut [u8]> {
         assert!(len <= MAX_FRAME_BYTES);
         let (frame, after) = self.sent.place(&self.ring, len);
         if !(self.has_room(after) || self.refresh() && self.has_room(after)) {
             return None;
         }
-        self.reserved = (len as u16, after);
-        // SAFETY: `place` stays inside the ring, and the consumer is done with these bytes until they are sent.
+        let manner = match in_burst {
+            false => Manner::Alone,
+            true if len < STREAM_FROM => Manner::InBurst,
+            true if self.trial.begin() => Manner::Streamed,
+            true => Manner::Long,
+        };
+        self.reserved = Reservation { len: len as u16, after, manner };
+        let frame = if manner == Manner::Streamed {
+            self.stage.as_mut_ptr().cast::<u8>().wrapping_add(BULK_SKEW as usize)
+        } else {
+            frame
+        };
+        // SAFETY: the stage holds any frame. `place` stays inside the ring, and the consumer is done with those
+        // bytes until they are sent.
         Some(unsafe { std::slice::from_raw_parts_mut(frame, len) })
     }
 
     #[inline(always)]
-    pub(super) fn send(&mut self, in_burst: bool) {
-        let (len, after) = self.reserved;
+    pub(super) fn send(&mut self) {
+        let Reservation { len, after, manner } = self.reserved;
+        if matches!(manner, Manner::Long | Manner::Streamed) {
+            self.finish_long_frame();
+        }
         self.ring.slot(self.sent.slots).tag.store(self.sent.lap() | len, Ordering::Release);
         self.sent = after;
         // Not for a lone frame: the consumer would then miss on each slot that it first polls.
-        if in_burst {
-            prefetch::<true>(self.ring.slot(after.slots.wrapping_add(WRITE_AHEAD)));
+        if manner != Manner::Alone {
+            prefetch::<true, _>(self.ring.slot(after.slots.wrapping_add(WRITE_AHEAD)));
         }
+    }
+
+    #[inline(never)]
+    fn finish_long_frame(&mut self) {
+        if self.reserved.manner == Manner::Streamed {
+            let len = usize::from(self.reserved.len);
+            let first = self.sent.place(&self.ring, len).0.wrapping_sub(BULK_SKEW as usize).cast::<Line>();
+            let lines = (BULK_SKEW as usize + len).div_ceil(LINE);
+            // SAFETY: `reserve` found room for the frame, which takes up these whole lines of the bulk area.
+            stream(&self.stage[..lines], unsafe { std::slice::from_raw_parts_mut(first, lines) });
+        }
+        self.trial.end();
     }
 }
 
@@ -211,7 +248,7 @@ impl Consumer {
             && let Some(len) = self.peek()
         {
             let (frame, after) = self.taken.place(&self.ring, len);
-            prefetch::<false>(self.ring.slot(after.slots.wrapping_add(READ_AHEAD)));
+            prefetch::<false, _>(self.ring.slot(after.slots.wrapping_add(READ_AHEAD)));
             // SAFETY: `place` stays inside the ring, and the producer leaves these bytes alone until the cursor has
             // passed them. One that does not can garble the frame, but no length is read twice.
             deliver(unsafe { std::slice::from_raw_parts(frame, len) });
@@ -251,7 +288,7 @@ mod tests {
         for number in 0..20_000 {
             let longest = if number / 2000 % 2 == 0 { 140 } else { MAX_FRAME_BYTES };
             let frame = vec![number as u8; usize::from(u16::arbitrary(random)) % (longest + 1)];
-            while producer.reserve(frame.len()).map(|room| room.copy_from_slice(&frame)).is_none() {
+            while producer.reserve(frame.len(), true).map(|room| room.copy_from_slice(&frame)).is_none() {
                 refusals += 1;
                 let budget = 1 + usize::from(u8::arbitrary(random));
                 assert!(
@@ -259,7 +296,7 @@ mod tests {
                         > 0
                 );
             }
-            producer.send(true);
+            producer.send();
             expected.push_back(frame);
         }
         assert_eq!(consumer.receive(usize::MAX, &mut |_| ()), expected.len());
