@@ -10,12 +10,12 @@ use std::time::{Duration, Instant};
 
 pub(super) const LINE: usize = 64;
 /// Frames timed each way in a trial, and frames from one trial to the next.
-const SAMPLES: usize = 7;
+const SAMPLES: usize = 16;
 const PERIOD: usize = 1024;
 
 /// Asks for the line at `address` ahead of its use.
 #[inline(always)]
-pub(super) fn prefetch<const FOR_WRITING: bool, T>(address: &T) {
+pub(super) fn prefetch<const FOR_WRITING: bool>(address: *const Line) {
     macro_rules! either {
         ($write:literal, $read:literal) => {
             // SAFETY: a prefetch has no effect that a program can see.
@@ -38,20 +38,29 @@ pub(super) fn prefetch<const FOR_WRITING: bool, T>(address: &T) {
 #[repr(C, align(64))]
 pub(super) struct Line(pub(super) [u8; LINE]);
 
-/// Copies lines without bringing the destination into the cache, and orders them before later stores.
+/// Copies lines without bringing the destination into the cache. Nobody may read it before [`finish_streaming`].
 pub(super) fn stream(from: &[Line], to: &mut [Line]) {
     #[cfg(target_arch = "x86_64")]
-    // SAFETY: SSE2 is part of x86-64, a line is four aligned vectors, and the fence ends the streaming.
+    // SAFETY: SSE2 is part of x86-64, a line is four aligned vectors, and the ring calls `finish_streaming` before it lets the lines be read.
     unsafe {
-        use std::arch::x86_64::{__m128i, _mm_sfence, _mm_stream_si128};
+        use std::arch::x86_64::{__m128i, _mm_stream_si128};
         for (from, to) in from.iter().zip(to) {
             let (from, to) = (from.0.as_ptr().cast::<__m128i>(), to.0.as_mut_ptr().cast::<__m128i>());
             (0..4).for_each(|part| _mm_stream_si128(to.add(part), from.add(part).read()));
         }
-        _mm_sfence();
     }
     #[cfg(not(target_arch = "x86_64"))]
     to.copy_from_slice(from);
+}
+
+/// Orders what this thread has streamed before its later stores.
+#[inline(always)]
+pub(super) fn finish_streaming() {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: SSE is part of x86-64.
+    unsafe {
+        std::arch::x86_64::_mm_sfence()
+    };
 }
 
 /// Decides, frame by frame, whether to stream.
@@ -59,8 +68,8 @@ pub(super) fn stream(from: &[Line], to: &mut [Line]) {
 pub(super) struct StreamingTrial {
     /// Frames since the last trial began.
     frames: usize,
-    /// Times of ordinary frames, and then of streamed ones.
-    times: [[Duration; SAMPLES]; 2],
+    /// Time spent in this trial on ordinary frames, and on streamed ones.
+    times: [Duration; 2],
     began: Option<Instant>,
     streaming_wins: bool,
 }
@@ -83,11 +92,11 @@ impl StreamingTrial {
     #[inline]
     pub(super) fn end(&mut self) {
         if let Some(began) = self.began.take() {
-            self.times.as_flattened_mut()[self.frames - PERIOD] = began.elapsed();
+            self.times[(self.frames - PERIOD) / SAMPLES] += began.elapsed();
         }
         self.frames += 1;
         if self.frames == PERIOD + 2 * SAMPLES {
-            let [ordinary, streamed] = self.times.map(|mut times| *times.select_nth_unstable(SAMPLES / 2).1);
+            let [ordinary, streamed] = std::mem::take(&mut self.times);
             // Streaming also makes the consumer read from memory, so it must win clearly.
             (self.frames, self.streaming_wins) = (0, streamed * 9 < ordinary * 8);
         }

@@ -103,7 +103,7 @@ impl FabricPort {
     /// Whether [`receive`](Self::receive) has anything to do.
     #[inline(always)]
     pub fn has_input(&self) -> bool {
-        self.inbound.iter().any(|(ring, _)| ring.peek().is_some()) || self.has_knocks()
+        self.inbound.iter().any(|(ring, _)| ring.has_frame()) || self.has_knocks()
     }
 
     /// Hands over up to `budget` waiting frames, and returns how many.
@@ -138,15 +138,16 @@ impl FabricPort {
                 }
             }
         }
-        self.inbound.retain(|(ring, _)| !ring.is_closed() || ring.peek().is_some());
+        self.inbound.retain(|(ring, _)| !ring.is_closed() || ring.has_frame());
     }
 
-    /// Wakes the peers that have been sent frames, if they are asleep.
+    /// Ends a burst: lets peers see the frames that they have been sent, and wakes those that are asleep.
     #[inline(always)]
     pub fn flush(&mut self) {
         if self.unannounced.is_empty() {
             return;
         }
+        self.unannounced.iter().for_each(|&index| self.peers[index].ring.publish());
         // One fence stands for that of `Bell::ring`, for all of them.
         fence(Ordering::SeqCst);
         while let Some(index) = self.unannounced.pop() {
@@ -179,7 +180,7 @@ impl FabricPort {
             let is_gone = |ring: &Consumer, sender| {
                 ring.is_closed() || Beacon::is_gone(&directory.beacon(sender), None)
             };
-            self.inbound.retain(|(ring, sender)| !is_gone(ring, *sender) || ring.peek().is_some());
+            self.inbound.retain(|(ring, sender)| !is_gone(ring, *sender) || ring.has_frame());
         }
     }
 

@@ -3,6 +3,9 @@
 //! Each frame has a slot, whose first two bytes are written last and give its length and the lap. A short frame
 //! lies in the slot itself, so that an 8-byte send crosses between cores as one cache line. A longer one lies in
 //! the bulk area, at a place that both ends work out from the lengths. Neither end trusts what the other writes.
+//!
+//! A consumer that follows close behind would fight the producer for every line. So a burst goes in groups, whose
+//! first tag is written after all the rest and tells the consumer how many slots it can fetch at once.
 
 #![allow(unsafe_code, reason = "frames lie in memory that another process shares")]
 
@@ -11,7 +14,7 @@ use std::fs::File;
 use std::io;
 use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU64, Ordering};
 
-use super::cache::{LINE, Line, StreamingTrial, prefetch, stream};
+use super::cache::{LINE, Line, StreamingTrial, finish_streaming, prefetch, stream};
 use super::sys::{Shareable, SharedMemory};
 use crate::wire::MAX_FRAME_BYTES;
 
@@ -25,9 +28,14 @@ const BULK_BYTES: u32 = 1 << 19;
 const BULK_SKEW: u32 = 10;
 /// Frames this long may be streamed, if they come in a burst.
 const STREAM_FROM: usize = 2048;
-/// How many slots ahead each end asks for cache lines.
+/// How many slots ahead the producer asks for cache lines.
 const WRITE_AHEAD: u32 = 12;
-const READ_AHEAD: u32 = 6;
+/// A group ends at this many frames, or bytes.
+const GROUP_SLOTS: u32 = 16;
+const GROUP_BYTES: u32 = 32 << 10;
+/// A tag holds the length, then two bits that count the rest of a group in these units, then the lap.
+const LENGTH_BITS: u32 = 13;
+const FOLLOWER_UNIT: u32 = 5;
 /// Set in a slot's tag on even laps, so that a new ring reads as empty.
 const LAP: u16 = 1 << 15;
 
@@ -35,6 +43,18 @@ const LAP: u16 = 1 << 15;
 struct Slot {
     tag: AtomicU16,
     frame: UnsafeCell<[u8; SLOT_FRAME_BYTES]>,
+}
+
+impl Slot {
+    /// Asks for the lines that a frame of `len` bytes would take here.
+    #[inline(always)]
+    fn prefetch<const FOR_WRITING: bool>(&self, len: usize) {
+        let first = std::ptr::from_ref(self).cast::<Line>();
+        prefetch::<FOR_WRITING>(first);
+        if (LINE - 1..=SLOT_FRAME_BYTES).contains(&len) {
+            prefetch::<FOR_WRITING>(first.wrapping_add(1));
+        }
+    }
 }
 
 #[repr(C, align(128))]
@@ -102,6 +122,8 @@ pub(super) struct Producer {
     /// The consumer's cursor when it was last read.
     consumed: Cursor,
     reserved: Reservation,
+    /// The first frame of the open group, and its tag.
+    held: Option<(Cursor, u16)>,
     trial: StreamingTrial,
     /// Where a frame is built before it is streamed.
     stage: Box<[Line]>,
@@ -136,6 +158,7 @@ impl Producer {
                 sent: Cursor::default(),
                 consumed: Cursor::default(),
                 reserved: Reservation::default(),
+                held: None,
                 trial: StreamingTrial::default(),
                 stage,
             },
@@ -190,17 +213,40 @@ impl Producer {
         Some(unsafe { std::slice::from_raw_parts_mut(frame, len) })
     }
 
+    /// A frame in a burst may be held back until [`publish`](Self::publish).
     #[inline(always)]
     pub(super) fn send(&mut self) {
         let Reservation { len, after, manner } = self.reserved;
-        if matches!(manner, Manner::Long | Manner::Streamed) {
+        let tag = self.sent.lap() | len;
+        if manner == Manner::Alone {
+            self.ring.slot(self.sent.slots).tag.store(tag, Ordering::Release);
+            self.sent = after;
+            return;
+        }
+        if manner != Manner::InBurst {
             self.finish_long_frame();
         }
-        self.ring.slot(self.sent.slots).tag.store(self.sent.lap() | len, Ordering::Release);
+        let (first, _) = *self.held.get_or_insert((self.sent, tag));
+        if first != self.sent {
+            self.ring.slot(self.sent.slots).tag.store(tag, Ordering::Relaxed);
+        }
         self.sent = after;
         // Not for a lone frame: the consumer would then miss on each slot that it first polls.
-        if manner != Manner::Alone {
-            prefetch::<true, _>(self.ring.slot(after.slots.wrapping_add(WRITE_AHEAD)));
+        self.ring.slot(after.slots.wrapping_add(WRITE_AHEAD)).prefetch::<true>(len.into());
+        if after.slots.wrapping_sub(first.slots) == GROUP_SLOTS
+            || after.bulk.wrapping_sub(first.bulk) >= GROUP_BYTES
+        {
+            self.publish();
+        }
+    }
+
+    /// Lets the consumer see the frames that were held back.
+    #[inline]
+    pub(super) fn publish(&mut self) {
+        if let Some((first, tag)) = self.held.take() {
+            let followers = (self.sent.slots.wrapping_sub(first.slots) - 1) / FOLLOWER_UNIT;
+            finish_streaming();
+            self.ring.slot(first.slots).tag.store(tag | (followers as u16) << LENGTH_BITS, Ordering::Release);
         }
     }
 
@@ -233,11 +279,16 @@ impl Consumer {
         Ok(Self { ring: SharedMemory::map_sealed(file)?, taken: Cursor::default() })
     }
 
-    /// The length of the next frame, if there is one.
+    /// The next frame's tag without its lap, if there is a frame.
     #[inline(always)]
-    pub(super) fn peek(&self) -> Option<usize> {
+    fn peek(&self) -> Option<u16> {
         let tag = self.ring.slot(self.taken.slots).tag.load(Ordering::Acquire);
-        (tag & LAP == self.taken.lap()).then_some(usize::from(tag & !LAP).min(MAX_FRAME_BYTES))
+        (tag & LAP == self.taken.lap()).then_some(tag & !LAP)
+    }
+
+    #[inline(always)]
+    pub(super) fn has_frame(&self) -> bool {
+        self.peek().is_some()
     }
 
     /// Hands over up to `budget` frames, and returns how many.
@@ -245,10 +296,13 @@ impl Consumer {
     pub(super) fn receive(&mut self, budget: usize, deliver: &mut impl FnMut(&[u8])) -> usize {
         let mut count = 0;
         while count < budget
-            && let Some(len) = self.peek()
+            && let Some(tag) = self.peek()
         {
+            let len = usize::from(tag % (1 << LENGTH_BITS)).min(MAX_FRAME_BYTES);
             let (frame, after) = self.taken.place(&self.ring, len);
-            prefetch::<false, _>(self.ring.slot(after.slots.wrapping_add(READ_AHEAD)));
+            for follower in 0..u32::from(tag >> LENGTH_BITS) * FOLLOWER_UNIT {
+                self.ring.slot(after.slots.wrapping_add(follower)).prefetch::<false>(len);
+            }
             // SAFETY: `place` stays inside the ring, and the producer leaves these bytes alone until the cursor has
             // passed them. One that does not can garble the frame, but no length is read twice.
             deliver(unsafe { std::slice::from_raw_parts(frame, len) });
@@ -290,6 +344,7 @@ mod tests {
             let frame = vec![number as u8; usize::from(u16::arbitrary(random)) % (longest + 1)];
             while producer.reserve(frame.len(), true).map(|room| room.copy_from_slice(&frame)).is_none() {
                 refusals += 1;
+                producer.publish();
                 let budget = 1 + usize::from(u8::arbitrary(random));
                 assert!(
                     consumer.receive(budget, &mut |got| assert_eq!(Some(got.to_vec()), expected.pop_front()))
@@ -299,6 +354,7 @@ mod tests {
             producer.send();
             expected.push_back(frame);
         }
+        producer.publish();
         assert_eq!(consumer.receive(usize::MAX, &mut |_| ()), expected.len());
         assert!(refusals > 50);
     }
