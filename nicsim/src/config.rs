@@ -1,8 +1,10 @@
 //! What kind of function to model, and where to attach it.
 
 use std::net::Ipv4Addr;
+use std::ops::RangeInclusive;
 use std::str::FromStr;
 
+use crate::strict::Strictness;
 use crate::{DeviceFault, Error, ParseFaultError};
 
 /// The personality of a function's port.
@@ -26,6 +28,7 @@ pub struct Config {
     pub(crate) fabric: Option<String>,
     pub(crate) address: Option<Ipv4Addr>,
     pub(crate) faults: Vec<DeviceFault>,
+    pub(crate) strict: Option<Strictness>,
 }
 
 impl Config {
@@ -64,9 +67,34 @@ impl Config {
         self
     }
 
-    fn with_option(self, option: &str) -> Result<Self, Error> {
+    /// Whether the function delays its DMA and holds on to the pages that it is given, to show bugs.
+    pub fn is_strict(&self) -> bool {
+        self.strict.is_some()
+    }
+
+    /// Whether a fork takes pinned pages from the parent, as it did before Linux 5.9.
+    pub fn is_legacy_kernel(&self) -> bool {
+        self.strict.as_ref().is_some_and(|strict| strict.legacy_kernel)
+    }
+
+    /// The bytes that may be mapped for DMA at once, if a limit is modelled.
+    pub fn locked_memory_limit(&self) -> Option<u64> {
+        self.strict.as_ref()?.locked_memory
+    }
+
+    /// The only IOVAs that can be mapped, if a window is modelled.
+    pub fn iova_window(&self) -> Option<Vec<RangeInclusive<u64>>> {
+        self.strict.as_ref()?.iova_window()
+    }
+
+    fn with_option(mut self, option: &str) -> Result<Self, Error> {
         let (key, value) = option.split_once('=').map_or((option, None), |(k, v)| (k.trim(), Some(v.trim())));
-        Ok(match (key.to_ascii_lowercase().as_str(), value) {
+        let key = key.to_ascii_lowercase().replace('_', "-");
+        if let Some(strict) = self.strict.clone().unwrap_or_default().with_option(&key, value) {
+            self.strict = Some(strict.map_err(|expected| Error::bad_option(option, expected))?);
+            return Ok(self);
+        }
+        Ok(match (key.as_str(), value) {
             ("eth", None) => self.link_layer(LinkLayer::Ethernet),
             ("ib", None) => self.link_layer(LinkLayer::InfiniBand),
             ("vf", None) => self.physical(false),
@@ -82,7 +110,8 @@ impl Config {
             _ => {
                 return Err(Error::bad_option(
                     option,
-                    "expected eth, ib, vf, pf, fabric=NAME, address=IPV4 or fault=KIND[@WHEN]",
+                    "expected eth, ib, vf, pf, fabric=NAME, address=IPV4, fault=KIND[@WHEN], strict, seed=N, \
+                     delay=TIME, legacy-kernel, mappings=N, memlock=SIZE, iova-bits=N or iova-hole=START+SIZE",
                 ));
             }
         })

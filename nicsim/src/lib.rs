@@ -17,6 +17,7 @@ mod fault;
 mod firmware;
 mod function;
 mod nic;
+mod strict;
 mod sync;
 mod transport;
 #[cfg(feature = "vfio-user")]
@@ -29,4 +30,5 @@ pub use error::Error;
 pub use fabric::FabricPort;
 pub use fault::{DeviceFault, FaultKind, FaultTrigger, ParseFaultError};
 pub use function::{BAR_BYTES, CONFIG_BYTES, Census, Function, INTERRUPT_VECTORS};
+pub use strict::fault_in;
 pub use wire::{FrameQueue, Wire};

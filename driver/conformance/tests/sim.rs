@@ -50,6 +50,8 @@ on_each! {
     eth = "",
     ib = "ib",
     pf = "pf",
+    strict = "strict",
+    strict_ib = "strict,ib,seed=2",
 }
 
 /// The last step that each host reached, with its verdict.

@@ -56,6 +56,19 @@ pub(crate) trait Bus: Send + Sync {
     /// Undoes one whole `dma_map`. Once this has succeeded the function cannot reach the memory.
     fn dma_unmap(&self, iova: Iova, len: usize) -> io::Result<()>;
 
+    /// Whether memory that the driver allocates should be a shared mapping, which this bus can hold more cheaply.
+    fn wants_shared_pages(&self) -> bool {
+        false
+    }
+    /// Whether a fork takes this bus's pinned pages from the parent, whatever the kernel would do.
+    fn fork_takes_pins(&self) -> bool {
+        false
+    }
+    /// The bytes that may be mapped at once, if the bus has a limit in place of the process's.
+    fn locked_memory_limit(&self) -> Option<u64> {
+        None
+    }
+
     /// Routes the first MSI-X vectors to `vectors`.
     fn set_interrupts(&self, vectors: &[&Interrupt]) -> io::Result<()>;
     /// Resets the function.

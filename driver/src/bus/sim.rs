@@ -72,13 +72,30 @@ impl Bus for SimBus {
     }
 
     fn iova_ranges(&self) -> Vec<RangeInclusive<u64>> {
-        vec![IOVA_WINDOW]
+        self.0.config().iova_window().unwrap_or_else(|| vec![IOVA_WINDOW])
+    }
+
+    fn wants_shared_pages(&self) -> bool {
+        self.0.config().is_strict()
+    }
+
+    fn fork_takes_pins(&self) -> bool {
+        self.0.config().is_legacy_kernel()
+    }
+
+    fn locked_memory_limit(&self) -> Option<u64> {
+        self.0.config().locked_memory_limit()
     }
 
     unsafe fn dma_map(&self, iova: Iova, host: *mut u8, len: usize, writable: bool) -> io::Result<()> {
+        if !self.0.config().is_strict() {
+            nicsim::fault_in(host.addr(), len, writable)?;
+        }
         // SAFETY: the caller makes the same promise.
-        unsafe { self.0.dma_map(iova.0, host, len, writable) }
-            .map_err(|error| io::Error::other(error.to_string()))
+        unsafe { self.0.dma_map(iova.0, host, len, writable) }.map_err(|error| match error {
+            nicsim::Error::System { source, .. } => source,
+            error => io::Error::other(error.to_string()),
+        })
     }
 
     fn dma_unmap(&self, iova: Iova, len: usize) -> io::Result<()> {

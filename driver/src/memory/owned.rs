@@ -2,6 +2,7 @@
 
 #![expect(unsafe_code, reason = "hands memory to a device")]
 
+use std::fs::File;
 use std::io;
 use std::ptr::NonNull;
 use std::sync::Arc;
@@ -37,7 +38,8 @@ struct Backing {
 impl DmaMemory {
     /// At least `len` bytes, starting on a device page.
     pub(crate) fn new(space: &Arc<DmaSpace>, len: usize) -> Result<Self> {
-        let (pages, start, len) = reserve(len).map_err(Error::system("allocate memory for the device"))?;
+        let (pages, start, len) = reserve(len, space.bus().wants_shared_pages())
+            .map_err(Error::system("allocate memory for the device"))?;
         // SAFETY: `Backing` keeps the pages until they are unmapped, and no plain reference to them exists.
         let mapping = unsafe { space.map(start.as_ptr(), len, true) }?;
         Ok(Self { start, len, backing: ProcessLocal::new(Backing { mapping, pages: Some(pages) }) })
@@ -83,13 +85,19 @@ impl DmaMemory {
 }
 
 /// Maps `len` bytes, rounded up to host pages, that start on a device page.
-fn reserve(len: usize) -> io::Result<(MmapRaw, NonNull<u8>, usize)> {
+fn reserve(len: usize, shared: bool) -> io::Result<(MmapRaw, NonNull<u8>, usize)> {
     let host_page = host_page_size();
     let align = device_page_size(len);
     let len = len.max(1).checked_next_multiple_of(host_page).ok_or(io::ErrorKind::OutOfMemory)?;
     // The slack is never touched, so it costs only address space.
     let with_slack = len.checked_add(align - host_page).ok_or(io::ErrorKind::OutOfMemory)?;
-    let pages = MmapRaw::from(MmapOptions::new().len(with_slack).map_anon()?);
+    let pages = if shared {
+        MmapOptions::new()
+            .len(with_slack)
+            .map_raw(&File::options().read(true).write(true).open("/dev/zero")?)?
+    } else {
+        MmapOptions::new().len(with_slack).map_anon()?.into()
+    };
     pages.advise(Advice::DontFork)?;
     let start = pages.as_mut_ptr().map_addr(|address| address.next_multiple_of(align));
     Ok((pages, NonNull::new(start).expect("a mapping is not at null"), len))

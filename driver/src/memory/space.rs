@@ -50,6 +50,11 @@ impl DmaSpace {
         self.out_of_control.load(Ordering::Acquire)
     }
 
+    /// The bus that the space belongs to.
+    pub(super) fn bus(&self) -> &dyn Bus {
+        &*self.bus
+    }
+
     /// Maps `len` bytes at `host`, which are whole host pages.
     ///
     /// # Safety
@@ -69,7 +74,7 @@ impl DmaSpace {
         let mut ledger = self.ledger();
         if let Err(cause) = outcome {
             ledger.addresses.release(base, mapping.span());
-            return Err(ledger.explain(cause, host.addr(), len));
+            return Err(ledger.explain(cause, host.addr(), len, self.bus.locked_memory_limit()));
         }
         ledger.mappings += 1;
         ledger.pinned_bytes += len as u64;
@@ -82,8 +87,8 @@ impl DmaSpace {
 }
 
 impl Ledger {
-    fn explain(&self, cause: io::Error, address: usize, len: usize) -> Error {
-        match (cause.raw_os_error(), locked_memory_limit()) {
+    fn explain(&self, cause: io::Error, address: usize, len: usize, bus_limit: Option<u64>) -> Error {
+        match (cause.raw_os_error(), bus_limit.or_else(locked_memory_limit)) {
             (Some(libc::ENOMEM), Some(limit)) => {
                 Error::LockedMemory { requested: len as u64, pinned: self.pinned_bytes, limit }
             }

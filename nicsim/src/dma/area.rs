@@ -1,11 +1,11 @@
 //! A run of bytes that the driver described by a list of pages: a ring, a record or a memory region.
 
 use std::cell::Cell;
-use std::ops::Range;
 
 use hwmodel::Iova;
 
-use super::iommu::{DmaFault, Iommu, Translation, Window};
+use super::iommu::{Iommu, Translation};
+use super::{Cause, DmaFault, Transfer};
 
 /// Pages that are next to each other in IOVA space.
 #[derive(Clone, Copy, Debug)]
@@ -89,75 +89,77 @@ impl Area {
     /// Reads one of the big-endian counters in a doorbell record.
     #[inline(always)]
     pub(crate) fn load_counter(&self, iommu: &Iommu, offset: usize) -> Result<u32, DmaFault> {
-        let window = match iommu.recall(self.known.get(), offset as u64, 4, false) {
-            Some(window) => window,
-            None => self.window(iommu, offset as u64, 4, false)?,
-        };
-        window.load_u32().map(u32::from_be).ok_or_else(|| self.misaligned(iommu, offset as u64))
+        match iommu.recall(self.known.get(), offset as u64, 4, false).and_then(|window| window.load_u32()) {
+            Some(word) => Ok(u32::from_be(word)),
+            None => self.find_counter(iommu, offset as u64),
+        }
     }
 
-    /// Changes a host-endian word atomically, also against the host's own atomics, and returns its old value.
+    #[inline(never)]
+    fn find_counter(&self, iommu: &Iommu, offset: u64) -> Result<u32, DmaFault> {
+        let iova = self.locate_word(iommu, offset, 4)?;
+        if let Some(window) = iommu.window(iova, 4, false) {
+            return window.load_u32().map(u32::from_be).ok_or_else(|| iommu.fault(iova, Cause::Misaligned));
+        }
+        let mut word = [0; 4];
+        self.read_in_pieces(iommu, offset, &mut word)?;
+        Ok(u32::from_be_bytes(word))
+    }
+
+    /// Changes a host-endian word and returns its old value. Where a pointer leads to the word, that is atomic also
+    /// against the host's own atomics.
     pub(crate) fn update(
         &self,
         iommu: &Iommu,
         offset: u64,
         change: impl Fn(u64) -> u64,
     ) -> Result<u64, DmaFault> {
-        self.window(iommu, offset, 8, true)?.update_u64(change).ok_or_else(|| self.misaligned(iommu, offset))
+        let iova = self.locate_word(iommu, offset, 8)?;
+        if let Some(window) = iommu.window(iova, 8, true) {
+            return window.update_u64(change).ok_or_else(|| iommu.fault(iova, Cause::Misaligned));
+        }
+        let mut word = [0; 8];
+        self.read_in_pieces(iommu, offset, &mut word)?;
+        let old = u64::from_ne_bytes(word);
+        self.write_in_pieces(iommu, offset, &change(old).to_ne_bytes())?;
+        Ok(old)
     }
 
-    #[cold]
-    fn misaligned(&self, iommu: &Iommu, offset: u64) -> DmaFault {
-        iommu.fault(self.extent(offset).map_or(Iova(0), |e| e.base.offset(offset)), "the word is not aligned")
+    fn locate_word(&self, iommu: &Iommu, offset: u64, len: usize) -> Result<Iova, DmaFault> {
+        match self.locate(iommu, offset, len)? {
+            (iova, found) if found == len && iova.0.is_multiple_of(len as u64) => Ok(iova),
+            (iova, _) => Err(iommu.fault(iova, Cause::Misaligned)),
+        }
     }
 
-    fn extent(&self, offset: u64) -> Option<Extent> {
-        self.extents.get(self.extents.partition_point(|extent| extent.end <= offset)).copied()
-    }
-
-    /// The first piece of a range.
-    #[inline(never)]
-    fn window<'a>(
-        &self,
-        iommu: &'a Iommu,
-        offset: u64,
-        len: usize,
-        write: bool,
-    ) -> Result<Window<'a>, DmaFault> {
+    /// The IOVA and length of the first piece of a range.
+    fn locate(&self, iommu: &Iommu, offset: u64, len: usize) -> Result<(Iova, usize), DmaFault> {
         if iommu.recall(self.known.get(), 0, 0, false).is_none()
             && let Some(first) = self.extents.first()
         {
             self.known.set(iommu.remember(first.base, first.end));
         }
-        let extent =
-            self.extent(offset).ok_or_else(|| iommu.fault(Iova(offset), "past the end of the page list"))?;
-        iommu.window(extent.base.offset(offset), (extent.end - offset).min(len as u64) as usize, write)
+        let extent = self.extents.get(self.extents.partition_point(|extent| extent.end <= offset));
+        let extent = extent.ok_or_else(|| iommu.fault(Iova(offset), Cause::PastPageList))?;
+        Ok((extent.base.offset(offset), (extent.end - offset).min(len as u64) as usize))
     }
 
-    fn each_piece(
-        &self,
-        iommu: &Iommu,
-        offset: u64,
-        len: usize,
-        write: bool,
-        mut visit: impl FnMut(Window<'_>, Range<usize>),
-    ) -> Result<(), DmaFault> {
-        let mut done = 0;
-        while done < len {
-            let window = self.window(iommu, offset.saturating_add(done as u64), len - done, write)?;
-            visit(window, done..done + window.len());
-            done += window.len();
+    fn in_pieces(&self, iommu: &Iommu, mut offset: u64, mut rest: Transfer<'_>) -> Result<(), DmaFault> {
+        while rest.len() > 0 {
+            let (iova, len) = self.locate(iommu, offset, rest.len())?;
+            let done = iommu.transfer(iova, rest.first(len))?;
+            (offset, rest) = (offset.saturating_add(done as u64), rest.after(done));
         }
         Ok(())
     }
 
     #[inline(never)]
     fn read_in_pieces(&self, iommu: &Iommu, offset: u64, into: &mut [u8]) -> Result<(), DmaFault> {
-        self.each_piece(iommu, offset, into.len(), false, |window, part| window.read(&mut into[part]))
+        self.in_pieces(iommu, offset, Transfer::Read(into))
     }
 
     #[inline(never)]
     fn write_in_pieces(&self, iommu: &Iommu, offset: u64, from: &[u8]) -> Result<(), DmaFault> {
-        self.each_piece(iommu, offset, from.len(), true, |window, part| window.write(&from[part]))
+        self.in_pieces(iommu, offset, Transfer::Write(from))
     }
 }

@@ -4,25 +4,12 @@
 
 use std::cell::Cell;
 use std::collections::BTreeMap;
-use std::fmt;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering, fence};
 
-use hwmodel::Iova;
+use hwmodel::{Iova, Qpn};
 
+use super::{Cause, DmaFault, Keeper, Transfer};
 use crate::Error;
-
-/// An access that the IOMMU refused.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct DmaFault {
-    iova: Iova,
-    cause: &'static str,
-}
-
-impl fmt::Display for DmaFault {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "DMA fault at IOVA {}: {}", self.iova, self.cause)
-    }
-}
 
 /// Mapped host memory.
 #[derive(Clone, Copy, Debug)]
@@ -63,10 +50,6 @@ pub(super) struct Window<'a> {
 }
 
 impl Window<'_> {
-    pub(super) fn len(self) -> usize {
-        self.len
-    }
-
     #[inline(always)]
     pub(super) fn read(self, into: &mut [u8]) {
         assert!(into.len() == self.len);
@@ -144,11 +127,21 @@ pub(crate) struct Iommu {
     /// Changes whenever a translation may have become wrong. No two IOMMUs ever share a value.
     epoch: u64,
     faults: Cell<u64>,
+    keeper: Option<Box<dyn Keeper>>,
+    /// The queue pair whose work is being done, for the keeper's explanations.
+    pub(crate) serving: Qpn,
 }
 
 impl Default for Iommu {
     fn default() -> Self {
-        Self { mappings: BTreeMap::new(), bus_master: false, epoch: new_epoch(), faults: Cell::new(0) }
+        Self {
+            mappings: BTreeMap::new(),
+            bus_master: false,
+            epoch: new_epoch(),
+            faults: Cell::new(0),
+            keeper: None,
+            serving: Qpn(0),
+        }
     }
 }
 
@@ -158,6 +151,11 @@ fn new_epoch() -> u64 {
 }
 
 impl Iommu {
+    /// Leaves it to `keeper` to hold whatever is mapped from now on.
+    pub(crate) fn set_keeper(&mut self, keeper: Box<dyn Keeper>) {
+        self.keeper = Some(keeper);
+    }
+
     /// # Safety
     /// See [`Function::dma_map`](crate::Function::dma_map).
     pub(crate) unsafe fn map(
@@ -172,12 +170,24 @@ impl Iommu {
         if len == 0 || !iova.checked_add(len as u64).is_some_and(is_free) {
             return Err(Error::BadMapping { iova, len });
         }
-        self.mappings.insert(iova, Mapping { host, len, writable });
+        let direct = match &self.keeper {
+            Some(keeper) => keeper.hold(iova, host, len, writable)?,
+            None => Some(host),
+        };
+        self.mappings.extend(direct.map(|host| (iova, Mapping { host, len, writable })));
         Ok(())
     }
 
-    /// Removes whatever is mapped in the range, splitting mappings that straddle its ends.
+    /// Removes whatever is mapped in the range, splitting mappings that straddle its ends. A keeper, like
+    /// VFIO, splits none: all of such a mapping goes.
     pub(crate) fn unmap(&mut self, iova: u64, len: u64) {
+        while let Some((iova, len)) = self.keeper.as_ref().and_then(|keeper| keeper.release(iova, len)) {
+            self.forget(iova, len);
+        }
+        self.forget(iova, len);
+    }
+
+    fn forget(&mut self, iova: u64, len: u64) {
         let end = iova.saturating_add(len);
         while let Some((&at, &mapping)) = self.mappings.range(..end).next_back()
             && at + mapping.len as u64 > iova
@@ -200,7 +210,11 @@ impl Iommu {
     }
 
     pub(crate) fn mappings(&self) -> usize {
-        self.mappings.len()
+        self.keeper.as_ref().map_or(self.mappings.len(), |keeper| keeper.census().0)
+    }
+
+    pub(crate) fn unpinned(&self) -> u64 {
+        self.keeper.as_ref().map_or(0, |keeper| keeper.census().1)
     }
 
     pub(crate) fn faults(&self) -> u64 {
@@ -208,9 +222,14 @@ impl Iommu {
     }
 
     #[cold]
-    pub(super) fn fault(&self, iova: Iova, cause: &'static str) -> DmaFault {
-        self.faults.set(self.faults.get() + 1);
-        DmaFault { iova, cause }
+    pub(super) fn fault(&self, iova: Iova, cause: Cause) -> DmaFault {
+        self.count(DmaFault::new(iova, cause))
+    }
+
+    fn count(&self, fault: DmaFault) -> DmaFault {
+        // With bus mastering off the function asks for nothing, so no IOMMU sees a fault.
+        self.faults.set(self.faults.get() + u64::from(self.bus_master));
+        fault
     }
 
     /// As much of the range as one mapping holds.
@@ -243,16 +262,30 @@ impl Iommu {
         })
     }
 
-    /// A window onto the start of the range. It is shorter than `len` if the mapping ends first.
-    pub(super) fn window(&self, iova: Iova, len: usize, write: bool) -> Result<Window<'_>, DmaFault> {
+    /// A window onto the start of the range, if a pointer leads there. It is shorter than `len` if the mapping ends
+    /// first.
+    pub(super) fn window(&self, iova: Iova, len: usize, write: bool) -> Option<Window<'_>> {
         let known = self.remember(iova, len as u64);
-        self.recall(known, 0, known.mapping.len, write).ok_or_else(|| {
-            let cause = match known.mapping.len {
-                _ if !self.bus_master => "bus mastering is off",
-                0 => "nothing is mapped there",
-                _ => "the mapping is read-only",
-            };
-            self.fault(iova, cause)
-        })
+        self.recall(known, 0, known.mapping.len, write)
+    }
+
+    /// Does as much of a transfer as one mapping holds, and says how many bytes that was.
+    pub(super) fn transfer(&self, iova: Iova, mut transfer: Transfer<'_>) -> Result<usize, DmaFault> {
+        if let Some(window) = self.window(iova, transfer.len(), transfer.is_write()) {
+            match transfer.first(window.len) {
+                Transfer::Read(into) => window.read(into),
+                Transfer::Write(from) => window.write(from),
+            }
+            return Ok(window.len);
+        }
+        let fault = match &self.keeper {
+            _ if !self.bus_master => DmaFault::new(iova, Cause::NoBusMaster),
+            Some(keeper) => {
+                return keeper.transfer(iova, transfer, self.serving).map_err(|fault| self.count(fault));
+            }
+            None if self.find(iova, 1).is_some() => DmaFault::new(iova, Cause::ReadOnly),
+            None => DmaFault::new(iova, Cause::Unmapped),
+        };
+        Err(self.count(fault))
     }
 }

@@ -2,6 +2,8 @@
 
 mod area;
 mod iommu;
+mod keeper;
 
 pub(crate) use area::Area;
-pub(crate) use iommu::{DmaFault, Iommu};
+pub(crate) use iommu::Iommu;
+pub(crate) use keeper::{Cause, DmaFault, Keeper, Transfer};

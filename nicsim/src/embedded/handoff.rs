@@ -19,6 +19,11 @@ pub(crate) trait Model {
     /// Takes a store to a doorbell page, and sends what it can.
     fn doorbell(&mut self, offset: u64, value: [u8; 8]);
 
+    /// Takes a store that has had to wait for the model.
+    fn deferred_doorbell(&mut self, offset: u64, value: [u8; 8]) {
+        self.doorbell(offset, value);
+    }
+
     /// Whether a frame is waiting.
     fn has_input(&self) -> bool;
 }
@@ -58,6 +63,11 @@ impl<M: Model> Handoff<M> {
         }
     }
 
+    /// Makes doorbells and polls stand back for ever, which leaves their work to the background thread.
+    pub(crate) fn keep_callers_out(&self) {
+        self.waiting.fetch_add(1, Ordering::Relaxed);
+    }
+
     #[inline(always)]
     fn acquire(&self) -> Option<Held<'_>> {
         self.locked
@@ -87,7 +97,7 @@ impl<M: Model> Handoff<M> {
     fn ring_deferred(&self, model: &mut M) {
         self.has_deferred.swap(false, Ordering::AcqRel);
         while let Some((offset, value)) = self.deferred.pop() {
-            model.doorbell(offset, value);
+            model.deferred_doorbell(offset, value);
         }
     }
 
@@ -123,7 +133,7 @@ impl<M: Model> Handoff<M> {
     #[cold]
     fn defer(&self, bell: &Bell, offset: u64, value: [u8; 8]) {
         if self.deferred.push((offset, value)).is_err() {
-            return self.step(bell, |model| model.doorbell(offset, value));
+            return self.step(bell, |model| model.deferred_doorbell(offset, value));
         }
         self.has_deferred.swap(true, Ordering::AcqRel);
         bell.ring(Rest::OnCall);

@@ -20,6 +20,8 @@ pub(super) struct Machine {
     polls: u32,
     /// The driver has read the device clock, so its timestamps are worth a clock reading in each step.
     pub(super) precise_time: bool,
+    /// Only the background thread moves frames.
+    pub(super) late: bool,
     epoch: Instant,
     pub(super) interrupts: [Option<File>; INTERRUPT_VECTORS as usize],
     printed: u32,
@@ -28,7 +30,16 @@ pub(super) struct Machine {
 impl Machine {
     pub(super) fn new(function: Function, port: FabricPort) -> Self {
         let interrupts = Default::default();
-        Self { function, port, polls: 0, precise_time: false, epoch: Instant::now(), interrupts, printed: 0 }
+        Self {
+            function,
+            port,
+            polls: 0,
+            precise_time: false,
+            late: false,
+            epoch: Instant::now(),
+            interrupts,
+            printed: 0,
+        }
     }
 
     pub(super) fn now(&self) -> Duration {
@@ -61,6 +72,15 @@ impl Machine {
             self.signal();
         }
         sent
+    }
+
+    /// Follows a register write, on whichever thread made it.
+    pub(super) fn follow_up(&mut self) {
+        if !self.late {
+            self.flush();
+        } else if self.function.has_signals() {
+            self.signal();
+        }
     }
 
     #[inline(never)]
@@ -107,7 +127,7 @@ impl Machine {
         }
     }
 
-    fn explain(&mut self, line: &str) {
+    pub(super) fn explain(&mut self, line: &str) {
         let function = self.port.address();
         if tracing::dispatcher::has_been_set() {
             return tracing::warn!(target: "nicsim", "{function}: {line}");
@@ -128,6 +148,12 @@ impl Model for Machine {
         self.stamp_time();
         self.function.doorbell(offset, value);
         self.flush();
+    }
+
+    fn deferred_doorbell(&mut self, offset: u64, value: [u8; 8]) {
+        self.stamp_time();
+        self.function.doorbell(offset, value);
+        self.follow_up();
     }
 
     fn has_input(&self) -> bool {

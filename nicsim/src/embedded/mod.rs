@@ -2,6 +2,7 @@
 
 mod background;
 mod handoff;
+mod late;
 mod machine;
 
 use std::net::Ipv4Addr;
@@ -18,6 +19,7 @@ use self::handoff::Handoff;
 use self::machine::Machine;
 use crate::bell::Bell;
 use crate::fabric::Beacon;
+use crate::strict::Pages;
 use crate::{BAR_BYTES, Census, Config, Error, FabricPort, Function};
 
 /// After this many polls in a row that found the model taken, the caller lets the thread that has it run.
@@ -44,6 +46,7 @@ impl Shared {
 /// Its methods are what VFIO offers, plus [`progress`](Self::progress). When nothing is happening it uses no CPU.
 pub struct Embedded {
     shared: Arc<Shared>,
+    config: Config,
     address: Ipv4Addr,
     thread: Option<JoinHandle<()>>,
     /// The process that has the thread.
@@ -55,15 +58,32 @@ impl Embedded {
     pub fn start(config: Config) -> Result<Self, Error> {
         let port = FabricPort::join(&config)?;
         let (address, beacon) = (port.address(), port.beacon());
-        let handoff = Handoff::new(Machine::new(Function::new(&config, address), port));
+        let mut machine = Machine::new(Function::new(&config, address), port);
+        let strict = config.strict.clone().map(|strictness| (strictness.delays(), Pages::new(strictness)));
+        if let Some((_, pages)) = &strict {
+            machine.function.set_keeper(Box::new(pages.clone()));
+            machine.late = true;
+        }
+        let handoff = Handoff::new(machine);
+        if strict.is_some() {
+            handoff.keep_callers_out();
+        }
         let shared = Arc::new(Shared { handoff, beacon, activity: 0.into(), missed_polls: 0.into() });
         let for_thread = Arc::clone(&shared);
         let thread = std::thread::Builder::new().name("nicsim".into()).spawn(move || {
             block_signals();
-            Background::run(&for_thread);
+            match strict {
+                Some((delays, pages)) => late::run(&for_thread, delays, &pages),
+                None => Background::run(&for_thread),
+            }
         });
         let thread = Some(thread.map_err(Error::system("start the model's thread"))?);
-        Ok(Self { shared, address, thread, pid: std::process::id() })
+        Ok(Self { shared, config, address, thread, pid: std::process::id() })
+    }
+
+    /// The options that it was started with.
+    pub fn config(&self) -> &Config {
+        &self.config
     }
 
     /// The function's address on its fabric.
@@ -74,7 +94,7 @@ impl Embedded {
     fn step<R>(&self, step: impl FnOnce(&mut Machine) -> R) -> R {
         self.shared.handoff.step(self.shared.bell(), |machine| {
             let result = step(machine);
-            machine.flush();
+            machine.follow_up();
             result
         })
     }

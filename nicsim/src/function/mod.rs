@@ -12,6 +12,7 @@ pub use self::bar::BAR_BYTES;
 use self::config_space::ConfigSpace;
 pub(crate) use self::config_space::starts_reset;
 pub use self::config_space::{CONFIG_BYTES, INTERRUPT_VECTORS};
+use crate::dma::Keeper;
 use crate::fault::{Halt, Occasion, Task};
 use crate::firmware::{CommandQueue, Executor, Firmware};
 use crate::nic::{Nic, Port};
@@ -30,6 +31,8 @@ pub struct Census {
     pub mappings: usize,
     /// Accesses that the IOMMU has refused since the function was made.
     pub dma_faults: u64,
+    /// Mappings that a strict function has had to reach by address, because it could not pin them.
+    pub unpinned: u64,
 }
 
 /// A ConnectX function with no thread, clock or I/O of its own.
@@ -115,6 +118,10 @@ impl Function {
         self.nic.host_endian_atomics = false;
         self.firmware = Firmware::new(&self.nic);
         self.commands = CommandQueue::default();
+    }
+
+    pub(crate) fn set_keeper(&mut self, keeper: Box<dyn Keeper>) {
+        self.nic.memory.iommu.set_keeper(keeper);
     }
 
     /// Lets the function reach `len` bytes at `host` under the address `iova`.
@@ -212,6 +219,7 @@ impl Function {
             objects: self.firmware.objects(&self.nic, &self.engine),
             mappings: self.nic.memory.iommu.mappings(),
             dma_faults: self.nic.memory.iommu.faults(),
+            unpinned: self.nic.memory.iommu.unpinned(),
         }
     }
 }

@@ -92,6 +92,7 @@ impl Engine {
                     continue;
                 };
                 qp.listed.runnable = false;
+                around.nic.memory.iommu.serving = qp.qpn;
                 let replies = if qp.responder.replies.is_empty() {
                     Turn::Done
                 } else {
@@ -174,6 +175,7 @@ impl Engine {
         {
             return None;
         }
+        nic.memory.iommu.serving = qp.qpn;
         let around = &mut Surroundings { nic, agenda: &mut self.agenda };
         if qp.service == ServiceType::UD {
             return qp.take_datagram(around, &{ *packet }).then_some(());

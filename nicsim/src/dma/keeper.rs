@@ -1,0 +1,111 @@
+//! The seam to a host that holds on to mapped pages as a real IOMMU does, and what can go wrong in an access.
+
+use std::fmt;
+
+use hwmodel::{Iova, Qpn};
+
+use crate::Error;
+
+/// One copy between the model and host memory.
+pub(crate) enum Transfer<'a> {
+    Read(&'a mut [u8]),
+    Write(&'a [u8]),
+}
+
+impl Transfer<'_> {
+    pub(crate) fn len(&self) -> usize {
+        match self {
+            Self::Read(into) => into.len(),
+            Self::Write(from) => from.len(),
+        }
+    }
+
+    pub(crate) fn is_write(&self) -> bool {
+        matches!(self, Self::Write(_))
+    }
+
+    /// The first `len` bytes, or all if there are fewer.
+    pub(crate) fn first(&mut self, len: usize) -> Transfer<'_> {
+        let len = len.min(self.len());
+        match self {
+            Self::Read(into) => Transfer::Read(&mut into[..len]),
+            Self::Write(from) => Transfer::Write(&from[..len]),
+        }
+    }
+
+    /// All but the first `len` bytes.
+    pub(super) fn after(self, len: usize) -> Self {
+        match self {
+            Self::Read(into) => Self::Read(&mut into[len..]),
+            Self::Write(from) => Self::Write(&from[len..]),
+        }
+    }
+}
+
+/// Holds the pages of every mapping. The IOMMU asks it about whatever it cannot reach through a pointer.
+pub(crate) trait Keeper: fmt::Debug + Send {
+    /// Takes hold of `len` bytes at `host`. If it gives a pointer, that leads to them until they are released.
+    fn hold(&self, iova: u64, host: *mut u8, len: usize, writable: bool) -> Result<Option<*mut u8>, Error>;
+
+    /// Lets go of one mapping that overlaps the range, and gives its IOVA and length. Its pointer is then dead.
+    fn release(&self, iova: u64, len: u64) -> Option<(u64, u64)>;
+
+    /// Does the start of a transfer on behalf of `qpn`, and says how many bytes that was.
+    fn transfer(&self, iova: Iova, transfer: Transfer<'_>, qpn: Qpn) -> Result<usize, DmaFault>;
+
+    /// The mappings that it holds now, and those that it has ever been unable to pin.
+    fn census(&self) -> (usize, u64);
+}
+
+/// Why an access was refused.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Cause {
+    NoBusMaster,
+    Unmapped,
+    ReadOnly,
+    Misaligned,
+    PastPageList,
+    /// The driver has unmapped the region.
+    Released,
+    /// The region is reached by address, and the process has unmapped or protected it.
+    Gone,
+}
+
+/// An access that the IOMMU refused. It is kept small, because the fast path's results have room for one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct DmaFault {
+    iova: Iova,
+    /// Where the process has the region, if `region_kib` is not zero.
+    region: usize,
+    region_kib: u32,
+    cause: Cause,
+}
+
+impl DmaFault {
+    pub(crate) fn new(iova: Iova, cause: Cause) -> Self {
+        Self { iova, region: 0, region_kib: 0, cause }
+    }
+
+    /// Names the `len` bytes at the process's address `start` as what the access was meant for.
+    pub(crate) fn in_region(self, start: usize, len: usize) -> Self {
+        Self { region: start, region_kib: len.div_ceil(1024).try_into().unwrap_or(u32::MAX), ..self }
+    }
+}
+
+impl fmt::Display for DmaFault {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "DMA fault at IOVA {}", self.iova)?;
+        if self.region_kib != 0 {
+            write!(f, ", in the region of {} KiB at {:#x}", self.region_kib, self.region)?;
+        }
+        f.write_str(match self.cause {
+            Cause::NoBusMaster => ": bus mastering is off",
+            Cause::Unmapped => ": nothing is mapped there",
+            Cause::ReadOnly => ": the mapping is read-only",
+            Cause::Misaligned => ": the word is not aligned",
+            Cause::PastPageList => ": past the end of the page list",
+            Cause::Released => ": it was taken from the device while still in use",
+            Cause::Gone => ": the process unmapped or protected it while it was still registered",
+        })
+    }
+}

@@ -1,0 +1,27 @@
+//! What makes a function strict: late DMA, pages that it holds on to, and the limits of a real host.
+
+mod by_address;
+mod delays;
+mod fork;
+mod holding;
+mod options;
+mod pages;
+mod pins;
+mod procfs;
+mod second_mapping;
+#[cfg(test)]
+mod tests;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+pub use by_address::fault_in;
+pub(crate) use delays::Delays;
+pub(crate) use options::Strictness;
+pub(crate) use pages::Pages;
+
+/// The most that one system call copies: what the smallest pipe holds, and never more than a host page.
+const CHUNK: usize = 4096;
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
