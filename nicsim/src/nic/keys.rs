@@ -158,8 +158,22 @@ impl Memory {
         entries(list).try_for_each(|(key, address, len)| self.reach(pd, key, address, len, rights).map(drop))
     }
 
-    /// Calls `copy` for each piece of the `len` bytes that start `skip` bytes into the list.
+    /// The memory of `len` bytes from `skip` bytes into a list, if its first entry holds them all, as it usually does.
     #[inline(always)]
+    fn reach_first(
+        &self,
+        (pd, rights): (u32, Rights),
+        list: &[u8],
+        skip: u64,
+        len: usize,
+    ) -> Option<Result<(&Area, u64), AccessError>> {
+        let (key, address, _) =
+            entries(list).next().filter(|&(.., entry_len)| len > 0 && skip + len as u64 <= entry_len)?;
+        Some(self.reach(pd, key, address.wrapping_add(skip), len as u64, rights))
+    }
+
+    /// Calls `copy` for each piece of the `len` bytes that start `skip` bytes into the list.
+    #[inline(never)]
     fn walk(
         &self,
         (pd, rights): (u32, Rights),
@@ -191,25 +205,25 @@ impl Memory {
 
     #[inline(always)]
     pub(crate) fn gather(&self, pd: u32, list: &[u8], skip: u64, into: &mut [u8]) -> Result<(), ListError> {
-        self.walk(
-            (pd, Rights::LOCAL_READ),
-            list,
-            skip,
-            into.len(),
-            #[inline(always)]
-            |area, offset, part| area.read(&self.iommu, offset, &mut into[part]),
-        )
+        let access = (pd, Rights::LOCAL_READ);
+        match self.reach_first(access, list, skip, into.len()).transpose()? {
+            Some((area, offset)) => Ok(area.read(&self.iommu, offset, into).map_err(AccessError::from)?),
+            None => self.walk(access, list, skip, into.len(), |area, at, part| {
+                area.read(&self.iommu, at, &mut into[part])
+            }),
+        }
     }
 
     #[inline(always)]
     pub(crate) fn scatter(&self, pd: u32, list: &[u8], skip: u64, from: &[u8]) -> Result<(), ListError> {
-        self.walk(
-            (pd, Rights::LOCAL_WRITE),
-            list,
-            skip,
-            from.len(),
-            #[inline(always)]
-            |area, offset, part| area.write_unordered(&self.iommu, offset, &from[part]),
-        )
+        let access = (pd, Rights::LOCAL_WRITE);
+        match self.reach_first(access, list, skip, from.len()).transpose()? {
+            Some((area, offset)) => {
+                Ok(area.write_unordered(&self.iommu, offset, from).map_err(AccessError::from)?)
+            }
+            None => self.walk(access, list, skip, from.len(), |area, at, part| {
+                area.write_unordered(&self.iommu, at, &from[part])
+            }),
+        }
     }
 }

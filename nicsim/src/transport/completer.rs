@@ -4,13 +4,13 @@ use std::fmt;
 
 use hwmodel::Psn;
 use hwmodel::context::{QpState, ServiceType};
-use hwmodel::cqe::{CqeOpcode, Syndrome};
-use hwmodel::roce::{AckKind, Aeth, Bth, NakCode, Operation, rnr_delay};
+use hwmodel::cqe::{Cqe, CqeOpcode, Syndrome};
+use hwmodel::roce::{AckKind, Aeth, NakCode, Operation, rnr_delay};
 use hwmodel::uar::RECORD_SEND;
 use hwmodel::wqe::SendOpcode;
 
 use super::agenda::Timer;
-use super::packet::take;
+use super::packet::{Packet, take};
 use super::qp::{QueuePair, Surroundings};
 use super::requester::Message;
 use super::send_queue::{WqeBuffer, WqeError, blocks, fetches};
@@ -20,15 +20,14 @@ use crate::nic::Nic;
 const RNR_RETRY_FOR_EVER: u8 = 7;
 
 impl QueuePair {
-    #[inline]
+    #[inline(never)]
     pub(super) fn take_response(
         &mut self,
         around: &mut Surroundings<'_>,
-        bth: Bth,
-        mut body: &[u8],
+        packet: Packet<'_>,
         buffer: &mut WqeBuffer,
     ) {
-        let (psn, operation) = (bth.psn(), bth.operation());
+        let (psn, operation, mut body) = (packet.bth().psn(), packet.bth().operation(), packet.body);
         let unacked = self.requester.unacked;
         if self.requester.in_flight.back().is_none_or(|last| psn.since(unacked) >= last.end().since(unacked))
         {
@@ -82,7 +81,7 @@ impl QueuePair {
     fn retire(&mut self, nic: &mut Nic, message: &Message) {
         self.requester.in_flight.pop_front();
         if message.signalled {
-            let mut cqe = self.cqe(nic, CqeOpcode::REQ, message.index);
+            let mut cqe = self.sign(nic, *Cqe::new().set_opcode(CqeOpcode::REQ), message.index);
             nic.complete(
                 self.context.cqn_snd(),
                 *cqe.set_send_opcode(message.opcode).set_byte_cnt(message.len),

@@ -6,7 +6,7 @@ use hwmodel::roce::{Deth, GRH_BYTES, IMMEDIATE_BYTES, Operation};
 use hwmodel::wqe::{CTRL_SOLICITED, SendOpcode};
 
 use super::egress::{Egress, Unsent};
-use super::packet::{Packet, take, take_immediate};
+use super::packet::{Envelope, Packet, take, take_immediate};
 use super::qp::{QueuePair, Surroundings};
 use super::responder::Refusal;
 use super::route::Route;
@@ -34,7 +34,7 @@ impl QueuePair {
             _ => (Operation::SEND_ONLY, 0),
         };
         let mut bth = self.header(operation, self.requester.psn);
-        bth.set_dest_qpn(vector.dqp()).set_solicited(wqe.control.fm_ce_se() & CTRL_SOLICITED != 0);
+        bth.1.set_dest_qpn(vector.dqp()).set_solicited(wqe.control.fm_ce_se() & CTRL_SOLICITED != 0);
         let headers_len = Deth::SIZE + immediate_len;
         if wqe.len > 1 << self.log_mtu {
             return Err(Unsent::Failed(WqeError::Malformed("it changed while it was in flight")));
@@ -50,10 +50,15 @@ impl QueuePair {
 
     /// Delivers a datagram, and says whether it was meant for this queue pair.
     #[inline(never)]
-    pub(super) fn take_datagram(&mut self, around: &mut Surroundings<'_>, packet: &Packet<'_>) -> bool {
+    pub(super) fn take_datagram(
+        &mut self,
+        around: &mut Surroundings<'_>,
+        envelope: &Envelope<'_>,
+        packet: Packet<'_>,
+    ) -> bool {
         let mut payload = packet.body;
         let Some(deth) = take::<Deth>(&mut payload) else { return false };
-        let (opcode, immediate) = match packet.bth.operation() {
+        let (opcode, immediate) = match packet.bth().operation() {
             Operation::SEND_ONLY => (CqeOpcode::RESP_SEND, Some(0)),
             Operation::SEND_ONLY_WITH_IMMEDIATE => (CqeOpcode::RESP_SEND_IMM, take_immediate(&mut payload)),
             _ => return false,
@@ -68,44 +73,46 @@ impl QueuePair {
             self.explain(around.nic, why);
             return false;
         }
-        match self.store_datagram(around.nic, packet, payload) {
-            Ok(()) => self.complete_receive(
-                around.nic,
-                packet,
-                opcode,
-                (GRH_BYTES + payload.len()) as u32,
-                immediate,
-            ),
-            Err(refusal) => self.refuse(around, packet.bth, refusal),
+        match self.store_datagram(around.nic, envelope, payload) {
+            Ok(()) => {
+                let mut cqe = sender(&around.nic.port, envelope, deth);
+                cqe.set_opcode(opcode)
+                    .set_byte_cnt((GRH_BYTES + payload.len()) as u32)
+                    .set_immediate(immediate);
+                self.complete_receive(around.nic, packet, cqe);
+            }
+            Err(refusal) => self.refuse(around, packet, refusal),
         }
         true
     }
 
-    fn store_datagram(&mut self, nic: &mut Nic, packet: &Packet<'_>, payload: &[u8]) -> Result<(), Refusal> {
+    fn store_datagram(
+        &mut self,
+        nic: &mut Nic,
+        envelope: &Envelope<'_>,
+        payload: &[u8],
+    ) -> Result<(), Refusal> {
         self.hold_receive(nic)?;
         self.fill_receive(nic, GRH_BYTES as u32, payload)?;
-        if has_route_header(&nic.port, packet) {
+        if has_route_header(&nic.port, envelope) {
             // An IPv4 header goes in the second half of the room.
-            self.fill_receive(nic, (GRH_BYTES - packet.ip.len()) as u32, packet.ip)?;
+            self.fill_receive(nic, (GRH_BYTES - envelope.ip.len()) as u32, envelope.ip)?;
         }
         Ok(())
     }
 }
 
-fn has_route_header(port: &Port, packet: &Packet<'_>) -> bool {
-    !port.is_infiniband() || packet.is_ipv6()
+fn has_route_header(port: &Port, envelope: &Envelope<'_>) -> bool {
+    !port.is_infiniband() || envelope.is_ipv6()
 }
 
-/// Writes a datagram's completion, which also says who sent it.
-#[inline(never)]
-pub(super) fn complete_with_sender(nic: &mut Nic, cqn: u32, mut cqe: Cqe, packet: &Packet<'_>) {
-    let port = &nic.port;
-    cqe.set_source_qpn(Deth::from_prefix(packet.body).source_qpn())
-        .set_grh(has_route_header(port, packet).into());
+/// The fields of a datagram's completion that say who sent it.
+fn sender(port: &Port, envelope: &Envelope<'_>, deth: Deth) -> Cqe {
+    let mut cqe =
+        *Cqe::new().set_source_qpn(deth.source_qpn()).set_grh(has_route_header(port, envelope).into());
     if port.is_infiniband() {
-        cqe.set_slid(packet.source().parts().1 as u16).set_sl(packet.vlan as u8);
+        *cqe.set_slid(envelope.source().parts().1 as u16).set_sl(envelope.vlan as u8)
     } else {
-        cqe.set_sl(if packet.is_ipv6() { 1 } else { 2 });
+        *cqe.set_sl(if envelope.is_ipv6() { 1 } else { 2 })
     }
-    nic.complete(cqn, cqe);
 }

@@ -27,7 +27,7 @@ impl<W: Wire> Egress<'_, W> {
         &mut self,
         port: &mut Port,
         route: &Route,
-        mut bth: Bth,
+        (fixed, mut varying): (&Bth, Bth),
         len: usize,
         fill: impl FnOnce(&mut [u8]) -> Result<(), E>,
     ) -> Result<(), Unsent<E>> {
@@ -47,7 +47,7 @@ impl<W: Wire> Egress<'_, W> {
             frame[frame_len - 4..].fill(0);
         }
         fill(&mut frame[start..start + len]).map_err(Unsent::Failed)?;
-        route.write_headers(frame, *bth.set_pad(pad as u8));
+        route.write_headers(frame, fixed, *varying.set_pad(pad as u8));
         self.budget -= 1;
         if on_wire {
             self.wire.send();

@@ -12,19 +12,21 @@ mod requester;
 mod responder;
 mod route;
 mod send_queue;
+mod short_message;
 
 use hwmodel::context::{QpState, ServiceType};
 use hwmodel::eqe::EventType;
-use hwmodel::roce::{EthernetHeader, Operation};
+use hwmodel::roce::{Bth, EthernetHeader};
 use hwmodel::{Layout, Qpn};
 
 use self::agenda::{Agenda, Timer};
 use self::egress::Egress;
-use self::packet::Packet;
+use self::packet::Envelope;
 use self::qp::Surroundings;
 pub(crate) use self::qp::{QueuePair, Receives};
 pub(crate) use self::replies::LOG_MAX_FETCHES;
 use self::requester::Turn;
+use self::route::PLAIN_HEADERS;
 use self::send_queue::WqeBuffer;
 pub(crate) use self::send_queue::{LOG_MAX_MESSAGE, SendRing};
 use crate::nic::{Nic, Table, log_limit};
@@ -163,33 +165,32 @@ impl Engine {
 
     #[inline(always)]
     fn dispatch(&mut self, nic: &mut Nic, frame: &[u8], looped: bool) -> Option<()> {
-        let packet = &Packet::parse(frame)?;
-        if !looped && (!nic.port.is_up() || packet.ethernet.destination() != nic.port.mac) {
-            return None;
-        }
-        let qp = self.qps.get_mut(packet.bth.dest_qpn().0)?;
-        // A full member of the default partition hears its limited members too.
-        if !matches!(qp.state, QpState::RTR | QpState::RTS | QpState::SQER)
-            || packet.bth.transport() != qp.bth.transport()
-            || packet.bth.pkey() | 0x8000 != qp.bth.pkey()
+        if let Some(bth) = frame.get(PLAIN_HEADERS..).and_then(<[u8]>::first_chunk)
+            && let Some(qp) = self.qps.get_mut(Bth(*bth).dest_qpn().0)
+            && let Some(packet) = qp.route.recognise(frame)
+            && qp.hears(packet) & nic.port.is_up()
         {
+            qp.take_packet(&mut Surroundings { nic, agenda: &mut self.agenda }, packet, &mut self.wqe);
+            return Some(());
+        }
+        self.dispatch_any(nic, frame, looped)
+    }
+
+    #[inline(never)]
+    fn dispatch_any(&mut self, nic: &mut Nic, frame: &[u8], looped: bool) -> Option<()> {
+        let (envelope, packet) = Envelope::open(frame)?;
+        if !looped && (!nic.port.is_up() || envelope.ethernet.destination() != nic.port.mac) {
             return None;
         }
-        nic.memory.iommu.serving = qp.qpn;
+        let qp = self.qps.get_mut(packet.bth().dest_qpn().0).filter(|qp| qp.hears(packet))?;
         let around = &mut Surroundings { nic, agenda: &mut self.agenda };
         if qp.service == ServiceType::UD {
-            return qp.take_datagram(around, &{ *packet }).then_some(());
+            around.nic.memory.iommu.serving = qp.qpn;
+            return qp.take_datagram(around, &envelope, packet).then_some(());
         }
-        if !(if looped { qp.route.looped } else { qp.route.is_source_of(packet, &around.nic.port) }) {
-            return None;
-        }
-        let responses = Operation::RDMA_READ_RESPONSE_FIRST.0..=Operation::ATOMIC_ACKNOWLEDGE.0;
-        if responses.contains(&packet.bth.operation().0) && qp.service == ServiceType::RC {
-            qp.take_response(around, packet.bth, packet.body, &mut self.wqe);
-        } else {
-            qp.take_request(around, packet);
-        }
-        Some(())
+        let from_peer =
+            if looped { qp.route.looped } else { qp.route.is_source_of(&envelope, &around.nic.port) };
+        from_peer.then(|| qp.take_packet(around, packet, &mut self.wqe))
     }
 
     /// Moves a queue pair to the error or reset state. What it has received is acknowledged first.

@@ -20,23 +20,43 @@ pub(super) fn take_immediate(bytes: &mut &[u8]) -> Option<u32> {
     Some(u32::from_be_bytes(*immediate))
 }
 
-/// A RoCE v2 packet. Out-of-line code takes a copy, so that the common path keeps it in registers.
+/// The transport's part of a frame.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Packet<'a> {
-    pub(super) ethernet: EthernetHeader,
-    /// Zero when the frame has no tag.
-    pub(super) vlan: u16,
-    /// The whole IPv4 or IPv6 header.
-    pub(super) ip: &'a [u8],
-    pub(super) bth: Bth,
+    bth: &'a [u8; Bth::SIZE],
     /// The extended headers and the payload.
     pub(super) body: &'a [u8],
 }
 
 impl<'a> Packet<'a> {
-    /// `None` for anything but a whole, well-formed RoCE v2 frame. Its invariant CRC may be absent.
+    /// Takes what follows a UDP header with this length. The invariant CRC may be absent.
     #[inline(always)]
-    pub(super) fn parse(frame: &'a [u8]) -> Option<Self> {
+    pub(super) fn new(datagram: &'a [u8], udp_len: u16) -> Option<Self> {
+        let (bth, rest) = datagram.split_first_chunk()?;
+        let overhead = UdpHeader::SIZE + Bth::SIZE + usize::from(Bth(*bth).pad()) + ICRC_BYTES;
+        Some(Self { bth, body: rest.get(..usize::from(udp_len).checked_sub(overhead)?)? })
+    }
+
+    #[inline(always)]
+    pub(super) fn bth(&self) -> Bth {
+        Bth(*self.bth)
+    }
+}
+
+/// The network's part of a frame.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Envelope<'a> {
+    pub(super) ethernet: EthernetHeader,
+    /// Zero when the frame has no tag.
+    pub(super) vlan: u16,
+    /// The whole IPv4 or IPv6 header.
+    pub(super) ip: &'a [u8],
+}
+
+impl<'a> Envelope<'a> {
+    /// `None` for anything but a whole, well-formed RoCE v2 frame.
+    #[inline(always)]
+    pub(super) fn open(frame: &'a [u8]) -> Option<(Self, Packet<'a>)> {
         let rest = &mut &*frame;
         let ethernet: EthernetHeader = take(rest)?;
         let (ether_type, vlan) = match ethernet.ether_type() {
@@ -56,10 +76,7 @@ impl<'a> Packet<'a> {
         };
         let ip = &network[..network.len() - rest.len()];
         take::<UdpHeader>(rest).filter(|udp| udp.dest() == UDP_PORT && udp.length() == udp_len)?;
-        let bth = take::<Bth>(rest).filter(|bth| bth.version() == 0)?;
-        let overhead = UdpHeader::SIZE + Bth::SIZE + usize::from(bth.pad()) + ICRC_BYTES;
-        let body = rest.get(..usize::from(udp_len).checked_sub(overhead)?)?;
-        Some(Self { ethernet, vlan, ip, bth, body })
+        Some((Self { ethernet, vlan, ip }, Packet::new(rest, udp_len)?))
     }
 
     pub(super) fn is_ipv6(&self) -> bool {

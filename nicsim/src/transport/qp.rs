@@ -9,10 +9,11 @@ use hwmodel::roce::{Bth, DEFAULT_PKEY, Operation, Transport};
 use hwmodel::{Psn, Qpn};
 
 use super::agenda::{Agenda, Listed};
+use super::packet::Packet;
 use super::requester::Requester;
 use super::responder::Responder;
 use super::route::Route;
-use super::send_queue::SendRing;
+use super::send_queue::{SendRing, WqeBuffer};
 use crate::nic::{Nic, QueueCounters, ReceiveRing};
 
 /// Where a queue pair's receives come from.
@@ -115,10 +116,10 @@ impl QueuePair {
             (QpState::INIT, QpState::RTR) => {
                 let mtu = context.mtu().bytes().ok_or("the path MTU is not one of the five sizes")?;
                 if self.service != ServiceType::UD {
-                    self.route = Route::from_path(&nic.port, &context.primary_address_path())?;
+                    self.route = Route::to_peer(&nic.port, &context.primary_address_path())?;
+                    self.bth.set_dest_qpn(context.remote_qpn());
                 }
                 self.log_mtu = mtu.ilog2() as u8;
-                self.bth.set_dest_qpn(context.remote_qpn());
                 self.responder.expected = context.next_rcv_psn();
             }
             (QpState::RTR, QpState::RTS) => self.requester.start(&context),
@@ -176,6 +177,34 @@ impl QueuePair {
         nic.signals.explain(format_args!("QP {}: {why}", self.qpn));
     }
 
+    /// Whether the queue pair is in a state, of a transport and in a partition to take this packet.
+    #[inline(always)]
+    pub(super) fn hears(&self, packet: Packet<'_>) -> bool {
+        let bth = packet.bth();
+        // A full member of the default partition hears its limited members too.
+        matches!(self.state, QpState::RTR | QpState::RTS | QpState::SQER)
+            & (bth.transport() == self.bth.transport())
+            & (bth.version() == 0)
+            & (bth.pkey() | 0x8000 == DEFAULT_PKEY)
+    }
+
+    /// Takes a packet from a connected queue pair's peer.
+    #[inline(always)]
+    pub(super) fn take_packet(
+        &mut self,
+        around: &mut Surroundings<'_>,
+        packet: Packet<'_>,
+        buffer: &mut WqeBuffer,
+    ) {
+        around.nic.memory.iommu.serving = self.qpn;
+        let responses = Operation::RDMA_READ_RESPONSE_FIRST.0..=Operation::ATOMIC_ACKNOWLEDGE.0;
+        if responses.contains(&packet.bth().operation().0) && self.service == ServiceType::RC {
+            self.take_response(around, packet, buffer);
+        } else {
+            self.take_request(around, packet);
+        }
+    }
+
     /// Asks for a turn on the wire.
     #[inline(always)]
     pub(super) fn wake(&mut self, agenda: &mut Agenda) {
@@ -200,10 +229,10 @@ impl QueuePair {
         &mut nic.counters[usize::from(self.context.counter_set_id())]
     }
 
+    /// A packet's base transport header, as its fixed and its varying fields.
     #[inline(always)]
-    pub(super) fn header(&self, operation: Operation, psn: Psn) -> Bth {
-        let mut bth = self.bth;
-        *bth.set_operation(operation).set_psn(psn)
+    pub(super) fn header(&self, operation: Operation, psn: Psn) -> (&Bth, Bth) {
+        (&self.bth, *Bth::new().set_operation(operation).set_psn(psn))
     }
 
     /// Packets in a message of `len` bytes.
@@ -212,15 +241,15 @@ impl QueuePair {
         (len.saturating_sub(1) >> self.log_mtu) + 1
     }
 
+    /// Adds to a completion what says whose it is, and when.
     #[inline(always)]
-    pub(super) fn cqe(&self, nic: &Nic, opcode: CqeOpcode, counter: u16) -> Cqe {
-        let mut cqe = Cqe::new();
+    pub(super) fn sign(&self, nic: &Nic, mut cqe: Cqe, counter: u16) -> Cqe {
         cqe.set_srqn_uidx(self.cqe_tag).set_timestamp(nic.now).set_qpn(self.qpn);
-        *cqe.set_wqe_counter(counter).set_opcode(opcode)
+        *cqe.set_wqe_counter(counter)
     }
 
     pub(super) fn error_cqe(&self, nic: &Nic, opcode: CqeOpcode, counter: u16, syndrome: Syndrome) -> Cqe {
-        let plain = *self.cqe(nic, opcode, counter).set_timestamp(0);
+        let plain = *self.sign(nic, *Cqe::new().set_opcode(opcode), counter).set_timestamp(0);
         Cqe(ErrorCqe(plain.0).set_syndrome(syndrome).0)
     }
 }

@@ -1,7 +1,6 @@
 //! A queue pair's receive WQEs: taking, filling, completing and flushing them.
 
-use hwmodel::context::ServiceType;
-use hwmodel::cqe::{CqeOpcode, Syndrome};
+use hwmodel::cqe::{Cqe, CqeOpcode, Syndrome};
 
 use super::packet::Packet;
 use super::qp::{QueuePair, Receives};
@@ -31,22 +30,15 @@ impl QueuePair {
             .map_err(Refusal::Buffer)
     }
 
+    /// Completes the held WQE with `cqe`, which describes the message.
     #[inline(always)]
-    pub(super) fn complete_receive(
-        &mut self,
-        nic: &mut Nic,
-        packet: &Packet<'_>,
-        opcode: CqeOpcode,
-        len: u32,
-        immediate: u32,
-    ) {
-        let Some(counter) = self.responder.held.take() else { return };
-        let mut cqe = self.cqe(nic, opcode, counter);
-        cqe.set_byte_cnt(len).set_immediate(immediate).set_solicited(packet.bth.solicited());
-        if self.service == ServiceType::UD {
-            return super::datagram::complete_with_sender(nic, self.context.cqn_rcv(), cqe, &{ *packet });
+    pub(super) fn complete_receive(&mut self, nic: &mut Nic, packet: Packet<'_>, mut cqe: Cqe) {
+        if let Some(counter) = self.responder.held.take() {
+            nic.complete(
+                self.context.cqn_rcv(),
+                self.sign(nic, *cqe.set_solicited(packet.bth().solicited()), counter),
+            );
         }
-        nic.complete(self.context.cqn_rcv(), cqe);
     }
 
     pub(super) fn fail_held_receive(&mut self, nic: &mut Nic, syndrome: Syndrome) {

@@ -108,9 +108,9 @@ impl QueuePair {
     }
 
     /// Answers a duplicate request without carrying it out again. A read is read again.
-    pub(super) fn answer_again(&mut self, agenda: &mut Agenda, packet: &Packet<'_>) {
-        let psn = packet.bth.psn();
-        let content = match packet.bth.operation() {
+    pub(super) fn answer_again(&mut self, agenda: &mut Agenda, packet: Packet<'_>) {
+        let psn = packet.bth().psn();
+        let content = match packet.bth().operation() {
             Operation::RDMA_READ_REQUEST => take::<Reth>(&mut &*packet.body)
                 .filter(|source| {
                     self.context.rre() && self.packets(source.length()) <= self.responder.expected.since(psn)

@@ -18,7 +18,7 @@ use crate::nic::{Nic, Rights};
 use crate::wire::Wire;
 
 /// Packets that may be unacknowledged. It bounds what one loss makes the requester send again.
-const WINDOW: u32 = 1024;
+pub(super) const WINDOW: u32 = 1024;
 /// An acknowledgement is asked for at least this often, in packets.
 const ACK_INTERVAL: u32 = 128;
 /// With a timeout shorter than this, in nanoseconds, a responder's unprompted acknowledgement may come too late.
@@ -89,6 +89,20 @@ impl Requester {
         self.in_flight.front().map_or(self.next, |message| message.index)
     }
 
+    /// Whether the next packet should ask for an acknowledgement. `ends` is the message that it ends, if any.
+    #[inline(always)]
+    pub(super) fn wants_ack(&self, ends: Option<&Message>, wire: &impl Wire) -> bool {
+        let awaited = ends
+            .is_some_and(|message| message.signalled | self.acks_every_message | !wire.peer_acks_unasked());
+        awaited | self.retrying | (self.since_ack_request >= ACK_INTERVAL)
+    }
+
+    #[inline(always)]
+    pub(super) fn count_packet(&mut self, ack_request: bool) {
+        self.psn = self.psn.plus(1);
+        self.since_ack_request = if ack_request { 0 } else { self.since_ack_request.wrapping_add(1) };
+    }
+
     #[inline(always)]
     pub(super) fn has_work(&self) -> bool {
         self.unsent > 0 || self.next != self.posted
@@ -140,6 +154,9 @@ impl QueuePair {
             return Turn::Done;
         }
         while self.requester.has_work() {
+            if self.send_short_message(around, egress) {
+                continue;
+            }
             match self.send_message(around, egress, buffer) {
                 Ok(true) => {}
                 Ok(false) => break,
@@ -154,7 +171,7 @@ impl QueuePair {
     }
 
     /// Sends the rest of one message. `Ok(false)` means that it must wait for the peer.
-    #[inline(always)]
+    #[inline(never)]
     fn send_message<W: Wire>(
         &mut self,
         around: &mut Surroundings<'_>,
@@ -175,14 +192,14 @@ impl QueuePair {
             None => self.admit(around, &wqe).map_err(Unsent::Failed)?,
         };
         if self.service == ServiceType::UD && message.packets > 0 {
-            self.send_datagram(around.nic, egress, &{ wqe })?;
+            self.send_datagram(around.nic, egress, &wqe)?;
         }
         while self.requester.psn != message.end() {
             if self.service == ServiceType::RC && self.requester.psn.since(self.requester.unacked) >= WINDOW {
                 return Ok(false);
             }
             if fetches(message.opcode) {
-                self.send_fetch(around.nic, egress, &{ wqe }, &{ message })?;
+                self.send_fetch(around.nic, egress, &wqe, &message)?;
             } else {
                 self.send_data(around.nic, egress, &wqe, &message)?;
             }
@@ -213,19 +230,24 @@ impl QueuePair {
         }
         let packets = if opcode == SendOpcode::NOP { 0 } else { self.packets(wqe.len) };
         if packets > 1 || fetches(opcode) {
-            self.check_long_message(around.nic, &{ *wqe })?;
+            self.check_long_message(around.nic, wqe)?;
         }
         let signalled = wqe.control.fm_ce_se() & CTRL_CQ_UPDATE != 0;
         let message = Message { first: self.requester.psn, packets, len: wqe.len, index, opcode, signalled };
-        if self.requester.in_flight.is_empty() {
-            self.restart_timeout(around.agenda);
-        }
-        let requester = &mut self.requester;
-        requester.in_flight.push_back(message);
-        requester.unsent = 1;
-        requester.fetching += u32::from(fetches(opcode));
-        requester.next = index.wrapping_add(blocks(wqe.control));
+        self.track(around.agenda, message, blocks(wqe.control));
+        self.requester.unsent = 1;
+        self.requester.fetching += u32::from(fetches(opcode));
         Ok(message)
+    }
+
+    /// Puts the WQE at `next` in flight.
+    #[inline(always)]
+    pub(super) fn track(&mut self, agenda: &mut Agenda, message: Message, blocks: u16) {
+        if self.requester.in_flight.is_empty() {
+            self.restart_timeout(agenda);
+        }
+        self.requester.in_flight.push_back(message);
+        self.requester.next = message.index.wrapping_add(blocks);
     }
 
     /// Checks what would otherwise go wrong only after the peer had acted on part of the message.
@@ -259,7 +281,7 @@ impl QueuePair {
         wqe: &Wqe<'_>,
         message: &Message,
     ) -> Result<(), Unsent<WqeError>> {
-        let Requester { psn, since_ack_request, retrying, acks_every_message, .. } = self.requester;
+        let psn = self.requester.psn;
         let number = psn.since(message.first);
         let (first, last) = (number == 0, number + 1 == message.packets);
         let writes = matches!(message.opcode, SendOpcode::RDMA_WRITE | SendOpcode::RDMA_WRITE_IMM);
@@ -268,12 +290,11 @@ impl QueuePair {
         // Sends and writes both run first, middle, last, last with immediate, only, only with immediate.
         let position = if last { 2 + 2 * u8::from(first) + u8::from(immediate) } else { u8::from(!first) };
         let base = if writes { Operation::RDMA_WRITE_FIRST } else { Operation::SEND_FIRST };
-        let awaited = last && (message.signalled || acks_every_message || !egress.wire.peer_acks_unasked());
         let ack_request =
-            self.service == ServiceType::RC && (awaited || retrying || since_ack_request >= ACK_INTERVAL);
+            self.service == ServiceType::RC && self.requester.wants_ack(last.then_some(message), egress.wire);
         let mut bth = self.header(Operation(base.0 + position), psn);
-        bth.set_ack_request(ack_request);
-        bth.set_solicited(last && (immediate || !writes) && wqe.control.fm_ce_se() & CTRL_SOLICITED != 0);
+        bth.1.set_ack_request(ack_request);
+        bth.1.set_solicited(last && (immediate || !writes) && wqe.control.fm_ce_se() & CTRL_SOLICITED != 0);
 
         let skip = number << self.log_mtu;
         let payload_len = (message.len - skip).min(1 << self.log_mtu) as usize;
@@ -296,8 +317,7 @@ impl QueuePair {
                 Ok(())
             },
         )?;
-        self.requester.psn = psn.plus(1);
-        self.requester.since_ack_request = if ack_request { 0 } else { since_ack_request.saturating_add(1) };
+        self.requester.count_packet(ack_request);
         Ok(())
     }
 
@@ -319,7 +339,8 @@ impl QueuePair {
             SendOpcode::ATOMIC_FA => (Operation::FETCH_ADD, atomic.as_bytes()),
             _ => (Operation::RDMA_READ_REQUEST, read.as_bytes()),
         };
-        let bth = *self.header(operation, psn).set_ack_request(true);
+        let mut bth = self.header(operation, psn);
+        bth.1.set_ack_request(true);
         egress.emit(&mut nic.port, &self.route, bth, header.len(), |body| {
             body.copy_from_slice(header);
             Ok(())

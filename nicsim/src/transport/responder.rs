@@ -4,9 +4,9 @@ use std::fmt;
 
 use hwmodel::Psn;
 use hwmodel::context::{QpState, ServiceType};
-use hwmodel::cqe::{CqeOpcode, Syndrome};
+use hwmodel::cqe::{Cqe, CqeOpcode, Syndrome};
 use hwmodel::eqe::EventType;
-use hwmodel::roce::{AckKind, AtomicEth, Bth, NakCode, Operation, Reth};
+use hwmodel::roce::{AckKind, AtomicEth, NakCode, Operation, Reth};
 
 use super::packet::{Packet, take, take_immediate};
 use super::qp::{QueuePair, Surroundings};
@@ -99,39 +99,60 @@ impl Position {
 
 impl QueuePair {
     #[inline(always)]
-    pub(super) fn take_request(&mut self, around: &mut Surroundings<'_>, packet: &Packet<'_>) {
+    pub(super) fn take_request(&mut self, around: &mut Surroundings<'_>, packet: Packet<'_>) {
         if self.state == QpState::RTR && !std::mem::replace(&mut self.responder.established, true) {
             std::hint::cold_path();
             around.nic.raise_for_queue(EventType::COMM_EST, self.qpn.0);
         }
-        let psn = packet.bth.psn();
-        if psn != self.responder.expected && !self.accept_out_of_order(around, &{ *packet }) {
+        let psn = packet.bth().psn();
+        if psn != self.responder.expected && !self.accept_out_of_order(around, packet) {
             return;
         }
-        let outcome = match packet.bth.operation() {
-            Operation(code) if code < Operation::RDMA_WRITE_FIRST.0 => {
-                self.take_send(around.nic, packet, Position::new(code))
-            }
-            Operation(code) if code < Operation::RDMA_READ_REQUEST.0 => {
-                self.take_write(around.nic, packet, Position::new(code - Operation::RDMA_WRITE_FIRST.0))
-            }
-            _ => return self.take_fetch(around, &{ *packet }),
+        match packet.bth().operation() {
+            Operation::SEND_ONLY => self.take_lone_send(around, packet),
+            Operation::RDMA_WRITE_ONLY => self.take_lone_write(around, packet),
+            Operation(code) if code < Operation::RDMA_READ_REQUEST.0 => self.take_any_data(around, packet),
+            _ => self.take_fetch(around, packet),
+        }
+    }
+
+    // Three copies of `take_data`, so that the commonest opcodes get code with nothing else in it.
+    #[inline(never)]
+    fn take_lone_send(&mut self, around: &mut Surroundings<'_>, packet: Packet<'_>) {
+        self.take_data(around, packet, Operation::SEND_ONLY);
+    }
+
+    #[inline(never)]
+    fn take_lone_write(&mut self, around: &mut Surroundings<'_>, packet: Packet<'_>) {
+        self.take_data(around, packet, Operation::RDMA_WRITE_ONLY);
+    }
+
+    #[inline(never)]
+    fn take_any_data(&mut self, around: &mut Surroundings<'_>, packet: Packet<'_>) {
+        self.take_data(around, packet, packet.bth().operation());
+    }
+
+    #[inline(always)]
+    fn take_data(&mut self, around: &mut Surroundings<'_>, packet: Packet<'_>, Operation(code): Operation) {
+        let outcome = match code.checked_sub(Operation::RDMA_WRITE_FIRST.0) {
+            None => self.take_send(around.nic, packet, Position::new(code)),
+            Some(distance) => self.take_write(around.nic, packet, Position::new(distance)),
         };
         match outcome {
             Ok(()) => {
-                (self.responder.expected, self.responder.nak_sent) = (psn.plus(1), false);
+                (self.responder.expected, self.responder.nak_sent) = (packet.bth().psn().plus(1), false);
                 if self.service == ServiceType::RC {
-                    self.owe_ack(around.agenda, packet.bth.ack_request());
+                    self.owe_ack(around.agenda, packet.bth().ack_request());
                 }
             }
-            Err(refusal) => self.refuse(around, packet.bth, refusal),
+            Err(refusal) => self.refuse(around, packet, refusal),
         }
     }
 
     /// Deals with a duplicate, or a packet after a gap, and says whether to carry it out all the same.
     #[cold]
-    fn accept_out_of_order(&mut self, around: &mut Surroundings<'_>, packet: &Packet<'_>) -> bool {
-        let (psn, expected) = (packet.bth.psn(), self.responder.expected);
+    fn accept_out_of_order(&mut self, around: &mut Surroundings<'_>, packet: Packet<'_>) -> bool {
+        let (psn, expected) = (packet.bth().psn(), self.responder.expected);
         if self.service == ServiceType::UC {
             // The message that was arriving is lost. Only a first packet will pass the checks now.
             self.counters(around.nic).out_of_sequence += 1;
@@ -162,7 +183,7 @@ impl QueuePair {
     }
 
     #[inline(always)]
-    fn take_send(&mut self, nic: &mut Nic, packet: &Packet<'_>, position: Position) -> Result<(), Refusal> {
+    fn take_send(&mut self, nic: &mut Nic, packet: Packet<'_>, position: Position) -> Result<(), Refusal> {
         let (immediate, payload) = self.split_payload(packet.body, position)?;
         let skip = match (position.first, self.responder.arriving) {
             (true, Arriving::Nothing) => 0,
@@ -176,7 +197,11 @@ impl QueuePair {
         let received = skip + payload.len() as u32;
         if position.last {
             let opcode = if position.immediate { CqeOpcode::RESP_SEND_IMM } else { CqeOpcode::RESP_SEND };
-            self.complete_receive(nic, packet, opcode, received, immediate);
+            self.complete_receive(
+                nic,
+                packet,
+                *Cqe::new().set_opcode(opcode).set_byte_cnt(received).set_immediate(immediate),
+            );
             self.finish_message();
         } else {
             (self.responder.arriving, self.responder.received) = (Arriving::Send, received);
@@ -185,7 +210,7 @@ impl QueuePair {
     }
 
     #[inline(always)]
-    fn take_write(&mut self, nic: &mut Nic, packet: &Packet<'_>, position: Position) -> Result<(), Refusal> {
+    fn take_write(&mut self, nic: &mut Nic, packet: Packet<'_>, position: Position) -> Result<(), Refusal> {
         let mut body = packet.body;
         let (target, skip) = match (position.first, self.responder.arriving) {
             (true, Arriving::Nothing) => (take::<Reth>(&mut body).ok_or(TRUNCATED)?, 0),
@@ -217,7 +242,8 @@ impl QueuePair {
         }
         if position.last {
             if position.immediate {
-                self.complete_receive(nic, packet, CqeOpcode::RESP_WR_IMM, target.length(), immediate);
+                let mut cqe = *Cqe::new().set_opcode(CqeOpcode::RESP_WR_IMM).set_byte_cnt(target.length());
+                self.complete_receive(nic, packet, *cqe.set_immediate(immediate));
             }
             self.counters(nic).writes += 1;
             self.finish_message();
@@ -229,8 +255,8 @@ impl QueuePair {
 
     /// Takes a read or an atomic.
     #[inline(never)]
-    fn take_fetch(&mut self, around: &mut Surroundings<'_>, packet: &Packet<'_>) {
-        let outcome = match packet.bth.operation() {
+    fn take_fetch(&mut self, around: &mut Surroundings<'_>, packet: Packet<'_>) {
+        let outcome = match packet.bth().operation() {
             _ if self.service != ServiceType::RC => {
                 Err(Refusal::Invalid("this transport has no such opcode"))
             }
@@ -246,15 +272,16 @@ impl QueuePair {
         };
         match outcome {
             Ok(packets) => {
-                (self.responder.expected, self.responder.nak_sent) = (packet.bth.psn().plus(packets), false);
+                (self.responder.expected, self.responder.nak_sent) =
+                    (packet.bth().psn().plus(packets), false);
                 self.finish_message();
                 self.wake(around.agenda);
             }
-            Err(refusal) => self.refuse(around, packet.bth, refusal),
+            Err(refusal) => self.refuse(around, packet, refusal),
         }
     }
 
-    fn take_read(&mut self, nic: &mut Nic, packet: &Packet<'_>) -> Result<u32, Refusal> {
+    fn take_read(&mut self, nic: &mut Nic, packet: Packet<'_>) -> Result<u32, Refusal> {
         let source: Reth = take(&mut &*packet.body).ok_or(TRUNCATED)?;
         if !self.context.rre() {
             return Err(Refusal::Invalid("the queue pair does not allow remote reads"));
@@ -272,11 +299,11 @@ impl QueuePair {
             )?;
         }
         self.counters(nic).reads += 1;
-        self.responder.replies.owe_read(packet.bth.psn(), source);
+        self.responder.replies.owe_read(packet.bth().psn(), source);
         Ok(self.packets(source.length()))
     }
 
-    fn take_atomic(&mut self, nic: &mut Nic, packet: &Packet<'_>) -> Result<u32, Refusal> {
+    fn take_atomic(&mut self, nic: &mut Nic, packet: Packet<'_>) -> Result<u32, Refusal> {
         let request: AtomicEth = take(&mut &*packet.body).ok_or(TRUNCATED)?;
         if !self.context.rae() {
             return Err(Refusal::Invalid("the queue pair does not allow atomics"));
@@ -285,14 +312,14 @@ impl QueuePair {
             return Err(Refusal::Invalid("an atomic's address must be a multiple of 8"));
         }
         let (area, offset) = nic.memory.reach(self.pd, request.rkey(), request.vaddr(), 8, Rights::ATOMIC)?;
-        let change = |old: u64| match packet.bth.operation() {
+        let change = |old: u64| match packet.bth().operation() {
             Operation::FETCH_ADD => old.wrapping_add(request.swap_data()),
             _ if old == request.compare_data() => request.swap_data(),
             _ => old,
         };
         let old = area.update(&nic.memory.iommu, offset, change).map_err(AccessError::from)?;
         self.counters(nic).atomics += 1;
-        self.responder.replies.owe_atomic(packet.bth.psn(), old);
+        self.responder.replies.owe_atomic(packet.bth().psn(), old);
         Ok(1)
     }
 
@@ -304,9 +331,9 @@ impl QueuePair {
 
     /// Tells whom the transport's rules say must be told.
     #[cold]
-    pub(super) fn refuse(&mut self, around: &mut Surroundings<'_>, bth: Bth, refusal: Refusal) {
+    pub(super) fn refuse(&mut self, around: &mut Surroundings<'_>, packet: Packet<'_>, refusal: Refusal) {
         let reliable = self.service == ServiceType::RC;
-        let (operation, psn) = (bth.operation(), bth.psn());
+        let (operation, psn) = (packet.bth().operation(), packet.bth().psn());
         let why = format_args!("refused {operation} with PSN {psn}: {refusal}");
         let (code, outcome) = match refusal {
             Refusal::Queue(ReceiveError::Empty) => {

@@ -10,12 +10,23 @@ use hwmodel::roce::{
 use hwmodel::wqe::AddressVector;
 use hwmodel::{Gid, Layout, Mac};
 
-use super::packet::Packet;
+use super::packet::{Envelope, Packet};
 use crate::nic::{Port, mac_of_lid};
 
 const MAX_HEADERS: usize = EthernetHeader::SIZE + VlanHeader::SIZE + Ipv6Header::SIZE + UdpHeader::SIZE;
 /// Untagged IPv4, which nearly all traffic is.
-const PLAIN_HEADERS: usize = EthernetHeader::SIZE + Ipv4Header::SIZE + UdpHeader::SIZE;
+pub(super) const PLAIN_HEADERS: usize = EthernetHeader::SIZE + Ipv4Header::SIZE + UdpHeader::SIZE;
+const PLAIN_UDP: usize = PLAIN_HEADERS - UdpHeader::SIZE;
+/// The bytes of plain headers that a connection fixes: the MACs, type and IP version; the protocol; the IP
+/// addresses; and the destination port.
+const FIXED: [u8; PLAIN_HEADERS] = {
+    let (mut mask, mut at) = ([0; PLAIN_HEADERS], 0);
+    while at < PLAIN_HEADERS {
+        mask[at] = if matches!(at, 0..15 | 23 | 26..34 | 36..38) { 0xff } else { 0 };
+        at += 1;
+    }
+    mask
+};
 /// RoCE v2 source ports have these bits set.
 const EPHEMERAL_PORTS: u16 = 0xc000;
 
@@ -106,6 +117,8 @@ pub(super) struct Route {
     pub(super) mac: Mac,
     /// The peer is this function, and frames never reach the wire.
     pub(super) looped: bool,
+    /// What [`FIXED`] picks out of the peer's frames, if they are plain.
+    expected: Option<[u8; PLAIN_HEADERS]>,
 }
 
 impl Route {
@@ -116,6 +129,36 @@ impl Route {
             () => Addressing::ethernet(port, path)?,
         };
         Ok(Self::new(port, &addressing))
+    }
+
+    /// A connected queue pair's route, which also recognises what comes back.
+    pub(super) fn to_peer(port: &Port, path: &Ads) -> Result<Self, &'static str> {
+        let mut route = Self::from_path(port, path)?;
+        if route.len == PLAIN_HEADERS && !route.looped {
+            let mut expected: [u8; PLAIN_HEADERS] = std::array::from_fn(|at| route.headers[at] & FIXED[at]);
+            expected[..12].copy_from_slice([port.mac.0, route.mac.0].as_flattened());
+            expected[PLAIN_UDP - 8..PLAIN_UDP].rotate_left(4);
+            route.expected = Some(expected);
+        }
+        Ok(route)
+    }
+
+    /// Takes the packet from a plain frame that came back along this route, faster than [`Envelope::open`] and
+    /// [`is_source_of`](Self::is_source_of) do. They may accept a frame that this does not.
+    #[inline(always)]
+    pub(super) fn recognise<'a>(&self, frame: &'a [u8]) -> Option<Packet<'a>> {
+        let (expected, (headers, datagram)) = (self.expected.as_ref()?, frame.split_first_chunk()?);
+        let word = |bytes: &[u8; PLAIN_HEADERS], at: usize| {
+            u64::from_ne_bytes(std::array::from_fn(|byte| bytes[at + byte]))
+        };
+        let difference = |at| word(headers, at) & word(&FIXED, at) ^ word(expected, at);
+        let (ip, udp) = (
+            Ipv4Header::from_prefix(&headers[EthernetHeader::SIZE..]),
+            UdpHeader::from_prefix(&headers[PLAIN_UDP..]),
+        );
+        let same = difference(0) | difference(8) | difference(22) | difference(30) == 0;
+        (same && usize::from(ip.tot_len()) == usize::from(udp.length()) + Ipv4Header::SIZE)
+            .then(|| Packet::new(datagram, udp.length()))?
     }
 
     /// A datagram's route, from the address vector in its WQE.
@@ -144,6 +187,7 @@ impl Route {
             vlan: to.vlan.map_or(0, |(id, _)| id),
             mac: to.mac,
             looped: to.mac == port.mac,
+            expected: None,
         };
         let ip_type = if route.ipv6 { EtherType::IPV6 } else { EtherType::IPV4 };
         let ether_type = if to.vlan.is_some() { EtherType::VLAN } else { ip_type };
@@ -185,15 +229,20 @@ impl Route {
         self.len + Bth::SIZE
     }
 
-    /// Writes the headers of `frame`, up to and including the base transport header.
+    /// Writes the headers of `frame`, up to a base transport header with the fields of both halves.
     #[inline(always)]
-    pub(super) fn write_headers(&self, frame: &mut [u8], bth: Bth) {
+    pub(super) fn write_headers(&self, frame: &mut [u8], fixed: &Bth, varying: Bth) {
         if self.len == PLAIN_HEADERS {
             self.write(PLAIN_HEADERS, false, frame)
         } else {
             self.write_any(frame)
         }
-        frame[self.len..][..Bth::SIZE].copy_from_slice(&bth.0);
+        // By words, or the compiler writes it field by field.
+        let words = fixed.0.as_chunks::<4>().0.iter().zip(varying.0.as_chunks().0);
+        for (word, (fixed, varying)) in frame[self.len..][..Bth::SIZE].as_chunks_mut().0.iter_mut().zip(words)
+        {
+            *word = (u32::from_ne_bytes(*fixed) | u32::from_ne_bytes(*varying)).to_ne_bytes();
+        }
     }
 
     #[inline(never)]
@@ -220,9 +269,9 @@ impl Route {
 
     /// Whether a packet from the wire came back along this route.
     #[inline(always)]
-    pub(super) fn is_source_of(&self, packet: &Packet<'_>, port: &Port) -> bool {
+    pub(super) fn is_source_of(&self, envelope: &Envelope<'_>, port: &Port) -> bool {
         if port.is_infiniband() {
-            return packet.source() == self.mac;
+            return envelope.source() == self.mac;
         }
         // Both versions of the header end with the source address and then the destination.
         #[inline(always)]
@@ -231,8 +280,8 @@ impl Route {
                 ([.., local, remote], [.., source, destination]) if source == remote && destination == local)
         }
         let ip = &self.headers[..self.len - UdpHeader::SIZE];
-        packet.vlan == self.vlan
-            && packet.is_ipv6() == self.ipv6
-            && if self.ipv6 { mirrored::<16>(ip, packet.ip) } else { mirrored::<4>(ip, packet.ip) }
+        envelope.vlan == self.vlan
+            && envelope.is_ipv6() == self.ipv6
+            && if self.ipv6 { mirrored::<16>(ip, envelope.ip) } else { mirrored::<4>(ip, envelope.ip) }
     }
 }

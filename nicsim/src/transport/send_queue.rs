@@ -73,8 +73,7 @@ impl fmt::Display for WqeError {
     }
 }
 
-/// A decoded send WQE. Out-of-line code takes a copy, so that the common path keeps it in registers.
-#[derive(Clone, Copy)]
+/// A decoded send WQE.
 pub(super) struct Wqe<'a> {
     pub(super) control: ControlSegment,
     /// The segments between the control segment and the data: remote address, atomic operands, address vector.
@@ -112,13 +111,17 @@ impl Wqe<'_> {
             return Ok(memory.gather(pd, self.data, skip.into(), into)?);
         }
         let from = self.data.get(skip as usize..).and_then(|rest| rest.get(..into.len()));
-        let from = from.ok_or(WqeError::Malformed("it changed while it was in flight"))?;
-        // One move instead of a call, for the size that latency is measured at.
-        match <&mut [u8; 8]>::try_from(&mut *into) {
-            Ok(word) => word.copy_from_slice(from),
-            Err(_) => into.copy_from_slice(from),
-        }
+        copy_inline(from.ok_or(WqeError::Malformed("it changed while it was in flight"))?, into);
         Ok(())
+    }
+}
+
+/// Copies inline data, without a call if it is one word.
+#[inline(always)]
+pub(super) fn copy_inline(from: &[u8], into: &mut [u8]) {
+    match <&mut [u8; 8]>::try_from(&mut *into) {
+        Ok(word) => word.copy_from_slice(from),
+        Err(_) => into.copy_from_slice(from),
     }
 }
 
@@ -150,9 +153,13 @@ impl SendRing {
     }
 
     #[inline(always)]
-    fn read(&self, iommu: &Iommu, index: u16, into: &mut [u8]) -> Result<(), DmaFault> {
-        let block = u32::from(index) & self.size.wrapping_sub(1);
-        self.ring.read(iommu, self.start + u64::from(block) * BLOCK_BYTES as u64, into)
+    fn offset(&self, index: u16) -> u64 {
+        self.start + u64::from(u32::from(index) & self.size.wrapping_sub(1)) * BLOCK_BYTES as u64
+    }
+
+    #[inline(always)]
+    pub(super) fn read(&self, iommu: &Iommu, index: u16, into: &mut [u8]) -> Result<(), DmaFault> {
+        self.ring.read(iommu, self.offset(index), into)
     }
 
     /// The control segment at `index`, or zeroes if it cannot be read.

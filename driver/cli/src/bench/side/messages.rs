@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use bareverbs::{Batch, Buffer, Payload, Remote, Request};
+use bareverbs::{Batch, Buffer, Payload, QueuePair, Remote, Request};
 
 use crate::bench::pattern::Pattern;
 use crate::bench::plan::{MAX_INLINE, Plan, Test, Verb};
@@ -17,6 +17,23 @@ pub struct Messages {
 }
 
 impl Messages {
+    /// Posts one inline message outside a batch, whose last request would be signalled whatever it asked.
+    #[inline]
+    pub fn post_inline(
+        &mut self,
+        plan: &Plan,
+        queue_pair: &mut QueuePair,
+        number: u64,
+        signal: bool,
+    ) -> Outcome {
+        let payload = &mut self.inline[..plan.size];
+        compose(plan, number, payload);
+        Ok(match plan.test.verb() {
+            Verb::Send => queue_pair.post(Request::send(&*payload).signalled(signal)),
+            _ => queue_pair.post(carry(plan, number, &*payload, self.remote)?.signalled(signal)),
+        }?)
+    }
+
     /// Posts the messages `numbers`. `signal` says whether the last one is signalled; no other is.
     #[inline]
     pub fn post(&mut self, plan: &Plan, mut batch: Batch, numbers: Range<u64>, signal: bool) -> Outcome {
@@ -24,7 +41,7 @@ impl Messages {
         // The two loops that decide the message rate are kept clear of every other case.
         let constant = self.inline.get(..plan.size).filter(|_| !plan.verify);
         match (plan.test, constant) {
-            (Test::SendLat | Test::SendBw, Some(payload)) => {
+            (Test::SendBw, Some(payload)) => {
                 for number in numbers {
                     batch.post(Request::send(payload).signalled(number == signalled))?;
                 }

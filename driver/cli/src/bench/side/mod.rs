@@ -99,7 +99,11 @@ impl Side {
         }
         self.idle.reset();
 
-        self.messages.post(&self.plan, self.queue_pair.batch(), numbers, signal)
+        if count == 1 && self.plan.is_inline() {
+            self.messages.post_inline(&self.plan, &mut self.queue_pair, numbers.start, signal)
+        } else {
+            self.messages.post(&self.plan, self.queue_pair.batch(), numbers, signal)
+        }
     }
 
     /// Polls once. On nicsim an empty poll also steps the device, so this is how to wait on memory too.
