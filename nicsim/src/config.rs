@@ -29,6 +29,7 @@ pub struct Config {
     pub(crate) address: Option<Ipv4Addr>,
     pub(crate) faults: Vec<DeviceFault>,
     pub(crate) strict: Option<Strictness>,
+    pub(crate) virtual_time: bool,
 }
 
 impl Config {
@@ -99,6 +100,7 @@ impl Config {
             ("ib", None) => self.link_layer(LinkLayer::InfiniBand),
             ("vf", None) => self.physical(false),
             ("pf", None) => self.physical(true),
+            ("virtual", None) => Self { virtual_time: true, ..self },
             ("fabric", Some(name)) => self.fabric(name),
             ("fault", Some(fault)) => self.fault(
                 fault
@@ -110,8 +112,8 @@ impl Config {
             _ => {
                 return Err(Error::bad_option(
                     option,
-                    "expected eth, ib, vf, pf, fabric=NAME, address=IPV4, fault=KIND[@WHEN], strict, seed=N, \
-                     delay=TIME, legacy-kernel, mappings=N, memlock=SIZE, iova-bits=N or iova-hole=START+SIZE",
+                    "expected eth, ib, vf, pf, virtual, fabric=NAME, address=IPV4, fault=KIND[@WHEN], strict, \
+                     seed=N, delay=TIME, legacy-kernel, mappings=N, memlock=SIZE, iova-bits=N or iova-hole=START+SIZE",
                 ));
             }
         })

@@ -2,7 +2,8 @@
 //!
 //! [`Function`] is the device: a state machine with no thread, clock or I/O of its own. It is handed register
 //! writes, frames and the time, sends frames on a [`Wire`], and reaches host memory only by IOVA. [`Embedded`]
-//! runs one inside the calling process, with a [`FabricPort`] to the functions of other processes.
+//! runs one inside the calling process, with a [`FabricPort`] to the functions of other processes. A
+//! [`VirtualFabric`] runs several in one thread, on virtual time.
 //!
 //! The model is stricter than silicon. It gives the error that hardware gives, and also explains it in one line:
 //! through `tracing` if the program has a subscriber, and otherwise on standard error.
@@ -16,12 +17,15 @@ mod fabric;
 mod fault;
 mod firmware;
 mod function;
+mod host;
 mod nic;
+mod outlet;
 mod strict;
 mod sync;
 mod transport;
 #[cfg(feature = "vfio-user")]
 pub mod vfio_user;
+mod virtual_time;
 mod wire;
 
 pub use config::{Config, LinkLayer};
@@ -30,5 +34,7 @@ pub use error::Error;
 pub use fabric::FabricPort;
 pub use fault::{DeviceFault, FaultKind, FaultTrigger, ParseFaultError};
 pub use function::{BAR_BYTES, CONFIG_BYTES, Census, Function, INTERRUPT_VECTORS};
+pub use host::Host;
 pub use strict::fault_in;
+pub use virtual_time::{VirtualFabric, VirtualFunction};
 pub use wire::{FrameQueue, Wire};

@@ -14,7 +14,7 @@ pub(super) fn run(shared: &Shared, mut delays: Delays, pages: &Pages) {
             // Frames come before timers, or the wait would make an acknowledgement that has arrived seem lost.
             let moved = machine.exchange();
             machine.tick();
-            pages.take_findings().iter().for_each(|line| machine.explain(line));
+            pages.take_findings().iter().for_each(|line| machine.outlet.explain(line));
             moved
         });
         if moved == 0 {
@@ -24,5 +24,5 @@ pub(super) fn run(shared: &Shared, mut delays: Delays, pages: &Pages) {
             });
         }
     }
-    handoff.with(|machine| pages.last_findings().iter().for_each(|line| machine.explain(line)));
+    handoff.with(|machine| pages.last_findings().iter().for_each(|line| machine.outlet.explain(line)));
 }

@@ -189,11 +189,7 @@ impl Embedded {
 
     /// Sets or clears the eventfd that a vector signals. Vectors that the function does not have are ignored.
     pub fn set_interrupt(&self, vector: u16, eventfd: Option<OwnedFd>) {
-        self.step(|machine| {
-            if let Some(line) = machine.interrupts.get_mut(usize::from(vector)) {
-                *line = eventfd.map(Into::into);
-            }
-        });
+        self.step(|machine| machine.outlet.set_interrupt(vector, eventfd));
     }
 
     /// See [`Function::reset`].

@@ -1,0 +1,226 @@
+//! Functions that share one thread and a clock that moves only when it is told to.
+//!
+//! Nothing here reads the real time or draws a random number, so the same calls give the same frames at the same
+//! times. A frame takes no time to cross: when a doorbell returns, all that can happen without a timer has happened.
+
+use std::collections::BTreeMap;
+use std::net::Ipv4Addr;
+use std::os::fd::OwnedFd;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::time::Duration;
+
+use hwmodel::roce::EthernetHeader;
+use hwmodel::{Layout, Mac};
+
+use crate::outlet::Outlet;
+use crate::{Config, Error, FrameQueue, Function};
+
+/// What an empty poll costs, so that a program that only polls still reaches its timeouts.
+const POLL_TIME: Duration = Duration::from_micros(10);
+/// The least that the clock moves towards a deadline, which may lie in the past.
+const SHORTEST_STEP: Duration = Duration::from_micros(1);
+/// Functions take the lowest free address from here up. The last two bytes are also a LID.
+const FIRST_ADDRESS: Ipv4Addr = Ipv4Addr::new(127, 255, 1, 1);
+
+type Watcher = Box<dyn FnMut(Duration, &[u8]) + Send>;
+
+/// A fabric on virtual time, inside this process. Clones are the same fabric.
+#[derive(Clone)]
+pub struct VirtualFabric(Arc<Mutex<World>>);
+
+#[derive(Default)]
+struct World {
+    now: Duration,
+    /// In a fixed order, which is the order in which they send.
+    members: BTreeMap<Ipv4Addr, Member>,
+    /// Functions that have ever joined. An address is not used twice.
+    joined: u32,
+    serials: u64,
+    /// A timer has run since the last [`VirtualFabric::idle`].
+    stirred: bool,
+    watcher: Option<Watcher>,
+}
+
+struct Member {
+    function: Function,
+    outlet: Outlet,
+}
+
+impl World {
+    /// Takes one frame from the function that sent it to the one that it is for. Every frame passes here.
+    fn carry(&mut self, frame: &[u8]) {
+        if let Some(watcher) = &mut self.watcher {
+            watcher(self.now, frame);
+        }
+        let to: Mac = EthernetHeader::from_prefix(frame).destination();
+        if let Some(member) = to.to_ipv4().and_then(|address| self.members.get_mut(&address)) {
+            member.function.receive(frame);
+        }
+    }
+
+    /// Moves frames until no function has any to send.
+    fn settle(&mut self) {
+        let mut wire = FrameQueue::default();
+        while self.members.values().any(|member| member.function.has_output()) {
+            for member in self.members.values_mut() {
+                member.function.transmit(&mut wire);
+            }
+            while let Some(frame) = wire.pop() {
+                self.carry(&frame);
+            }
+        }
+        for member in self.members.values_mut() {
+            member.outlet.drain(&mut member.function);
+        }
+    }
+
+    fn next_deadline(&self) -> Option<Duration> {
+        self.members.values().filter_map(|member| member.function.next_deadline()).min()
+    }
+
+    /// Moves the clock to the next deadline or to `end`, whichever is sooner, and runs the timers.
+    fn step_towards(&mut self, end: Duration) {
+        let due = self.next_deadline().filter(|&deadline| deadline <= end);
+        self.stirred |= due.is_some();
+        self.now = due.map_or(end, |deadline| deadline.max(self.now + SHORTEST_STEP).min(end));
+        for member in self.members.values_mut() {
+            member.function.tick(self.now);
+        }
+        self.settle();
+    }
+
+    fn advance(&mut self, time: Duration) {
+        self.settle();
+        let end = self.after(time);
+        while self.now < end {
+            self.step_towards(end);
+        }
+    }
+
+    /// The device's clock has 64 bits of nanoseconds, and must keep room to add a timeout.
+    fn after(&self, time: Duration) -> Duration {
+        self.now.saturating_add(time).min(Duration::from_nanos(u64::MAX / 2))
+    }
+}
+
+impl VirtualFabric {
+    /// The fabric of this name. It starts at time zero, and lasts while it has a handle or a function.
+    pub fn named(name: &str) -> Self {
+        static FABRICS: Mutex<BTreeMap<String, Weak<Mutex<World>>>> = Mutex::new(BTreeMap::new());
+        let mut fabrics = FABRICS.lock().unwrap_or_else(PoisonError::into_inner);
+        fabrics.retain(|_, world| world.strong_count() > 0);
+        let world = fabrics.get(name).and_then(Weak::upgrade).unwrap_or_default();
+        fabrics.insert(name.to_owned(), Arc::downgrade(&world));
+        Self(world)
+    }
+
+    fn world(&self) -> MutexGuard<'_, World> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// The time since the fabric began.
+    pub fn now(&self) -> Duration {
+        self.world().now
+    }
+
+    /// Lets `time` pass, and runs every timer that falls in it.
+    pub fn advance(&self, time: Duration) {
+        self.world().advance(time);
+    }
+
+    /// For a caller that would sleep: lets up to `longest` pass, but stops after the first timer. If one has run
+    /// since the last call, no time passes, so that the caller can look at what it did.
+    pub fn idle(&self, longest: Duration) {
+        let mut world = self.world();
+        if !world.stirred {
+            let end = world.after(longest);
+            world.step_towards(end);
+        }
+        world.stirred = false;
+    }
+
+    /// Counts up from zero, for a driver to use in place of random numbers and of counters that the process shares.
+    pub fn serial(&self) -> u64 {
+        let mut world = self.world();
+        world.serials += 1;
+        world.serials - 1
+    }
+
+    /// Shows `watcher` each frame that a function sends, with the time. It must not call the fabric or a function.
+    pub fn watch(&self, watcher: impl FnMut(Duration, &[u8]) + Send + 'static) {
+        self.world().watcher = Some(Box::new(watcher));
+    }
+}
+
+/// A [`Function`] on a [`VirtualFabric`]. It leaves when it is dropped, as if its machine had lost power.
+pub struct VirtualFunction {
+    fabric: VirtualFabric,
+    address: Ipv4Addr,
+}
+
+impl VirtualFunction {
+    /// Joins the fabric that `config` names, under the address that it names or the next free one.
+    pub fn start(config: &Config) -> Result<Self, Error> {
+        let name = config.fabric.as_deref().unwrap_or("default");
+        let fabric = VirtualFabric::named(name);
+        let mut world = fabric.world();
+        let address = loop {
+            let address = config.address.unwrap_or((FIRST_ADDRESS.to_bits() + world.joined).into());
+            world.joined += 1;
+            match config.address {
+                _ if !world.members.contains_key(&address) => break address,
+                Some(_) => return Err(Error::AddressTaken { address, fabric: name.to_owned() }),
+                None => {}
+            }
+        };
+        let mut function = Function::new(config, address);
+        function.tick(world.now);
+        world.members.insert(address, Member { function, outlet: Outlet::new(address) });
+        drop(world);
+        Ok(Self { fabric, address })
+    }
+
+    /// The fabric that it is on.
+    pub fn fabric(&self) -> &VirtualFabric {
+        &self.fabric
+    }
+
+    fn member<'a>(&self, world: &'a mut World) -> &'a mut Member {
+        world.members.get_mut(&self.address).expect("only the drop removes a member")
+    }
+
+    /// Reaches the function's registers and mappings. No frame moves and no time passes, so a driver's own threads
+    /// may do this without changing the trace.
+    pub fn with<R>(&self, access: impl FnOnce(&mut Function) -> R) -> R {
+        let mut world = self.fabric.world();
+        let Member { function, outlet } = self.member(&mut world);
+        let result = access(function);
+        outlet.drain(function);
+        result
+    }
+
+    /// Sets or clears the eventfd that a vector signals.
+    pub fn set_interrupt(&self, vector: u16, eventfd: Option<OwnedFd>) {
+        self.member(&mut self.fabric.world()).outlet.set_interrupt(vector, eventfd);
+    }
+
+    /// One 64-bit store to a doorbell page, and all the traffic that follows from it.
+    #[cold]
+    pub fn doorbell(&self, offset: u64, value: [u8; 8]) {
+        let mut world = self.fabric.world();
+        self.member(&mut world).function.doorbell(offset, value);
+        world.settle();
+    }
+
+    /// An empty poll, which takes 10 µs.
+    #[cold]
+    pub fn progress(&self) {
+        self.fabric.advance(POLL_TIME);
+    }
+}
+
+impl Drop for VirtualFunction {
+    fn drop(&mut self) {
+        self.fabric.world().members.remove(&self.address);
+    }
+}
