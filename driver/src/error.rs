@@ -9,7 +9,7 @@ use hwmodel::cmdq::DeliveryStatus;
 use hwmodel::init_seg::HealthSyndrome;
 
 use crate::host::{HostError, PciAddress};
-use crate::{ConnectError, Operation, Refusal};
+use crate::{ConnectError, Departure, Operation, Refusal};
 
 /// The result of a call into the driver.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -115,6 +115,14 @@ pub enum Error {
     /// The address exchange with a peer failed.
     #[error("cannot connect to {peer}: {cause}")]
     Connect { peer: String, cause: ConnectError },
+
+    /// A connection is over.
+    #[error("the connection has ended: {0}")]
+    Disconnected(Departure),
+
+    /// A listener or an async connector has all the connections that it was made for.
+    #[error("there are {limit} connections already, which is the limit; `max_connections` raises it")]
+    TooManyConnections { limit: u32 },
 
     /// Firmware refused a command. The device still works.
     #[error("firmware refused {opcode} with status {status}, syndrome {syndrome:#x}")]

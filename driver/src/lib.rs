@@ -16,8 +16,9 @@
 //! # Ok::<(), bareverbs::Error>(())
 //! ```
 //!
-//! For more than one [`Connection`] offers, make [`QueuePair`]s on a shared [`CompletionQueue`]. Runtimes that
-//! manage memory themselves use the [`raw`] layer.
+//! A server takes many clients with a [`Listener`], or with the cargo feature `tokio` an async one. For more than
+//! those offer, make [`QueuePair`]s on a shared [`CompletionQueue`]. Runtimes that manage memory themselves use the
+//! [`raw`] layer, and tests the `testing` kit.
 
 mod bus;
 mod connect;
@@ -26,9 +27,16 @@ mod hca;
 pub mod host;
 mod memory;
 mod spec;
+#[cfg(feature = "sim")]
+pub mod testing;
 mod verbs;
 
-pub use connect::{ConnectError, Connection, Connector, Endpoint, Failed, MAX_PRIVATE_DATA};
+#[cfg(feature = "tokio")]
+pub use connect::tokio;
+pub use connect::{
+    Applicant, ConnectError, Connection, Connector, Departure, Endpoint, Failed, HubOptions, Listener,
+    MAX_PRIVATE_DATA, Notice, PeerId,
+};
 pub use error::{DeviceFailure, Error, Result};
 pub use hca::{FirmwareVersion, LinkLayer};
 pub use hwmodel::{Gid, Mac};

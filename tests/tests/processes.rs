@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering::Acquire;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-use bareverbs::{Completion, Connection, Request, Status};
+use bareverbs::{Completion, Connection, Endpoint, QpOptions, Request, Status};
 use bareverbs_tests::{DEADLINE, Peer, eventually};
 
 fn completed(connection: &mut Connection) -> Completion {
@@ -41,6 +41,16 @@ fn switches_if_asleep(peer: &Peer) -> Option<u64> {
         asleep.then(|| count("voluntary_ctxt_switches:") + count("nonvoluntary_ctxt_switches:"))
     };
     peer.thread_statuses().iter().map(switches).sum()
+}
+
+/// Timers that traffic started may fire at first. After them, only the driver's look at the health counter is left,
+/// once a second.
+fn assert_comes_to_rest(peer: &Peer) {
+    eventually("a second passes in which the peer's threads wake at most twice", || {
+        let before = switches_if_asleep(peer);
+        sleep(Duration::from_secs(1));
+        before.zip(switches_if_asleep(peer)).is_some_and(|(before, after)| after <= before + 2)
+    });
 }
 
 #[test]
@@ -84,15 +94,46 @@ fn an_idle_device_uses_no_cpu() {
     peer.connection.receive(peer.pd.buffer(8).unwrap()).unwrap();
     completed(&mut peer.connection);
     one_sided_round(&mut peer, 0);
-    // Timers that the traffic started may fire at first. After them, only the driver's look at the health counter
-    // is left, once a second.
-    eventually("a second passes in which the peer's threads wake at most twice", || {
-        let before = switches_if_asleep(&peer);
-        sleep(Duration::from_secs(1));
-        before.zip(switches_if_asleep(&peer)).is_some_and(|(before, after)| after <= before + 2)
-    });
+    assert_comes_to_rest(&peer);
     one_sided_round(&mut peer, 1);
     peer.finish();
+}
+
+#[test]
+fn a_wait_on_a_completion_channel_uses_no_cpu() {
+    let mut peer = Peer::start(|pd, connection, _| {
+        let channel = pd.device().completion_channel().unwrap();
+        let mut cq = pd.device().completion_queue_on(4, &channel).unwrap();
+        let mut pair = pd.queue_pair(&cq, &QpOptions::default()).unwrap();
+        connection.receive(pd.buffer(Endpoint::BYTES).unwrap()).unwrap();
+        pair.connect(&Endpoint::from_bytes(completed(connection).data()).unwrap()).unwrap();
+        pair.receive(pd.buffer(8).unwrap()).unwrap();
+        cq.arm().unwrap();
+        connection.send(&pair.endpoint().to_bytes()).unwrap();
+        assert_eq!(channel.wait(DEADLINE * 2), Some(cq.number()));
+        assert_eq!(cq.poll().unwrap().data(), b"wake up");
+    });
+    let cq = peer.pd.device().completion_queue(4).unwrap();
+    let mut pair = peer.pd.queue_pair(&cq, &QpOptions::default()).unwrap();
+    peer.connection.send(&pair.endpoint().to_bytes()).unwrap();
+    completed(&mut peer.connection);
+    peer.connection.receive(peer.pd.buffer(Endpoint::BYTES).unwrap()).unwrap();
+    pair.connect(&Endpoint::from_bytes(completed(&mut peer.connection).data()).unwrap()).unwrap();
+    assert_comes_to_rest(&peer);
+    pair.send(b"wake up").unwrap();
+    peer.finish();
+}
+
+#[test]
+fn a_listener_that_waits_uses_no_cpu() {
+    let peer = Peer::start(|pd, _, _| {
+        let (receives, options) = (pd.pool(4, 8).unwrap(), bareverbs::HubOptions::default());
+        let mut listener = bareverbs::Listener::bind(pd, "127.0.0.1:0", &receives, &options).unwrap();
+        // A visitor that comes and goes leaves no timer ringing.
+        drop(std::net::TcpStream::connect(listener.local_addr()).unwrap());
+        listener.wait(DEADLINE * 2).unwrap();
+    });
+    assert_comes_to_rest(&peer);
 }
 
 #[test]

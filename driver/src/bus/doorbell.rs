@@ -1,5 +1,7 @@
 //! The two calls that the fast path makes into the bus. Without the `sim` feature neither has a branch.
 
+use std::time::{Duration, Instant};
+
 #[cfg(feature = "sim")]
 use super::sim::SimBus;
 use super::vfio::Register64;
@@ -39,4 +41,30 @@ impl Progress {
             bus.function().progress();
         }
     }
+
+    /// The time by which to measure a wait for the function.
+    pub(crate) fn now(&self) -> Instant {
+        self.own_time().map_or_else(Instant::now, OwnTime::now)
+    }
+
+    /// If the function's time is its own, lets up to `longest` of it pass, in place of a sleep. False if it is not.
+    pub(crate) fn skip_time(&self, longest: Duration) -> bool {
+        self.own_time().map(|time| time.skip(longest)).is_some()
+    }
+
+    /// If the function's runs must repeat, a new number to use in place of a random one.
+    pub(crate) fn serial(&self) -> Option<u64> {
+        self.own_time().map(OwnTime::serial)
+    }
+
+    fn own_time(&self) -> Option<&dyn OwnTime> {
+        None
+    }
+}
+
+/// The time of a function that does not keep to the real clock.
+pub(super) trait OwnTime {
+    fn now(&self) -> Instant;
+    fn skip(&self, longest: Duration);
+    fn serial(&self) -> u64;
 }

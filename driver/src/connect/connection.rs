@@ -1,13 +1,16 @@
 //! An RC queue pair with a completion queue of its own, and a wait that notices a dead peer.
 
-use std::fmt;
 use std::ops::{Deref, DerefMut};
 use std::time::{Duration, Instant};
 
-use crate::{Completion, CompletionQueue, Error, NoProbe, Probe, QueuePair, Result, Status, Transport};
+use super::goodbye::{goodbye, is_own_goodbye};
+use crate::{
+    Completion, CompletionQueue, Departure, Error, Failed, NoProbe, Probe, QueuePair, Refusal, Result,
+    Transport,
+};
 
 /// How long the peer may be silent before it is asked whether it is alive.
-const PING_AFTER: Duration = Duration::from_secs(1);
+pub(super) const PING_AFTER: Duration = Duration::from_secs(1);
 
 /// One end of a reliable connection. It dereferences to its [`QueuePair`], which is where requests are posted.
 #[derive(Debug)]
@@ -61,7 +64,8 @@ impl<P: Probe> Connection<P> {
     /// Waits for the next completion. One that failed comes back inside the error, with its buffer.
     ///
     /// A silent peer is [pinged](QueuePair::ping) once a second. If it is dead, the wait ends with
-    /// [`Status::RetryExceeded`] a few seconds later, even when only receives are posted.
+    /// [`RetryExceeded`](crate::Status::RetryExceeded) a few seconds later, even when only receives are posted. A peer that
+    /// [disconnects](Self::disconnect) ends it at once, with [`Error::Disconnected`].
     #[inline]
     pub fn wait(&mut self) -> Result<Completion, Failed> {
         loop {
@@ -75,8 +79,8 @@ impl<P: Probe> Connection<P> {
     pub fn wait_timeout(&mut self, timeout: Duration) -> Result<Option<Completion>, Failed> {
         let Self { pair, cq, quiet_since, .. } = self;
         let mut refused = None;
-        let waited = cq.wait_with(timeout, &mut || {
-            if quiet_since.get_or_insert_with(Instant::now).elapsed() >= PING_AFTER {
+        let waited = cq.wait_with(timeout, &mut |now| {
+            if now - *quiet_since.get_or_insert(now) >= PING_AFTER {
                 *quiet_since = None;
                 refused = pair.ping().err();
             }
@@ -86,9 +90,31 @@ impl<P: Probe> Connection<P> {
             return refused.map_or(Ok(None), |refusal| Err(Failed::new(refusal.into(), None)));
         };
         *quiet_since = None;
-        match completion.check() {
-            Ok(()) => Ok(Some(completion)),
-            Err(error) => Err(Failed::new(error, Some(completion))),
+        if completion.is_goodbye() {
+            return Err(Failed::completed(Error::Disconnected(Departure::Goodbye), completion));
+        }
+        Failed::check(completion).map(Some)
+    }
+
+    /// Says goodbye after the requests that are outstanding, and waits up to `timeout` for the peer to hear it.
+    /// Returns what completed meanwhile. The goodbye takes one of the peer's receives, as a message does.
+    pub fn disconnect(mut self, timeout: Duration) -> Result<Vec<Completion>> {
+        let (mut completions, mut said, start) = (Vec::new(), false, self.cq.now());
+        loop {
+            if !said {
+                match self.pair.post(goodbye()) {
+                    Ok(()) => said = true,
+                    Err(refused) if matches!(refused.reason(), Refusal::QueueFull { .. }) => {}
+                    Err(refused) => return Err(refused.into()),
+                }
+            }
+            let left = timeout.saturating_sub(self.cq.now() - start);
+            let completion = self.cq.wait(left)?.ok_or(Error::Disconnected(Departure::TimedOut))?;
+            completion.check()?;
+            if completion.is_goodbye() || is_own_goodbye(&completion) {
+                return Ok(completions);
+            }
+            completions.push(completion);
         }
     }
 }
@@ -106,45 +132,5 @@ impl<P> DerefMut for Connection<P> {
     #[inline(always)]
     fn deref_mut(&mut self) -> &mut QueuePair<P> {
         &mut self.pair
-    }
-}
-
-/// A wait that ended badly: a request failed, or the device did.
-#[derive(Debug)]
-pub struct Failed(Box<(Error, Option<Completion>)>);
-
-impl Failed {
-    #[cold]
-    fn new(error: Error, completion: Option<Completion>) -> Self {
-        Self(Box::new((error, completion)))
-    }
-
-    /// What went wrong.
-    pub fn error(&self) -> &Error {
-        &self.0.0
-    }
-
-    /// How the request ended, if it was a request that failed.
-    pub fn status(&self) -> Option<Status> {
-        self.0.1.as_ref().map(Completion::status)
-    }
-
-    /// That request's completion, with its buffer.
-    pub fn into_completion(self) -> Option<Completion> {
-        self.0.1
-    }
-}
-
-impl fmt::Display for Failed {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.error().fmt(f)
-    }
-}
-
-impl std::error::Error for Failed {}
-
-impl From<Failed> for Error {
-    fn from(failed: Failed) -> Self {
-        failed.0.0
     }
 }

@@ -4,12 +4,20 @@ use std::io::{self, ErrorKind};
 use std::net::{TcpListener, TcpStream, ToSocketAddrs};
 use std::time::Duration;
 
+use super::greeting::check_private_data;
 use super::handshake::Deadline;
-use super::{ConnectError, Connection, MAX_PRIVATE_DATA};
-use crate::verbs::within;
+use super::{ConnectError, Connection};
 use crate::{Error, ProtectionDomain, QpOptions, Result};
 
-const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30);
+pub(super) const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30);
+
+pub(super) fn unresolved(error: io::Error) -> Error {
+    ConnectError::Io(error).with("that address")
+}
+
+pub(super) fn no_address() -> Error {
+    unresolved(io::Error::new(ErrorKind::NotFound, "the name has no address"))
+}
 
 /// Makes [connections](Connection) with chosen options.
 #[derive(Clone, Debug)]
@@ -50,18 +58,16 @@ impl Connector {
         self
     }
 
-    /// Connects to a peer that is [accepting](Self::accept) on the TCP port at `address`.
+    /// Connects to a [`Listener`](crate::Listener), or a peer that is [accepting](Self::accept), at a TCP address.
     pub fn connect(&self, address: impl ToSocketAddrs) -> Result<Connection> {
         let (connection, deadline) = (self.unconnected()?, Deadline::after(self.timeout));
-        let unresolved =
-            |error| Error::Connect { peer: "that address".to_owned(), cause: ConnectError::Io(error) };
-        let mut failure = unresolved(io::Error::new(ErrorKind::NotFound, "the name has no address"));
+        let mut failure = no_address();
         for address in address.to_socket_addrs().map_err(unresolved)? {
             let dial =
                 |left| TcpStream::connect_timeout(&address, left).map_err(|error| deadline.explain(error));
             match deadline.left().and_then(dial) {
                 Ok(stream) => return self.finish(connection, &stream, deadline),
-                Err(cause) => failure = Error::Connect { peer: address.to_string(), cause },
+                Err(cause) => failure = cause.with(address),
             }
         }
         Err(failure)
@@ -81,14 +87,19 @@ impl Connector {
 
     /// Makes both ends of a connection on this device. Its packets never reach the port.
     pub fn loopback(&self) -> Result<(Connection, Connection)> {
-        let (mut first, mut second) = (self.unconnected()?, self.unconnected()?);
+        self.meet(self)
+    }
+
+    /// Makes both ends of a connection in this process.
+    pub(crate) fn meet(&self, other: &Self) -> Result<(Connection, Connection)> {
+        let (mut first, mut second) = (self.unconnected()?, other.unconnected()?);
         first.connect(&second.endpoint())?;
         second.connect(&first.endpoint())?;
-        Ok((first.with_peer_data(self.private.clone()), second.with_peer_data(self.private.clone())))
+        Ok((first.with_peer_data(other.private.clone()), second.with_peer_data(self.private.clone())))
     }
 
     fn unconnected(&self) -> Result<Connection> {
-        within("private data length", self.private.len(), MAX_PRIVATE_DATA)?;
+        check_private_data(&self.private)?;
         let device = self.domain.device();
         // Every request, every receive and a ping. A depth that is too great is the queue pair's to name.
         let completions = self.options.send_depth.saturating_add(self.options.receives()).saturating_add(1);

@@ -1,43 +1,12 @@
-//! The exchange of endpoints over TCP. Both sides do the same:
-//!
-//! 1. Send a greeting: `BVRB`, a version byte, the private data's length (16 bits), the endpoint, the private data.
-//! 2. Read the peer's greeting, and connect the queue pair.
-//! 3. Send `R`, and read the peer's. Only then can either side post, so no packet meets an unready queue pair.
+//! The exchange of [greetings](super::greeting) on a blocking stream.
 
 use std::io::{self, ErrorKind, Read, Write};
 use std::net::TcpStream;
 use std::time::{Duration, Instant};
 
-use crate::verbs::within;
-use crate::{Endpoint, Error, QueuePair, Result};
-
-/// The most private data that a side can send. Both send before they read, so it must fit a socket's buffers.
-pub const MAX_PRIVATE_DATA: usize = 4096;
-
-const MAGIC: [u8; 4] = *b"BVRB";
-const VERSION: u8 = 1;
-const READY: u8 = b'R';
-
-/// Why no connection was made.
-#[derive(Debug, thiserror::Error)]
-#[non_exhaustive]
-pub enum ConnectError {
-    /// The socket failed.
-    #[error("{0}")]
-    Io(io::Error),
-    /// The deadline passed.
-    #[error("no answer within {0:?}")]
-    TimedOut(Duration),
-    /// The peer hung up part of the way through.
-    #[error("it hung up during the address exchange; its own error says why")]
-    Closed,
-    /// The peer speaks another version of the exchange.
-    #[error("it speaks version {0} of the address exchange, and this side version {VERSION}")]
-    Version(u8),
-    /// What the peer sent is no address exchange.
-    #[error("what it sent is not a bareverbs address exchange; check the address and port")]
-    Nonsense,
-}
+use super::ConnectError;
+use super::greeting::{READY, Reader, greeting};
+use crate::{QueuePair, Result};
 
 /// The time left for the whole of an exchange, however slowly its bytes come.
 #[derive(Clone, Copy)]
@@ -59,8 +28,7 @@ impl Deadline {
     pub(super) fn explain(&self, error: io::Error) -> ConnectError {
         match error.kind() {
             ErrorKind::TimedOut => ConnectError::TimedOut(self.timeout),
-            ErrorKind::ConnectionReset | ErrorKind::BrokenPipe => ConnectError::Closed,
-            _ => ConnectError::Io(error),
+            _ => ConnectError::from_socket(error),
         }
     }
 }
@@ -91,72 +59,47 @@ impl<'a> Exchange<'a> {
         Ok(Self { stream, deadline, settings })
     }
 
-    /// Repeats `step`, which is given the bytes done so far and the time left, until it has moved `len` bytes.
-    fn transfer(
-        &self,
-        len: usize,
-        mut step: impl FnMut(usize, Duration) -> io::Result<usize>,
-    ) -> Result<(), ConnectError> {
-        let mut done = 0;
-        while done < len {
-            match step(done, self.deadline.left()?) {
+    /// Repeats `step`, which is given the time left, until it moves some bytes. Returns how many.
+    fn transfer(&self, mut step: impl FnMut(Duration) -> io::Result<usize>) -> Result<usize, ConnectError> {
+        loop {
+            match step(self.deadline.left()?) {
                 Ok(0) => return Err(ConnectError::Closed),
-                Ok(moved) => done += moved,
+                Ok(moved) => return Ok(moved),
                 Err(error) if matches!(error.kind(), ErrorKind::Interrupted | ErrorKind::WouldBlock) => {}
                 Err(error) => return Err(self.deadline.explain(error)),
             }
         }
+    }
+
+    fn write(&self, mut bytes: &[u8]) -> Result<(), ConnectError> {
+        let mut stream = self.stream;
+        while !bytes.is_empty() {
+            let step = |left| stream.set_write_timeout(Some(left)).and_then(|()| stream.write(bytes));
+            bytes = &bytes[self.transfer(step)?..];
+        }
         Ok(())
     }
 
-    fn write(&self, bytes: &[u8]) -> Result<(), ConnectError> {
+    fn read(&self, room: &mut [u8]) -> Result<usize, ConnectError> {
         let mut stream = self.stream;
-        self.transfer(bytes.len(), |done, left| {
-            stream.set_write_timeout(Some(left)).and_then(|()| stream.write(&bytes[done..]))
-        })
+        self.transfer(|left| stream.set_read_timeout(Some(left)).and_then(|()| stream.read(room)))
     }
 
-    fn fill(&self, bytes: &mut [u8]) -> Result<(), ConnectError> {
-        let mut stream = self.stream;
-        self.transfer(bytes.len(), |done, left| {
-            stream.set_read_timeout(Some(left)).and_then(|()| stream.read(&mut bytes[done..]))
-        })
-    }
-
-    fn read<const N: usize>(&self) -> Result<[u8; N], ConnectError> {
-        let mut bytes = [0; N];
-        self.fill(&mut bytes).map(|()| bytes)
-    }
-
-    /// Returns the peer's endpoint, still unchecked, and its private data.
-    fn greet(
-        &self,
-        own: &Endpoint,
-        private: &[u8],
-    ) -> Result<([u8; Endpoint::BYTES], Vec<u8>), ConnectError> {
-        self.write(
-            &[&MAGIC, &[VERSION][..], &(private.len() as u16).to_be_bytes(), &own.to_bytes(), private]
-                .concat(),
-        )?;
-        if self.read()? != MAGIC {
-            return Err(ConnectError::Nonsense);
+    fn greet(&self, own: &[u8]) -> Result<Reader, ConnectError> {
+        self.write(own)?;
+        let mut reader = Reader::default();
+        while let Some(room) = reader.room()? {
+            let count = self.read(room)?;
+            reader.advance(count)?;
         }
-        let [version] = self.read()?;
-        if version != VERSION {
-            return Err(ConnectError::Version(version));
-        }
-        let len = usize::from(u16::from_be_bytes(self.read()?));
-        if len > MAX_PRIVATE_DATA {
-            return Err(ConnectError::Nonsense);
-        }
-        let (endpoint, mut private) = (self.read()?, vec![0; len]);
-        self.fill(&mut private)?;
-        Ok((endpoint, private))
+        Ok(reader)
     }
 
     fn confirm(&self) -> Result<(), ConnectError> {
+        let mut answer = [0];
         self.write(&[READY])?;
-        if self.read()? == [READY] { Ok(()) } else { Err(ConnectError::Nonsense) }
+        self.read(&mut answer)?;
+        if answer == [READY] { Ok(()) } else { Err(ConnectError::Nonsense) }
     }
 }
 
@@ -175,12 +118,12 @@ impl<P> QueuePair<P> {
         private: &[u8],
         deadline: Deadline,
     ) -> Result<Vec<u8>> {
-        within("private data length", private.len(), MAX_PRIVATE_DATA)?;
+        let own = greeting(&self.endpoint(), private)?;
         let peer = stream.peer_addr().map_or_else(|_| "the peer".to_owned(), |address| address.to_string());
-        let failed = |cause| Error::Connect { peer: peer.clone(), cause };
+        let failed = |cause: ConnectError| cause.with(&peer);
         let exchange = Exchange::new(stream, deadline).map_err(|error| failed(ConnectError::Io(error)))?;
-        let (endpoint, private) = exchange.greet(&self.endpoint(), private).map_err(failed)?;
-        self.connect(&Endpoint::from_bytes(&endpoint)?)?;
+        let (endpoint, private) = exchange.greet(&own).map_err(failed)?.finish()?;
+        self.connect(&endpoint)?;
         exchange.confirm().map_err(failed).map(|()| private)
     }
 }

@@ -110,6 +110,17 @@ impl<'a, D> Request<'a, D> {
     }
 }
 
+#[cfg(feature = "tokio")]
+impl<D: Payload> Request<'_, D> {
+    /// The buffer of a request that will not be posted.
+    pub(crate) fn into_buffer(self) -> Option<Buffer> {
+        match self.data.into_body() {
+            sealed::Body::Buffer(buffer) => Some(buffer),
+            sealed::Body::Inline(_) => None,
+        }
+    }
+}
+
 impl<D: Target> Request<'_, D> {
     /// Fills `target`, to its length, from the start of `remote`.
     #[inline(always)]

@@ -26,7 +26,7 @@ pub(super) struct Poller {
     cursor: Cursor,
     /// By side, the ledger of the last entry. Each is in `routes`, or is `blank`.
     recent: [NonNull<Ledger>; 2],
-    progress: Progress,
+    pub(super) progress: Progress,
     /// Carries the slow path's result. Returning it instead would make the fast path build its own in memory.
     slow_result: Option<Completion>,
     routes: Routes,

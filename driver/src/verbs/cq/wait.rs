@@ -65,15 +65,15 @@ impl<P: Probe> CompletionQueue<P> {
     /// [`Connection`](crate::Connection) does.
     #[inline]
     pub fn wait(&mut self, timeout: Duration) -> Result<Option<Completion>> {
-        self.wait_with(timeout, &mut || true)
+        self.wait_with(timeout, &mut |_| true)
     }
 
-    /// As [`wait`](Self::wait), but calls `idle` before each sleep and at the timeout, and ends if it says false.
+    /// As [`wait`](Self::wait), but tells `idle` the time before each sleep and at the timeout, and ends if it says false.
     #[inline(never)]
     pub(crate) fn wait_with(
         &mut self,
         timeout: Duration,
-        idle: &mut dyn FnMut() -> bool,
+        idle: &mut dyn FnMut(Instant) -> bool,
     ) -> Result<Option<Completion>> {
         if !self.poller.born.is_current() {
             return Err(Error::Inherited);
@@ -86,9 +86,10 @@ impl<P: Probe> CompletionQueue<P> {
                 }
             }
             self.check()?;
-            waited = start.get_or_insert_with(Instant::now).elapsed();
+            let now = self.now();
+            waited = now - *start.get_or_insert(now);
             if waited >= YIELD.min(timeout) {
-                if !idle() || waited >= timeout {
+                if !idle(now) || waited >= timeout {
                     return Ok(None);
                 }
                 if let Some(completion) = self.sleep(NAP.min(timeout - waited)) {
@@ -101,6 +102,9 @@ impl<P: Probe> CompletionQueue<P> {
     }
 
     fn sleep(&mut self, longest: Duration) -> Option<Completion> {
+        if self.poller.progress.skip_time(longest) {
+            return None;
+        }
         let seen = *lock(&self.wakeup().wakes);
         self.arm_device(false);
         let completion = self.poll();
@@ -113,6 +117,11 @@ impl<P: Probe> CompletionQueue<P> {
 }
 
 impl<P> CompletionQueue<P> {
+    /// The time by which waits on this queue are measured.
+    pub(crate) fn now(&self) -> Instant {
+        self.poller.progress.now()
+    }
+
     fn wakeup(&self) -> &Wakeup {
         &self.as_ref().0.wakeup
     }

@@ -71,10 +71,15 @@ impl MemoryKey {
     /// Key values recur, on another device or after a revocation; with these addresses a stray one matches nothing.
     pub(super) fn unique(domain: &ProtectionDomain, iova: Iova, len: usize, rights: Rights) -> Result<Self> {
         // Above every user address, which raw registrations use.
-        static NEXT: AtomicU64 = AtomicU64::new(1 << 60);
+        const FIRST: u64 = 1 << 60;
+        static NEXT: AtomicU64 = AtomicU64::new(FIRST);
         let page = 1 << LOG_MAX_PAGE;
         let offset = iova.0 % page;
-        let base = NEXT.fetch_add((offset + len as u64 + 1).next_multiple_of(page), Relaxed);
+        let base = match domain.hca().progress().serial() {
+            // A run that must repeat cannot depend on what else the process does. Each key gets a terabyte.
+            Some(serial) => FIRST | serial << 40,
+            None => NEXT.fetch_add((offset + len as u64 + 1).next_multiple_of(page), Relaxed),
+        };
         Self::create(domain, base + offset, iova, len, rights)
     }
 
@@ -94,7 +99,8 @@ impl MemoryKey {
         let pairs = list.len().div_ceil(16);
         list.resize(pairs * 16, 0);
 
-        let variant = VARIANT.fetch_add(1, Relaxed);
+        let variant =
+            hca.progress().serial().map_or_else(|| VARIANT.fetch_add(1, Relaxed), |serial| serial as u8);
         let (relaxed_read, relaxed_write) = hca.port().relaxed_ordering();
         let mut context = Mkc::new();
         context

@@ -15,6 +15,8 @@ use crate::{Error, Result};
 /// Ask for an acknowledgement at least every 2^8 packets of a long message.
 const LOG_ACK_REQUEST_PERIOD: u8 = 8;
 const PORT: u8 = 1;
+/// Spreads consecutive numbers evenly over the high bits.
+const GOLDEN_RATIO: u64 = 0x9e37_79b9_7f4a_7c15;
 
 /// Where a queue pair is in its life.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -174,7 +176,13 @@ impl<P> QueuePair<P> {
 
     pub(super) fn initialise(&mut self) -> Result<()> {
         let options = &self.object.options;
-        let random = || Psn::new(RandomState::new().hash_one(self.number()) as u32).value();
+        let random = || {
+            let scattered = match self.object.domain.hca().progress().serial() {
+                Some(serial) => serial.wrapping_mul(GOLDEN_RATIO) >> 40,
+                None => RandomState::new().hash_one(self.number()),
+            };
+            Psn::new(scattered as u32).value()
+        };
         // Keys, not queue pairs, say what a peer may do.
         let attributes =
             Attributes { access: Some(Access::all()), qkey: Some(options.qkey), ..Attributes::default() };

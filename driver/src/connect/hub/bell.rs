@@ -1,0 +1,76 @@
+//! One descriptor that stands for all that a hub waits on: its sockets, its completion channel and its next deadline.
+
+use std::io::{self, ErrorKind};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::time::{Duration, Instant};
+
+use vmm_sys_util::epoll::{ControlOperation, Epoll, EpollEvent, EventSet};
+use vmm_sys_util::timerfd::TimerFd;
+
+/// The token of descriptors that are looked at whether or not they are ready.
+pub(super) const ANONYMOUS: u64 = 0;
+
+const EVENTS_AT_ONCE: usize = 64;
+
+pub(super) struct Bell {
+    epoll: Epoll,
+    timer: TimerFd,
+    /// When the timer rings, or rang.
+    alarm: Option<Instant>,
+}
+
+impl Bell {
+    pub(super) fn new() -> io::Result<Self> {
+        let bell = Self { epoll: Epoll::new()?, timer: TimerFd::new()?, alarm: None };
+        bell.watch(&bell.timer, ANONYMOUS).map(|()| bell)
+    }
+
+    pub(super) fn watch(&self, source: &impl AsRawFd, token: u64) -> io::Result<()> {
+        self.epoll.ctl(ControlOperation::Add, source.as_raw_fd(), EpollEvent::new(EventSet::IN, token))
+    }
+
+    /// Closing would not be enough: a child process that is being started holds a copy of every descriptor.
+    pub(super) fn forget(&self, source: &impl AsRawFd) {
+        // It fails only if the source was not watched.
+        _ = self.epoll.ctl(ControlOperation::Delete, source.as_raw_fd(), EpollEvent::default());
+    }
+
+    /// Sleeps up to `timeout`, and gives the tokens of some sources that are readable.
+    pub(super) fn wait(&self, timeout: Duration) -> io::Result<impl Iterator<Item = u64> + use<>> {
+        let mut events = [EpollEvent::default(); EVENTS_AT_ONCE];
+        let milliseconds = timeout.as_micros().div_ceil(1000).try_into().unwrap_or(i32::MAX);
+        let count = match self.epoll.wait(milliseconds, &mut events) {
+            Err(error) if error.kind() == ErrorKind::Interrupted => 0,
+            result => result?,
+        };
+        Ok(events.into_iter().take(count).map(|event| event.data()))
+    }
+
+    /// Makes sure that the descriptor is readable by `deadline`. It may be readable sooner, once.
+    pub(super) fn ring_by(&mut self, deadline: Instant) {
+        if self.alarm.is_none_or(|alarm| deadline < alarm) {
+            // A time of zero would stop the timer.
+            self.set(deadline.saturating_duration_since(Instant::now()).max(Duration::from_nanos(1)));
+            self.alarm = Some(deadline);
+        }
+    }
+
+    /// Silences a timer whose time has come.
+    pub(super) fn hush(&mut self, now: Instant) {
+        if self.alarm.take_if(|alarm| *alarm <= now).is_some() {
+            self.set(Duration::ZERO);
+        }
+    }
+
+    fn set(&mut self, time: Duration) {
+        self.timer.reset(time, None).expect("a timer takes any time that an Instant can hold");
+    }
+}
+
+impl AsFd for Bell {
+    #[expect(unsafe_code, reason = "the epoll wrapper lends only a raw descriptor")]
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        // SAFETY: `self` keeps the descriptor open for the length of the borrow.
+        unsafe { BorrowedFd::borrow_raw(self.epoll.as_raw_fd()) }
+    }
+}

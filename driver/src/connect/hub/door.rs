@@ -1,0 +1,214 @@
+//! A listener's TCP side: many address exchanges at once, none of which ever blocks.
+
+use std::collections::BTreeMap;
+use std::io::{self, ErrorKind, Read, Write};
+use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::time::{Duration, Instant};
+
+use super::bell::{ANONYMOUS, Bell};
+use super::{Applicant, HubOptions, PeerId};
+use crate::connect::greeting::{READY, Reader, rejection};
+use crate::{ConnectError, Result};
+
+/// No visitor has this number.
+const SOCKET: u64 = u64::MAX;
+/// How long a visitor may keep a newcomer out by saying nothing.
+const GRACE: Duration = Duration::from_millis(500);
+/// How long accepting pauses when there is no room, or no descriptor, for a newcomer.
+const PAUSE: Duration = Duration::from_millis(5);
+
+/// What became of a visitor.
+pub(super) enum Outcome {
+    Applied(Applicant),
+    Confirmed(PeerId),
+    Gone(PeerId),
+}
+
+enum Stage {
+    Greeting(Reader),
+    /// The program has the applicant.
+    Deciding,
+    Confirming,
+}
+
+struct Visitor {
+    stream: TcpStream,
+    address: SocketAddr,
+    arrived: Instant,
+    /// When it became the visitor's turn to speak, unless it is the program's.
+    awaited_since: Option<Instant>,
+    stage: Stage,
+}
+
+pub(super) struct Door {
+    socket: TcpListener,
+    paused_until: Option<Instant>,
+    /// When sockets were last served, if any was ready. One may be ready still, which an edge would not tell.
+    busy_at: Option<Instant>,
+    /// Oldest first.
+    visitors: BTreeMap<PeerId, Visitor>,
+    capacity: usize,
+    timeout: Duration,
+}
+
+impl Door {
+    pub(super) fn new(socket: TcpListener, options: &HubOptions, bell: &Bell) -> io::Result<Self> {
+        socket.set_nonblocking(true)?;
+        bell.watch(&socket, SOCKET)?;
+        let (capacity, timeout) = (options.max_handshakes, options.timeout);
+        let (paused_until, busy_at, visitors) = Default::default();
+        Ok(Self { socket, paused_until, busy_at, visitors, capacity, timeout })
+    }
+
+    /// Serves the sockets that are ready, and the deadlines that have passed.
+    pub(super) fn serve(&mut self, bell: &Bell, now: Instant) -> io::Result<Vec<Outcome>> {
+        let mut outcomes = Vec::new();
+        self.busy_at = None;
+        for token in bell.wait(Duration::ZERO)?.filter(|&token| token != ANONYMOUS) {
+            self.busy_at = Some(now);
+            match token {
+                SOCKET => self.admit(bell, now, &mut outcomes),
+                _ => outcomes.extend(self.hear(PeerId(token), bell)),
+            }
+        }
+        while let Some((&id, oldest)) = self.visitors.first_key_value()
+            && now.saturating_duration_since(oldest.arrived) >= self.timeout
+        {
+            outcomes.push(self.turn_away(id, "the address exchange took too long", bell));
+        }
+        if self.paused_until.take_if(|until| *until <= now).is_some() {
+            bell.watch(&self.socket, SOCKET)?;
+        }
+        Ok(outcomes)
+    }
+
+    pub(super) fn next_deadline(&self) -> Option<Instant> {
+        let oldest =
+            self.visitors.values().next().and_then(|oldest| oldest.arrived.checked_add(self.timeout));
+        oldest.into_iter().chain(self.paused_until).chain(self.busy_at).min()
+    }
+
+    fn admit(&mut self, bell: &Bell, now: Instant, outcomes: &mut Vec<Outcome>) {
+        // The socket is readable, so there is one newcomer at least to make room for.
+        let mut newcomer_waits = true;
+        loop {
+            let admitted = if self.visitors.len() < self.capacity {
+                self.admit_one(bell, now)
+            } else {
+                Err(ErrorKind::QuotaExceeded.into())
+            };
+            match admitted {
+                Ok(id) => outcomes.extend(self.hear(id, bell)),
+                Err(error) if error.kind() == ErrorKind::WouldBlock || !newcomer_waits => return,
+                Err(error) if error.kind() == ErrorKind::ConnectionAborted => {}
+                Err(_) => return self.make_room(bell, now, outcomes),
+            }
+            newcomer_waits = false;
+        }
+    }
+
+    fn admit_one(&mut self, bell: &Bell, now: Instant) -> io::Result<PeerId> {
+        let (stream, address) = self.socket.accept()?;
+        let id = PeerId::next();
+        stream.set_nonblocking(true)?;
+        bell.watch(&stream, id.0)?;
+        let stage = Stage::Greeting(Reader::default());
+        let visitor = Visitor { stream, address, arrived: now, awaited_since: Some(now), stage };
+        self.visitors.insert(id, visitor);
+        Ok(id)
+    }
+
+    /// Turns the oldest slow visitor away. If there is none, newcomers wait in the kernel's queue.
+    fn make_room(&mut self, bell: &Bell, now: Instant, outcomes: &mut Vec<Outcome>) {
+        let is_slow = |visitor: &Visitor| visitor.awaited_since.is_some_and(|since| now >= since + GRACE);
+        match self.visitors.iter().find(|(_, visitor)| is_slow(visitor)) {
+            // It may be this side that was slow to listen.
+            Some((&id, _)) => outcomes.push(self.hear(id, bell).unwrap_or_else(|| {
+                self.turn_away(id, "the listener is busy, and this client was slow", bell)
+            })),
+            None => {
+                bell.forget(&self.socket);
+                self.paused_until = Some(now + PAUSE);
+            }
+        }
+    }
+
+    fn hear(&mut self, id: PeerId, bell: &Bell) -> Option<Outcome> {
+        let visitor = self.visitors.get_mut(&id)?;
+        match visitor.hear(id) {
+            Ok(Some(Outcome::Confirmed(_))) => {
+                self.release(id, bell);
+                Some(Outcome::Confirmed(id))
+            }
+            Ok(outcome) => outcome,
+            Err(error) => {
+                tracing::debug!(client = %visitor.address, "dropped: {error}");
+                Some(self.turn_away(id, "the listener could not read this client's greeting", bell))
+            }
+        }
+    }
+
+    /// Sends a visitor its acceptance, and starts to wait for its confirmation.
+    pub(super) fn welcome(&mut self, id: PeerId, greeting: &[u8]) -> Result<(), ConnectError> {
+        let visitor = self.visitors.get_mut(&id).ok_or(ConnectError::Closed)?;
+        (visitor.stage, visitor.awaited_since) = (Stage::Confirming, Some(Instant::now()));
+        // Nothing was sent before, so the socket has room.
+        visitor.stream.write_all(&[greeting, &[READY]].concat()).map_err(ConnectError::from_socket)
+    }
+
+    pub(super) fn turn_away(&mut self, id: PeerId, reason: &str, bell: &Bell) -> Outcome {
+        if let Some(visitor) = self.visitors.get_mut(&id).filter(|it| !matches!(it.stage, Stage::Confirming))
+        {
+            // One that has gone needs no reason.
+            _ = visitor.stream.write_all(&rejection(reason));
+        }
+        self.release(id, bell);
+        Outcome::Gone(id)
+    }
+
+    /// Closes a visitor's socket, if it still has one.
+    pub(super) fn release(&mut self, id: PeerId, bell: &Bell) {
+        if let Some(visitor) = self.visitors.remove(&id) {
+            bell.forget(&visitor.stream);
+        }
+    }
+
+    /// Stops listening, and turns away all who have not been accepted.
+    pub(super) fn close(mut self, bell: &Bell) -> Vec<Outcome> {
+        bell.forget(&self.socket);
+        let ids: Vec<_> = self.visitors.keys().copied().collect();
+        let mut last_word = |id| match self.hear(id, bell) {
+            Some(confirmed @ Outcome::Confirmed(_)) => confirmed,
+            _ => self.turn_away(id, "the listener has closed", bell),
+        };
+        ids.into_iter().map(&mut last_word).collect()
+    }
+}
+
+impl Visitor {
+    /// Reads what has come. It is an error to speak out of turn.
+    fn hear(&mut self, id: PeerId) -> Result<Option<Outcome>> {
+        let address = self.address;
+        let failed = |cause: ConnectError| cause.with(address);
+        let mut read = |room: &mut [u8]| match self.stream.read(room) {
+            Err(error) if error.kind() == ErrorKind::WouldBlock => Ok(None),
+            result => result.map(Some).map_err(|error| failed(ConnectError::from_socket(error))),
+        };
+        let Stage::Greeting(reader) = &mut self.stage else {
+            let mut byte = [0];
+            return match (read(&mut byte)?, byte, &self.stage) {
+                (None, ..) => Ok(None),
+                (Some(0), ..) => Err(failed(ConnectError::Closed)),
+                (_, [READY], Stage::Confirming) => Ok(Some(Outcome::Confirmed(id))),
+                _ => Err(failed(ConnectError::Nonsense)),
+            };
+        };
+        while let Some(room) = reader.room().map_err(failed)? {
+            let Some(count) = read(room)? else { return Ok(None) };
+            reader.advance(count).map_err(failed)?;
+        }
+        let (endpoint, private) = std::mem::take(reader).finish()?;
+        (self.stage, self.awaited_since) = (Stage::Deciding, None);
+        Ok(Some(Outcome::Applied(Applicant { id, address, endpoint, private })))
+    }
+}

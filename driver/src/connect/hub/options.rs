@@ -1,0 +1,80 @@
+//! The choices that shape a hub.
+
+use std::time::Duration;
+
+use crate::QpOptions;
+use crate::connect::connection::PING_AFTER;
+use crate::connect::connector::DEFAULT_TIMEOUT;
+
+/// Options for many connections that share a completion queue and a shared receive queue, as a
+/// [`Listener`](crate::Listener)'s do.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct HubOptions {
+    pub(in crate::connect) queues: QpOptions,
+    pub(in crate::connect) max_connections: u32,
+    pub(in crate::connect) max_handshakes: usize,
+    #[cfg(feature = "tokio")]
+    pub(in crate::connect) max_unread: usize,
+    pub(in crate::connect) timeout: Duration,
+    pub(in crate::connect) ping_after: Duration,
+}
+
+impl Default for HubOptions {
+    fn default() -> Self {
+        Self {
+            queues: QpOptions::default().send_depth(15).rnr_delay(16),
+            max_connections: 1024,
+            max_handshakes: 256,
+            #[cfg(feature = "tokio")]
+            max_unread: usize::MAX,
+            timeout: DEFAULT_TIMEOUT,
+            ping_after: PING_AFTER,
+        }
+    }
+}
+
+impl HubOptions {
+    /// Changes the options of each queue pair, which must stay RC. They start with a send depth of 15, which fits one
+    /// page, and have peers pause for 2.56 ms when no receive is posted.
+    pub fn queues(mut self, change: impl FnOnce(QpOptions) -> QpOptions) -> Self {
+        self.queues = change(self.queues);
+        self
+    }
+
+    /// Sets the most connections at once, which sizes the completion queue. The default is 1,024.
+    pub fn max_connections(mut self, count: u32) -> Self {
+        self.max_connections = count;
+        self
+    }
+
+    /// Sets how many clients may be in the address exchange at once, each with a socket. The default is 256.
+    ///
+    /// When there are that many, one that has been slow for half a second makes way for a newcomer.
+    pub fn max_handshakes(mut self, count: usize) -> Self {
+        self.max_handshakes = count;
+        self
+    }
+
+    /// Ends an [async connection](crate::tokio::Connection) once more than `count` of its messages are unread, so
+    /// that one peer cannot take every receive. By default there is no limit.
+    #[cfg(feature = "tokio")]
+    pub fn max_unread(mut self, count: usize) -> Self {
+        self.max_unread = count;
+        self
+    }
+
+    /// Sets how long the address exchange may take, and how long a goodbye may. The default is 30 s.
+    pub fn timeout(mut self, timeout: Duration) -> Self {
+        self.timeout = timeout;
+        self
+    }
+
+    /// Sets how long a peer may be silent before it is [pinged](crate::QueuePair::ping). The default is 1 s.
+    ///
+    /// A dead peer is noticed within twice this time and then its queue pair's retries.
+    pub fn ping_after(mut self, silence: Duration) -> Self {
+        self.ping_after = silence;
+        self
+    }
+}

@@ -1,0 +1,239 @@
+//! A hub's RDMA side: queue pairs that share their completion and receive queues, from joining to leaving.
+
+use std::collections::{HashMap, VecDeque};
+use std::time::{Duration, Instant};
+
+use super::{HubOptions, Notice, PeerId};
+use crate::connect::goodbye::{goodbye, is_own_goodbye};
+use crate::{
+    Channel, Completion, CompletionQueue, Departure, Error, Operation, Pool, ProtectionDomain, QueuePair,
+    Result, SharedReceiveQueue, Transport,
+};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Stage {
+    /// Its own queue pair may not be ready yet.
+    Joining,
+    Joined,
+    /// The goodbye is posted, or waits for room in the send queue.
+    Leaving {
+        said: bool,
+    },
+}
+
+struct Peer {
+    pair: QueuePair,
+    stage: Stage,
+    /// Whether it has shown a sign of life since the last round of pings.
+    heard: bool,
+}
+
+pub(super) struct Peers {
+    pub(super) notices: VecDeque<Notice>,
+    peers: HashMap<PeerId, Peer>,
+    by_number: HashMap<u32, PeerId>,
+    /// Connections that are over, but for handing back what they have outstanding. The first reason counts.
+    ending: VecDeque<(PeerId, Departure)>,
+    /// When each goodbye was asked for, oldest first.
+    goodbyes: VecDeque<(PeerId, Instant)>,
+    pinged_at: Instant,
+    /// Receives that have not completed.
+    posted: usize,
+    options: HubOptions,
+    receives: SharedReceiveQueue,
+    pub(super) cq: CompletionQueue,
+    pool: Pool,
+    domain: ProtectionDomain,
+}
+
+impl Peers {
+    pub(super) fn new(
+        domain: &ProtectionDomain,
+        pool: &Pool,
+        options: &HubOptions,
+        channel: &Channel<u32>,
+    ) -> Result<Self> {
+        if options.queues.transport != Transport::Rc {
+            let reason = "connections must be RC, to tell a dead peer from a silent one".to_owned();
+            return Err(Error::Invalid { what: "transport", reason });
+        }
+        let receives = domain.shared_receive_queue(pool.count() as u32, 1)?;
+        let options = options.clone().queues(|queues| queues.shared_receives(&receives));
+        // Every request and a ping on every connection, and every receive.
+        let each = options.queues.send_depth.saturating_add(1);
+        let depth = options.max_connections.saturating_mul(each).saturating_add(pool.count() as u32);
+        let cq = domain.device().completion_queue_on(depth, channel)?;
+        // Bad options are the program's mistake, and not its first client's.
+        domain.queue_pair(&cq, &options.queues)?;
+        let (notices, peers, by_number, ending, goodbyes) = Default::default();
+        let (pinged_at, pool, domain) = (Instant::now(), pool.clone(), domain.clone());
+        Ok(Self {
+            notices,
+            peers,
+            by_number,
+            ending,
+            goodbyes,
+            pinged_at,
+            posted: 0,
+            options,
+            receives,
+            cq,
+            pool,
+            domain,
+        })
+    }
+
+    pub(super) fn len(&self) -> usize {
+        self.peers.len()
+    }
+
+    pub(super) fn ids(&self) -> Vec<PeerId> {
+        self.peers.keys().copied().collect()
+    }
+
+    /// A queue pair for [`insert`](Self::insert). It can complete nothing until it is connected.
+    pub(super) fn new_pair(&self) -> Result<QueuePair> {
+        self.check_room()?;
+        self.domain.queue_pair(&self.cq, &self.options.queues)
+    }
+
+    pub(super) fn check_room(&self) -> Result<()> {
+        let limit = self.options.max_connections;
+        if self.len() < limit as usize { Ok(()) } else { Err(Error::TooManyConnections { limit }) }
+    }
+
+    pub(super) fn insert(&mut self, id: PeerId, pair: QueuePair) {
+        self.by_number.insert(pair.number(), id);
+        self.peers.insert(id, Peer { pair, stage: Stage::Joining, heard: true });
+    }
+
+    pub(super) fn confirm(&mut self, id: PeerId) {
+        if let Some(peer) = self.peers.get_mut(&id).filter(|peer| peer.stage == Stage::Joining) {
+            peer.stage = Stage::Joined;
+            self.notices.push_back(Notice::Joined(id));
+        }
+    }
+
+    /// The peer's socket has gone. That is the end of it, unless it has sent a message already.
+    pub(super) fn give_up(&mut self, id: PeerId) {
+        if self.peers.contains_key(&id) {
+            self.collect();
+            if self.peers.get(&id).is_some_and(|peer| peer.stage == Stage::Joining) {
+                self.end(id, Departure::Unconfirmed);
+            }
+        }
+    }
+
+    /// The queue pair of a peer that has joined and is not leaving.
+    pub(super) fn pair(&mut self, id: PeerId) -> Option<&mut QueuePair> {
+        self.peers.get_mut(&id).filter(|peer| peer.stage == Stage::Joined).map(|peer| &mut peer.pair)
+    }
+
+    /// A goodbye to a peer that is still joining is sent again until its queue pair is ready.
+    pub(super) fn disconnect(&mut self, id: PeerId) {
+        let is_staying = |peer: &&mut Peer| !matches!(peer.stage, Stage::Leaving { .. });
+        if let Some(peer) = self.peers.get_mut(&id).filter(is_staying) {
+            peer.say_goodbye();
+            self.goodbyes.push_back((id, Instant::now()));
+        }
+    }
+
+    pub(super) fn end(&mut self, id: PeerId, departure: Departure) {
+        self.ending.push_back((id, departure));
+        self.collect();
+    }
+
+    /// Turns every completion into notices. It posts no receive meanwhile, so peers cannot keep it here.
+    pub(super) fn collect(&mut self) {
+        self.drain();
+        while let Some((id, departure)) = self.ending.pop_front() {
+            let Some(Peer { pair, .. }) = self.peers.remove(&id) else { continue };
+            let number = pair.number();
+            // What it received has been acknowledged, and so must be delivered before its number is used again.
+            drop(pair);
+            self.drain();
+            self.by_number.remove(&number);
+            self.notices.push_back(Notice::Left(id, departure));
+        }
+    }
+
+    fn drain(&mut self) {
+        while let Some(completion) = self.cq.poll() {
+            self.take(completion);
+        }
+    }
+
+    fn take(&mut self, completion: Completion) {
+        let received = matches!(completion.operation(), Operation::Receive | Operation::ReceiveWrite);
+        self.posted -= usize::from(received);
+        let Some(&id) = self.by_number.get(&completion.queue_pair()) else { return };
+        if received && completion.is_ok() {
+            // A message can overtake the confirmation, and is as good.
+            self.confirm(id);
+        }
+        if let Some(peer) = self.peers.get_mut(&id) {
+            peer.heard = true;
+            if peer.stage == (Stage::Leaving { said: false }) {
+                peer.say_goodbye();
+            }
+        }
+        let (own_goodbye, goodbye) = (is_own_goodbye(&completion), completion.is_goodbye());
+        let departure = match () {
+            () if !completion.is_ok() => Some(Departure::Failed(completion.status())),
+            () if own_goodbye => Some(Departure::Closed),
+            () => goodbye.then_some(Departure::Goodbye),
+        };
+        self.ending.extend(departure.map(|departure| (id, departure)));
+        if received && departure.is_none() {
+            self.notices.push_back(Notice::Received(id, completion));
+        } else if !received && !own_goodbye && completion.operation() != Operation::Ping {
+            self.notices.push_back(Notice::Completed(id, completion));
+        }
+    }
+
+    /// Posts every buffer that is in the pool.
+    pub(super) fn refill(&mut self) -> Result<()> {
+        while let Some(buffer) = self.pool.take() {
+            self.receives.receive(buffer)?;
+            self.posted += 1;
+        }
+        Ok(())
+    }
+
+    /// Whether so few receives are posted that no message may come to prompt a refill.
+    pub(super) fn is_starved(&self) -> bool {
+        self.posted <= self.pool.count() / 8 && !self.peers.is_empty()
+    }
+
+    /// Pings the peers that have been silent, and gives up on goodbyes that have taken too long.
+    pub(super) fn tick(&mut self, now: Instant) {
+        let has_passed = |since: Instant, time: Duration| now.saturating_duration_since(since) >= time;
+        if has_passed(self.pinged_at, self.options.ping_after) {
+            self.pinged_at = now;
+            for (&id, peer) in self.peers.iter_mut().filter(|(_, peer)| peer.stage != Stage::Joining) {
+                if !std::mem::take(&mut peer.heard) && peer.pair.ping().is_err() {
+                    // Only a queue pair that the program has reset refuses.
+                    self.ending.push_back((id, Departure::Aborted));
+                }
+            }
+        }
+        while let Some((id, _)) = self.goodbyes.pop_front_if(|&mut (id, since)| {
+            has_passed(since, self.options.timeout) || !self.peers.contains_key(&id)
+        }) {
+            self.ending.push_back((id, Departure::TimedOut));
+        }
+    }
+
+    /// When [`tick`](Self::tick) next has something to do.
+    pub(super) fn next_deadline(&self) -> Option<Instant> {
+        let ping = self.pinged_at.checked_add(self.options.ping_after);
+        let goodbye = self.goodbyes.front().and_then(|(_, since)| since.checked_add(self.options.timeout));
+        ping.into_iter().chain(goodbye).min().filter(|_| !self.peers.is_empty())
+    }
+}
+
+impl Peer {
+    fn say_goodbye(&mut self) {
+        self.stage = Stage::Leaving { said: self.pair.post(goodbye()).is_ok() };
+    }
+}

@@ -1,0 +1,141 @@
+//! A server's event loop: many clients on one thread, one completion queue and one shared receive queue.
+
+use std::fmt;
+use std::net::{SocketAddr, ToSocketAddrs};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
+use std::time::{Duration, Instant};
+
+use super::hub::Hub;
+use crate::{Applicant, Departure, HubOptions, Notice, PeerId, Pool, ProtectionDomain, QueuePair, Result};
+
+/// How long a wait polls before it sleeps. It covers a round trip to a client that is running.
+const SPIN: Duration = Duration::from_micros(50);
+
+/// Accepts many clients onto one protection domain, completion queue and shared receive queue.
+///
+/// It has no thread, and a client has a socket only during the address exchange. Everything happens inside
+/// [`wait`](Self::wait) or [`try_next`](Self::try_next), so keep calling one of them.
+///
+/// ```
+/// use bareverbs::{HubOptions, Listener, Notice};
+/// # use std::time::Duration;
+/// # let [pd, other] = bareverbs::testing::Fabric::new().domains()?;
+///
+/// let mut listener = Listener::bind(&pd, "127.0.0.1:0", &pd.pool(64, 4096)?, &HubOptions::default())?;
+/// # let address = listener.local_addr();
+/// # let client = std::thread::spawn(move || other.connect(address, b"")?.disconnect(Duration::MAX));
+/// while let Some(notice) = listener.wait(Duration::MAX)? {
+///     match notice {
+///         Notice::Applied(applicant) => _ = listener.accept(applicant, b"welcome"),
+///         Notice::Received(client, message) => println!("{client} says {:?}", message.data()),
+///         Notice::Left(..) => break,
+///         _ => {}
+///     }
+/// }
+/// # client.join().unwrap()?;
+/// # Ok::<(), bareverbs::Error>(())
+/// ```
+pub struct Listener {
+    hub: Hub,
+    address: SocketAddr,
+}
+
+impl Listener {
+    /// Listens on a TCP address, over which clients [connect](crate::Connector::connect).
+    ///
+    /// Messages land in the buffers of `receives`, a pool of `domain` that should serve nothing else. Each is posted
+    /// again when the program drops it. While the program holds them all, clients wait.
+    pub fn bind(
+        domain: &ProtectionDomain,
+        address: impl ToSocketAddrs,
+        receives: &Pool,
+        options: &HubOptions,
+    ) -> Result<Self> {
+        let mut hub = Hub::new(domain, receives, options)?;
+        Ok(Self { address: hub.listen(address, options)?, hub })
+    }
+
+    /// The address that it listens on.
+    pub fn local_addr(&self) -> SocketAddr {
+        self.address
+    }
+
+    /// Waits up to `timeout` for a notice. Only a failure of the device or the listener is an error.
+    pub fn wait(&mut self, timeout: Duration) -> Result<Option<Notice>> {
+        let start = Instant::now();
+        loop {
+            let waited = start.elapsed();
+            let spinning = waited < SPIN.min(timeout);
+            let notice = if spinning { self.hub.poll() } else { self.hub.try_next() }?;
+            if notice.is_some() || waited >= timeout {
+                return Ok(notice);
+            } else if !spinning {
+                self.hub.sleep(timeout - waited)?;
+            }
+        }
+    }
+
+    /// Takes a notice if there is one. After `None`, the listener's descriptor becomes readable when there may be
+    /// another, so that it can join an event loop of the program's own.
+    pub fn try_next(&mut self) -> Result<Option<Notice>> {
+        self.hub.try_next()
+    }
+
+    /// Accepts a client, which finds `private_data` in its [`peer_data`](crate::Connection::peer_data).
+    ///
+    /// It fails if the client has gone, cannot be reached or is one too many. The client is then rejected with the
+    /// error's text, and the listener is as good as before.
+    pub fn accept(&mut self, applicant: Applicant, private_data: &[u8]) -> Result<PeerId> {
+        self.hub.accept(&applicant, private_data)
+    }
+
+    /// Turns a client away. It gets the first 4,096 bytes of `reason` in
+    /// [`ConnectError::Rejected`](crate::ConnectError::Rejected).
+    pub fn reject(&mut self, applicant: Applicant, reason: &str) {
+        self.hub.reject(&applicant, reason);
+    }
+
+    /// Where to post requests to a client, unless it has yet to join, or is leaving or gone. It may be gone while its
+    /// last messages are still being handed out.
+    pub fn queue_pair(&mut self, client: PeerId) -> Option<&mut QueuePair> {
+        self.hub.queue_pair(client)
+    }
+
+    /// Says goodbye to a client, after the requests that are outstanding. [`Notice::Left`] follows.
+    pub fn disconnect(&mut self, client: PeerId) {
+        self.hub.disconnect(client);
+    }
+
+    /// Drops a client without a word, and flushes its requests. [`Notice::Left`] follows.
+    pub fn abort(&mut self, client: PeerId) {
+        self.hub.end(client, Departure::Aborted);
+    }
+
+    /// Stops listening and [disconnects](Self::disconnect) every client. Dropping the listener aborts them instead.
+    pub fn close(&mut self) {
+        self.hub.close();
+    }
+
+    /// How many clients have been accepted and are not yet gone.
+    pub fn connections(&self) -> usize {
+        self.hub.connections()
+    }
+}
+
+impl AsFd for Listener {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.hub.as_fd()
+    }
+}
+
+impl AsRawFd for Listener {
+    fn as_raw_fd(&self) -> RawFd {
+        self.as_fd().as_raw_fd()
+    }
+}
+
+impl fmt::Debug for Listener {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Listener({}, {} connections)", self.address, self.connections())
+    }
+}

@@ -1,0 +1,126 @@
+//! Accepting async connections.
+
+use std::fmt;
+use std::net::{SocketAddr, ToSocketAddrs};
+use std::sync::Arc;
+
+use tokio::sync::{Semaphore, mpsc};
+
+use super::Connection;
+use super::switchboard::{Owner, Switchboard};
+use crate::connect::hub::Hub;
+use crate::{Applicant, Departure, Error, HubOptions, Pool, ProtectionDomain, Result};
+
+/// Accepts [connections](Connection) that share one completion queue and one shared receive queue.
+///
+/// Dropping it stops the listening. Its connections go on.
+pub struct Listener {
+    owner: Owner,
+    applicants: mpsc::Receiver<Applicant>,
+    address: SocketAddr,
+}
+
+impl Listener {
+    /// As [`bareverbs::Listener::bind`](crate::Listener::bind).
+    ///
+    /// # Panics
+    ///
+    /// Outside a tokio runtime.
+    pub fn bind(
+        domain: &ProtectionDomain,
+        address: impl ToSocketAddrs,
+        receives: &Pool,
+        options: &HubOptions,
+    ) -> Result<Self> {
+        let mut hub = Hub::new(domain, receives, options)?;
+        let address = hub.listen(address, options)?;
+        let (sender, applicants) = mpsc::channel(options.max_handshakes.min(Semaphore::MAX_PERMITS));
+        Ok(Self { owner: Owner::start(hub, options, Some(sender))?, applicants, address })
+    }
+
+    /// The address that it listens on.
+    pub fn local_addr(&self) -> SocketAddr {
+        self.address
+    }
+
+    /// Waits for a client that asks to connect. If this is cancelled, it has taken none.
+    ///
+    /// Clients that send nonsense or nothing never show here. Only the listener's own failure is an error.
+    pub async fn accept(&mut self) -> Result<Incoming> {
+        let applicant = self.applicants.recv().await.ok_or(Error::Disconnected(Departure::Stopped))?;
+        Ok(Incoming { board: self.owner.0.clone(), applicant, answered: false })
+    }
+
+    /// How many clients have been accepted and are not yet gone.
+    pub fn connections(&self) -> usize {
+        self.owner.0.lock().lines.len()
+    }
+
+    /// Stops listening, disconnects every client, and waits until the posted receives are back in their pool.
+    pub async fn close(self) {
+        let board = self.owner.0.clone();
+        if let Ok(hub) = board.lock().hub() {
+            hub.close();
+        }
+        drop(self);
+        board.stopped.wait().await;
+    }
+}
+
+/// A client that asks to connect. Dropping this rejects it.
+pub struct Incoming {
+    board: Arc<Switchboard>,
+    applicant: Applicant,
+    answered: bool,
+}
+
+impl Incoming {
+    /// Where its TCP connection comes from.
+    pub fn address(&self) -> SocketAddr {
+        self.applicant.address()
+    }
+
+    /// Its private data, which is whatever it chose to send.
+    pub fn peer_data(&self) -> &[u8] {
+        self.applicant.peer_data()
+    }
+
+    /// As [`bareverbs::Listener::accept`](crate::Listener::accept). It does not wait for the client: the
+    /// connection's first request does, and the connection ends if the client never confirms.
+    pub fn accept(mut self, private_data: &[u8]) -> Result<Connection> {
+        self.answered = true;
+        let peer_data = std::mem::take(&mut self.applicant.private);
+        self.board.open(peer_data, |hub| hub.accept(&self.applicant, private_data))
+    }
+
+    /// As [`bareverbs::Listener::reject`](crate::Listener::reject).
+    pub fn reject(mut self, reason: &str) {
+        self.turn_away(reason);
+    }
+
+    fn turn_away(&mut self, reason: &str) {
+        if !std::mem::replace(&mut self.answered, true)
+            && let Ok(hub) = self.board.lock().hub()
+        {
+            hub.reject(&self.applicant, reason);
+        }
+    }
+}
+
+impl Drop for Incoming {
+    fn drop(&mut self) {
+        self.turn_away("the listener gave no reason");
+    }
+}
+
+impl fmt::Debug for Listener {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Listener({}, {} connections)", self.address, self.connections())
+    }
+}
+
+impl fmt::Debug for Incoming {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Incoming({})", self.address())
+    }
+}

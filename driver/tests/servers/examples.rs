@@ -1,0 +1,60 @@
+//! The examples run, and what they report adds up.
+
+use std::process::Command;
+
+use bareverbs::testing::Fabric;
+
+/// An example's output: lines of `subject: name=count ...`.
+struct Report(String);
+
+impl Report {
+    /// `cargo test` builds the examples, and puts them beside the tests' own folder.
+    fn of(example: &str, arguments: &[&str]) -> Self {
+        let folder = std::env::current_exe().unwrap().parent().unwrap().with_file_name("examples");
+        let output = Command::new(folder.join(example))
+            .args(arguments)
+            .env("BAREVERBS_DEVICE", Fabric::new().spec())
+            .output()
+            .expect("build it first, with `cargo build --examples --features tokio`");
+        assert!(output.status.success(), "{output:?}");
+        let report = String::from_utf8(output.stdout).unwrap();
+        print!("{report}");
+        Self(report)
+    }
+
+    fn sum(&self, subject: &str, name: &str) -> usize {
+        let words =
+            self.0.lines().filter_map(|line| line.strip_prefix(subject)).flat_map(str::split_whitespace);
+        let counts = words.filter_map(|word| word.strip_prefix(name)?.strip_prefix('='));
+        counts.map(|count| count.parse::<usize>().unwrap()).reduce(|a, b| a + b).expect(name)
+    }
+}
+
+fn serve(clients: usize) -> Report {
+    let report = Report::of("rpc", &[&clients.to_string()]);
+    for name in ["calls", "left", "died"] {
+        assert_eq!(report.sum("server:", name), report.sum("crowd:", name), "{name}");
+        assert!(report.sum("server:", name) > clients / 4, "{name}");
+    }
+    assert_eq!(report.sum("server:", "left") + report.sum("server:", "died"), clients);
+    assert_eq!(report.sum("pool:", "available"), report.sum("pool:", "count"));
+    report
+}
+
+#[test]
+fn the_rpc_server_serves_a_few_clients() {
+    serve(40);
+}
+
+#[test]
+#[ignore = "long"]
+fn the_rpc_server_serves_a_thousand_clients() {
+    assert!(serve(1000).sum("back-pressure:", "refusals") > 0);
+}
+
+#[test]
+fn the_table_is_read_without_the_server_s_help() {
+    let report = Report::of("kv", &[]);
+    assert_eq!(report.sum("table:", "messages"), report.sum("table:", "puts"));
+    assert!(report.sum("table:", "gets") >= 300);
+}

@@ -1,0 +1,8 @@
+//! Listeners, async connections, the test kit and the examples. `.ci/suites/25-scale` runs the long tests.
+
+mod asynchronous;
+mod cancelling;
+mod examples;
+mod listening;
+mod scale;
+mod support;
