@@ -1,4 +1,4 @@
-//! Runs `bareverbs bench` and Debian's `ucx_perftest` by turns, and prints medians and ratios.
+//! Runs `bareverbs bench` and Debian's `ucx_perftest` and `fi_pingpong` by turns, and prints medians and ratios.
 //!
 //!     cargo bench -p bareverbs-benches --bench ucx [-- [SECONDS] [TEST]...]
 //!
@@ -12,13 +12,12 @@ use std::time::{Duration, Instant};
 use std::{env, fs, thread};
 
 use bareverbs_benches::cache_line::{allowed_cpus, crossing_ns};
+use bareverbs_benches::statistics::{placements, quantile};
 use serde_json::Value;
 
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
 
 const DEFAULT_SECONDS: u64 = 60;
-/// Cache-line times that spread less than this are all one placement.
-const PLACEMENT_SPREAD: f64 = 1.7;
 const PATIENCE: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Copy)]
@@ -28,11 +27,18 @@ enum Figure {
     Bandwidth,
 }
 
+#[derive(Clone, Copy, PartialEq)]
+enum Program {
+    Bareverbs,
+    Ucx,
+    Libfabric,
+}
+
 struct Case {
     test: &'static str,
     ucx_test: &'static str,
     size: u32,
-    /// Both programs send this many messages, which take about a tenth of a second.
+    /// All programs send this many messages, which take about a tenth of a second.
     iters: u32,
     figure: Figure,
 }
@@ -44,6 +50,14 @@ const CASES: [Case; 3] = [
 ];
 
 impl Case {
+    /// The peers that have such a test, and their names.
+    fn peers(&self) -> &'static [(Program, &'static str)] {
+        match self.figure {
+            Figure::Latency => &[(Program::Ucx, "UCX"), (Program::Libfabric, "libfabric shm")],
+            _ => &[(Program::Ucx, "UCX")],
+        }
+    }
+
     /// The figure to compare, in `unit`.
     fn figure(&self, p50_ns: f64, messages_per_s: f64) -> f64 {
         match self.figure {
@@ -64,7 +78,7 @@ impl Case {
 
 struct Run {
     test: &'static str,
-    ours: bool,
+    program: Program,
     figure: f64,
     /// Before and after.
     crossing_ns: [f64; 2],
@@ -94,20 +108,26 @@ fn compare() -> Result<()> {
         cases.extend(&CASES);
     }
     let cpus = *allowed_cpus()?.first_chunk().ok_or("the comparison needs two CPUs")?;
-    Command::new("ucx_perftest")
-        .arg("-h")
-        .output()
-        .map_err(|_| "ucx_perftest is missing; install ucx-utils")?;
+    for (tool, package) in [("ucx_perftest", "ucx-utils"), ("fi_pingpong", "libfabric-bin")] {
+        Command::new(tool).arg("-h").output().map_err(|_| format!("{tool} is missing; install {package}"))?;
+    }
     let bareverbs = build_command()?;
 
     let (started, mut runs) = (Instant::now(), Vec::new());
     for round in 0.. {
         for case in &cases {
-            // Neither program always runs second.
-            for ours in [round % 2 == 0, round % 2 != 0] {
+            let mut programs = vec![Program::Bareverbs];
+            programs.extend(case.peers().iter().map(|(program, _)| program));
+            // No program always runs first.
+            programs.rotate_left(round % (1 + case.peers().len()));
+            for program in programs {
                 let before = crossing_ns(cpus);
-                let figure = if ours { run_bareverbs(&bareverbs, case, cpus)? } else { run_ucx(case, cpus)? };
-                runs.push(Run { test: case.test, ours, figure, crossing_ns: [before, crossing_ns(cpus)] });
+                let figure = match program {
+                    Program::Bareverbs => run_bareverbs(&bareverbs, case, cpus)?,
+                    Program::Ucx => run_ucx(case, cpus)?,
+                    Program::Libfabric => run_libfabric(case, cpus)?,
+                };
+                runs.push(Run { test: case.test, program, figure, crossing_ns: [before, crossing_ns(cpus)] });
             }
         }
         eprint!(".");
@@ -140,7 +160,7 @@ fn run_bareverbs(program: &str, case: &Case, [client, server]: [usize; 2]) -> Re
 }
 
 fn run_ucx(case: &Case, [client_cpu, server_cpu]: [usize; 2]) -> Result<f64> {
-    let port = TcpListener::bind("127.0.0.1:0")?.local_addr()?.port();
+    let port = free_port()?;
     let perftest = |arguments: String| {
         let mut command = Command::new("ucx_perftest");
         command.env("UCX_TLS", "posix,cma,self").args(format!("-p {port} {arguments}").split(' '));
@@ -150,14 +170,7 @@ fn run_ucx(case: &Case, [client_cpu, server_cpu]: [usize; 2]) -> Result<f64> {
     let warm_up = iters / 10;
     let mut client =
         perftest(format!("-c {client_cpu} -t {ucx_test} -s {size} -n {iters} -w {warm_up} -f -v 127.0.0.1"));
-    let mut server = perftest(format!("-c {server_cpu}")).stdout(Stdio::null()).spawn()?;
-    let table = await_listener(port).and_then(|()| stdout_of(&mut client));
-    if table.is_err() {
-        server.kill()?;
-    }
-    server.wait()?;
-
-    let table = table?;
+    let table = run_pair(&mut perftest(format!("-c {server_cpu}")), &mut client, port)?;
     let mut rows = table.lines().skip_while(|line| !line.starts_with("iterations,"));
     let (names, values) = (rows.next().unwrap_or_default(), rows.last().unwrap_or_default());
     let number = |column| {
@@ -167,12 +180,44 @@ fn run_ucx(case: &Case, [client_cpu, server_cpu]: [usize; 2]) -> Result<f64> {
     Ok(case.figure(1000.0 * number("50.0_percentile_lat")?, number("overall_mr")?))
 }
 
+/// `fi_pingpong` gives only the mean of half a round trip, to 10 ns, and cannot pin itself.
+fn run_libfabric(Case { size, iters, .. }: &Case, [client_cpu, server_cpu]: [usize; 2]) -> Result<f64> {
+    let port = free_port()?;
+    let pingpong = |cpu: usize, role: String| {
+        let mut command = Command::new("taskset");
+        command.args(format!("-c {cpu} fi_pingpong -p shm -e rdm -S {size} -I {iters} {role}").split(' '));
+        command
+    };
+    let mut client = pingpong(client_cpu, format!("-P {port} 127.0.0.1"));
+    let table = run_pair(&mut pingpong(server_cpu, format!("-B {port}")), &mut client, port)?;
+    let mut rows = table.lines().map(str::split_whitespace);
+    let mut cells = rows.next().into_iter().flatten().zip(rows.next_back().into_iter().flatten());
+    let micros =
+        cells.find(|(name, _)| *name == "usec/xfer").and_then(|(_, value)| value.parse::<f64>().ok());
+    Ok(1000.0 * micros.ok_or_else(|| format!("no usec/xfer in {table}"))?)
+}
+
+fn free_port() -> Result<u16> {
+    Ok(TcpListener::bind("127.0.0.1:0")?.local_addr()?.port())
+}
+
+/// Runs `client` once `server` listens on `port`, and returns what the client printed.
+fn run_pair(server: &mut Command, client: &mut Command, port: u16) -> Result<String> {
+    let mut server = server.stdout(Stdio::null()).spawn()?;
+    let printed = await_listener(port).and_then(|()| stdout_of(client));
+    if printed.is_err() {
+        server.kill()?;
+    }
+    server.wait()?;
+    printed
+}
+
 /// Looks in the kernel's table, since the server would take a trial connection for its client.
 fn await_listener(port: u16) -> Result<()> {
     let (started, listening) = (Instant::now(), format!(":{port:04X} 00000000:0000 0A"));
     while !fs::read_to_string("/proc/net/tcp")?.contains(&listening) {
         if started.elapsed() > PATIENCE {
-            return Err("the ucx_perftest server did not start".into());
+            return Err("the peer's server did not start".into());
         }
         thread::sleep(Duration::from_millis(2));
     }
@@ -188,53 +233,42 @@ fn stdout_of(command: &mut Command) -> Result<String> {
 }
 
 fn print_table(cases: &[&Case], runs: &[Run]) {
-    let crossings = || runs.iter().flat_map(|run| run.crossing_ns);
-    let (low, high) = (quantile(crossings(), 0.02), quantile(crossings(), 0.98));
-    let boundary = (low * high).sqrt();
-    let placements = if high / low < PLACEMENT_SPREAD {
-        vec![("all", 0.0..f64::INFINITY)]
-    } else {
-        vec![("near", 0.0..boundary), ("far", boundary..f64::INFINITY)]
-    };
-
-    println!("test         size  placement  cache line     runs        bareverbs              UCX  ratio");
-    let mut compared = 0;
+    let placements = placements(runs.iter().flat_map(|run| run.crossing_ns));
+    println!(
+        "test         size  placement  cache line  peer              runs     bareverbs          peer  ratio"
+    );
+    let mut placed = 0;
     for case in cases {
         for (placement, range) in &placements {
-            let here = || {
-                runs.iter().filter(|run| {
-                    run.test == case.test && run.crossing_ns.iter().all(|ns| range.contains(ns))
-                })
+            let is_here =
+                |run: &&Run| run.test == case.test && run.crossing_ns.iter().all(|ns| range.contains(ns));
+            let here = || runs.iter().filter(is_here);
+            let figures = |program| -> Vec<_> {
+                here().filter(|run| run.program == program).map(|run| run.figure).collect()
             };
-            let figures = |ours| here().filter(move |run| run.ours == ours).map(|run| run.figure);
-            let counts = [true, false].map(|ours| figures(ours).count());
-            if counts.contains(&0) {
-                continue;
+            placed += here().count();
+            let ours = figures(Program::Bareverbs);
+            let crossings: Vec<_> = here().flat_map(|run| run.crossing_ns).collect();
+            let mut peers: Vec<_> = case.peers().iter().map(|&(peer, name)| (name, figures(peer))).collect();
+            if let Figure::Latency = case.figure {
+                peers.push(("bare cache line", crossings.clone()));
             }
-            compared += here().count();
-            let [ours, theirs] = [true, false].map(|ours| quantile(figures(ours), 0.5));
-            let crossing = quantile(here().flat_map(|run| run.crossing_ns), 0.5);
-            let (Case { test, size, .. }, unit, [our_runs, their_runs]) = (case, case.unit(), counts);
-            println!(
-                "{test:<9} {size:>7}  {placement:<9} {crossing:>8.0} ns  {our_runs:>3}/{their_runs:<3} \
-                 {ours:>11.2} {unit:<4} {theirs:>11.2} {unit:<4} {:>6.2}",
-                ours / theirs
-            );
+            for (peer, theirs) in peers.iter().filter(|(_, theirs)| !ours.is_empty() && !theirs.is_empty()) {
+                let (Case { test, size, .. }, unit) = (case, case.unit());
+                let counts = format!("{}/{}", ours.len(), theirs.len());
+                let [crossing, ours, theirs] =
+                    [&crossings, &ours, theirs].map(|values| quantile(values.iter().copied(), 0.5));
+                println!(
+                    "{test:<9} {size:>7}  {placement:<9} {crossing:>8.0} ns  {peer:<15}{counts:>7} \
+                     {ours:>8.2} {unit:<4} {theirs:>8.2} {unit:<4} {:>6.2}",
+                    ours / theirs
+                );
+            }
         }
     }
     println!(
-        "\nMedians. The ratio is bareverbs over UCX: lower is better for latency, higher for the rates."
+        "\nMedians. The ratio is bareverbs over the peer: lower is better for latency, higher for the rates."
     );
-    println!(
-        "{} of {} runs changed placement or had none to compare with.",
-        runs.len() - compared,
-        runs.len()
-    );
-}
-
-fn quantile(values: impl Iterator<Item = f64>, fraction: f64) -> f64 {
-    let mut values: Vec<_> = values.collect();
-    values.sort_by(f64::total_cmp);
-    let position = fraction * (values.len() - 1) as f64;
-    values[position.floor() as usize].midpoint(values[position.ceil() as usize])
+    println!("A libfabric run gives its mean latency, and the others their median.");
+    println!("{} of {} runs changed placement and were set aside.", runs.len() - placed, runs.len());
 }

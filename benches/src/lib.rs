@@ -1,3 +1,4 @@
 //! Instruction counts, and side-by-side runs against peers.
 
 pub mod cache_line;
+pub mod statistics;
