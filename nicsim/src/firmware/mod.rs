@@ -9,6 +9,8 @@ mod port;
 mod qp;
 mod queue;
 mod refusal;
+#[cfg(test)]
+mod tests;
 mod umem;
 
 use hwmodel::Layout;

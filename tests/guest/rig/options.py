@@ -46,7 +46,9 @@ def _parser() -> argparse.ArgumentParser:
         allow_abbrev=False,
     )
     parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
-    parser.add_argument("--setup", action="store_true", help="fill the cache, build bareverbs and print its path")
+    parser.add_argument(
+        "--setup", action="store_true", help="fill the cache, build bareverbs and print its path"
+    )
 
     add = parser.add_argument_group("the device").add_argument
     add(
