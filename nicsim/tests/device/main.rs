@@ -1,0 +1,6 @@
+//! The model alone, driven by hand: what it refuses, and what it says on the wire.
+
+mod commands;
+mod dialogues;
+mod driver;
+mod queues;

@@ -1,0 +1,78 @@
+//! Mistakes in WQEs and doorbell records get a card's error, and an explanation.
+
+use hwmodel::cmd::QueryQpIn;
+use hwmodel::context::QpState;
+use hwmodel::cqe::Syndrome;
+use hwmodel::wqe::{ControlSegment, DataSegment, INLINE_SEG, SendOpcode};
+
+use crate::dialogues::settle;
+use crate::driver::{DATA, Driver};
+
+fn state(driver: &mut Driver) -> QpState {
+    driver.run(QueryQpIn::new().set_qpn(driver.qpn), &[]).unwrap().qpc().state()
+}
+
+#[test]
+fn a_malformed_wqe_fails_and_sends_nothing() {
+    type Change = fn(&mut ControlSegment) -> &mut ControlSegment;
+    let cases: [(Change, &str); 5] = [
+        (|control| control.set_wqe_index(5), "another index"),
+        (|control| control.set_opcode(SendOpcode(0x77)), "no such opcode"),
+        (|control| control.set_ds(0), "too few segments"),
+        (|control| control.set_ds(5), "past the doorbell record"),
+        (|control| control.set_ds(64), "more than 63"),
+    ];
+    for (change, words) in cases {
+        let (mut a, _) = Driver::pair();
+        let inline = DataSegment::new().set_byte_count(INLINE_SEG | 4).0;
+        a.post_changed(SendOpcode::SEND, &[inline], change);
+        assert_eq!(a.completions(), [Err(Syndrome::LOCAL_QP_OP_ERR)], "{words}");
+        a.assert_explained(words);
+        assert!(a.wire.is_empty() && state(&mut a) == QpState::ERR);
+    }
+}
+
+#[test]
+fn inline_data_cannot_reach_past_its_wqe() {
+    let (mut a, _) = Driver::pair();
+    a.post(SendOpcode::SEND, &[DataSegment::new().set_byte_count(INLINE_SEG | 13).0]);
+    assert_eq!(a.completions(), [Err(Syndrome::LOCAL_QP_OP_ERR)]);
+}
+
+#[test]
+fn a_segment_of_no_bytes_means_two_gibibytes() {
+    let (mut a, _) = Driver::pair();
+    a.post(SendOpcode::SEND, &[a.segment(0, 0)]);
+    assert_eq!(a.completions(), [Err(Syndrome::LOCAL_LENGTH_ERR)]);
+    a.assert_explained("2147483648 bytes");
+}
+
+#[test]
+fn a_key_does_not_outlive_its_mapping() {
+    let (mut a, mut b) = Driver::pair();
+    b.receive(0, 8);
+    a.post(SendOpcode::SEND, &[a.segment(0, 8)]);
+    settle(&mut a, &mut b);
+    a.function.dma_unmap(DATA, 4096);
+    a.post(SendOpcode::SEND, &[a.segment(0, 8)]);
+    assert_eq!(a.completions(), [Ok(8), Err(Syndrome::LOCAL_PROT_ERR)]);
+    a.assert_explained("nothing is mapped there");
+    assert!(a.wire.is_empty());
+}
+
+#[test]
+fn a_record_that_overruns_the_send_queue_fails_the_queue_pair() {
+    let (mut a, _) = Driver::pair();
+    a.ring(17);
+    a.assert_explained("17 send blocks in a queue of 16");
+    assert_eq!(state(&mut a), QpState::ERR);
+}
+
+#[test]
+fn a_completion_queue_that_overruns_overwrites_nothing_and_fails_its_queue_pairs() {
+    let (mut a, _) = Driver::pair();
+    (0..17).for_each(|_| a.post(SendOpcode::NOP, &[]));
+    a.function.transmit(&mut a.wire);
+    a.assert_explained("overran its 16 entries");
+    assert_eq!((a.completions().len(), state(&mut a)), (16, QpState::ERR));
+}
