@@ -40,5 +40,6 @@ pub use connect::{
 pub use error::{DeviceFailure, Error, Result};
 pub use hca::{FirmwareVersion, LinkLayer};
 pub use hwmodel::{Gid, Mac};
+pub use memory::{cache, fork};
 pub use spec::{DeviceSpec, NetworkOptions};
 pub use verbs::*;

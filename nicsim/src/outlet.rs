@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::io::Write;
 use std::net::Ipv4Addr;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 
 use crate::{Function, INTERRUPT_VECTORS};
 
@@ -19,6 +19,10 @@ pub(crate) struct Outlet {
 impl Outlet {
     pub(crate) fn new(address: Ipv4Addr) -> Self {
         Self { address, interrupts: Default::default(), printed: 0 }
+    }
+
+    pub(crate) fn descriptors(&self) -> impl Iterator<Item = RawFd> {
+        self.interrupts.iter().flatten().map(File::as_raw_fd)
     }
 
     /// Vectors that the function does not have are ignored.

@@ -8,12 +8,14 @@ use std::time::Duration;
 
 use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
 
+use super::Withheld;
+
 /// Where a function's interrupt arrives.
-pub(crate) struct Interrupt(pub(super) EventFd);
+pub(crate) struct Interrupt(pub(super) Withheld<EventFd>);
 
 impl Interrupt {
     pub(crate) fn new() -> io::Result<Self> {
-        EventFd::new(EFD_CLOEXEC | EFD_NONBLOCK).map(Self)
+        Withheld::open(|| EventFd::new(EFD_CLOEXEC | EFD_NONBLOCK), |line| vec![line.as_raw_fd()]).map(Self)
     }
 
     /// Wakes the waiter as the function would.

@@ -10,6 +10,7 @@ mod origin;
 #[cfg(feature = "sim")]
 mod sim;
 mod vfio;
+mod withheld;
 
 use std::io;
 use std::ops::RangeInclusive;
@@ -19,9 +20,10 @@ pub(crate) use doorbell::{Doorbell, Progress};
 use hwmodel::Iova;
 pub(crate) use interrupt::Interrupt;
 pub(crate) use iova::IovaAllocator;
-pub(crate) use origin::{Origin, ProcessLocal, fork_generation};
+pub(crate) use origin::{Origin, OwnPages, ProcessLocal, fork_generation};
 #[cfg(feature = "sim")]
 pub(crate) use sim::check_option as check_sim_option;
+pub(crate) use withheld::{Frozen, Withheld};
 
 use crate::error::Result;
 use crate::spec::{DeviceSpec, Target};
@@ -85,7 +87,8 @@ pub(crate) trait Bus: Send + Sync {
 /// Takes the function that `spec` names.
 pub(crate) fn open(spec: &DeviceSpec) -> Result<Arc<dyn Bus>> {
     match &spec.target {
-        Target::Pci(address) => Ok(Arc::new(vfio::VfioBus::open(*address)?)),
+        // A child must not get the registers before they are marked.
+        Target::Pci(address) => Ok(Arc::new(withheld::without_fork(|| vfio::VfioBus::open(*address))?)),
         #[cfg(feature = "sim")]
         Target::Sim(options) => Ok(Arc::new(sim::SimBus::start(options)?)),
         #[cfg(not(feature = "sim"))]

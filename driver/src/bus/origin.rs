@@ -4,19 +4,39 @@
 
 use std::mem::ManuallyDrop;
 use std::ops::Deref;
-use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
+use std::sync::atomic::{AtomicPtr, AtomicU32, Ordering};
+
+use memmap2::MmapMut;
+
+/// A static that shares no page with the application's, which a child lacks if they are marked `MADV_DONTFORK`.
+#[repr(align(4096))]
+pub(crate) struct OwnPages<T>(pub(crate) T);
 
 /// Grows in the child at each fork.
-static FORKS: AtomicU32 = AtomicU32::new(0);
+static FORKS: OwnPages<AtomicU32> = OwnPages(AtomicU32::new(0));
 
-extern "C" fn count_fork() {
-    FORKS.fetch_add(1, Ordering::Relaxed);
-}
-
-/// A number that differs between a process and its forked children, once any [`Origin`] has been taken.
+/// A number that differs between a process and its forked children.
 #[inline(always)]
 pub(crate) fn fork_generation() -> u32 {
-    FORKS.load(Ordering::Relaxed)
+    FORKS.0.load(Ordering::Relaxed)
+}
+
+/// The process id. It is remembered in a page that the kernel zeroes in any child, so it costs one system call.
+fn process_id() -> u32 {
+    static PAGE: OwnPages<AtomicPtr<AtomicU32>> = OwnPages(AtomicPtr::new(std::ptr::null_mut()));
+    if PAGE.0.load(Ordering::Acquire).is_null()
+        && let Ok(mut page) = MmapMut::map_anon(size_of::<u32>())
+        // SAFETY: the page is new, and zero is a valid value for it.
+        && unsafe { libc::madvise(page.as_mut_ptr().cast(), page.len(), libc::MADV_WIPEONFORK) } == 0
+    {
+        PAGE.0.store(ManuallyDrop::new(page).as_mut_ptr().cast(), Ordering::Release);
+    }
+    // SAFETY: the page is never unmapped.
+    let Some(known) = (unsafe { PAGE.0.load(Ordering::Acquire).as_ref() }) else { return std::process::id() };
+    if known.load(Ordering::Relaxed) == 0 {
+        known.store(std::process::id(), Ordering::Relaxed);
+    }
+    known.load(Ordering::Relaxed)
 }
 
 /// The process in which something was made.
@@ -28,14 +48,12 @@ pub(crate) struct Origin {
 
 impl Origin {
     pub(crate) fn current() -> Self {
-        // No `Once`: a child forked in the middle of one would wait for ever. A second handler does no harm.
-        static WATCHING: AtomicBool = AtomicBool::new(false);
-        if !WATCHING.load(Ordering::Acquire) {
-            // SAFETY: the handler touches only an atomic, so it is safe after fork.
-            let status = unsafe { libc::pthread_atfork(None, None, Some(count_fork)) };
-            WATCHING.store(status == 0, Ordering::Release);
-        }
-        Self { forks: fork_generation(), pid: std::process::id() }
+        Self { forks: fork_generation(), pid: process_id() }
+    }
+
+    /// Makes every earlier origin another process's. For the child's fork handler.
+    pub(super) fn count_fork() {
+        FORKS.0.fetch_add(1, Ordering::Relaxed);
     }
 
     /// Whether this process is a descendant of the origin, made by the C library's `fork`. One load.
@@ -44,9 +62,9 @@ impl Origin {
         self.forks != fork_generation()
     }
 
-    /// Whether this is the very process. It costs a system call, and also sees through a raw `clone`.
+    /// Whether this is the very process. It also sees through a raw `clone`.
     pub(crate) fn is_this_process(self) -> bool {
-        !self.is_inherited() && self.pid == std::process::id()
+        !self.is_inherited() && self.pid == process_id()
     }
 }
 
@@ -63,11 +81,6 @@ impl<T> ProcessLocal<T> {
     pub(crate) fn new(value: T) -> Self {
         Self { value: ManuallyDrop::new(value), origin: Origin::current() }
     }
-
-    /// Whether this is the process that made the value.
-    pub(crate) fn is_local(&self) -> bool {
-        self.origin.is_this_process()
-    }
 }
 
 impl<T> Deref for ProcessLocal<T> {
@@ -81,7 +94,7 @@ impl<T> Deref for ProcessLocal<T> {
 
 impl<T> Drop for ProcessLocal<T> {
     fn drop(&mut self) {
-        if self.is_local() {
+        if self.origin.is_this_process() {
             // SAFETY: this is the value's only drop, and nothing uses it afterwards.
             unsafe { ManuallyDrop::drop(&mut self.value) };
         }

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use hwmodel::Iova;
 use nicsim::{Config, Embedded};
 
-use super::{Bus, Doorbell, Interrupt, ProcessLocal, Progress};
+use super::{Bus, Doorbell, Interrupt, Progress, Withheld};
 use crate::error::{Error, Result};
 
 /// Above 4 GiB, so that an address cut to 32 bits faults.
@@ -17,7 +17,7 @@ const IOVA_WINDOW: RangeInclusive<u64> = 1 << 32..=(1 << 48) - 1;
 
 /// A simulated function, which stops when the last clone goes.
 #[derive(Clone)]
-pub(crate) struct SimBus(Arc<ProcessLocal<Embedded>>);
+pub(crate) struct SimBus(Arc<Withheld<Embedded>>);
 
 /// Whether the model knows `option`.
 pub(crate) fn check_option(option: &str) -> Result<(), String> {
@@ -28,8 +28,9 @@ impl SimBus {
     pub(super) fn start(options: &[String]) -> Result<Self> {
         let config =
             options.join(",").parse::<Config>().map_err(|error| Error::Sim { reason: error.to_string() })?;
-        let function = Embedded::start(config).map_err(|error| Error::Sim { reason: error.to_string() })?;
-        Ok(Self(Arc::new(ProcessLocal::new(function))))
+        let function = Withheld::open(|| Embedded::start(config), Embedded::descriptors)
+            .map_err(|error| Error::Sim { reason: error.to_string() })?;
+        Ok(Self(Arc::new(function)))
     }
 
     #[inline(always)]
@@ -105,7 +106,9 @@ impl Bus for SimBus {
 
     fn set_interrupts(&self, vectors: &[&Interrupt]) -> io::Result<()> {
         for (vector, interrupt) in (0..).zip(vectors) {
-            self.0.set_interrupt(vector, Some(interrupt.duplicate()?));
+            self.0.change(|function| {
+                interrupt.duplicate().map(|line| function.set_interrupt(vector, Some(line)))
+            })?;
         }
         Ok(())
     }

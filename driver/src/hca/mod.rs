@@ -32,7 +32,7 @@ use uar::UarPool;
 use crate::bus::{self, ProcessLocal, Progress};
 use crate::error::{DeviceFailure, Error, Result};
 use crate::host::{Host, Model};
-use crate::memory::{DmaMemory, DoorbellRecord, Pin, RecordPool};
+use crate::memory::{DmaMemory, DoorbellRecord, Pin, RecordPool, Tenant, with_room};
 use crate::spec::DeviceSpec;
 
 /// A running function. Any thread may use it, and the drop tears it down.
@@ -54,6 +54,10 @@ struct Parts {
 
 impl Hca {
     pub(crate) fn open(spec: &DeviceSpec) -> Result<Arc<Self>> {
+        with_room(|| Self::bring_up(spec))
+    }
+
+    fn bring_up(spec: &DeviceSpec) -> Result<Arc<Self>> {
         let network = spec.network_on(&Host::system())?;
         let (firmware, capabilities) = Firmware::boot(Function::enable(bus::open(spec)?, spec.timeout)?)?;
         let events = Events::start(&firmware, &capabilities)?;
@@ -125,7 +129,9 @@ impl Hca {
     /// Runs a command that is followed by `tail`, such as a page list.
     pub(crate) fn execute_with<C: Command>(&self, command: &C, tail: &[u8]) -> Result<C::Output> {
         let firmware = &self.parts.firmware;
-        firmware.commands().execute_with(command, tail).map_err(|error| firmware.pages().blame(error))
+        with_room(|| {
+            firmware.commands().execute_with(command, tail).map_err(|error| firmware.pages().blame(error))
+        })
     }
 
     /// Runs a command that makes the device let go of memory. Whatever happens, the memory may then be dropped.
@@ -135,7 +141,12 @@ impl Hca {
 
     pub(crate) fn alloc_dma(&self, len: usize) -> Result<DmaMemory> {
         self.check_alive()?;
-        DmaMemory::new(self.function().space(), len)
+        with_room(|| DmaMemory::preferring_huge_pages(self.function().space(), len))
+    }
+
+    /// A new part of the registration cache.
+    pub(crate) fn tenant(&self) -> Tenant {
+        Tenant::new(self.function().space())
     }
 
     /// Pins memory that the application lends.
@@ -144,15 +155,22 @@ impl Hca {
     ///
     /// As for [`Pin::new`].
     #[expect(unsafe_code, reason = "hands memory to a device")]
-    pub(crate) unsafe fn pin(&self, start: *mut u8, len: usize, writable: bool) -> Result<Pin> {
+    #[inline(always)]
+    pub(crate) unsafe fn pin(
+        &self,
+        tenant: Option<&Tenant>,
+        start: *mut u8,
+        len: usize,
+        writable: bool,
+    ) -> Result<Pin> {
         self.check_alive()?;
         // SAFETY: the caller makes the same promise.
-        unsafe { Pin::new(self.function().space(), start, len, writable) }
+        unsafe { Pin::new(self.function().space(), tenant, start, len, writable) }
     }
 
     pub(crate) fn doorbell_record(&self) -> Result<DoorbellRecord> {
         self.check_alive()?;
-        self.parts.records.take(self.function().space())
+        with_room(|| self.parts.records.take(self.function().space()))
     }
 
     /// A doorbell page that nothing else is using. Drop it before the last handle to the function.

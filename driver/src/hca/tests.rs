@@ -135,7 +135,8 @@ fn a_pin_covers_its_range_at_the_same_offset_in_a_page() {
     let mut lent = vec![0_u8; 100_000];
     let start = lent[17..].as_mut_ptr();
     // SAFETY: the vector outlives the pin, and the device is given no key to it.
-    let (pin, empty) = unsafe { (hca.pin(start, 99_000, true).unwrap(), hca.pin(start, 0, true)) };
+    let (pin, empty) =
+        unsafe { (hca.pin(None, start, 99_000, true).unwrap(), hca.pin(None, start, 0, true)) };
     assert_eq!(pin.iova().0 % (1 << 17), start.addr() as u64 % (1 << 17));
     assert!(matches!(empty, Err(Error::Unpinnable { .. })));
 }

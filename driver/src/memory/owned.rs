@@ -9,12 +9,16 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, Ordering};
 
 use hwmodel::Iova;
-use memmap2::{Advice, MmapOptions, MmapRaw};
+use memmap2::{MmapOptions, MmapRaw};
 
+use super::fork::OwnedMark;
 use super::space::{DmaSpace, Mapping, device_page_size};
-use super::system::host_page_size;
+use super::system::{Advice, advise, host_page_size};
 use crate::bus::ProcessLocal;
 use crate::error::{Error, Result};
+
+const LOG_HUGE_PAGE: u8 = 21;
+const HUGE_PAGE: usize = 1 << LOG_HUGE_PAGE;
 
 /// Zeroed pages that the device can read and write.
 ///
@@ -32,17 +36,43 @@ unsafe impl Sync for DmaMemory {}
 
 struct Backing {
     mapping: Mapping,
+    _mark: OwnedMark,
     pages: Option<MmapRaw>,
 }
 
 impl DmaMemory {
     /// At least `len` bytes, starting on a device page.
     pub(crate) fn new(space: &Arc<DmaSpace>, len: usize) -> Result<Self> {
-        let (pages, start, len) = reserve(len, space.bus().wants_shared_pages())
-            .map_err(Error::system("allocate memory for the device"))?;
+        Self::of(space, reserve(len, space.bus().wants_shared_pages()))
+    }
+
+    /// As [`new`](Self::new), but large sizes get hugetlb pages if some are free, and else transparent ones.
+    /// Only the bytes asked for are pinned.
+    pub(crate) fn preferring_huge_pages(space: &Arc<DmaSpace>, len: usize) -> Result<Self> {
+        if len < HUGE_PAGE {
+            return Self::new(space, len);
+        }
+        match Self::of(space, reserve_huge(len)) {
+            // A control group's limit shows only when the pages are faulted in.
+            Err(Error::System { .. } | Error::Unpinnable { .. }) => {}
+            outcome => return outcome,
+        }
+        let reserved = reserve(len, space.bus().wants_shared_pages()).inspect(|(_, start, len)| {
+            // It fails where there are no transparent huge pages.
+            _ = advise(&(start.addr().get()..start.addr().get() + len), Advice::HugePage);
+        });
+        Self::of(space, reserved)
+    }
+
+    fn of(space: &Arc<DmaSpace>, reserved: io::Result<Reserved>) -> Result<Self> {
+        let marked = reserved.and_then(|reserved| {
+            let first = reserved.0.as_ptr().addr();
+            Ok((OwnedMark::new(first..first + reserved.0.len())?, reserved))
+        });
+        let (_mark, (pages, start, len)) = marked.map_err(Error::system("allocate memory for the device"))?;
         // SAFETY: `Backing` keeps the pages until they are unmapped, and no plain reference to them exists.
         let mapping = unsafe { space.map(start.as_ptr(), len, true) }?;
-        Ok(Self { start, len, backing: ProcessLocal::new(Backing { mapping, pages: Some(pages) }) })
+        Ok(Self { start, len, backing: ProcessLocal::new(Backing { mapping, _mark, pages: Some(pages) }) })
     }
 
     #[inline]
@@ -84,8 +114,20 @@ impl DmaMemory {
     }
 }
 
+/// A mapping, and the start and length of the part to be pinned.
+type Reserved = (MmapRaw, NonNull<u8>, usize);
+
+/// Maps `len` bytes of hugetlb pages, unless more than a third of them would go unused.
+fn reserve_huge(len: usize) -> io::Result<Reserved> {
+    let whole = len.checked_next_multiple_of(HUGE_PAGE).filter(|whole| whole - len <= whole / 3);
+    let whole = whole.ok_or(io::ErrorKind::InvalidInput)?;
+    let pages = MmapRaw::from(MmapOptions::new().len(whole).huge(Some(LOG_HUGE_PAGE)).map_anon()?);
+    let start = NonNull::new(pages.as_mut_ptr()).expect("a mapping is not at null");
+    Ok((pages, start, len.next_multiple_of(host_page_size())))
+}
+
 /// Maps `len` bytes, rounded up to host pages, that start on a device page.
-fn reserve(len: usize, shared: bool) -> io::Result<(MmapRaw, NonNull<u8>, usize)> {
+fn reserve(len: usize, shared: bool) -> io::Result<Reserved> {
     let host_page = host_page_size();
     let align = device_page_size(len);
     let len = len.max(1).checked_next_multiple_of(host_page).ok_or(io::ErrorKind::OutOfMemory)?;
@@ -98,7 +140,6 @@ fn reserve(len: usize, shared: bool) -> io::Result<(MmapRaw, NonNull<u8>, usize)
     } else {
         MmapOptions::new().len(with_slack).map_anon()?.into()
     };
-    pages.advise(Advice::DontFork)?;
     let start = pages.as_mut_ptr().map_addr(|address| address.next_multiple_of(align));
     Ok((pages, NonNull::new(start).expect("a mapping is not at null"), len))
 }

@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use super::gate::Generation;
 use super::lock;
+use crate::bus::Withheld;
 use crate::{Error, Result};
 
 /// Notices that nobody takes must not use up memory. Beyond this many, the oldest is dropped.
@@ -24,17 +25,17 @@ pub(super) struct Shared<T> {
     born: Generation,
     notices: Mutex<VecDeque<T>>,
     arrived: Condvar,
-    /// Holds one byte while `notices` is not empty.
-    readable: UnixDatagram,
-    writer: UnixDatagram,
+    /// The first holds one byte, written through the second, while `notices` is not empty.
+    sockets: Withheld<(UnixDatagram, UnixDatagram)>,
 }
 
 impl<T> Channel<T> {
     pub(super) fn new() -> Result<Self> {
-        let pair = UnixDatagram::pair().and_then(|pair| pair.0.set_nonblocking(true).map(|()| pair));
-        let (readable, writer) = pair.map_err(Error::system("make a channel's descriptor"))?;
+        let pair = || UnixDatagram::pair().and_then(|pair| pair.0.set_nonblocking(true).map(|()| pair));
+        let sockets = Withheld::open(pair, |pair| vec![pair.0.as_raw_fd(), pair.1.as_raw_fd()])
+            .map_err(Error::system("make a channel's descriptor"))?;
         let (notices, arrived) = (Mutex::new(VecDeque::new()), Condvar::new());
-        Ok(Self(Arc::new(Shared { born: Generation::current(), notices, arrived, readable, writer })))
+        Ok(Self(Arc::new(Shared { born: Generation::current(), notices, arrived, sockets })))
     }
 
     pub(super) fn downgrade(&self) -> Weak<Shared<T>> {
@@ -48,7 +49,7 @@ impl<T> Channel<T> {
     pub(super) fn send(&self, notice: T) {
         let mut notices = lock(&self.0.notices);
         if notices.is_empty() {
-            if let Err(error) = self.0.writer.send(&[0]) {
+            if let Err(error) = self.0.sockets.1.send(&[0]) {
                 tracing::warn!("cannot make a channel's descriptor readable: {error}");
             }
         } else if notices.len() == BACKLOG {
@@ -76,7 +77,7 @@ impl<T> Channel<T> {
         let notice = notices.pop_front()?;
         if notices.is_empty() {
             // It fails only if the byte is gone already.
-            _ = self.0.readable.recv(&mut [0]);
+            _ = self.0.sockets.0.recv(&mut [0]);
         }
         Some(notice)
     }
@@ -90,13 +91,15 @@ impl<T> Clone for Channel<T> {
 
 impl<T> AsFd for Channel<T> {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.readable.as_fd()
+        self.0.born.assert_here("channel");
+        self.0.sockets.0.as_fd()
     }
 }
 
 impl<T> AsRawFd for Channel<T> {
     fn as_raw_fd(&self) -> RawFd {
-        self.0.readable.as_raw_fd()
+        // A forked child has closed it.
+        if self.0.born.is_current() { self.0.sockets.0.as_raw_fd() } else { -1 }
     }
 }
 

@@ -8,6 +8,7 @@ use hwmodel::cmd::{AllocPdIn, DeallocPdIn};
 use super::Device;
 use crate::Result;
 use crate::hca::Hca;
+use crate::memory::Tenant;
 
 /// Memory and queue pairs that may be used together. A peer can use only the keys of its queue pair's domain.
 ///
@@ -16,34 +17,52 @@ use crate::hca::Hca;
 pub struct ProtectionDomain(Arc<Shared>);
 
 struct Shared {
+    tenant: Tenant,
+    allocation: Arc<Allocation>,
+}
+
+/// The domain as the device knows it. Keys hold only this, so that those in the cache do not keep their tenant alive.
+pub(super) struct Allocation {
     number: u32,
-    device: Device,
+    pub(super) device: Device,
 }
 
 impl Device {
     /// Makes a protection domain.
     pub fn protection_domain(&self) -> Result<ProtectionDomain> {
         let number = self.hca().execute(&AllocPdIn::new())?.pd();
-        Ok(ProtectionDomain(Arc::new(Shared { number, device: self.clone() })))
+        let allocation = Arc::new(Allocation { number, device: self.clone() });
+        Ok(ProtectionDomain(Arc::new(Shared { tenant: self.hca().tenant(), allocation })))
     }
 }
 
 impl ProtectionDomain {
     /// The device that it is on.
+    #[inline]
     pub fn device(&self) -> &Device {
-        &self.0.device
+        &self.0.allocation.device
     }
 
     pub(super) fn number(&self) -> u32 {
-        self.0.number
+        self.0.allocation.number
     }
 
+    pub(super) fn allocation(&self) -> Arc<Allocation> {
+        self.0.allocation.clone()
+    }
+
+    #[inline]
+    pub(super) fn tenant(&self) -> &Tenant {
+        &self.0.tenant
+    }
+
+    #[inline]
     pub(crate) fn hca(&self) -> &Arc<Hca> {
         self.device().hca()
     }
 }
 
-impl Drop for Shared {
+impl Drop for Allocation {
     fn drop(&mut self) {
         self.device.hca().destroy(DeallocPdIn::new().set_pd(self.number));
     }

@@ -22,7 +22,7 @@ pub use cq::{Completion, CompletionQueue, CqHandle, GRH_LEN, Operation, Source, 
 pub use device::{Device, ToDeviceSpec};
 pub use domain::ProtectionDomain;
 pub use events::Event;
-pub use memory::{Access, Buffer, Export, Pool, Region, Remote};
+pub use memory::{Access, Buffer, Export, Loan, NotAdopted, Pool, Region, Remote};
 pub use probe::{NoProbe, Posted, Probe};
 pub use qp::{AddressHandle, Batch, QpInfo, QpOptions, QpState, QueuePair, Transport};
 pub use query::{Counters, DeviceInfo, PortCounters, PortInfo};

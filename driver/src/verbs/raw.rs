@@ -25,6 +25,7 @@
 
 pub use super::memory::{MemoryKey, Rights, Segment};
 pub use super::qp::{Attributes, Path};
+pub use crate::memory::page_size;
 
 /// The data of a raw [`Request`](crate::Request).
 #[derive(Clone, Copy, Debug)]

@@ -1,5 +1,6 @@
 //! A function together with its link, its clock and its interrupt lines.
 
+use std::os::fd::RawFd;
 use std::time::{Duration, Instant};
 
 use super::handoff::Model;
@@ -27,6 +28,10 @@ impl Machine {
     pub(super) fn new(function: Function, port: FabricPort) -> Self {
         let outlet = Outlet::new(port.address());
         Self { function, port, polls: 0, precise_time: false, late: false, epoch: Instant::now(), outlet }
+    }
+
+    pub(super) fn descriptors(&self) -> Vec<RawFd> {
+        self.outlet.descriptors().chain([self.port.descriptor()]).collect()
     }
 
     pub(super) fn now(&self) -> Duration {

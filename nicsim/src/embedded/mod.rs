@@ -6,7 +6,7 @@ mod late;
 mod machine;
 
 use std::net::Ipv4Addr;
-use std::os::fd::OwnedFd;
+use std::os::fd::{OwnedFd, RawFd};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::thread::JoinHandle;
@@ -185,6 +185,11 @@ impl Embedded {
     /// See [`Function::dma_unmap`].
     pub fn dma_unmap(&self, iova: u64, len: u64) {
         self.shared.handoff.look(self.shared.bell(), |machine| machine.function.dma_unmap(iova, len));
+    }
+
+    /// The descriptors that a forked child should close. Only [`set_interrupt`](Self::set_interrupt) changes them.
+    pub fn descriptors(&self) -> Vec<RawFd> {
+        self.shared.handoff.look(self.shared.bell(), |machine| machine.descriptors())
     }
 
     /// Sets or clears the eventfd that a vector signals. Vectors that the function does not have are ignored.

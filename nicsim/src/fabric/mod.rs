@@ -13,6 +13,7 @@ mod sys;
 use std::collections::HashMap;
 use std::io;
 use std::net::Ipv4Addr;
+use std::os::fd::{AsRawFd, RawFd};
 use std::os::unix::net::UnixDatagram;
 use std::sync::Arc;
 use std::sync::atomic::{Ordering, fence};
@@ -89,6 +90,10 @@ impl FabricPort {
     /// The port's address. Its MAC is [`Mac::from_ipv4`] of it.
     pub fn address(&self) -> Ipv4Addr {
         self.address
+    }
+
+    pub(crate) fn descriptor(&self) -> RawFd {
+        self.socket.as_raw_fd()
     }
 
     pub(crate) fn beacon(&self) -> Arc<Beacon> {

@@ -2,7 +2,7 @@
 
 use std::fs;
 use std::io::{self, ErrorKind};
-use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -17,6 +17,7 @@ pub(super) struct Claim {
     /// Empty only during the drop.
     device: Option<VfioDevice>,
     container: Arc<VfioContainer>,
+    group: Option<RawFd>,
     group_link: PathBuf,
     in_background: AtomicBool,
 }
@@ -36,6 +37,7 @@ impl Claim {
         Ok(Self {
             device: Some(device),
             container,
+            group: descriptor_of(&host.group_node(group)),
             group_link: function.sysfs_path().join("iommu_group"),
             in_background: AtomicBool::new(false),
         })
@@ -47,6 +49,10 @@ impl Claim {
 
     pub(super) fn container(&self) -> &VfioContainer {
         &self.container
+    }
+
+    pub(super) fn descriptors(&self) -> Vec<RawFd> {
+        [self.device().as_raw_fd(), self.container.as_raw_fd()].into_iter().chain(self.group).collect()
     }
 
     /// Leaves the close to a thread. Closing resets the function, and Linux waits a minute for one that is gone.
@@ -66,6 +72,16 @@ impl Drop for Claim {
             close();
         }
     }
+}
+
+/// vfio-ioctls keeps the group's descriptor to itself. A group can be open only once, so it is the one to `node`.
+fn descriptor_of(node: &Path) -> Option<RawFd> {
+    let mut open = fs::read_dir("/proc/self/fd").ok()?.flatten();
+    open.find(|link| fs::read_link(link.path()).is_ok_and(|target| target == node))?
+        .file_name()
+        .to_str()?
+        .parse()
+        .ok()
 }
 
 fn close(device: VfioDevice, group_link: &Path) {

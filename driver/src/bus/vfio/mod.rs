@@ -16,7 +16,7 @@ use claim::Claim;
 use hwmodel::Iova;
 use vfio_bindings::bindings::vfio::VFIO_PCI_CONFIG_REGION_INDEX;
 
-use super::{Bus, Doorbell, Interrupt, ProcessLocal, Progress};
+use super::{Bus, Doorbell, Interrupt, ProcessLocal, Progress, Withheld};
 use crate::error::{Error, Result};
 use crate::host::{Host, PciAddress};
 
@@ -24,16 +24,16 @@ use crate::host::{Host, PciAddress};
 pub(super) struct VfioBus {
     // The mapping holds the device open, so it goes first.
     bar: Arc<ProcessLocal<Bar>>,
-    claim: ProcessLocal<Claim>,
+    claim: Withheld<Claim>,
     iova_ranges: Vec<RangeInclusive<u64>>,
 }
 
 impl VfioBus {
     pub(super) fn open(address: PciAddress) -> Result<Self> {
-        let claim = Claim::take(&Host::system(), address)?;
+        let claim = Withheld::open(|| Claim::take(&Host::system(), address), Claim::descriptors)?;
         let iova_ranges = iommu::iova_ranges(claim.container()).map_err(Error::system("query the IOMMU"))?;
         let bar = Bar::map(claim.device()).map_err(Error::system("map the function's registers"))?;
-        Ok(Self { bar: Arc::new(ProcessLocal::new(bar)), claim: ProcessLocal::new(claim), iova_ranges })
+        Ok(Self { bar: Arc::new(ProcessLocal::new(bar)), claim, iova_ranges })
     }
 }
 
@@ -93,7 +93,7 @@ impl Bus for VfioBus {
     fn set_interrupts(&self, vectors: &[&Interrupt]) -> io::Result<()> {
         self.claim
             .device()
-            .enable_msix(vectors.iter().map(|vector| &vector.0).collect())
+            .enable_msix(vectors.iter().map(|vector| &*vector.0).collect())
             .map_err(io::Error::other)
     }
 

@@ -2,17 +2,19 @@
 
 #![allow(unsafe_code, reason = "a buffer is the only handle to its part of a DMA mapping")]
 
+use std::any::Any;
+use std::mem::ManuallyDrop;
 use std::ops::{Deref, DerefMut};
 use std::ptr::NonNull;
 use std::sync::Arc;
-use std::{fmt, iter, slice};
+use std::{fmt, iter, ptr};
 
 use hwmodel::wqe::DataSegment;
 
 use super::Segment;
 use super::pool::Arena;
-use crate::Result;
 use crate::verbs::within;
+use crate::{Error, Result};
 
 /// What a buffer's handle points to. It lives on the heap, where the device cannot reach it.
 #[repr(align(64))]
@@ -33,7 +35,7 @@ pub(super) struct Header {
 
 impl Header {
     pub(super) fn new(data: *mut u8, place: Segment) -> Self {
-        let (segment, arena) = (place.encode(), std::ptr::null());
+        let (segment, arena) = (place.encode(), ptr::null());
         Self { contents: segment, room: segment, last_plain_byte: -1, plain_room: 0, data, next: None, arena }
     }
 
@@ -103,10 +105,28 @@ impl Buffer {
     }
 
     #[inline(always)]
-    fn data(&self) -> *mut u8 {
+    fn arena(&self) -> &Arena {
         // SAFETY: the header owns a count of the arena.
-        unsafe { &*self.header().arena }.born.assert_here("buffer");
-        self.header().data
+        unsafe { &*self.header().arena }
+    }
+
+    #[inline(always)]
+    fn bytes(&self) -> *mut [u8] {
+        if !self.arena().born.is_current() {
+            return out_of_reach(self.arena());
+        }
+        ptr::slice_from_raw_parts_mut(self.header().data, self.header().len() as usize)
+    }
+
+    /// Ends the registration of [adopted](crate::ProtectionDomain::adopt) memory, and gives its owner back as long
+    /// as it was. It fails if the owner is not a `T`, if there is a chain, or in a forked child.
+    pub fn into_owner<T: Any>(self) -> Result<T, Self> {
+        if !self.arena().holds::<T>() || self.header().next.is_some() {
+            return Err(self);
+        }
+        // SAFETY: the handle gives up its count, and is not used again.
+        let arena = unsafe { Arc::from_raw(ManuallyDrop::new(self).header().arena) };
+        Ok(Arc::into_inner(arena).and_then(Arena::into_owner).expect("adopted memory has one buffer"))
     }
 
     /// The most bytes that the buffer can hold.
@@ -129,6 +149,9 @@ impl Buffer {
     /// Replaces the contents with a copy of `bytes`.
     #[inline]
     pub fn set(&mut self, bytes: &[u8]) -> Result<()> {
+        if !self.arena().born.is_current() {
+            return Err(cannot_set(self.arena()));
+        }
         self.set_len(bytes.len())?;
         self.copy_from_slice(bytes);
         Ok(())
@@ -190,6 +213,25 @@ impl Buffer {
     }
 }
 
+/// What a loan's buffer dereferences to. Any other that is not current came through a fork.
+#[cold]
+fn out_of_reach(arena: &Arena) -> *mut [u8] {
+    if !arena.is_for_loans() {
+        arena.born.assert_here("buffer");
+    }
+    ptr::slice_from_raw_parts_mut(ptr::dangling_mut(), 0)
+}
+
+#[cold]
+fn cannot_set(arena: &Arena) -> Error {
+    let reason = "it only stands for a loan's bytes; use `Loan::write`";
+    if arena.is_for_loans() {
+        Error::Invalid { what: "buffer", reason: reason.into() }
+    } else {
+        Error::Inherited
+    }
+}
+
 #[cold]
 #[inline(never)]
 fn spread(mut header: &mut Header, mut len: u32) {
@@ -227,7 +269,7 @@ impl Deref for Buffer {
     #[inline]
     fn deref(&self) -> &[u8] {
         // SAFETY: the bytes are initialised and this buffer's alone. No request names them, for the handle is here.
-        unsafe { slice::from_raw_parts(self.data(), self.header().len() as usize) }
+        unsafe { &*self.bytes() }
     }
 }
 
@@ -235,7 +277,7 @@ impl DerefMut for Buffer {
     #[inline]
     fn deref_mut(&mut self) -> &mut [u8] {
         // SAFETY: as in `deref`.
-        unsafe { slice::from_raw_parts_mut(self.data(), self.header().len() as usize) }
+        unsafe { &mut *self.bytes() }
     }
 }
 
@@ -264,9 +306,10 @@ unsafe fn release(mut header: NonNull<Header>) {
     loop {
         // SAFETY: the handle owned the header, and with it one count of the arena.
         let (next, arena) = unsafe { (header.as_mut().next.take(), Arc::from_raw(header.as_ref().arena)) };
-        arena.give_back(header);
+        // SAFETY: the handle is gone.
+        unsafe { arena.give_back(header) };
         let Some(next) = next else { return };
-        header = std::mem::ManuallyDrop::new(next).0;
+        header = ManuallyDrop::new(next).0;
     }
 }
 

@@ -3,6 +3,7 @@
 #![allow(unsafe_code, reason = "registers memory by address")]
 
 use std::fmt;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, AtomicU64, Ordering::Relaxed};
 
 use hwmodel::cmd::{CreateMkeyIn, DestroyMkeyIn};
@@ -11,8 +12,9 @@ use hwmodel::wqe::DataSegment;
 use hwmodel::{Iova, Mkey};
 
 use super::Access;
-use crate::memory::Pin;
+use crate::memory::{Pin, Tenant};
 use crate::verbs::ProtectionDomain;
+use crate::verbs::domain::Allocation;
 use crate::{Error, Result};
 
 /// The largest page in a key's translation list.
@@ -37,6 +39,10 @@ impl Rights {
         let writes = access.intersects(Access::WRITE.union(Access::ATOMIC));
         Self { local_write: self.local_write || writes, remote: self.remote.union(access) }
     }
+
+    pub(super) fn writes(self) -> bool {
+        self.local_write
+    }
 }
 
 /// One entry of a gather or scatter list, laid out as `ibv_sge` is.
@@ -60,14 +66,14 @@ impl Segment {
 
 /// A registration. Once it is dropped, the device refuses the key.
 pub struct MemoryKey {
-    domain: ProtectionDomain,
+    domain: Arc<Allocation>,
     key: Mkey,
     address: u64,
     _pin: Option<Pin>,
 }
 
 impl MemoryKey {
-    /// A key for memory that the driver owns, under addresses that no other key of this process has ever had.
+    /// A key for the safe API, under addresses that no other key of this process has ever had.
     /// Key values recur, on another device or after a revocation; with these addresses a stray one matches nothing.
     pub(super) fn unique(domain: &ProtectionDomain, iova: Iova, len: usize, rights: Rights) -> Result<Self> {
         // Above every user address, which raw registrations use.
@@ -122,7 +128,7 @@ impl MemoryKey {
         let mut create = CreateMkeyIn::new();
         create.set_memory_key_mkey_entry(context).set_translations_octword_actual_size(pairs as u32);
         let index = hca.execute_with(&create, &list)?.mkey_index();
-        Ok(Self { domain: domain.clone(), key: Mkey::new(index, variant), address, _pin: None })
+        Ok(Self { domain: domain.allocation(), key: Mkey::new(index, variant), address, _pin: None })
     }
 
     /// The value that names the registration, both locally and to peers.
@@ -138,7 +144,7 @@ impl MemoryKey {
 
 impl Drop for MemoryKey {
     fn drop(&mut self) {
-        self.domain.hca().destroy(DestroyMkeyIn::new().set_mkey_index(self.key.index()));
+        self.domain.device.hca().destroy(DestroyMkeyIn::new().set_mkey_index(self.key.index()));
     }
 }
 
@@ -179,8 +185,34 @@ impl ProtectionDomain {
                 format!("{len} bytes at {address:#x} must not wrap, and must share {start:p}'s page offset");
             return Err(Error::Invalid { what: "key address", reason });
         }
+        // SAFETY: the caller's promise is the same.
+        unsafe { self.register_through(None, start, len, address, rights) }
+    }
+
+    /// As [`register`](Self::register), but the pin comes from the [cache](crate::cache) and returns to it. The
+    /// key is always new.
+    ///
+    /// # Safety
+    ///
+    /// As for [`register`](Self::register).
+    pub unsafe fn register_cached(&self, start: *mut u8, len: usize, rights: Rights) -> Result<MemoryKey> {
+        // SAFETY: the caller's promise is the same.
+        unsafe { self.register_through(Some(self.tenant()), start, len, start.addr() as u64, rights) }
+    }
+
+    /// # Safety
+    ///
+    /// As for [`register`](Self::register).
+    unsafe fn register_through(
+        &self,
+        tenant: Option<&Tenant>,
+        start: *mut u8,
+        len: usize,
+        address: u64,
+        rights: Rights,
+    ) -> Result<MemoryKey> {
         // SAFETY: the caller keeps the range mapped for as long as the key, which owns the pin.
-        let pin = unsafe { self.hca().pin(start, len, rights.local_write) }?;
+        let pin = unsafe { self.hca().pin(tenant, start, len, rights.local_write) }?;
         let mut key = MemoryKey::create(self, address, pin.iova(), len, rights)?;
         key._pin = Some(pin);
         Ok(key)

@@ -2,6 +2,7 @@
 
 #![allow(unsafe_code, reason = "hands out the parts of a DMA mapping")]
 
+use std::any::Any;
 use std::cell::UnsafeCell;
 use std::fmt;
 use std::ptr::NonNull;
@@ -9,6 +10,7 @@ use std::sync::Arc;
 
 use crossbeam_queue::ArrayQueue;
 
+use super::adopted::{Adopted, NotAdopted};
 use super::buffer::Header;
 use super::{Buffer, MemoryKey, Rights, Segment};
 use crate::Result;
@@ -25,21 +27,75 @@ pub(super) struct Arena {
     pub(super) born: Generation,
     free: ArrayQueue<NonNull<Header>>,
     headers: Vec<UnsafeCell<Header>>,
-    // The key goes before the memory that it covers.
-    _key: MemoryKey,
-    _memory: DmaMemory,
+    backing: Backing,
 }
 
-// SAFETY: a header is reached only by whoever took its pointer from `free`.
+/// A key goes before the memory that it covers.
+enum Backing {
+    Driver {
+        _key: MemoryKey,
+        _memory: DmaMemory,
+    },
+    Adopted {
+        key: MemoryKey,
+        memory: Adopted,
+    },
+    /// The buffers only stand in for a loan's bytes. Each has a header of its own, and none is ever current.
+    Loans,
+}
+
+// SAFETY: a header is reached only by whoever took its pointer from `free`, and the backing only by the last owner.
 unsafe impl Send for Arena {}
 // SAFETY: as for `Send`.
 unsafe impl Sync for Arena {}
 
 impl Arena {
-    pub(super) fn give_back(&self, header: NonNull<Header>) {
+    fn new(born: Generation, headers: Vec<UnsafeCell<Header>>, backing: Backing) -> Arc<Self> {
+        let arena = Arc::new(Self { born, free: ArrayQueue::new(headers.len().max(1)), headers, backing });
+        for header in &arena.headers {
+            // SAFETY: the header has no handle yet.
+            unsafe { arena.give_back(NonNull::from(header).cast()) };
+        }
+        arena
+    }
+
+    pub(super) fn for_loans() -> Arc<Self> {
+        Self::new(Generation::NEVER, Vec::new(), Backing::Loans)
+    }
+
+    pub(super) fn is_for_loans(&self) -> bool {
+        matches!(self.backing, Backing::Loans)
+    }
+
+    /// A buffer that names `place` and cannot reach it.
+    pub(super) fn stand_in(self: &Arc<Self>, place: Segment) -> Buffer {
+        assert!(self.is_for_loans());
+        let header = Box::leak(Box::new(Header::new(std::ptr::null_mut(), place)));
+        // SAFETY: the header is new, and `give_back` frees it.
+        unsafe { Buffer::new(header.into(), self.clone()) }
+    }
+
+    /// Whether the memory was adopted from a `T`.
+    pub(super) fn holds<T: Any>(&self) -> bool {
+        matches!(&self.backing, Backing::Adopted { memory, .. } if memory.holds::<T>())
+    }
+
+    pub(super) fn into_owner<T: Any>(self) -> Option<T> {
+        let Backing::Adopted { key, memory } = self.backing else { return None };
+        drop(key);
+        Some(memory.into_owner())
+    }
+
+    /// # Safety
+    ///
+    /// The header is this arena's, and has no handle.
+    pub(super) unsafe fn give_back(&self, header: NonNull<Header>) {
         // A fork may have caught another thread half-way through a push.
         if self.born.is_current() {
             self.free.push(header).expect("the queue has room for every header");
+        } else if self.is_for_loans() {
+            // SAFETY: `stand_in` made it.
+            drop(unsafe { Box::from_raw(header.as_ptr()) });
         }
     }
 }
@@ -89,13 +145,20 @@ impl ProtectionDomain {
             UnsafeCell::new(Header::new(memory.as_ptr().wrapping_add(offset), place))
         };
         let headers = (0..count).map(|index| header(index * stride)).collect();
-        let free = ArrayQueue::new(count);
-        let arena =
-            Arc::new(Arena { born: Generation::current(), free, headers, _key: key, _memory: memory });
-        for header in &arena.headers {
-            arena.give_back(NonNull::from(header).cast());
-        }
-        Ok(Pool(arena))
+        Ok(Pool(Arena::new(Generation::current(), headers, Backing::Driver { _key: key, _memory: memory })))
+    }
+
+    /// Makes a buffer of memory that the program already has, such as a `Vec<u8>` or a file's mapping, without
+    /// copying it. [`Buffer::into_owner`] gives the owner back; otherwise it is dropped with the buffer.
+    pub fn adopt<T: AsMut<[u8]> + Send + 'static>(&self, owner: T) -> Result<Buffer, NotAdopted<T>> {
+        let (memory, key) = Adopted::new(self, owner, |bytes, iova| {
+            within("buffer capacity", bytes.len(), self.device().info().max_message)?;
+            MemoryKey::unique(self, iova, bytes.len(), Rights::LOCAL_WRITE)
+        })?;
+        let place = Segment { address: key.address(), len: memory.bytes.len() as u32, key: key.key() };
+        let header = UnsafeCell::new(Header::new(memory.bytes.as_ptr().cast(), place));
+        let pool = Pool(Arena::new(Generation::current(), vec![header], Backing::Adopted { key, memory }));
+        Ok(pool.take().expect("a new pool is full"))
     }
 
     /// Makes `count` zeroed buffers of `capacity` bytes, with one registration.

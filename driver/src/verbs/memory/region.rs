@@ -2,18 +2,22 @@
 
 #![allow(unsafe_code, reason = "views a DMA mapping as atomic words")]
 
+use std::any::Any;
 use std::fmt;
 use std::ops::{Bound, RangeBounds};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU64, fence};
 
+use hwmodel::Iova;
+
+use super::adopted::{Adopted, NotAdopted};
 use super::remote::resolve;
 use super::{Access, MemoryKey, Remote, Rights};
-use crate::Result;
 use crate::memory::DmaMemory;
 use crate::verbs::gate::Generation;
 use crate::verbs::{ProtectionDomain, at_least_one};
+use crate::{Error, Result};
 
 const WORD: usize = size_of::<u64>();
 
@@ -25,9 +29,21 @@ pub struct Region(Arc<Shared>);
 
 struct Shared {
     born: Generation,
+    start: *mut u8,
     len: usize,
-    memory: DmaMemory,
+    iova: Iova,
+    backing: Backing,
     domain: ProtectionDomain,
+}
+
+// SAFETY: the memory is reached only through atomics, and the backing only by the last owner.
+unsafe impl Send for Shared {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Shared {}
+
+enum Backing {
+    Driver { _memory: DmaMemory },
+    Adopted(Adopted),
 }
 
 impl ProtectionDomain {
@@ -35,7 +51,35 @@ impl ProtectionDomain {
     pub fn region(&self, len: usize) -> Result<Region> {
         at_least_one("region length", len)?;
         let memory = self.hca().alloc_dma(len)?;
-        Ok(Region(Arc::new(Shared { born: Generation::current(), len, memory, domain: self.clone() })))
+        Ok(self.region_of(memory.as_ptr(), len, memory.iova(), Backing::Driver { _memory: memory }))
+    }
+
+    /// Makes a region of memory that the program already has, without copying it. It must be whole, aligned
+    /// 8-byte words. [`Region::into_owner`] gives the owner back.
+    pub fn adopt_region<T: AsMut<[u8]> + Send + 'static>(&self, owner: T) -> Result<Region, NotAdopted<T>> {
+        let (memory, iova) = Adopted::new(self, owner, |bytes, iova| {
+            if (bytes.addr().get() | bytes.len()).is_multiple_of(WORD) {
+                return Ok(iova);
+            }
+            let reason = format!(
+                "its address {:#x} and length {} must be multiples of {WORD}",
+                bytes.addr(),
+                bytes.len()
+            );
+            Err(Error::Invalid { what: "memory for a region", reason })
+        })?;
+        Ok(self.region_of(memory.bytes.as_ptr().cast(), memory.bytes.len(), iova, Backing::Adopted(memory)))
+    }
+
+    fn region_of(&self, start: *mut u8, len: usize, iova: Iova, backing: Backing) -> Region {
+        Region(Arc::new(Shared {
+            born: Generation::current(),
+            start,
+            len,
+            iova,
+            backing,
+            domain: self.clone(),
+        }))
     }
 }
 
@@ -51,8 +95,8 @@ impl Region {
     #[inline]
     pub fn words(&self) -> &[AtomicU64] {
         self.0.born.assert_here("region");
-        // SAFETY: the mapping is whole zeroed pages that live as long as `self`, and is reached in no other way.
-        unsafe { std::slice::from_raw_parts(self.0.memory.as_ptr().cast(), self.len().div_ceil(WORD)) }
+        // SAFETY: the memory is whole initialised words that live as long as `self`, and is reached in no other way.
+        unsafe { std::slice::from_raw_parts(self.0.start.cast(), self.len().div_ceil(WORD)) }
     }
 
     /// The words that `len` bytes at `offset` touch, and how many of the bytes come before the first whole one.
@@ -91,11 +135,22 @@ impl Region {
         Ok(())
     }
 
+    /// Ends the registration of [adopted](ProtectionDomain::adopt_region) memory, and gives its owner back. It fails
+    /// if the owner is not a `T`, while a clone or an export lives, or in a forked child.
+    pub fn into_owner<T: Any>(self) -> Result<T, Self> {
+        match Arc::try_unwrap(self.0).map_err(Self)? {
+            Shared { backing: Backing::Adopted(memory), .. } if memory.holds::<T>() => {
+                Ok(memory.into_owner())
+            }
+            shared => Err(Self(Arc::new(shared))),
+        }
+    }
+
     /// Makes a key that grants `access` to `range` and to nothing else, for any peer connected in this domain.
     pub fn export(&self, range: impl RangeBounds<usize>, access: Access) -> Result<Export> {
         let wide = |bound: Bound<&usize>| bound.map(|&offset| offset as u64);
         let range = resolve(wide(range.start_bound()), wide(range.end_bound()), self.len() as u64)?;
-        let (iova, len) = (self.0.memory.iova().offset(range.start), range.end - range.start);
+        let (iova, len) = (self.0.iova.offset(range.start), range.end - range.start);
         at_least_one("export length", len as usize)?;
         let key =
             MemoryKey::unique(&self.0.domain, iova, len as usize, Rights::LOCAL_READ.with_remote(access))?;

@@ -1,0 +1,148 @@
+//! Descriptors that a forked child closes. One that never execs would otherwise keep the device and its pins alive.
+
+#![expect(unsafe_code, reason = "closes descriptors, and replaces a lock, in a forked child")]
+
+use std::cell::{Cell, UnsafeCell};
+use std::mem::ManuallyDrop;
+use std::ops::Deref;
+use std::os::fd::RawFd;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU64, AtomicUsize};
+use std::sync::{PoisonError, RwLock, RwLockWriteGuard};
+
+use super::origin::{Origin, OwnPages};
+
+/// Enough for the kernel's default ceiling on descriptors.
+const WORDS: usize = (1 << 20) / 64;
+
+/// It is not on the heap, of which a child may lack parts.
+struct Table {
+    /// Shared while descriptors are opened or closed, and exclusive across a fork.
+    gate: UnsafeCell<RwLock<()>>,
+    words_used: AtomicUsize,
+    listed: [AtomicU64; WORDS],
+}
+
+// SAFETY: the cell is written only in a new child, which has one thread.
+unsafe impl Sync for Table {}
+
+static TABLE: OwnPages<Table> = OwnPages(Table {
+    gate: UnsafeCell::new(RwLock::new(())),
+    words_used: AtomicUsize::new(0),
+    listed: [const { AtomicU64::new(0) }; _],
+});
+
+fn gate() -> &'static RwLock<()> {
+    // SAFETY: as for `Sync`.
+    unsafe { &*TABLE.0.gate.get() }
+}
+
+fn set_listed(descriptors: Vec<RawFd>, listed: bool) {
+    for descriptor in descriptors {
+        let (index, bit) = (descriptor as usize / 64, 1 << (descriptor % 64));
+        if let Some(word) = TABLE.0.listed.get(index) {
+            TABLE.0.words_used.fetch_max(index + 1, Relaxed);
+            word.update(Relaxed, Relaxed, |word| if listed { word | bit } else { word & !bit });
+        }
+    }
+}
+
+/// Runs `work` while no thread forks.
+pub(super) fn without_fork<R>(work: impl FnOnce() -> R) -> R {
+    thread_local!(static INSIDE: Cell<bool> = const { Cell::new(false) });
+    // A second read lock would wait behind a fork that waits for the first.
+    if INSIDE.replace(true) {
+        return work();
+    }
+    let _shared = gate().read().unwrap_or_else(PoisonError::into_inner);
+    let result = work();
+    INSIDE.set(false);
+    result
+}
+
+/// Keeps descriptors from being opened or closed during a fork.
+pub(crate) struct Frozen {
+    exclusive: RwLockWriteGuard<'static, ()>,
+}
+
+impl Frozen {
+    pub(crate) fn new() -> Self {
+        Self { exclusive: gate().write().unwrap_or_else(PoisonError::into_inner) }
+    }
+
+    /// Disowns every handle that the parent made, and closes their descriptors.
+    ///
+    /// # Safety
+    ///
+    /// The caller is the only thread of a child that has just been forked.
+    pub(crate) unsafe fn disown(self) {
+        Origin::count_fork();
+        std::mem::forget(self.exclusive);
+        // SAFETY: whoever else referred to the lock stayed in the parent.
+        unsafe { TABLE.0.gate.get().write(RwLock::new(())) };
+        for (index, word) in TABLE.0.listed.iter().enumerate().take(TABLE.0.words_used.swap(0, Relaxed)) {
+            let word = word.swap(0, Relaxed);
+            for bit in (0..64).filter(|bit| word >> bit & 1 != 0) {
+                // SAFETY: its owner is a `Withheld`, which is not dropped or used outside its own process.
+                unsafe { libc::close((index * 64 + bit) as RawFd) };
+            }
+        }
+    }
+}
+
+/// A value whose descriptors a forked child closes. The child does not drop it, and must not use it.
+pub(crate) struct Withheld<T> {
+    value: ManuallyDrop<T>,
+    descriptors: fn(&T) -> Vec<RawFd>,
+    origin: Origin,
+}
+
+impl<T> Withheld<T> {
+    pub(crate) fn open<E>(
+        open: impl FnOnce() -> Result<T, E>,
+        descriptors: fn(&T) -> Vec<RawFd>,
+    ) -> Result<Self, E> {
+        without_fork(|| {
+            let value = ManuallyDrop::new(open()?);
+            set_listed(descriptors(&value), true);
+            Ok(Self { value, descriptors, origin: Origin::current() })
+        })
+    }
+
+    /// Runs something that changes which descriptors the value has.
+    #[cfg(feature = "sim")]
+    pub(super) fn change<R>(&self, change: impl FnOnce(&T) -> R) -> R {
+        without_fork(|| {
+            set_listed((self.descriptors)(self), false);
+            let result = change(self);
+            set_listed((self.descriptors)(self), true);
+            result
+        })
+    }
+
+    /// Whether this is the process that made the value.
+    pub(crate) fn is_local(&self) -> bool {
+        self.origin.is_this_process()
+    }
+}
+
+impl<T> Deref for Withheld<T> {
+    type Target = T;
+
+    #[inline(always)]
+    fn deref(&self) -> &T {
+        &self.value
+    }
+}
+
+impl<T> Drop for Withheld<T> {
+    fn drop(&mut self) {
+        if self.is_local() {
+            without_fork(|| {
+                set_listed((self.descriptors)(self), false);
+                // SAFETY: this is the value's only drop, and nothing uses it afterwards.
+                unsafe { ManuallyDrop::drop(&mut self.value) };
+            });
+        }
+    }
+}

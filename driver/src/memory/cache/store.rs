@@ -1,0 +1,306 @@
+//! The cache's rules: what hits, what is admitted, and what is evicted or invalidated.
+
+use std::ops::Range;
+
+use slab::Slab;
+
+use super::index::Index;
+use super::lru::Lru;
+use super::monitor::{Monitor, Unavailable};
+use super::{Counters, Limits};
+use crate::bus::Origin;
+use crate::error::{Error, Result};
+use crate::memory::DmaSpace;
+use crate::memory::counts::Counts;
+use crate::memory::registry::{Entry, Registry, lock};
+
+/// After an invalidation, this many hits ask the kernel whether another is on its way.
+const WARY_HITS: u64 = 256;
+const EVERY_HIT: u64 = u64::MAX;
+
+pub(in crate::memory) struct Cache {
+    tenants: Slab<Index>,
+    idle: Lru,
+    /// Present whenever an entry is cached.
+    monitor: Option<&'static Monitor>,
+    no_monitor: Option<Unavailable>,
+    watched: Counts,
+    hits_to_check: u64,
+    pub(super) limits: Limits,
+    bytes: u64,
+    entries: u64,
+    hits: u64,
+    misses: u64,
+    evictions: u64,
+    invalidations: u64,
+}
+
+/// An entry's place in the cache.
+pub(in crate::memory) struct Cached {
+    tenant: usize,
+    watched: Range<usize>,
+    last_thread: usize,
+}
+
+/// One protection domain's part of the cache, which the drop empties.
+pub(crate) struct Tenant {
+    id: usize,
+    legacy: bool,
+    origin: Origin,
+}
+
+impl Tenant {
+    pub(crate) fn new(space: &DmaSpace) -> Self {
+        let legacy = space.bus().fork_takes_pins();
+        let mut registry = lock();
+        registry.forks.legacy_domains += usize::from(legacy);
+        Self { id: registry.cache.tenants.insert(Index::default()), legacy, origin: Origin::current() }
+    }
+}
+
+impl Drop for Tenant {
+    fn drop(&mut self) {
+        if self.origin.is_this_process() {
+            let mut registry = lock();
+            let ids: Vec<_> = registry.cache.tenants[self.id].touching(&(0..usize::MAX)).collect();
+            ids.into_iter().for_each(|id| registry.uncache(id));
+            registry.cache.tenants.remove(self.id);
+            registry.forks.legacy_domains -= usize::from(self.legacy);
+        }
+    }
+}
+
+/// Runs something that pins memory, and evicts idle entries for as long as a limit stands in its way.
+pub(crate) fn with_room<T>(mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
+    let mut batch = 1;
+    loop {
+        let outcome = attempt();
+        let crowded = match outcome {
+            Err(Error::LockedMemory { requested, limit, .. }) => requested <= limit,
+            Err(Error::TooManyMappings { .. } | Error::AddressSpaceFull { .. }) => true,
+            _ => false,
+        };
+        if !crowded || !lock().make_way(batch) {
+            return outcome;
+        }
+        batch *= 2;
+    }
+}
+
+#[inline(always)]
+fn this_thread() -> usize {
+    thread_local!(static ANCHOR: u8 = const { 0 });
+    ANCHOR.with(|anchor| std::ptr::from_ref(anchor).addr())
+}
+
+impl Cache {
+    pub(in crate::memory) const fn new() -> Self {
+        Self {
+            tenants: Slab::new(),
+            idle: Lru::new(),
+            monitor: None,
+            no_monitor: None,
+            watched: Counts::new(),
+            hits_to_check: 0,
+            limits: Limits::DEFAULT,
+            bytes: 0,
+            entries: 0,
+            hits: 0,
+            misses: 0,
+            evictions: 0,
+            invalidations: 0,
+        }
+    }
+
+    pub(in crate::memory) fn for_child(&self) -> Self {
+        let mut cache = Self { limits: self.limits, ..Self::new() };
+        cache.check_every_hit(self.hits_to_check == EVERY_HIT);
+        cache
+    }
+
+    pub(super) fn check_every_hit(&mut self, check: bool) {
+        self.hits_to_check = if check { EVERY_HIT } else { 0 };
+    }
+
+    pub(super) fn monitor(&mut self) -> Result<&'static Monitor, Unavailable> {
+        let monitor = match (self.monitor, &self.no_monitor) {
+            (Some(monitor), _) => monitor,
+            (None, Some(reason)) => return Err(reason.clone()),
+            (None, None) => Monitor::start().inspect_err(|reason| self.no_monitor = Some(reason.clone()))?,
+        };
+        self.monitor = Some(monitor);
+        monitor.check_alive().map(|()| monitor)
+    }
+
+    /// Notes that a cached entry has lost its last user.
+    #[inline(always)]
+    pub(in crate::memory) fn rest(&mut self, id: usize) {
+        self.idle.push(id);
+    }
+
+    fn has_room(&self, bytes: u64, entries: u64) -> bool {
+        self.bytes + bytes <= self.limits.bytes && self.entries + entries <= self.limits.entries
+    }
+}
+
+impl Registry {
+    /// Starts a use of an entry that covers `pages`, if there is one.
+    #[inline(always)]
+    pub(in crate::memory) fn hit(
+        &mut self,
+        tenant: &Tenant,
+        pages: Range<usize>,
+        ragged: bool,
+    ) -> Option<(usize, &mut Entry)> {
+        let plain = self.cache.monitor.is_some_and(Monitor::is_quiet)
+            && self.cache.hits_to_check == 0
+            && !self.forks.hides();
+        let is_mine = |&id: &usize| {
+            self.entries[id].cached.as_ref().is_some_and(|cached| cached.last_thread == this_thread())
+        };
+        let found = if plain { self.cache.tenants[tenant.id].covering(&pages).filter(is_mine) } else { None };
+        let id = found.or_else(|| self.find_with_care(tenant, pages))?;
+        let entry = &mut self.entries[id];
+        if entry.users == 0 {
+            self.cache.idle.remove(id);
+        }
+        entry.users += 1;
+        entry.ragged |= ragged;
+        self.cache.hits += 1;
+        Some((id, entry))
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn find_with_care(&mut self, tenant: &Tenant, pages: Range<usize>) -> Option<usize> {
+        let found = self.find_current(tenant, &pages).filter(|&id| self.apply_policy(id).is_ok());
+        self.cache.misses += u64::from(found.is_none());
+        found
+    }
+
+    fn find_current(&mut self, tenant: &Tenant, pages: &Range<usize>) -> Option<usize> {
+        self.catch_up();
+        let mut id = self.cache.tenants[tenant.id].covering(pages)?;
+        let last_thread = &mut self.entries[id].cached.as_mut()?.last_thread;
+        if *last_thread == this_thread() && self.cache.hits_to_check == 0 {
+            return Some(id);
+        }
+        if !self.cache.monitor?.is_settled() {
+            return None;
+        }
+        if self.cache.hits_to_check != EVERY_HIT {
+            self.cache.hits_to_check = self.cache.hits_to_check.saturating_sub(1);
+        }
+        // An unmap may have finished since the first look.
+        self.catch_up();
+        id = self.cache.tenants[tenant.id].covering(pages)?;
+        self.entries[id].cached.as_mut()?.last_thread = this_thread();
+        Some(id)
+    }
+
+    /// Puts a new entry in the cache, if it fits and can be watched.
+    pub(in crate::memory) fn admit(&mut self, tenant: &Tenant, id: usize) {
+        let pages = self.entries[id].pages.clone();
+        let (bytes, limits) = (pages.len() as u64, self.cache.limits);
+        if bytes > limits.bytes
+            || limits.entries == 0
+            || self.cache.tenants[tenant.id].covering(&pages).is_some()
+        {
+            return;
+        }
+        let Ok(monitor) = self.cache.monitor() else { return };
+        if !self.layout.is_private_anonymous(&pages) {
+            return;
+        }
+        let superseded: Vec<_> = self.cache.tenants[tenant.id].inside(&pages).collect();
+        superseded.into_iter().for_each(|id| self.uncache(id));
+        while !self.cache.has_room(bytes, 1) {
+            if !self.evict() {
+                return;
+            }
+        }
+        // The kernel refuses part of a huge page.
+        let watch = |pages: Range<usize>| monitor.watch(&pages).map(|()| pages);
+        let Ok(watched) = watch(pages.clone()).or_else(|_| watch(self.layout.whole_pages(&pages))) else {
+            return;
+        };
+        self.cache.watched.add(&watched);
+        self.cache.tenants[tenant.id].insert(&pages, id);
+        self.cache.idle.reserve(id);
+        (self.cache.bytes, self.cache.entries) = (self.cache.bytes + bytes, self.cache.entries + 1);
+        self.entries[id].cached = Some(Cached { tenant: tenant.id, watched, last_thread: this_thread() });
+    }
+
+    /// Takes an entry out of the cache. If it is in use, it lasts as long as that does.
+    pub(in crate::memory) fn uncache(&mut self, id: usize) {
+        let (entry, cache) = (&mut self.entries[id], &mut self.cache);
+        let (Some(cached), Some(monitor)) = (entry.cached.take(), cache.monitor) else { return };
+        cache.tenants[cached.tenant].remove(&entry.pages);
+        cache.watched.remove(&cached.watched, |pages| monitor.unwatch(&pages));
+        (cache.bytes, cache.entries) = (cache.bytes - entry.pages.len() as u64, cache.entries - 1);
+        if entry.users == 0 {
+            cache.idle.remove(id);
+            self.remove(id);
+        }
+    }
+
+    pub(in crate::memory) fn uncache_all(&mut self) {
+        self.uncache_touching(&(0..usize::MAX));
+    }
+
+    /// Returns the number of entries that it took out.
+    fn uncache_touching(&mut self, pages: &Range<usize>) -> u64 {
+        let ids: Vec<_> = self.cache.tenants.iter().flat_map(|(_, index)| index.touching(pages)).collect();
+        ids.iter().for_each(|&id| self.uncache(id));
+        ids.len() as u64
+    }
+
+    /// Applies every unmap that has returned.
+    fn catch_up(&mut self) {
+        let Some(monitor) = self.cache.monitor else { return };
+        monitor.drain(|pages| {
+            let dropped = self.uncache_touching(&pages);
+            self.cache.invalidations += dropped;
+            if dropped > 0 {
+                self.cache.hits_to_check = self.cache.hits_to_check.max(WARY_HITS);
+            }
+        });
+    }
+
+    /// False if nothing is idle.
+    fn evict(&mut self) -> bool {
+        let Some(id) = self.cache.idle.oldest() else { return false };
+        self.uncache(id);
+        self.cache.evictions += 1;
+        true
+    }
+
+    /// Drops dead entries, or else up to `count` idle ones. False if there were none.
+    fn make_way(&mut self, count: usize) -> bool {
+        let before = self.entries.len();
+        self.catch_up();
+        self.entries.len() < before || (0..count).take_while(|_| self.evict()).count() > 0
+    }
+
+    pub(super) fn set_limits(&mut self, limits: Limits) {
+        self.cache.limits = limits;
+        while !self.cache.has_room(0, 0) {
+            if !self.evict() {
+                self.uncache_all();
+            }
+        }
+    }
+
+    pub(super) fn counters(&mut self) -> Counters {
+        self.catch_up();
+        let Cache { hits, misses, evictions, invalidations, entries, .. } = self.cache;
+        let mut counters =
+            Counters { hits, misses, evictions, invalidations, entries, ..Counters::default() };
+        for (_, entry) in self.entries.iter().filter(|(_, entry)| entry.holdings.pages.is_some()) {
+            counters.mappings += 1;
+            counters.pinned_bytes += entry.pages.len() as u64;
+            counters.idle_bytes += if entry.users == 0 { entry.pages.len() as u64 } else { 0 };
+        }
+        counters
+    }
+}

@@ -1,0 +1,124 @@
+//! The policy's state, and the counted `MADV_DONTFORK` marks.
+//!
+//! A count says only who wants an address marked, never that it is: the mapping there may have been replaced. So
+//! every taker marks afresh, and the last to leave unmarks.
+
+use std::io;
+use std::ops::Range;
+
+use super::Policy;
+use super::kernel::Kernel;
+use crate::error::{Error, Result};
+use crate::memory::counts::Counts;
+use crate::memory::registry::{Registry, lock};
+use crate::memory::system::{Advice, advise};
+
+pub(in crate::memory) struct Forks {
+    pub(super) policy: Policy,
+    pub(super) assume_legacy: bool,
+    /// Domains on a device that models an old kernel.
+    pub(in crate::memory) legacy_domains: usize,
+    /// Forks that have begun, and that have ended.
+    pub(super) begun: u64,
+    pub(super) ended: u64,
+    pub(super) warned: bool,
+    marks: Counts,
+}
+
+impl Forks {
+    pub(in crate::memory) const fn new() -> Self {
+        Self {
+            policy: Policy::Auto,
+            assume_legacy: false,
+            legacy_domains: 0,
+            begun: 0,
+            ended: 0,
+            warned: false,
+            marks: Counts::new(),
+        }
+    }
+
+    pub(in crate::memory) fn for_child(&self) -> Self {
+        Self { policy: self.policy, assume_legacy: self.assume_legacy, warned: self.warned, ..Self::new() }
+    }
+
+    #[inline(always)]
+    pub(in crate::memory) fn hides(&self) -> bool {
+        self.policy == Policy::Hide
+    }
+
+    pub(in crate::memory) fn kernel(&self) -> Kernel {
+        if self.assume_legacy || self.legacy_domains > 0 { Kernel::COPIES_NOTHING } else { Kernel::running() }
+    }
+
+    pub(in crate::memory) fn epoch(&self) -> u64 {
+        self.ended
+    }
+
+    /// Whether no fork was under way at `epoch`, and none has begun since.
+    pub(in crate::memory) fn is_quiet_since(&self, epoch: u64) -> bool {
+        self.begun == epoch
+    }
+
+    fn mark(&mut self, pages: &Range<usize>) -> io::Result<()> {
+        self.marks.add(pages);
+        advise(pages, Advice::DontFork).inspect_err(|_| self.unmark(pages))
+    }
+
+    fn unmark(&mut self, pages: &Range<usize>) {
+        // It fails only on a mapping that has replaced the one that was marked.
+        self.marks.remove(pages, |pages| drop(advise(&pages, Advice::DoFork)));
+    }
+}
+
+impl Registry {
+    /// Marks or unmarks an entry that is in use.
+    pub(in crate::memory) fn apply_policy(&mut self, id: usize) -> Result<()> {
+        if !self.forks.hides() {
+            self.unmark(id);
+        } else if self.entries[id].mark.is_none() {
+            let pages = self.layout.whole_pages(&self.entries[id].pages);
+            let operation = "hide registered memory from children (is vm.max_map_count reached?)";
+            self.forks.mark(&pages).map_err(Error::system(operation))?;
+            self.entries[id].mark = Some(pages);
+        }
+        Ok(())
+    }
+
+    pub(in crate::memory) fn unmark(&mut self, id: usize) {
+        if let Some(pages) = self.entries[id].mark.take() {
+            self.forks.unmark(&pages);
+        }
+    }
+
+    pub(super) fn switch_policy(&mut self, policy: Policy) -> Result<()> {
+        self.forks.policy = policy;
+        if self.forks.hides() && !self.forks.kernel().copies_huge_pages() {
+            self.uncache_all();
+        }
+        let in_use = self.entries.iter().filter(|(_, entry)| entry.users > 0);
+        in_use.map(|(id, _)| id).collect::<Vec<_>>().into_iter().try_for_each(|id| self.apply_policy(id))
+    }
+
+    pub(super) fn marked_bytes(&self) -> u64 {
+        let mut lent = Counts::new();
+        self.entries.iter().flat_map(|(_, entry)| &entry.mark).for_each(|pages| lent.add(pages));
+        lent.covered().map(|pages| pages.len() as u64).sum()
+    }
+}
+
+/// The mark on a mapping of the driver's own. It is counted, so that no registration there takes it away.
+pub(in crate::memory) struct OwnedMark(Range<usize>);
+
+impl OwnedMark {
+    pub(in crate::memory) fn new(pages: Range<usize>) -> io::Result<Self> {
+        lock().forks.mark(&pages).map(|()| Self(pages))
+    }
+}
+
+impl Drop for OwnedMark {
+    fn drop(&mut self) {
+        // The mark itself goes with the mapping.
+        lock().forks.marks.remove(&self.0, drop);
+    }
+}

@@ -1,0 +1,215 @@
+//! Borrowed memory, lent to the device for the length of a closure.
+
+#![allow(unsafe_code, reason = "hands borrowed memory to a device")]
+
+use std::cell::RefCell;
+use std::fmt;
+use std::ops::{Bound, RangeBounds};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicU8, fence};
+
+use super::pool::Arena;
+use super::remote::resolve;
+use super::{Access, Buffer, MemoryKey, Remote, Rights, Segment};
+use crate::memory::Pin;
+use crate::verbs::{ProtectionDomain, at_least_one, within};
+use crate::{Error, Result};
+
+/// A key over all of a pin's pages, which one loan at a time may use.
+struct LocalKey {
+    key: MemoryKey,
+    /// Each buffer that names the key holds a count.
+    buffers: Arc<Arena>,
+}
+
+/// Lives in the frame of [`ProtectionDomain::lend`], where no caller can forget it.
+struct Lease<'a> {
+    domain: &'a ProtectionDomain,
+    start: *mut u8,
+    writable: bool,
+    // The keys go before the pages that they cover.
+    exports: RefCell<Vec<MemoryKey>>,
+    /// None if no byte is lent.
+    pin: Option<RefCell<Pin>>,
+}
+
+impl Drop for Lease<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        let Some(pin) = &mut self.pin else { return };
+        let spare = &mut pin.get_mut().key;
+        let key = spare.as_deref().and_then(|key| key.downcast_ref::<LocalKey>());
+        if key.is_some_and(|key| Arc::strong_count(&key.buffers) > 1) {
+            // A request may be outstanding, or may yet be posted.
+            *spare = None;
+        }
+        // Pairs with the drop of the last buffer, which may have been on another thread.
+        fence(Acquire);
+    }
+}
+
+/// Memory that is lent to the device, or a part of it. See [`ProtectionDomain::lend`].
+#[derive(Clone, Copy)]
+pub struct Loan<'a> {
+    lease: &'a Lease<'a>,
+    offset: usize,
+    len: usize,
+}
+
+impl ProtectionDomain {
+    /// Lets the device read `bytes` while `work` runs. They may be anywhere, and need no alignment.
+    ///
+    /// When `work` returns or panics, the device loses its access. Requests that are still outstanding then fail,
+    /// and their queue pairs with them, so wait for their completions inside. The registration goes through the
+    /// [cache](crate::cache): lending the same memory again takes no command and no system call.
+    ///
+    /// ```
+    /// # let domain = bareverbs::Device::open("sim")?.protection_domain()?;
+    /// # let (mut alice, mut bob) = domain.loopback()?;
+    /// let (message, mut inbox) = (vec![7; 100_000], vec![0; 100_000]);
+    /// domain.lend_mut(&mut inbox, |inbox| {
+    ///     bob.receive(inbox.buffer()?)?;
+    ///     domain.lend(&message, |message| {
+    ///         alice.send(message.buffer()?)?;
+    ///         Ok(alice.wait()?.check()?)
+    ///     })?;
+    ///     Ok(bob.wait()?.check()?)
+    /// })?;
+    /// assert_eq!(inbox, message);
+    /// # Ok::<(), bareverbs::Error>(())
+    /// ```
+    #[inline]
+    pub fn lend<R>(&self, bytes: &[u8], work: impl FnOnce(Loan<'_>) -> Result<R>) -> Result<R> {
+        // SAFETY: the borrow outlasts the call, and no key of the loan can write.
+        unsafe { self.lend_range(bytes.as_ptr().cast_mut(), bytes.len(), false, work) }
+    }
+
+    /// As [`lend`](Self::lend), but the device may also write.
+    #[inline]
+    pub fn lend_mut<R>(&self, bytes: &mut [u8], work: impl FnOnce(Loan<'_>) -> Result<R>) -> Result<R> {
+        // SAFETY: the borrow is exclusive, and outlasts the call.
+        unsafe { self.lend_range(bytes.as_mut_ptr(), bytes.len(), true, work) }
+    }
+
+    /// # Safety
+    ///
+    /// The range is borrowed for the length of the call, and exclusively if it is `writable`.
+    #[inline(always)]
+    unsafe fn lend_range<R>(
+        &self,
+        start: *mut u8,
+        len: usize,
+        writable: bool,
+        work: impl FnOnce(Loan<'_>) -> Result<R>,
+    ) -> Result<R> {
+        let pin = match len {
+            0 => self.device().check().map(|()| None)?,
+            // SAFETY: the lease destroys every key that could still be used before it drops the pin.
+            _ => Some(RefCell::new(unsafe { self.hca().pin(Some(self.tenant()), start, len, writable) }?)),
+        };
+        let lease = Lease { domain: self, start, writable, exports: RefCell::default(), pin };
+        work(Loan { lease: &lease, offset: 0, len })
+    }
+}
+
+impl<'a> Loan<'a> {
+    /// The length in bytes.
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Whether the length is zero.
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// A part of the loan.
+    pub fn slice(&self, range: impl RangeBounds<usize>) -> Result<Self> {
+        let wide = |bound: Bound<&usize>| bound.map(|&offset| offset as u64);
+        let range = resolve(wide(range.start_bound()), wide(range.end_bound()), self.len as u64)?;
+        Ok(Self {
+            offset: self.offset + range.start as usize,
+            len: (range.end - range.start) as usize,
+            ..*self
+        })
+    }
+
+    /// A buffer that stands for these bytes in any request, receive or chain.
+    ///
+    /// It can outlive the loan, so it dereferences to an empty slice; a completion's
+    /// [`byte_len`](crate::Completion::byte_len) says how much arrived. Drop it, or its completion, before the loan
+    /// ends: otherwise the key has to be destroyed, and the next loan has to make another.
+    pub fn buffer(&self) -> Result<Buffer> {
+        let Lease { domain, writable, pin, .. } = self.lease;
+        let Some(pin) = pin else { return domain.buffer(0) };
+        domain.device().check()?;
+        within("buffer capacity", self.len, domain.device().info().max_message)?;
+        let mut pin = pin.borrow_mut();
+        if pin.key.is_none() {
+            let ((iova, len), rights) =
+                (pin.pages(), if *writable { Rights::LOCAL_WRITE } else { Rights::LOCAL_READ });
+            let key = MemoryKey::unique(domain, iova, len, rights)?;
+            pin.key = Some(Box::new(LocalKey { key, buffers: Arena::for_loans() }));
+        }
+        let LocalKey { key, buffers } =
+            pin.key.as_deref().and_then(|key| key.downcast_ref()).expect("only loans leave keys");
+        let address = key.address() + (pin.offset() + self.offset) as u64;
+        Ok(buffers.stand_in(Segment { address, len: self.len as u32, key: key.key() }))
+    }
+
+    /// Grants peers `access` to these bytes and to nothing else, under a new key that ends with the loan.
+    pub fn export(&self, access: Access) -> Result<Remote> {
+        let rights = Rights::LOCAL_READ.with_remote(access);
+        if rights.writes() {
+            self.check_writable()?;
+        }
+        at_least_one("export length", self.len)?;
+        let pin = self.lease.pin.as_ref().expect("bytes are pinned").borrow();
+        let key =
+            MemoryKey::unique(self.lease.domain, pin.iova().offset(self.offset as u64), self.len, rights)?;
+        let remote = Remote::new(key.address(), self.len as u64, key.key());
+        self.lease.exports.borrow_mut().push(key);
+        Ok(remote)
+    }
+
+    /// Copies out, byte by byte, while the device may be writing. It suits headers and flags.
+    pub fn read(&self, offset: usize, out: &mut [u8]) -> Result<()> {
+        let cells = self.cells(offset, out.len())?;
+        out.iter_mut().zip(cells).for_each(|(byte, cell)| *byte = cell.load(Relaxed));
+        fence(Acquire);
+        Ok(())
+    }
+
+    /// Copies in, byte by byte.
+    pub fn write(&self, offset: usize, bytes: &[u8]) -> Result<()> {
+        self.check_writable()?;
+        let cells = self.cells(offset, bytes.len())?;
+        fence(Release);
+        bytes.iter().zip(cells).for_each(|(byte, cell)| cell.store(*byte, Relaxed));
+        Ok(())
+    }
+
+    fn cells(&self, offset: usize, len: usize) -> Result<impl Iterator<Item = &'a AtomicU8>> {
+        // A child may lack the pages.
+        self.lease.domain.device().check()?;
+        let (start, part) = (self.lease.start, self.slice(offset..offset.saturating_add(len))?);
+        // SAFETY: the bytes are borrowed, atomics bear the device's accesses, and a shared borrow is only loaded from.
+        Ok((part.offset..part.offset + len).map(move |index| unsafe { &*start.add(index).cast() }))
+    }
+
+    fn check_writable(&self) -> Result<()> {
+        let reason = "it is read-only; use `lend_mut`";
+        if self.lease.writable {
+            Ok(())
+        } else {
+            Err(Error::Invalid { what: "write to a loan", reason: reason.into() })
+        }
+    }
+}
+
+impl fmt::Debug for Loan<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Loan({} bytes at {:p})", self.len, self.lease.start.wrapping_add(self.offset))
+    }
+}

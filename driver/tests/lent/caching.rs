@@ -1,0 +1,93 @@
+//! What the cache keeps, evicts and forgets.
+
+use bareverbs::ProtectionDomain;
+use bareverbs::cache::{self, Limits};
+use memmap2::{MmapMut, UncheckedAdvice};
+
+use crate::support::{in_child, open, page, rig};
+
+/// Lends `bytes`, and says whether that was a hit.
+fn hits(domain: &ProtectionDomain, bytes: &[u8]) -> bool {
+    let before = cache::counters().hits;
+    domain.lend(bytes, |loan| loan.buffer().map(drop)).unwrap();
+    cache::counters().hits > before
+}
+
+/// Where there is no monitor, checks that nothing is cached.
+fn can_cache(domain: &ProtectionDomain) -> bool {
+    let Err(reason) = cache::monitor() else { return true };
+    eprintln!("not run: {reason}");
+    let memory = vec![0; 64];
+    assert!(!hits(domain, &memory) && !hits(domain, &memory) && cache::counters().mappings == 0);
+    false
+}
+
+#[test]
+fn the_least_recently_used_goes_first() {
+    let (rig, memory) = (rig(), MmapMut::map_anon(3 * page()).unwrap());
+    if !can_cache(&rig.domain) {
+        return;
+    }
+    for limits in [Limits::default().entries(2), Limits::default().bytes(2 * page() as u64)] {
+        cache::flush();
+        cache::set_limits(limits);
+        let before = cache::counters();
+        let outcomes = [0, 1, 0, 2, 0, 1].map(|index| hits(&rig.domain, &memory[index * page()..][..8]));
+        assert_eq!(outcomes, [false, false, true, false, true, false]);
+        let after = cache::counters();
+        assert_eq!((after.misses - before.misses, after.evictions - before.evictions), (4, 2));
+        assert_eq!((after.entries, after.idle_bytes), (2, 2 * page() as u64));
+    }
+    cache::set_limits(Limits::OFF);
+    assert!(!hits(&rig.domain, &memory[..8]) && cache::counters().pinned_bytes == 0);
+}
+
+#[test]
+fn neighbours_that_share_a_page_both_stay() {
+    let (rig, memory) = (rig(), MmapMut::map_anon(3 * page()).unwrap());
+    if can_cache(&rig.domain) {
+        let (left, right) = memory.split_at(page() + 100);
+        let outcomes =
+            [left, right, left, right, &left[page()..], &memory, right].map(|part| hits(&rig.domain, part));
+        assert_eq!(outcomes, [false, false, true, true, true, false, true]);
+        assert_eq!(cache::counters().entries, 1);
+    }
+}
+
+#[test]
+fn a_flood_of_events_empties_the_cache() {
+    let (rig, memory) = (rig(), MmapMut::map_anon(2 * page()).unwrap());
+    if can_cache(&rig.domain) {
+        let (flooded, last) = memory.split_at(page());
+        assert!(!hits(&rig.domain, flooded) && !hits(&rig.domain, last));
+        for offset in [0; 2000].into_iter().chain([page()]) {
+            // SAFETY: the pages hold zeros before and after.
+            unsafe { memory.unchecked_advise_range(UncheckedAdvice::DontNeed, offset, page()) }.unwrap();
+        }
+        assert!(!hits(&rig.domain, last) && hits(&rig.domain, last));
+    }
+}
+
+#[test]
+fn entries_go_with_their_domain() {
+    let (rig, memory) = (rig(), vec![0; 64]);
+    if can_cache(&rig.domain) {
+        let other = open("");
+        assert!(!hits(&other, &memory) && hits(&other, &memory) && !hits(&rig.domain, &memory));
+        drop(other);
+        assert_eq!(cache::counters().mappings, 1);
+    }
+}
+
+#[test]
+fn hits_stop_when_the_monitor_does() {
+    let _rig = rig();
+    assert!(in_child(|| {
+        let (domain, memory) = (open(""), MmapMut::map_anon(page()).unwrap());
+        if can_cache(&domain) {
+            assert!(!hits(&domain, &memory) && hits(&domain, &memory));
+            cache::kill_monitor();
+        }
+        !hits(&domain, &memory) && !can_cache(&domain)
+    }));
+}

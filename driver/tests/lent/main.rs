@@ -1,0 +1,11 @@
+//! Memory that the application lends: its safe API, the cache's rules, and the fork marks.
+
+#![cfg(feature = "sim")]
+#![allow(unsafe_code, reason = "maps, unmaps and forks")]
+
+mod adopting;
+mod caching;
+mod children;
+mod lending;
+mod marks_model;
+mod support;
