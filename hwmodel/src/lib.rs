@@ -30,6 +30,7 @@ mod ids;
 pub mod init_seg;
 pub mod pci;
 pub mod roce;
+mod size;
 pub mod uar;
 pub mod wqe;
 
@@ -42,6 +43,7 @@ pub use duration::parse_duration;
 pub use ids::{Gid, Iova, Mac, Mkey, ParseMacError, Psn, Qpn};
 pub use layout::{Field, FieldValue, Layout, Origin};
 pub use open_enum::OpenEnum;
+pub use size::parse_size;
 
 constants! {
     /// Logarithm of [`PAGE_SIZE`].

@@ -5,7 +5,7 @@ use std::ops::RangeInclusive;
 use std::str::FromStr;
 
 use crate::strict::Strictness;
-use crate::{DeviceFault, Error, ParseFaultError};
+use crate::{DeviceFault, Error, FaultPlan, ParseFaultError};
 
 /// The personality of a function's port.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -30,6 +30,8 @@ pub struct Config {
     pub(crate) faults: Vec<DeviceFault>,
     pub(crate) strict: Option<Strictness>,
     pub(crate) virtual_time: bool,
+    pub(crate) name: Option<String>,
+    pub(crate) plan: Option<FaultPlan>,
 }
 
 impl Config {
@@ -68,6 +70,20 @@ impl Config {
         self
     }
 
+    /// Follows a plan of faults from the start.
+    #[must_use]
+    pub fn faults(mut self, plan: FaultPlan) -> Self {
+        self.plan = Some(plan);
+        self
+    }
+
+    /// Gives it a name, for fault rules and for `bareverbs sim`. The default is its address.
+    #[must_use]
+    pub fn name(mut self, name: impl Into<String>) -> Self {
+        self.name = Some(name.into());
+        self
+    }
+
     /// Whether the function delays its DMA and holds on to the pages that it is given, to show bugs.
     pub fn is_strict(&self) -> bool {
         self.strict.is_some()
@@ -101,6 +117,8 @@ impl Config {
             ("vf", None) => self.physical(false),
             ("pf", None) => self.physical(true),
             ("virtual", None) => Self { virtual_time: true, ..self },
+            ("name", Some(name)) => self.name(name),
+            ("faults", Some(path)) => self.faults(FaultPlan::load(path)?),
             ("fabric", Some(name)) => self.fabric(name),
             ("fault", Some(fault)) => self.fault(
                 fault

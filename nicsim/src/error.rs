@@ -16,6 +16,15 @@ pub enum Error {
         /// What would have been accepted.
         expected: String,
     },
+    /// A fault file that makes no sense.
+    #[error("{}, {source}", path.display())]
+    #[non_exhaustive]
+    FaultFile {
+        /// The file.
+        path: PathBuf,
+        /// What is wrong, and on which line.
+        source: crate::FaultFileError,
+    },
     /// The fabric's folder could be read or changed by someone else.
     #[error("{} is not a folder that only user {uid} can use; remove it, or set BAREVERBS_FABRIC_DIR", path.display())]
     #[non_exhaustive]

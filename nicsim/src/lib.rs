@@ -16,10 +16,12 @@ mod error;
 mod fabric;
 mod fault;
 mod firmware;
+mod frame;
 mod function;
 mod host;
 mod nic;
 mod outlet;
+mod stats;
 mod strict;
 mod sync;
 mod transport;
@@ -32,9 +34,12 @@ pub use config::{Config, LinkLayer};
 pub use embedded::Embedded;
 pub use error::Error;
 pub use fabric::FabricPort;
-pub use fault::{DeviceFault, FaultKind, FaultTrigger, ParseFaultError};
+pub use fault::{
+    Action, DeviceFault, Direction, FaultFileError, FaultKind, FaultPlan, FaultTrigger, ParseFaultError, Rule,
+};
 pub use function::{BAR_BYTES, CONFIG_BYTES, Census, Function, INTERRUPT_VECTORS};
 pub use host::Host;
+pub use stats::Stats;
 pub use strict::fault_in;
 pub use virtual_time::{VirtualFabric, VirtualFunction};
 pub use wire::{FrameQueue, Wire};

@@ -12,8 +12,9 @@ use std::time::Duration;
 use hwmodel::roce::EthernetHeader;
 use hwmodel::{Layout, Mac};
 
+use crate::fault::Faults;
 use crate::outlet::Outlet;
-use crate::{Config, Error, FrameQueue, Function};
+use crate::{Config, Error, FaultPlan, FrameQueue, Function, Stats};
 
 /// What an empty poll costs, so that a program that only polls still reaches its timeouts.
 const POLL_TIME: Duration = Duration::from_micros(10);
@@ -39,11 +40,22 @@ struct World {
     /// A timer has run since the last [`VirtualFabric::idle`].
     stirred: bool,
     watcher: Option<Watcher>,
+    plan: FaultPlan,
 }
 
 struct Member {
     function: Function,
     outlet: Outlet,
+    name: String,
+    faults: Faults,
+}
+
+impl Member {
+    fn follow(&mut self, plan: &FaultPlan, address: Ipv4Addr, now: Duration) {
+        let faults = Faults::new(plan, &[&self.name], address, now);
+        std::mem::replace(&mut self.faults, faults).withdraw(&mut self.function);
+        self.faults.tick(now, &mut self.function);
+    }
 }
 
 impl World {
@@ -54,16 +66,19 @@ impl World {
         }
         let to: Mac = EthernetHeader::from_prefix(frame).destination();
         if let Some(member) = to.to_ipv4().and_then(|address| self.members.get_mut(&address)) {
-            member.function.receive(frame);
+            member.faults.receive(frame, &mut member.function);
         }
     }
 
-    /// Moves frames until no function has any to send.
+    /// Moves frames until none can move.
     fn settle(&mut self) {
         let mut wire = FrameQueue::default();
-        while self.members.values().any(|member| member.function.has_output()) {
-            for member in self.members.values_mut() {
-                member.function.transmit(&mut wire);
+        loop {
+            let transmit = |member: &mut Member| member.faults.transmit(&mut member.function, &mut wire);
+            let moved: usize = self.members.values_mut().map(transmit).sum();
+            let rests = |member: &Member| !member.function.has_output() || member.faults.pushes_back();
+            if moved == 0 && wire.is_empty() && self.members.values().all(rests) {
+                break;
             }
             while let Some(frame) = wire.pop() {
                 self.carry(&frame);
@@ -75,7 +90,8 @@ impl World {
     }
 
     fn next_deadline(&self) -> Option<Duration> {
-        self.members.values().filter_map(|member| member.function.next_deadline()).min()
+        let deadlines = |member: &Member| [member.function.next_deadline(), member.faults.next_deadline()];
+        self.members.values().flat_map(deadlines).flatten().min()
     }
 
     /// Moves the clock to the next deadline or to `end`, whichever is sooner, and runs the timers.
@@ -85,6 +101,7 @@ impl World {
         self.now = due.map_or(end, |deadline| deadline.max(self.now + SHORTEST_STEP).min(end));
         for member in self.members.values_mut() {
             member.function.tick(self.now);
+            member.faults.tick(self.now, &mut member.function);
         }
         self.settle();
     }
@@ -146,6 +163,21 @@ impl VirtualFabric {
         world.serials - 1
     }
 
+    /// Gives every function this plan in place of its last, and also those that join later with none of their own.
+    /// Frames that the last plan was holding back are lost.
+    pub fn set_faults(&self, plan: &FaultPlan) {
+        let world = &mut *self.world();
+        world.plan = plan.clone();
+        world.members.iter_mut().for_each(|(&address, member)| member.follow(plan, address, world.now));
+        world.settle();
+    }
+
+    /// What each function has counted, in the order of their addresses.
+    pub fn stats(&self) -> Vec<Stats> {
+        let stats = |member: &Member| Stats { faults: member.faults.counts(), ..member.function.stats() };
+        self.world().members.values().map(stats).collect()
+    }
+
     /// Shows `watcher` each frame that a function sends, with the time. It must not call the fabric or a function.
     pub fn watch(&self, watcher: impl FnMut(Duration, &[u8]) + Send + 'static) {
         self.world().watcher = Some(Box::new(watcher));
@@ -175,7 +207,10 @@ impl VirtualFunction {
         };
         let mut function = Function::new(config, address);
         function.tick(world.now);
-        world.members.insert(address, Member { function, outlet: Outlet::new(address) });
+        let name = config.name.clone().unwrap_or_else(|| address.to_string());
+        let mut member = Member { function, outlet: Outlet::new(address), name, faults: Faults::default() };
+        member.follow(config.plan.as_ref().unwrap_or(&world.plan), address, world.now);
+        world.members.insert(address, member);
         drop(world);
         Ok(Self { fabric, address })
     }
@@ -193,7 +228,7 @@ impl VirtualFunction {
     /// may do this without changing the trace.
     pub fn with<R>(&self, access: impl FnOnce(&mut Function) -> R) -> R {
         let mut world = self.fabric.world();
-        let Member { function, outlet } = self.member(&mut world);
+        let Member { function, outlet, .. } = self.member(&mut world);
         let result = access(function);
         outlet.drain(function);
         result

@@ -24,6 +24,11 @@ pub trait Wire {
     fn peer_acks_unasked(&self) -> bool {
         true
     }
+
+    /// How many packets a queue pair may have unacknowledged, if the link loses frames that come too fast.
+    fn window(&self) -> Option<u32> {
+        None
+    }
 }
 
 /// A wire that keeps its frames, in order, for whoever wants to deliver them.

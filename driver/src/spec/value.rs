@@ -16,11 +16,7 @@ pub(super) fn number<T: TryFrom<u32>>(text: &str) -> Parsed<T> {
 }
 
 pub(super) fn size(text: &str) -> Parsed<u32> {
-    let text = text.to_ascii_lowercase();
-    match ["k", "kb", "kib"].iter().find_map(|unit| text.strip_suffix(unit)) {
-        Some(kibibytes) => Ok(u32::from(number::<u16>(kibibytes.trim())?) * 1024),
-        None => number(&text),
-    }
+    hwmodel::parse_size(text).and_then(|size| size.try_into().ok()).map_or_else(|| number(text), Ok)
 }
 
 pub(super) fn switch(text: &str) -> Parsed<bool> {

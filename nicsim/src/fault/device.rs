@@ -63,7 +63,7 @@ pub enum FaultTrigger {
 #[error("{text:?} is not {expected}")]
 pub struct ParseFaultError {
     text: String,
-    expected: &'static str,
+    pub(super) expected: &'static str,
 }
 
 const PLAIN_KINDS: [(&str, FaultKind); 6] = [

@@ -51,14 +51,24 @@ pub(crate) struct Injector {
 
 impl Injector {
     pub(crate) fn new(faults: &[DeviceFault]) -> Self {
-        let count = |trigger| match trigger {
+        let mut injector = Self::default();
+        faults.iter().for_each(|&fault| injector.add(fault));
+        injector
+    }
+
+    pub(crate) fn add(&mut self, fault: DeviceFault) {
+        let count = match fault.trigger {
             FaultTrigger::Start => 1,
             FaultTrigger::Command(nth) | FaultTrigger::Opcode(_, nth) | FaultTrigger::Completion(nth) => {
                 nth.get()
             }
         };
-        let waiting = faults.iter().map(|&fault| (fault, count(fault.trigger))).collect();
-        Self { waiting, watchful: !faults.is_empty(), ..Self::default() }
+        self.waiting.push((fault, count));
+        self.watchful = true;
+    }
+
+    pub(crate) fn awaits(&self, fault: DeviceFault) -> bool {
+        self.waiting.iter().any(|&(waiting, _)| waiting == fault)
     }
 
     #[inline(always)]

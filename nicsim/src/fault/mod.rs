@@ -1,7 +1,16 @@
 //! Faults on demand.
 
 mod device;
+mod file;
+mod frames;
+mod holding;
 mod injector;
+mod rule;
+mod running;
+mod value;
 
 pub use device::{DeviceFault, FaultKind, FaultTrigger, ParseFaultError};
+pub use file::FaultFileError;
+pub(crate) use frames::Faults;
 pub(crate) use injector::{Halt, Injector, Occasion, Task};
+pub use rule::{Action, Direction, FaultPlan, Rule};

@@ -17,7 +17,7 @@ use crate::fault::{Halt, Occasion, Task};
 use crate::firmware::{CommandQueue, Executor, Firmware};
 use crate::nic::{Nic, Port};
 use crate::transport::Engine;
-use crate::{Config, Error, Wire};
+use crate::{Config, DeviceFault, Error, Stats, Wire};
 
 /// What a driver has left in a function, for checking that it cleans up.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -152,7 +152,23 @@ impl Function {
         self.nic.change_port(|port| port.plugged_in = up);
     }
 
-    /// Takes a frame from the wire.
+    /// Adds a fault, whose trigger counts from now.
+    pub(crate) fn inject(&mut self, fault: DeviceFault) {
+        self.nic.faults.add(fault);
+        self.nic.reach(Occasion::Start);
+    }
+
+    /// Whether the fault is still to fire.
+    pub(crate) fn awaits(&self, fault: DeviceFault) -> bool {
+        self.nic.faults.awaits(fault)
+    }
+
+    /// What the port and the queue pairs have counted.
+    pub fn stats(&self) -> Stats {
+        self.nic.stats()
+    }
+
+    /// Takes a frame from the wire. If it ends with an invariant CRC, that must be right.
     #[inline(always)]
     pub fn receive(&mut self, frame: &[u8]) {
         self.engine.receive(&mut self.nic, frame);

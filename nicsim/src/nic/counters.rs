@@ -2,6 +2,9 @@
 
 use hwmodel::cmd::{QueryQCounterOut, QueryVportCounterOut, TrafficCounter};
 
+use super::Nic;
+use crate::Stats;
+
 macro_rules! queue_counters {
     ($($name:ident => $setter:ident,)*) => {
         /// One counter set for queue pairs. The device reports the low 32 bits of each.
@@ -13,6 +16,10 @@ macro_rules! queue_counters {
         impl QueueCounters {
             pub(crate) fn report(&self) -> QueryQCounterOut {
                 *QueryQCounterOut::new()$(.$setter(self.$name as u32))*
+            }
+
+            fn add_totals(sets: &[Self], stats: &mut Stats) {
+                stats.add([$((stringify!($name), sets.iter().map(|set| set.$name).sum()),)*]);
             }
         }
     };
@@ -59,6 +66,8 @@ pub(crate) struct PortCounters {
     pub(crate) unsent: Traffic,
     /// Frames that were malformed, or that no queue pair wanted.
     pub(crate) dropped: Traffic,
+    /// Those of the dropped frames that had a wrong invariant CRC.
+    pub(crate) bad_icrc: u64,
 }
 
 impl PortCounters {
@@ -68,5 +77,23 @@ impl PortCounters {
             .set_received_ib_unicast(self.received.report())
             .set_transmit_errors(self.unsent.report())
             .set_received_errors(self.dropped.report())
+    }
+}
+
+impl Nic {
+    pub(crate) fn stats(&self) -> Stats {
+        let PortCounters { sent, received, unsent, dropped, bad_icrc } = self.port.counters;
+        let mut stats = Stats::default();
+        stats.add([
+            ("sent_frames", sent.packets),
+            ("sent_bytes", sent.octets),
+            ("received_frames", received.packets),
+            ("received_bytes", received.octets),
+            ("unsent_frames", unsent.packets),
+            ("dropped_frames", dropped.packets),
+            ("bad_icrc", bad_icrc),
+        ]);
+        QueueCounters::add_totals(&*self.counters, &mut stats);
+        stats
     }
 }

@@ -80,10 +80,7 @@ fn number(text: &str) -> Option<u64> {
     if let Some(digits) = text.strip_prefix("0x") {
         return u64::from_str_radix(digits, 16).ok();
     }
-    let (digits, unit) = text.split_at(text.trim_end_matches(char::is_alphabetic).len());
-    let prefix = unit.strip_suffix("ib").or(unit.strip_suffix('b')).unwrap_or(unit);
-    let power = ["", "k", "m", "g"].iter().position(|&known| known == prefix)?;
-    digits.trim_end().parse::<u64>().ok()?.checked_mul(1 << (10 * power))
+    hwmodel::parse_size(&text)
 }
 
 fn range(text: &str) -> Option<Range<u64>> {

@@ -178,6 +178,10 @@ impl Engine {
 
     #[inline(never)]
     fn dispatch_any(&mut self, nic: &mut Nic, frame: &[u8], looped: bool) -> Option<()> {
+        if crate::frame::has_wrong_icrc(frame) {
+            nic.port.counters.bad_icrc += 1;
+            return None;
+        }
         let (envelope, packet) = Envelope::open(frame)?;
         if !looped && (!nic.port.is_up() || envelope.ethernet.destination() != nic.port.mac) {
             return None;

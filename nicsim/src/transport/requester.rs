@@ -18,7 +18,7 @@ use crate::nic::{Nic, Rights};
 use crate::wire::Wire;
 
 /// Packets that may be unacknowledged. It bounds what one loss makes the requester send again.
-pub(super) const WINDOW: u32 = 1024;
+const WINDOW: u32 = 1024;
 /// An acknowledgement is asked for at least this often, in packets.
 const ACK_INTERVAL: u32 = 128;
 /// With a timeout shorter than this, in nanoseconds, a responder's unprompted acknowledgement may come too late.
@@ -94,7 +94,14 @@ impl Requester {
     pub(super) fn wants_ack(&self, ends: Option<&Message>, wire: &impl Wire) -> bool {
         let awaited = ends
             .is_some_and(|message| message.signalled | self.acks_every_message | !wire.peer_acks_unasked());
-        awaited | self.retrying | (self.since_ack_request >= ACK_INTERVAL)
+        awaited
+            | self.retrying
+            | (self.since_ack_request >= wire.window().map_or(ACK_INTERVAL, |window| window / 4))
+    }
+
+    #[inline(always)]
+    pub(super) fn window_is_full(&self, wire: &impl Wire) -> bool {
+        self.psn.since(self.unacked) >= wire.window().unwrap_or(WINDOW)
     }
 
     #[inline(always)]
@@ -188,17 +195,21 @@ impl QueuePair {
         let wqe = self.sends.fetch(iommu, (self.qpn, self.service), index, buffer).map_err(Unsent::Failed)?;
         let message = match resumed {
             Some(message) => message,
-            None if self.must_wait(&wqe) => return Ok(false),
+            None if self.must_wait(&wqe) || self.requester.window_is_full(egress.wire) => return Ok(false),
             None => self.admit(around, &wqe).map_err(Unsent::Failed)?,
         };
         if self.service == ServiceType::UD && message.packets > 0 {
             self.send_datagram(around.nic, egress, &wqe)?;
         }
         while self.requester.psn != message.end() {
-            if self.service == ServiceType::RC && self.requester.psn.since(self.requester.unacked) >= WINDOW {
+            if self.service == ServiceType::RC && self.requester.window_is_full(egress.wire) {
                 return Ok(false);
             }
             if fetches(message.opcode) {
+                // A read that goes in parts has one out at a time, since it counts as one against the peer's limit.
+                if self.requester.psn != message.first && self.requester.psn != self.requester.unacked {
+                    return Ok(false);
+                }
                 self.send_fetch(around.nic, egress, &wqe, &message)?;
             } else {
                 self.send_data(around.nic, egress, &wqe, &message)?;
@@ -213,12 +224,10 @@ impl QueuePair {
 
     #[inline(always)]
     fn must_wait(&self, wqe: &Wqe<'_>) -> bool {
-        let (opcode, Requester { fetching, in_flight, psn, unacked, .. }) =
-            (wqe.control.opcode(), &self.requester);
+        let (opcode, Requester { fetching, in_flight, .. }) = (wqe.control.opcode(), &self.requester);
         (*fetching > 0 && wqe.control.fm_ce_se() & CTRL_FENCE != 0)
             || (fetches(opcode) && *fetching >= 1 << self.context.log_sra_max())
             || (opcode == SendOpcode::NOP && !in_flight.is_empty())
-            || psn.since(*unacked) >= WINDOW
     }
 
     /// Gives the WQE at `next` its sequence numbers.
@@ -321,7 +330,7 @@ impl QueuePair {
         Ok(())
     }
 
-    /// Sends an atomic, or a request for what is still missing of a read.
+    /// Sends an atomic, or a request for what is still missing of a read, or for as much as the window holds.
     #[inline(never)]
     fn send_fetch<W: Wire>(
         &mut self,
@@ -331,7 +340,12 @@ impl QueuePair {
         message: &Message,
     ) -> Result<(), Unsent<WqeError>> {
         let psn = self.requester.psn;
-        let read = reth(wqe, message, psn.since(message.first) << self.log_mtu);
+        let done = psn.since(message.first);
+        let mut read = reth(wqe, message, done << self.log_mtu);
+        // Nothing else paces a read's data. Parts end at fixed places, so that a retry stays inside its original.
+        let part = egress.wire.window().map_or(u32::MAX, |window| window - done % window);
+        let packets = part.min(message.packets - done);
+        read.set_length(read.length().min(packets << self.log_mtu));
         let mut atomic = *AtomicEth::new().set_vaddr(read.vaddr()).set_rkey(read.rkey());
         atomic.set_swap_data(wqe.atomic().swap_add()).set_compare_data(wqe.atomic().compare());
         let (operation, header) = match message.opcode {
@@ -345,7 +359,7 @@ impl QueuePair {
             body.copy_from_slice(header);
             Ok(())
         })?;
-        self.requester.psn = message.end();
+        self.requester.psn = psn.plus(packets);
         Ok(())
     }
 

@@ -157,7 +157,11 @@ impl Route {
             UdpHeader::from_prefix(&headers[PLAIN_UDP..]),
         );
         let same = difference(0) | difference(8) | difference(22) | difference(30) == 0;
-        (same && usize::from(ip.tot_len()) == usize::from(udp.length()) + Ipv4Header::SIZE)
+        // A frame that has its invariant CRC goes the long way, where that is checked.
+        let udp_len = UdpHeader::SIZE + datagram.len() + ICRC_BYTES;
+        (same
+            && usize::from(udp.length()) == udp_len
+            && usize::from(ip.tot_len()) == udp_len + Ipv4Header::SIZE)
             .then(|| Packet::new(datagram, udp.length()))?
     }
 

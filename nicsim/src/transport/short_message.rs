@@ -13,7 +13,7 @@ use hwmodel::wqe::{
 
 use super::egress::Egress;
 use super::qp::{QueuePair, Surroundings};
-use super::requester::{Message, WINDOW};
+use super::requester::Message;
 use super::send_queue::copy_inline;
 use crate::wire::Wire;
 
@@ -29,7 +29,7 @@ impl QueuePair {
         let ordinary = (self.service == ServiceType::RC)
             & (requester.unsent == 0)
             & requester.broken.is_none()
-            & (requester.psn.since(requester.unacked) < WINDOW);
+            & !requester.window_is_full(egress.wire);
         let mut block = [0; BLOCK_BYTES];
         if !ordinary || self.sends.read(&around.nic.memory.iommu, requester.next, &mut block).is_err() {
             return false;

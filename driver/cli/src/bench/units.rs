@@ -4,20 +4,9 @@ use std::time::Duration;
 
 const BINARY_UNITS: [&str; 4] = ["B", "KiB", "MiB", "GiB"];
 
-/// Every multiple is a power of 1024, however it is spelt.
 pub fn parse_size(text: &str) -> Result<usize, &'static str> {
-    let text = text.trim();
-    let (digits, unit) = text.split_at(text.find(|c: char| !c.is_ascii_digit()).unwrap_or(text.len()));
-    let expected = "expected a whole number of bytes, such as 4096, 4k or 1MiB";
-    let shift = match unit.trim_start().to_ascii_lowercase().as_str() {
-        _ if digits.is_empty() => return Err(expected),
-        "" | "b" => 0,
-        "k" | "kb" | "kib" => 10,
-        "m" | "mb" | "mib" => 20,
-        "g" | "gb" | "gib" => 30,
-        _ => return Err(expected),
-    };
-    digits.parse::<usize>().ok().and_then(|count| count.checked_mul(1 << shift)).ok_or("that is too large")
+    let size = hwmodel::parse_size(text).and_then(|size| size.try_into().ok());
+    size.ok_or("that is too large, or not a whole number of bytes such as 4096, 4k or 1MiB")
 }
 
 pub fn parse_seconds(text: &str) -> Result<Duration, &'static str> {
