@@ -189,6 +189,10 @@ pub enum DeviceFailure {
     #[error("firmware would not release an object ({detail})")]
     NotReleased { detail: String },
 
+    /// A panic, as from the program's logger, cut a command short, so what the device still holds is not known.
+    #[error("a panic cut {opcode} short")]
+    Abandoned { opcode: Opcode },
+
     /// A command's answer makes no sense.
     #[error("its answer to {opcode} makes no sense ({detail})")]
     BadAnswer { opcode: Opcode, detail: String },

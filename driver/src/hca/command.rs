@@ -42,6 +42,16 @@ struct Slot {
     output: Mailbox,
 }
 
+/// Stops the function if a panic, as from the program's logger, unwinds through a command. The unwinding goes on to
+/// free memory that the command may have been taking from the device.
+struct Unfinished<'a>(&'a Function, Opcode);
+
+impl Drop for Unfinished<'_> {
+    fn drop(&mut self) {
+        self.0.fail(DeviceFailure::Abandoned { opcode: self.1 });
+    }
+}
+
 impl CommandQueue {
     /// Makes a queue of the shape that `segment` asks for, and hands it to firmware.
     pub(super) fn install(function: Arc<Function>, segment: &InitSegment) -> Result<Arc<Self>> {
@@ -93,11 +103,14 @@ impl CommandQueue {
         tail: &[u8],
         answer_len: usize,
     ) -> Result<(C::Output, Vec<u8>)> {
+        let unfinished = Unfinished(&self.function, C::OPCODE);
         tracing::trace!(?command, tail = tail.len(), "command");
         let mut input = [command.as_bytes(), tail].concat();
         input[..2].copy_from_slice(&C::OPCODE.0.to_be_bytes());
         let mut output = vec![0; C::Output::SIZE + answer_len];
-        self.run(C::OPCODE, &input, &mut output)?;
+        let outcome = self.run(C::OPCODE, &input, &mut output);
+        std::mem::forget(unfinished);
+        outcome?;
         let header = CommandOut::from_prefix(&output);
         if header.status() != Status::OK {
             return Err(Error::Command {

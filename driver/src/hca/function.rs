@@ -181,12 +181,17 @@ impl Function {
         if !self.origin.is_this_process() {
             return Error::Inherited;
         }
+        let mut is_news = false;
         let first = self.failure.get_or_init(|| {
-            tracing::error!("the device has failed: {failure}");
             self.stop_dma();
+            is_news = true;
             failure
         });
         self.interrupt.raise();
+        // Last, because a logger may panic.
+        if is_news {
+            tracing::error!("the device has failed: {first}");
+        }
         Error::DeviceFailed(first.clone())
     }
 

@@ -186,25 +186,25 @@ impl Object {
 
     /// Ends the device's work on the queue pair, and lets the completion queues hand back what is outstanding.
     fn stop(&mut self) {
-        if self.options.shared.is_some()
-            && let Err(error) = self.return_shared_receive()
-        {
-            tracing::debug!(
-                "queue pair {} may keep a shared receive until its queue is dropped: {error}",
-                self.number
-            );
-        }
+        let returned = self.return_shared_receive();
         // If the device refuses this, it loses all access to memory.
         self.domain.hca().destroy(QpToRstIn::new().set_qpn(self.number));
         self.state = QpState::Reset;
         for (cq, ledger) in &self.sides {
             cq.retire(ledger);
         }
+        // Last, because a logger may panic.
+        if let Err(error) = returned {
+            tracing::debug!(
+                "queue pair {} may keep a shared receive until its queue is dropped: {error}",
+                self.number
+            );
+        }
     }
 
     /// A reset would silently swallow a shared receive that is half filled. The error state completes it.
     fn return_shared_receive(&self) -> Result<()> {
-        if matches!(self.state, QpState::Reset | QpState::Init) {
+        if self.options.shared.is_none() || matches!(self.state, QpState::Reset | QpState::Init) {
             return Ok(());
         }
         let events = self.domain.device().events()?;
