@@ -14,8 +14,22 @@ use crate::{ConnectError, Departure, Operation, Refusal};
 /// The result of a call into the driver.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
+/// Makes `Debug` print the message, because that is the form which `main` and `unwrap` show.
+macro_rules! debug_as_message {
+    ($error:ty) => {
+        impl std::fmt::Debug for $error {
+            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                std::fmt::Display::fmt(self, f)
+            }
+        }
+    };
+}
+pub(crate) use debug_as_message;
+
+debug_as_message!(Error);
+
 /// Why a call into the driver failed.
-#[derive(Debug, thiserror::Error)]
+#[derive(thiserror::Error)]
 #[non_exhaustive]
 #[expect(missing_docs, reason = "each variant's message explains its fields")]
 pub enum Error {

@@ -18,8 +18,15 @@ pub struct Args {
     #[arg(long)]
     json: bool,
     /// Look at the /sys under this directory in place of the machine's own
-    #[arg(long, value_name = "DIR", default_value = "/")]
+    #[arg(long, value_name = "DIR", default_value = "/", value_parser = sysroot)]
     sysroot: PathBuf,
+}
+
+/// Without this check, a mistyped `--sysroot` would pass for a machine that has no card.
+pub fn sysroot(text: &str) -> Result<PathBuf, &'static str> {
+    Some(PathBuf::from(text))
+        .filter(|root| root.is_dir())
+        .ok_or("expected a directory that holds a copy of /sys")
 }
 
 #[derive(Default, Serialize)]

@@ -97,3 +97,20 @@ fn doctor_fails_for_a_named_function_that_is_not_ready() {
     assert_eq!(run(&tree, &["doctor", "3c:00.0"]).0, 1);
     assert_eq!(run(&tree, &["doctor", "eth0"]).0, 2);
 }
+
+#[test]
+fn a_missing_sysroot_is_not_taken_for_a_machine_without_cards() {
+    for subcommand in ["devices", "doctor"] {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_bareverbs"));
+        let output = command.args([subcommand, "--sysroot", "/nonexistent"]).output().unwrap();
+        assert_eq!(output.status.code(), Some(2), "{subcommand}");
+        assert!(String::from_utf8_lossy(&output.stderr).contains("expected a directory"));
+    }
+}
+
+#[test]
+fn a_bad_fabric_name_is_blamed_on_its_variable() {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_bareverbs"));
+    let output = command.arg("doctor").env("BAREVERBS_FABRIC", "a/b").output().unwrap();
+    assert!(String::from_utf8_lossy(&output.stdout).contains("BAREVERBS_FABRIC=a/b"), "{output:?}");
+}

@@ -2,13 +2,14 @@
 
 use std::fmt;
 
+use crate::error::debug_as_message;
 use crate::{Buffer, Completion, Error, Refused, Status};
 
 /// A request or a wait that ended badly. `?` turns it into an [`Error`], and drops the buffer.
-#[derive(Debug)]
 pub struct Failed(Box<Parts>);
 
-#[derive(Debug)]
+debug_as_message!(Failed);
+
 struct Parts {
     error: Error,
     completion: Option<Completion>,

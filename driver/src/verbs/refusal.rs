@@ -1,6 +1,7 @@
 //! Why a queue did not take a request.
 
 use super::Buffer;
+use crate::error::debug_as_message;
 
 /// The reason for a [`Refused`]. Nothing was posted, and the queue is as it was.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -26,12 +27,14 @@ pub enum Refusal {
 }
 
 /// A request that a queue did not take, with its buffer.
-#[derive(Debug, thiserror::Error)]
+#[derive(thiserror::Error)]
 #[error("cannot post: {reason}")]
 pub struct Refused {
     pub(super) reason: Refusal,
     pub(super) buffer: Option<Buffer>,
 }
+
+debug_as_message!(Refused);
 
 impl Refused {
     /// Why the request was refused.

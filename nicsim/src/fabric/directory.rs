@@ -30,7 +30,8 @@ impl Directory {
         if !plain || name.starts_with('.') || !(1..=MAX_NAME).contains(&name.len()) {
             let expected =
                 format!("a name has 1 to {MAX_NAME} letters, digits, '-', '_' or '.', and no dot first");
-            return Err(Error::bad_option(&format!("fabric={name}"), &expected));
+            let origin = if config.fabric.is_some() { "fabric" } else { "BAREVERBS_FABRIC" };
+            return Err(Error::bad_option(&format!("{origin}={name}"), &expected));
         }
         let root = std::env::var_os("BAREVERBS_FABRIC_DIR").filter(|root| !root.is_empty());
         let root = root.map_or_else(|| "/dev/shm".into(), PathBuf::from);

@@ -20,7 +20,7 @@ pub struct Args {
     #[arg(long)]
     json: bool,
     /// Look at the /sys, /proc and /dev under this directory in place of the machine's own
-    #[arg(long, value_name = "DIR", default_value = "/")]
+    #[arg(long, value_name = "DIR", default_value = "/", value_parser = crate::devices::sysroot)]
     sysroot: PathBuf,
 }
 
