@@ -48,7 +48,11 @@ enum Command {
     Sim(sim::Args),
 }
 
+#[global_allocator]
+static ALLOCATOR: bareverbs_conformance::WatchedAllocator = bareverbs_conformance::WatchedAllocator;
+
 fn main() -> ExitCode {
+    bareverbs_conformance::run_case_if_asked();
     let cli = Cli::parse();
     let provokes_errors = matches!(&cli.command, Command::Selftest(args) if args.provokes_errors());
     failure::exit_code(logging::start(cli.verbose, provokes_errors).and_then(|()| match cli.command {

@@ -3,8 +3,9 @@
 use std::net::TcpStream;
 
 use bareverbs::{Device, DeviceSpec};
-use bareverbs_conformance::{GROUPS, Group, Rig, Verdict, path};
+use bareverbs_conformance::{CASE_GROUPS, GROUPS, Group, Rig, Verdict, path};
 use clap::builder::PossibleValuesParser;
+use clap::value_parser;
 use serde_json::json;
 
 use crate::failure::{Failure, Outcome};
@@ -12,10 +13,10 @@ use crate::{output, tcp};
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// The groups of checks to run [default: all]
+    /// The groups of checks to run [default: all but fork and cache]
     #[arg(
         value_name = "GROUP",
-        value_parser = PossibleValuesParser::new(GROUPS.iter().map(|group| group.name)),
+        value_parser = PossibleValuesParser::new(group_names()),
         ignore_case = true,
         conflicts_with_all = ["listen", "connect"],
     )]
@@ -26,6 +27,12 @@ pub struct Args {
     /// Print one JSON object a line
     #[arg(long)]
     json: bool,
+    /// Of fork and cache, run only the cases that have these numbers
+    #[arg(long = "case", value_name = "N", value_delimiter = ',', value_parser = value_parser!(u8).range(1..=19), requires = "groups")]
+    cases: Vec<u8>,
+    /// Divide the repeat counts of fork and cache by this, for a slow machine
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u32).range(1..))]
+    divide_repeats: u32,
     /// Wait at this TCP address for `selftest --connect`, and check the path between the two
     #[arg(long, value_name = "ADDR", value_parser = tcp::parse_address, conflicts_with = "connect")]
     listen: Option<String>,
@@ -34,7 +41,15 @@ pub struct Args {
     connect: Option<String>,
 }
 
+fn group_names() -> impl Iterator<Item = &'static str> {
+    GROUPS.iter().map(|group| group.name).chain(CASE_GROUPS.iter().map(|group| group.name))
+}
+
 impl Args {
+    fn names<C>(&self, group: &Group<C>) -> bool {
+        self.groups.iter().any(|name| name.eq_ignore_ascii_case(group.name))
+    }
+
     /// The checks make the device refuse requests on purpose; the steps along a path do not.
     pub fn provokes_errors(&self) -> bool {
         self.listen.is_none() && self.connect.is_none()
@@ -54,8 +69,10 @@ pub fn run(args: &Args) -> Outcome {
         };
         match stream {
             Some(stream) => check_path(&device, stream, &mut report)?,
-            None => check_device(&device, &args.groups, &mut report)?,
+            None => check_device(&device, args, &mut report)?,
         }
+        drop(device);
+        run_cases(&spec, args, &mut report)?;
     }
     report.finish()
 }
@@ -82,9 +99,11 @@ fn device_facts(device: &Device) -> Outcome<Vec<(&'static str, String)>> {
     ])
 }
 
-fn check_device(device: &Device, names: &[String], report: &mut Report) -> Outcome {
-    let chosen =
-        |group: &&Group| names.is_empty() || names.iter().any(|n| n.eq_ignore_ascii_case(group.name));
+fn check_device(device: &Device, args: &Args, report: &mut Report) -> Outcome {
+    let chosen = |group: &&Group| args.groups.is_empty() || args.names(group);
+    if !GROUPS.iter().any(|group| chosen(&group)) {
+        return Ok(());
+    }
     let mut rigs = vec![("loopback", Rig::loopback(device)?)];
     // A card has one owner, but another simulated function is there for the asking.
     if device.spec().pci_address().is_none() {
@@ -109,6 +128,29 @@ fn check_device(device: &Device, names: &[String], report: &mut Report) -> Outco
         }
     }
     Ok(())
+}
+
+fn run_cases(spec: &DeviceSpec, args: &Args, report: &mut Report) -> Outcome {
+    let over = if spec.pci_address().is_some() { "a process each" } else { "a process each, on sim:strict" };
+    for group in CASE_GROUPS.iter().filter(|group| args.names(group)) {
+        let chosen = |number| args.cases.is_empty() || args.cases.contains(&number);
+        let cases: Vec<_> = group.checks.iter().filter(|case| chosen(case.number())).collect();
+        for case in &cases {
+            report.add(over, group.name, &case.name(), &case.run(spec, args.divide_repeats))?;
+        }
+        if args.divide_repeats > 1 && !cases.is_empty() {
+            report.note(&format!(
+                "the repeat counts of {} were divided by {}",
+                group.name, args.divide_repeats
+            ))?;
+        }
+    }
+    let asked_in_vain = !args.cases.is_empty() && report.heading != over;
+    if asked_in_vain {
+        Err(Failure::usage("the groups that were named have none of those cases"))
+    } else {
+        Ok(())
+    }
 }
 
 fn check_path(device: &Device, stream: Outcome<TcpStream>, report: &mut Report) -> Outcome {
@@ -168,12 +210,13 @@ impl Report {
             }
         };
         *count += 1;
+        let new_heading = std::mem::replace(&mut self.heading, over) != over;
         if self.json {
             return output::json(
                 &json!({"kind": "check", "over": over, "group": group, "check": check, "result": result, "detail": detail}),
             );
         }
-        if std::mem::replace(&mut self.heading, over) != over {
+        if new_heading {
             output::line(format_args!("\n{over}"))?;
         }
         output::line(format_args!("{mark:5} {group}: {check}"))?;

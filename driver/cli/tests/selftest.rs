@@ -35,7 +35,23 @@ fn json_has_the_chosen_group_and_a_summary() {
 }
 
 #[test]
+fn the_cases_from_the_field_pass_or_name_what_they_lack() {
+    let reports = Fabric::new().run("--json --divide-repeats 100 fork cache").expect(0, "").reports();
+    let checks = of_kind(&reports, "check");
+    for number in 1..=19 {
+        assert!(
+            checks.iter().any(|case| case["check"].as_str().unwrap().starts_with(&format!("{number}. ")))
+        );
+    }
+    for case in checks.iter().filter(|case| case["result"] != "passed") {
+        let why = case["detail"].as_str().unwrap();
+        assert!(["huge page", "real pin", "monitor"].iter().any(|lack| why.contains(lack)), "{case}");
+    }
+}
+
+#[test]
 fn wrong_usage_exits_with_2() {
+    Fabric::new().run("fork --case 12").expect(2, "none of those cases");
     Fabric::new().run("nonsense").expect(2, "loopback");
     Fabric::new().run("atomic --connect 127.0.0.1:1").expect(2, "cannot be used with");
 }

@@ -2,17 +2,18 @@
 //! ConnectX does, so they run on any device.
 //!
 //! A [`Rig`] is the pair of ends that a [`Check`] runs between, and [`GROUPS`] holds every check. [`path`] tests
-//! the way between two hosts instead.
+//! the way between two hosts instead. The cases of [`CASE_GROUPS`] test fork and the registration cache, each in a
+//! process of its own.
 
 #[macro_use]
 mod verdict;
+mod cases;
 mod checks;
 mod memory;
 pub mod path;
 mod rig;
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
-
+pub use cases::{CASE_GROUPS, Case, WatchedAllocator, run_case_if_asked};
 pub use checks::GROUPS;
 pub use rig::Rig;
 use verdict::Checked;
@@ -21,11 +22,11 @@ pub use verdict::Verdict;
 /// Checks of one subject.
 #[derive(Debug)]
 #[non_exhaustive]
-pub struct Group {
+pub struct Group<C: 'static = Check> {
     /// The name that selects the group.
     pub name: &'static str,
     /// Its checks, which are independent of each other.
-    pub checks: &'static [Check],
+    pub checks: &'static [C],
 }
 
 /// One behaviour that a device must have.
@@ -40,9 +41,6 @@ impl Check {
 
     /// Runs the check on queues and memory of its own. Every wait has a deadline.
     pub fn run(&self, rig: &Rig) -> Verdict {
-        match catch_unwind(AssertUnwindSafe(|| self.1(rig))) {
-            Ok(checked) => checked.into(),
-            Err(_) => Verdict::Failed("panicked; the message is on stderr".into()),
-        }
+        verdict::guarded(|| self.1(rig))
     }
 }

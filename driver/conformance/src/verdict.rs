@@ -1,7 +1,8 @@
 //! How a check ends, and the assertions that end it.
 
 use std::fmt::{Debug, Display};
-use std::panic::Location;
+use std::panic::{AssertUnwindSafe, Location, catch_unwind};
+use std::thread::ScopedJoinHandle;
 
 /// The result of a check, or of a step along a path.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -39,6 +40,18 @@ impl From<Checked> for Verdict {
     fn from(checked: Checked) -> Self {
         checked.map_or_else(|stop| stop.0, |()| Self::Passed)
     }
+}
+
+const PANICKED: &str = "panicked; the message is on stderr";
+
+/// Runs a check, which fails if it panics.
+pub(crate) fn guarded(check: impl FnOnce() -> Checked) -> Verdict {
+    catch_unwind(AssertUnwindSafe(check)).map_or_else(|_| Verdict::Failed(PANICKED.into()), Verdict::from)
+}
+
+/// Waits for a thread that runs part of a check.
+pub(crate) fn joined(thread: ScopedJoinHandle<'_, Checked>) -> Checked {
+    thread.join().unwrap_or_else(|_| Err(Stop::failed(PANICKED)))
 }
 
 macro_rules! ensure {

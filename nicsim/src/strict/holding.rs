@@ -48,8 +48,8 @@ impl Holding {
         match (self.taken.get_mut(&(address - within.start)), transfer, &self.grip, pins) {
             (Some(chunk), Transfer::Read(into), ..) => into.copy_from_slice(&chunk[within]),
             (Some(chunk), Transfer::Write(from), ..) => chunk[within].copy_from_slice(from),
-            // SAFETY: the host mapped the range, and as writable if this is a write.
             (None, transfer, Grip::Pinned(slot), Some(pins)) => {
+                // SAFETY: the host mapped the range, and as writable if this is a write.
                 unsafe { pins.transfer(slot, address, transfer) }?
             }
             // SAFETY: as above.

@@ -1,0 +1,91 @@
+//! `sim:strict` catches a buffer that is reused or unmapped too soon, and sleeps when there is nothing to do.
+//!
+//! The test has this process to itself, so that it can read the log and find the model's thread.
+#![allow(unsafe_code, reason = "breaks the raw layer's rules on purpose")]
+
+use std::sync::Arc;
+use std::time::Duration;
+use std::{fs, ptr, thread};
+
+use bareverbs::raw::{Data, MemoryKey, Rights, Segment};
+use bareverbs::{Connection, Device, ProtectionDomain, Request, Status};
+use bareverbs_tests::{DEADLINE, eventually};
+
+const LEN: usize = 64 << 10;
+
+/// Registers new memory, which is never unmapped unless the caller does it.
+fn registered(pd: &ProtectionDomain, protection: i32, rights: Rights) -> (*mut u8, MemoryKey) {
+    // SAFETY: the mapping is new.
+    unsafe {
+        let start =
+            libc::mmap(ptr::null_mut(), LEN, protection, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS, -1, 0);
+        (start.cast(), pd.register(start.cast(), LEN, rights).unwrap())
+    }
+}
+
+fn send_first_byte(from: &mut Connection, key: &MemoryKey) {
+    let list = [Segment { address: key.address(), len: 1, key: key.key() }];
+    // SAFETY: a strict function reaches private memory only through the kernel, and so bears any misuse.
+    unsafe { from.post_raw(Request::send(Data::Gather(&list))) }.unwrap();
+}
+
+fn a_buffer_that_is_reused_too_soon_shows(pd: &ProtectionDomain) {
+    let (mut near, mut far) = pd.loopback().unwrap();
+    let (start, key) = registered(pd, libc::PROT_READ | libc::PROT_WRITE, Rights::LOCAL_WRITE);
+    // SAFETY: the byte is mapped.
+    let set = |value| unsafe { start.write_volatile(value) };
+    let late = (0..20).filter(|_| {
+        far.receive(pd.buffer(1).unwrap()).unwrap();
+        set(1);
+        send_first_byte(&mut near, &key);
+        // Neither a poll nor a command may do the DMA.
+        let early = near.poll();
+        near.query().unwrap();
+        set(2);
+        early.or_else(|| near.wait_timeout(DEADLINE).unwrap()).unwrap();
+        far.wait_timeout(DEADLINE).unwrap().unwrap().data() == [2]
+    });
+    assert!(late.count() > 0, "no send was read late");
+}
+
+/// Returns the words that the explanation must have.
+fn a_range_that_has_gone_fails_its_send(pd: &ProtectionDomain) -> [String; 3] {
+    let (mut near, _far) = pd.loopback().unwrap();
+    // Read-only memory cannot be pinned.
+    let (start, key) = registered(pd, libc::PROT_READ, Rights::LOCAL_READ);
+    // SAFETY: nothing but the model touches the range again.
+    assert_eq!(unsafe { libc::mprotect(start.cast(), LEN, libc::PROT_NONE) }, 0);
+    send_first_byte(&mut near, &key);
+    assert_eq!(near.wait_timeout(DEADLINE).unwrap_err().status(), Some(Status::LocalProtection));
+    [format!("{:x}: send WQE", near.number()), format!("64 KiB at {start:p}"), "unmapped or protected".into()]
+}
+
+fn wakes_of_the_model() -> String {
+    let statuses = fs::read_dir("/proc/self/task").unwrap().map(|task| task.unwrap().path().join("status"));
+    let mut statuses = statuses.filter_map(|path| fs::read_to_string(path).ok());
+    let status = statuses.find(|status| status.starts_with("Name:\tnicsim\n")).unwrap();
+    assert!(status.contains("ctxt_switches"));
+    status.lines().filter(|line| line.contains("ctxt_switches") || line.starts_with("State")).collect()
+}
+
+#[test]
+fn misuse_shows_and_is_explained_and_then_the_model_sleeps() {
+    let log = tempfile::NamedTempFile::new().unwrap();
+    tracing_subscriber::fmt().with_writer(Arc::new(log.reopen().unwrap())).init();
+    let spec = format!("sim:delay=50ms,fabric=strict{}", std::process::id());
+    let pd = Device::open(spec.as_str()).unwrap().protection_domain().unwrap();
+
+    a_buffer_that_is_reused_too_soon_shows(&pd);
+    let words = a_range_that_has_gone_fails_its_send(&pd);
+    eventually(&format!("a line has {words:?}"), || {
+        fs::read_to_string(log.path())
+            .unwrap()
+            .lines()
+            .any(|line| words.iter().all(|word| line.contains(word)))
+    });
+    eventually("the model sleeps for 300 ms on end", || {
+        let before = wakes_of_the_model();
+        thread::sleep(Duration::from_millis(300));
+        before.contains("sleeping") && before == wakes_of_the_model()
+    });
+}
