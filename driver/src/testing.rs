@@ -1,10 +1,28 @@
 //! A kit for testing code that uses this crate: simulated functions that reach each other and nothing else.
 //!
 //! It needs no root, no set-up and no environment variable, and tests that run in parallel cannot meet.
+//!
+//! ```
+//! use std::time::Duration;
+//!
+//! use bareverbs::Status;
+//! use bareverbs::testing::Fabric;
+//!
+//! let fabric = Fabric::virtual_time();
+//! let (mut client, server) = fabric.pair()?;
+//! drop(server);
+//! client.send(b"anyone there?")?;
+//! assert_eq!(client.wait().unwrap_err().status(), Some(Status::RetryExceeded));
+//! assert!(fabric.now() > Duration::from_secs(2)); // and no real time to speak of
+//! # Ok::<(), bareverbs::Error>(())
+//! ```
 
-use std::fmt;
 use std::hash::{BuildHasher, RandomState};
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::{Duration, Instant};
+use std::{fmt, thread};
 
+use crate::bus::VirtualFabric;
 use crate::{Connection, Connector, Device, ProtectionDomain, QpOptions, Result};
 /// Two connected ends, each on a function of its own, on a fabric of their own.
 pub fn pair() -> Result<(Connection, Connection)> {
@@ -15,6 +33,13 @@ pub fn pair() -> Result<(Connection, Connection)> {
 #[derive(Clone)]
 pub struct Fabric {
     spec: String,
+    clock: Clock,
+}
+
+#[derive(Clone)]
+enum Clock {
+    Real(Instant),
+    Virtual(VirtualFabric),
 }
 
 fn unique_name() -> String {
@@ -25,7 +50,20 @@ fn unique_name() -> String {
 impl Fabric {
     /// A fabric on real time. Threads, async code and child processes can all use it.
     pub fn new() -> Self {
-        Self { spec: format!("sim:fabric={}", unique_name()) }
+        Self { spec: format!("sim:fabric={}", unique_name()), clock: Clock::Real(Instant::now()) }
+    }
+
+    /// A fabric on virtual time, for one thread. The same calls give the same [trace](Self::trace).
+    ///
+    /// Frames cross in no time, when they are posted. The clock moves by 10 µs at each empty poll and each firmware
+    /// command, by [`advance`](Self::advance), and in the `wait` of a completion queue or a connection, which skips
+    /// from timer to timer instead of sleeping.
+    pub fn virtual_time() -> Self {
+        let name = unique_name();
+        Self {
+            spec: format!("sim:virtual,fabric={name}"),
+            clock: Clock::Virtual(VirtualFabric::named(&name)),
+        }
     }
 
     /// Adds options of the device string, such as `ib` or `mtu=1024`, for the functions that are opened from now on.
@@ -55,6 +93,42 @@ impl Fabric {
     pub fn pair(&self) -> Result<(Connection, Connection)> {
         connect(&self.domain()?, &self.domain()?, &QpOptions::default())
     }
+
+    /// The time since the fabric was made.
+    pub fn now(&self) -> Duration {
+        match &self.clock {
+            Clock::Real(start) => start.elapsed(),
+            Clock::Virtual(fabric) => fabric.now(),
+        }
+    }
+
+    /// Lets `time` pass. On real time, that is a sleep.
+    pub fn advance(&self, time: Duration) {
+        match &self.clock {
+            Clock::Real(_) => thread::sleep(time),
+            Clock::Virtual(fabric) => fabric.advance(time),
+        }
+    }
+
+    /// Records every frame between the functions from now on, until the trace is dropped or another is started.
+    ///
+    /// # Panics
+    ///
+    /// On real time, where frames pass through no one place.
+    pub fn trace(&self) -> Trace {
+        let Clock::Virtual(fabric) = &self.clock else { panic!("only `Fabric::virtual_time` has a trace") };
+        let trace = Trace(Arc::default());
+        let frames = Arc::downgrade(&trace.0);
+        fabric.watch(move |time, bytes| {
+            if let Some(frames) = frames.upgrade() {
+                frames
+                    .lock()
+                    .unwrap_or_else(PoisonError::into_inner)
+                    .push(Frame { time, bytes: bytes.into() });
+            }
+        });
+        trace
+    }
 }
 
 impl Default for Fabric {
@@ -77,4 +151,25 @@ pub fn connect(
 ) -> Result<(Connection, Connection)> {
     let [first, second] = [first, second].map(|domain| Connector::new(domain).queues(options.clone()));
     first.meet(&second)
+}
+
+/// The frames that have crossed a [`Fabric`].
+#[derive(Debug)]
+pub struct Trace(Arc<Mutex<Vec<Frame>>>);
+
+impl Trace {
+    /// Takes the frames since the last call, in the order in which they were sent.
+    pub fn take(&self) -> Vec<Frame> {
+        std::mem::take(&mut self.0.lock().unwrap_or_else(PoisonError::into_inner))
+    }
+}
+
+/// One frame of a [`Trace`].
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub struct Frame {
+    /// When it was sent.
+    pub time: Duration,
+    /// The Ethernet frame, up to its invariant CRC.
+    pub bytes: Vec<u8>,
 }

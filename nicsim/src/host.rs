@@ -1,6 +1,6 @@
 //! Whichever host a [`Config`] asks for, behind the calls that a driver makes.
 
-use std::os::fd::OwnedFd;
+use std::os::fd::{OwnedFd, RawFd};
 
 use crate::{BAR_BYTES, Config, Embedded, Error, VirtualFabric, VirtualFunction};
 
@@ -53,6 +53,14 @@ impl Host {
         match &self.0 {
             Kind::Embedded(_) => None,
             Kind::Virtual(member, _) => Some(member.fabric()),
+        }
+    }
+
+    /// See [`Embedded::descriptors`]. A function on virtual time has none that keeps anything alive.
+    pub fn descriptors(&self) -> Vec<RawFd> {
+        match &self.0 {
+            Kind::Embedded(embedded) => embedded.descriptors(),
+            Kind::Virtual(..) => Vec::new(),
         }
     }
 

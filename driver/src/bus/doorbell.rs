@@ -58,6 +58,10 @@ impl Progress {
     }
 
     fn own_time(&self) -> Option<&dyn OwnTime> {
+        #[cfg(feature = "sim")]
+        if let Some(bus) = &self.sim {
+            return bus.function().virtual_fabric().map(|fabric| fabric as _);
+        }
         None
     }
 }

@@ -22,7 +22,7 @@ pub(crate) use interrupt::Interrupt;
 pub(crate) use iova::IovaAllocator;
 pub(crate) use origin::{Origin, OwnPages, ProcessLocal, fork_generation};
 #[cfg(feature = "sim")]
-pub(crate) use sim::check_option as check_sim_option;
+pub(crate) use sim::{VirtualFabric, check_option as check_sim_option};
 pub(crate) use withheld::{Frozen, Withheld};
 
 use crate::error::Result;

@@ -4,11 +4,14 @@
 
 use std::io;
 use std::ops::RangeInclusive;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
+use std::time::{Duration, Instant};
 
 use hwmodel::Iova;
-use nicsim::{Config, Embedded};
+pub(crate) use nicsim::VirtualFabric;
+use nicsim::{Config, Host};
 
+use super::doorbell::OwnTime;
 use super::{Bus, Doorbell, Interrupt, Progress, Withheld};
 use crate::error::{Error, Result};
 
@@ -17,7 +20,7 @@ const IOVA_WINDOW: RangeInclusive<u64> = 1 << 32..=(1 << 48) - 1;
 
 /// A simulated function, which stops when the last clone goes.
 #[derive(Clone)]
-pub(crate) struct SimBus(Arc<Withheld<Embedded>>);
+pub(crate) struct SimBus(Arc<Withheld<Host>>);
 
 /// Whether the model knows `option`.
 pub(crate) fn check_option(option: &str) -> Result<(), String> {
@@ -28,14 +31,30 @@ impl SimBus {
     pub(super) fn start(options: &[String]) -> Result<Self> {
         let config =
             options.join(",").parse::<Config>().map_err(|error| Error::Sim { reason: error.to_string() })?;
-        let function = Withheld::open(|| Embedded::start(config), Embedded::descriptors)
+        let function = Withheld::open(|| Host::start(config), Host::descriptors)
             .map_err(|error| Error::Sim { reason: error.to_string() })?;
         Ok(Self(Arc::new(function)))
     }
 
     #[inline(always)]
-    pub(super) fn function(&self) -> &Embedded {
+    pub(super) fn function(&self) -> &Host {
         &self.0
+    }
+}
+
+impl OwnTime for VirtualFabric {
+    fn now(&self) -> Instant {
+        /// Any instant will do, since only differences count.
+        static ZERO: LazyLock<Instant> = LazyLock::new(Instant::now);
+        *ZERO + self.now()
+    }
+
+    fn skip(&self, longest: Duration) {
+        self.idle(longest);
+    }
+
+    fn serial(&self) -> u64 {
+        self.serial()
     }
 }
 

@@ -3,6 +3,7 @@
 mod asynchronous;
 mod cancelling;
 mod examples;
+mod kit;
 mod listening;
 mod scale;
 mod support;

@@ -197,7 +197,7 @@ async fn a_fabric_holds_64_processes() {
 #[test]
 #[ignore = "long"]
 fn one_queue_pair_too_many_is_refused_with_the_limit() {
-    let domain = Fabric::new().domain().unwrap();
+    let domain = Fabric::virtual_time().domain().unwrap();
     let (cq, limit) = (domain.device().completion_queue(1).unwrap(), domain.device().info().max_queue_pairs);
     let options = QpOptions::default().send_depth(1).receive_depth(0);
     let make = || domain.raw_queue_pair(cq.as_ref(), cq.as_ref(), &options);
