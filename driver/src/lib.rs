@@ -26,6 +26,7 @@ mod error;
 mod hca;
 pub mod host;
 mod memory;
+pub mod profile;
 mod spec;
 #[cfg(feature = "sim")]
 pub mod testing;

@@ -48,6 +48,12 @@ impl<P> Connection<P> {
         (&mut self.pair, &mut self.cq)
     }
 
+    /// Hands the queue pair and the completion queue each to a probe to watch.
+    pub fn with_probes<Q: Probe>(self, for_pair: Q, for_cq: Q) -> Connection<Q> {
+        let Self { pair, cq, quiet_since, peer_data } = self;
+        Connection { pair: pair.with_probe(for_pair), cq: cq.with_probe(for_cq), quiet_since, peer_data }
+    }
+
     /// Takes the connection apart, as for posting on one thread and polling on another.
     pub fn into_queues(self) -> (QueuePair<P>, CompletionQueue<P>) {
         (self.pair, self.cq)

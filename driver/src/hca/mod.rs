@@ -16,6 +16,7 @@ mod tests;
 mod uar;
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 pub(crate) use caps::Capabilities;
 pub use caps::Limits;
@@ -23,7 +24,7 @@ use events::Events;
 use firmware::Firmware;
 pub use function::FirmwareVersion;
 use function::Function;
-use hwmodel::cmd::Command;
+use hwmodel::cmd::{Command, Opcode};
 pub use port::{LinkLayer, Port};
 pub(crate) use subscribers::{Event, Subscription, Topic};
 pub(crate) use uar::Uar;
@@ -41,6 +42,7 @@ pub(crate) struct Hca {
     port: Port,
     capabilities: Capabilities,
     limits: Limits,
+    keys_made: AtomicU64,
     parts: ProcessLocal<Parts>,
 }
 
@@ -68,6 +70,7 @@ impl Hca {
             port,
             limits: Limits::new(&capabilities.general),
             capabilities,
+            keys_made: AtomicU64::new(0),
             parts: ProcessLocal::new(Parts { uars, events, firmware, records: RecordPool::default() }),
         }))
     }
@@ -122,12 +125,20 @@ impl Hca {
         self.function().fail(failure)
     }
 
+    /// How many memory keys it has been asked for.
+    pub(crate) fn keys_made(&self) -> u64 {
+        self.keys_made.load(Ordering::Relaxed)
+    }
+
     pub(crate) fn execute<C: Command>(&self, command: &C) -> Result<C::Output> {
         self.execute_with(command, &[])
     }
 
     /// Runs a command that is followed by `tail`, such as a page list.
     pub(crate) fn execute_with<C: Command>(&self, command: &C, tail: &[u8]) -> Result<C::Output> {
+        if C::OPCODE == Opcode::CREATE_MKEY {
+            self.keys_made.fetch_add(1, Ordering::Relaxed);
+        }
         let firmware = &self.parts.firmware;
         with_room(|| {
             firmware.commands().execute_with(command, tail).map_err(|error| firmware.pages().blame(error))

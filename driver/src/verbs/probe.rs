@@ -5,15 +5,26 @@ use super::{Completion, Operation};
 /// Observes one queue. Every hook runs on the fast path, on the caller's thread, and does nothing by default.
 #[expect(unused_variables, reason = "the names document the hooks")]
 pub trait Probe {
-    /// A request or a receive is about to be written.
+    /// Whether [`ringing`](Self::ringing) is wanted. It costs each post outside a batch a few instructions.
+    const SEES_DOORBELLS: bool = true;
+
+    /// A request is about to be written.
     #[inline(always)]
     fn posting(&mut self) {}
 
-    /// It was written, and outside a batch the device has been told. For a refused one, this is not called.
+    /// A receive is about to be written.
+    #[inline(always)]
+    fn offering(&mut self) {}
+
+    /// The request or the receive was written. For a refused one, this is not called.
     #[inline(always)]
     fn posted(&mut self, posted: Posted) {}
 
-    /// The doorbell was rung, for the requests posted since it was last.
+    /// The doorbell is about to ring, for the requests posted since it last did.
+    #[inline(always)]
+    fn ringing(&mut self, ends_batch: bool) {}
+
+    /// It has rung.
     #[inline(always)]
     fn rang(&mut self) {}
 
@@ -30,7 +41,9 @@ pub trait Probe {
 #[derive(Clone, Copy, Debug, Default)]
 pub struct NoProbe;
 
-impl Probe for NoProbe {}
+impl Probe for NoProbe {
+    const SEES_DOORBELLS: bool = false;
+}
 
 /// What a [`Probe`] learns of a request or a receive.
 #[derive(Clone, Copy, Debug)]
@@ -46,11 +59,13 @@ pub struct Posted {
     pub inline: bool,
     /// Whether it was signalled when posted. A batch signals its last request afterwards.
     pub signalled: bool,
+    /// Whether it gives no completion if it succeeds, as an unsignalled request of the raw layer does.
+    pub silent: bool,
 }
 
 impl Posted {
     #[inline(always)]
     pub(super) fn receive(id: u64) -> Self {
-        Self { id, operation: Operation::Receive, len: 0, inline: false, signalled: true }
+        Self { id, operation: Operation::Receive, len: 0, inline: false, signalled: true, silent: false }
     }
 }

@@ -8,6 +8,7 @@ mod events;
 mod memory;
 mod ownership;
 mod posting;
+mod profiling;
 mod raw_layer;
 mod support;
 mod transports;

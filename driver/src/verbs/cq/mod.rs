@@ -107,7 +107,7 @@ impl CqHandle {
         self.0.ring.number
     }
 
-    pub(super) fn device(&self) -> &Device {
+    pub(crate) fn device(&self) -> &Device {
         &self.0.ring.device
     }
 

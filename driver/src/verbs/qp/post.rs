@@ -7,12 +7,25 @@ use crate::verbs::queue::{Counter, Ring, Scatter, SendQueue};
 use crate::verbs::{Buffer, NoProbe, Payload, Posted, Probe, Refusal, Refused, Remote, Request, raw};
 
 impl<P: Probe> QueuePair<P> {
+    const RING: Ring = if P::SEES_DOORBELLS { Ring::Next } else { Ring::Now };
+
+    /// Follows a post with [`RING`](Self::RING).
+    #[inline(always)]
+    fn ring(&mut self) {
+        if P::SEES_DOORBELLS {
+            self.probe.ringing(false);
+            // SAFETY: the request before this call awaits its doorbell.
+            unsafe { self.send.ring_for_last(false) };
+        }
+        self.probe.rang();
+    }
+
     /// Posts a request and rings the doorbell. Its buffer comes back with its completion, or in the error.
     #[inline(always)]
     pub fn post<D: Payload>(&mut self, request: Request<'_, D>) -> Result<(), Refused> {
         self.probe.posting();
-        self.probe.posted(self.send.post(request.work, request.data.into_body(), Ring::Now)?);
-        self.probe.rang();
+        self.probe.posted(self.send.post(request.work, request.data.into_body(), Self::RING)?);
+        self.ring();
         Ok(())
     }
 
@@ -24,8 +37,8 @@ impl<P: Probe> QueuePair<P> {
     #[inline(always)]
     pub unsafe fn post_raw(&mut self, request: Request<'_, raw::Data<'_>>) -> Result<(), Refusal> {
         self.probe.posting();
-        self.probe.posted(self.send.post_raw(request.work, request.data, Ring::Now)?);
-        self.probe.rang();
+        self.probe.posted(self.send.post_raw(request.work, request.data, Self::RING)?);
+        self.ring();
         Ok(())
     }
 
@@ -86,7 +99,7 @@ impl<P: Probe> QueuePair<P> {
 
     #[inline(always)]
     fn post_receive(&mut self, scatter: Scatter<'_>, id: u64) -> Result<(), Refused> {
-        self.probe.posting();
+        self.probe.offering();
         self.receive.post(scatter, id)?;
         self.probe.posted(Posted::receive(id));
         Ok(())
@@ -127,8 +140,10 @@ impl<P: Probe> Batch<'_, P> {
 impl<P: Probe> Drop for Batch<'_, P> {
     #[inline(always)]
     fn drop(&mut self) {
-        // SAFETY: the batch has had the queue to itself since `start`.
-        if unsafe { self.queue.finish_batch(self.start) } {
+        if self.queue.has_posted_since(self.start) {
+            self.probe.ringing(true);
+            // SAFETY: the batch has had the queue to itself since `start`, and has not rung.
+            unsafe { self.queue.ring_for_last(true) };
             self.probe.rang();
         }
     }

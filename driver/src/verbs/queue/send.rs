@@ -31,6 +31,8 @@ pub(in crate::verbs) struct Doorway {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(in crate::verbs) enum Ring {
     Now,
+    /// Once a probe has been told. It is signalled as for `Now`.
+    Next,
     /// At the end of its batch. It is not signalled unless it asks to be.
     Later,
 }
@@ -153,8 +155,8 @@ impl SendQueue {
     #[inline(always)]
     fn flags(&self, work: &Work<'_>, ring: Ring) -> u8 {
         let signalled = match (work.signalled, ring) {
-            (Some(true), _) | (None, Ring::Now) => true,
-            (Some(false), Ring::Now) => self.slot == self.signalled_slot,
+            (Some(true), _) | (None, Ring::Now | Ring::Next) => true,
+            (Some(false), Ring::Now | Ring::Next) => self.slot == self.signalled_slot,
             // The batch's last request is signalled anyway.
             (_, Ring::Later) => false,
         };
@@ -257,7 +259,7 @@ impl SendQueue {
         let signalled = work.signalled.unwrap_or(true);
         let flags = if signalled { CTRL_CQ_UPDATE } else { 0 };
         self.commit(wqe, &work, flags, slot, (Tag::raw(work.operation, signalled), None), ring);
-        Ok(posted(&work, len, inline, flags))
+        Ok(Posted { silent: !signalled, ..posted(&work, len, inline, flags) })
     }
 
     #[inline(always)]
@@ -302,26 +304,28 @@ impl SendQueue {
         self.counter
     }
 
-    /// Rings for the requests since `start`, if there are any. The last is signalled, unless it is raw.
+    /// Whether this process has posted since `start`.
+    #[inline(always)]
+    pub(in crate::verbs) fn has_posted_since(&self, start: Counter) -> bool {
+        self.counter != start && self.born.is_current()
+    }
+
+    /// Rings for the requests that await it. If that `ends_batch`, the last is signalled, unless it is raw.
     ///
     /// # Safety
     ///
-    /// They were all posted with [`Ring::Later`].
+    /// The last request was not posted with [`Ring::Now`], and the doorbell has not rung since.
     #[inline(always)]
-    pub(in crate::verbs) unsafe fn finish_batch(&mut self, start: Counter) -> bool {
-        let rings = self.counter != start && self.born.is_current();
-        if rings {
-            // SAFETY: the slot is the ledger's.
-            let last = unsafe { self.ledger.before(self.slot) };
-            let (offset, signal) = (last.counter().bytes() & self.mask, !last.tag().is_raw());
-            // SAFETY: until the doorbell, the WQE is still the driver's.
-            let control = unsafe { &mut *self.doorway.ring.add(offset).cast::<ControlSegment>() };
-            if signal {
-                control.set_fm_ce_se(control.fm_ce_se() | CTRL_CQ_UPDATE);
-            }
-            self.ring(words(control.0)[0], self.counter);
+    pub(in crate::verbs) unsafe fn ring_for_last(&mut self, ends_batch: bool) {
+        // SAFETY: the slot is the ledger's.
+        let last = unsafe { self.ledger.before(self.slot) };
+        let (offset, signal) = (last.counter().bytes() & self.mask, ends_batch && !last.tag().is_raw());
+        // SAFETY: until the doorbell, the WQE is still the driver's.
+        let control = unsafe { &mut *self.doorway.ring.add(offset).cast::<ControlSegment>() };
+        if signal {
+            control.set_fm_ce_se(control.fm_ce_se() | CTRL_CQ_UPDATE);
         }
-        rings
+        self.ring(words(control.0)[0], self.counter);
     }
 
     /// Posts a signalled write of no bytes, unless one is outstanding. It takes the ring's spare block and no slot.
@@ -344,5 +348,5 @@ impl SendQueue {
 
 #[inline(always)]
 fn posted(work: &Work<'_>, len: u64, inline: bool, flags: u8) -> Posted {
-    Posted { id: work.id, operation: work.operation, len, inline, signalled: flags != 0 }
+    Posted { id: work.id, operation: work.operation, len, inline, signalled: flags != 0, silent: false }
 }

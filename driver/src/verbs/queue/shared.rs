@@ -171,7 +171,7 @@ impl<P: Probe> SharedReceiveQueue<P> {
 
     #[inline(always)]
     fn post(&mut self, scatter: Scatter<'_>, id: u64) -> Result<(), Refused> {
-        self.probe.posting();
+        self.probe.offering();
         self.list.post(scatter, id)?;
         self.probe.posted(Posted::receive(id));
         Ok(())

@@ -1,0 +1,85 @@
+//! Says in plain words what stands out in a report.
+
+use serde::Serialize;
+
+use super::recorder::SMALL_BYTES;
+use super::text::time;
+use super::{Report, Stage};
+
+/// Fewer requests than this show no habit.
+const HABIT: u64 = 16;
+
+/// One thing that a profile shows.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Finding {
+    /// A name for scripts, which stays the same.
+    pub code: &'static str,
+    /// What was seen, and what to do about it.
+    pub text: String,
+}
+
+pub(super) fn of(report: &Report) -> Vec<Finding> {
+    let (counts, mut found) = (&report.counts, Vec::new());
+    let mut say = |code, text: String| found.push(Finding { code, text });
+    let has_habits = counts.requests >= HABIT;
+    let streams = report.queue_depth.as_ref().is_none_or(|depth| depth.p50 > 1.0);
+    let advise = |advice| if streams { advice } else { "With one request at a time, that is as it must be." };
+
+    if let Some(text) = longest_stage(report) {
+        say("longest_stage", text);
+    }
+    if has_habits && counts.signalled >= counts.requests {
+        let advice = advise("Signal fewer, or post in batches, and the device writes fewer completions.");
+        say("all_signalled", format!("Every request is signalled. {advice}"));
+    }
+    if has_habits && counts.doorbells >= counts.requests {
+        let advice = advise("Requests that are ready together can share one, in a batch.");
+        say("doorbell_per_request", format!("Every request rings its own doorbell. {advice}"));
+    }
+    if has_habits && 2 * counts.small_not_inline > counts.requests {
+        let advice = "Post the bytes themselves, and the device need not fetch them.";
+        say(
+            "small_not_inline",
+            format!("Most requests move {SMALL_BYTES} bytes or fewer from a buffer. {advice}"),
+        );
+    }
+    if counts.registrations >= HABIT && 100 * counts.registrations >= counts.requests + counts.receives {
+        let (keys, advice) = (counts.registrations, "Register once and reuse the buffers, as from a pool.");
+        say(
+            "hot_registration",
+            format!("Memory is registered on the hot path: {keys} keys were made. {advice}"),
+        );
+    }
+    if counts.cache.misses >= HABIT && counts.cache.misses > counts.cache.hits {
+        let (misses, advice) =
+            (counts.cache.misses, "Lend the same memory again, or raise the cache's limits.");
+        say("cache_misses", format!("The registration cache mostly misses: {misses} times. {advice}"));
+    }
+    if let Some(times @ 1..) = counts.retransmissions {
+        let causes = "Packets were lost, or the peer was late to answer.";
+        say("retransmissions", format!("Requests were sent again ({times} in all). {causes}"));
+    }
+    if let Some(times @ 1..) = counts.rnr_waits {
+        let advice = "It should post more, or sooner.";
+        say(
+            "rnr_waits",
+            format!("Requests waited because the peer had no receive ({times} in all). {advice}"),
+        );
+    }
+    if counts.failures > 0 {
+        say("failures", format!("Some completions failed ({} in all). They are not timed.", counts.failures));
+    }
+    found
+}
+
+fn longest_stage(report: &Report) -> Option<String> {
+    let total = report.stages.get(&Stage::CqWait).map(|_| report.mean(Stage::Total))?;
+    let stage = Stage::OF_REQUEST.into_iter().max_by(|&a, &b| report.mean(a).total_cmp(&report.mean(b)))?;
+    let (share, mean) = ((100.0 * report.mean(stage) / total).min(100.0), time(report.mean(stage)));
+    Some(format!(
+        "The longest stage is {}: {mean} on average, {share:.0}% of a request. {}",
+        stage.title(),
+        stage.meaning()
+    ))
+}

@@ -1,0 +1,37 @@
+//! Measures the recorder itself, by taking it through requests that no device sees.
+
+use std::hint::black_box;
+use std::sync::Arc;
+
+use super::clock::now;
+use super::recorder::Seen;
+use super::store::Store;
+use super::{Profiler, Recorder};
+use crate::{Operation, Posted, Probe};
+
+const ROUNDS: u64 = 5;
+const REQUESTS: u64 = 2048;
+
+/// The ticks that the hooks take for one request with a doorbell of its own, and for its completion.
+pub(super) fn ticks_per_request(profiler: &Profiler) -> f64 {
+    let store = Arc::new(Store::new(profiler.store.every, 0));
+    let [mut poster, mut poller] =
+        [Some(0), None].map(|queue_pair| Recorder::new(&store, profiler.device_clock.clone(), queue_pair));
+    let (operation, id) = (Operation::Write, 0);
+    let request = Posted { id, operation, len: 8, inline: false, signalled: true, silent: false };
+    let round = |_| {
+        let seen = Seen { queue_pair: 0, operation, id, ok: true, stamp: profiler.device.clock().ok() };
+        let began = now();
+        for _ in 0..REQUESTS {
+            let (poster, poller) = black_box((&mut poster, &mut poller));
+            poster.posting();
+            poster.posted(*black_box(&request));
+            poster.ringing(false);
+            poster.rang();
+            poller.polling();
+            poller.saw(*black_box(&seen));
+        }
+        now().saturating_sub(began)
+    };
+    (0..ROUNDS).map(round).min().unwrap_or(0) as f64 / REQUESTS as f64
+}
