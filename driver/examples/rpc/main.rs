@@ -43,6 +43,8 @@ async fn serve_crowds(clients: usize, seed: u64) -> Outcome {
     let receives = domain.pool(RECEIVES, MAX_REQUEST)?;
     // A client waits for each answer, so one that has more calls than this unread is hoarding receives.
     let options = HubOptions::default().max_connections(clients.try_into()?).max_unread(4);
+    // With so many waiting, each should ask less often whether there is a receive yet: every 20 ms.
+    let options = options.queues(|queues| queues.rnr_delay(22));
     let listener = Listener::bind(&domain, "127.0.0.1:0", &receives, &options)?;
 
     let mut seeds = fastrand::Rng::with_seed(seed);

@@ -16,7 +16,7 @@ impl Report {
             .env("BAREVERBS_DEVICE", Fabric::new().spec())
             .output()
             .expect("build it first, with `cargo build --examples --features tokio`");
-        assert!(output.status.success(), "{output:?}");
+        assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
         let report = String::from_utf8(output.stdout).unwrap();
         print!("{report}");
         Self(report)

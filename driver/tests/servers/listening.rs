@@ -145,11 +145,27 @@ fn nonsense_and_silence_hold_nobody_up() {
 }
 
 #[test]
-fn silent_clients_make_way_when_there_are_too_many() {
+fn stalled_clients_make_way_when_there_are_too_many() {
     let mut server = Server::new(&small().max_handshakes(2).timeout(Duration::MAX));
-    let [oldest, _second, _third] = [(); 3].map(|()| server.stranger(b""));
+    let [oldest, _second, _third] = [(); 3].map(|()| server.stranger(b"B"));
     let _client = server.connect();
     assert_says(server.hear_out(oldest), "this client was slow");
+}
+
+#[test]
+fn a_client_that_is_slow_to_greet_or_to_confirm_keeps_its_place() {
+    let mut server = Server::new(&small().max_handshakes(1));
+    let (mut late_greeter, mut late_confirmer) = (server.stranger(b""), server.stranger(&server.greeting()));
+    let applicant = expect!(server, Notice::Applied(applicant) => applicant);
+    let id = server.listener.accept(applicant, b"").unwrap();
+    let _newcomer = server.stranger(&server.greeting());
+    assert!(server.listener.wait(Duration::from_millis(1200)).unwrap().is_none());
+    late_greeter.write_all(&server.greeting()).unwrap();
+    late_confirmer.write_all(b"R").unwrap();
+    expect!(server, Notice::Joined(joined) if joined == id);
+    let newcomer = expect!(server, Notice::Applied(applicant) => applicant);
+    server.listener.reject(newcomer, "");
+    expect!(server, Notice::Applied(applicant) if applicant.address() == late_greeter.local_addr().unwrap());
 }
 
 #[test]

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::io::{self, ErrorKind, Read, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::os::fd::AsRawFd;
 use std::time::{Duration, Instant};
 
 use super::bell::{ANONYMOUS, Bell};
@@ -12,8 +13,8 @@ use crate::{ConnectError, Result};
 
 /// No visitor has this number.
 const SOCKET: u64 = u64::MAX;
-/// How long a visitor may keep a newcomer out by saying nothing.
-const GRACE: Duration = Duration::from_millis(500);
+/// How long a visitor may keep a newcomer out by not finishing its greeting.
+const GRACE: Duration = Duration::from_secs(1);
 /// How long accepting pauses when there is no room, or no descriptor, for a newcomer.
 const PAUSE: Duration = Duration::from_millis(5);
 
@@ -35,8 +36,6 @@ struct Visitor {
     stream: TcpStream,
     address: SocketAddr,
     arrived: Instant,
-    /// When it became the visitor's turn to speak, unless it is the program's.
-    awaited_since: Option<Instant>,
     stage: Stage,
 }
 
@@ -51,9 +50,23 @@ pub(super) struct Door {
     timeout: Duration,
 }
 
+/// Has the kernel keep a crowd waiting, and hold each client back for up to `timeout` until it sends something. A
+/// silent one then takes no room here, and one that was descheduled before its greeting is not taken for slow.
+#[expect(unsafe_code, reason = "system calls")]
+fn let_the_kernel_queue(socket: &TcpListener, timeout: Duration) {
+    let seconds = libc::c_int::try_from(timeout.as_secs()).unwrap_or(libc::c_int::MAX);
+    let (socket, value, len) = (socket.as_raw_fd(), (&raw const seconds).cast(), size_of_val(&seconds) as _);
+    // SAFETY: the socket is open, and the option's value outlives the call. The door works without either call.
+    unsafe {
+        libc::listen(socket, libc::c_int::MAX);
+        libc::setsockopt(socket, libc::IPPROTO_TCP, libc::TCP_DEFER_ACCEPT, value, len);
+    }
+}
+
 impl Door {
     pub(super) fn new(socket: TcpListener, options: &HubOptions, bell: &Bell) -> io::Result<Self> {
         socket.set_nonblocking(true)?;
+        let_the_kernel_queue(&socket, options.timeout);
         bell.watch(&socket, SOCKET)?;
         let (capacity, timeout) = (options.max_handshakes, options.timeout);
         let (paused_until, busy_at, visitors) = Default::default();
@@ -113,14 +126,16 @@ impl Door {
         stream.set_nonblocking(true)?;
         bell.watch(&stream, id.0)?;
         let stage = Stage::Greeting(Reader::default());
-        let visitor = Visitor { stream, address, arrived: now, awaited_since: Some(now), stage };
+        let visitor = Visitor { stream, address, arrived: now, stage };
         self.visitors.insert(id, visitor);
         Ok(id)
     }
 
-    /// Turns the oldest slow visitor away. If there is none, newcomers wait in the kernel's queue.
+    /// Turns the oldest slow visitor away. If there is none, newcomers wait in the kernel's queue. One that has been
+    /// accepted is never slow: it may have taken itself for connected already.
     fn make_room(&mut self, bell: &Bell, now: Instant, outcomes: &mut Vec<Outcome>) {
-        let is_slow = |visitor: &Visitor| visitor.awaited_since.is_some_and(|since| now >= since + GRACE);
+        let is_slow =
+            |visitor: &Visitor| matches!(visitor.stage, Stage::Greeting(_)) && now >= visitor.arrived + GRACE;
         match self.visitors.iter().find(|(_, visitor)| is_slow(visitor)) {
             // It may be this side that was slow to listen.
             Some((&id, _)) => outcomes.push(self.hear(id, bell).unwrap_or_else(|| {
@@ -151,7 +166,7 @@ impl Door {
     /// Sends a visitor its acceptance, and starts to wait for its confirmation.
     pub(super) fn welcome(&mut self, id: PeerId, greeting: &[u8]) -> Result<(), ConnectError> {
         let visitor = self.visitors.get_mut(&id).ok_or(ConnectError::Closed)?;
-        (visitor.stage, visitor.awaited_since) = (Stage::Confirming, Some(Instant::now()));
+        visitor.stage = Stage::Confirming;
         // Nothing was sent before, so the socket has room.
         visitor.stream.write_all(&[greeting, &[READY]].concat()).map_err(ConnectError::from_socket)
     }
@@ -208,7 +223,7 @@ impl Visitor {
             reader.advance(count).map_err(failed)?;
         }
         let (endpoint, private) = std::mem::take(reader).finish()?;
-        (self.stage, self.awaited_since) = (Stage::Deciding, None);
+        self.stage = Stage::Deciding;
         Ok(Some(Outcome::Applied(Applicant { id, address, endpoint, private })))
     }
 }

@@ -50,7 +50,7 @@ impl HubOptions {
 
     /// Sets how many clients may be in the address exchange at once, each with a socket. The default is 256.
     ///
-    /// When there are that many, one that has been slow for half a second makes way for a newcomer.
+    /// When there are that many, one that has spent a second on its greeting makes way for a newcomer.
     pub fn max_handshakes(mut self, count: usize) -> Self {
         self.max_handshakes = count;
         self
