@@ -22,6 +22,8 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 use std::{fmt, thread};
 
+pub use nicsim::{Action, Direction, FaultPlan, Rule};
+
 use crate::bus::VirtualFabric;
 use crate::{Connection, Connector, Device, ProtectionDomain, QpOptions, Result};
 /// Two connected ends, each on a function of its own, on a fabric of their own.
@@ -108,6 +110,16 @@ impl Fabric {
             Clock::Real(_) => thread::sleep(time),
             Clock::Virtual(fabric) => fabric.advance(time),
         }
+    }
+
+    /// Gives every function, now or later, this plan in place of its last. Its rules count how often they fire.
+    ///
+    /// # Panics
+    ///
+    /// On real time, where a function takes its faults from the [option](Self::options) `faults=FILE`.
+    pub fn set_faults(&self, plan: &FaultPlan) {
+        let Clock::Virtual(fabric) = &self.clock else { panic!("only `Fabric::virtual_time` takes a plan") };
+        fabric.set_faults(plan);
     }
 
     /// Records every frame between the functions from now on, until the trace is dropped or another is started.
