@@ -1,11 +1,11 @@
 //! What the device can do, and the few choices that the driver makes about it.
 
 use hwmodel::caps::{AtomicCaps, CapType, HcaCap, PAGE_BYTES, PortType, RoceCap};
-use hwmodel::cmd::{QueryHcaCapIn, SetHcaCapIn};
+use hwmodel::cmd::{Opcode, QueryHcaCapIn, SetHcaCapIn, Status};
 use hwmodel::{LOG_PAGE_SIZE, Layout};
 
 use super::command::CommandQueue;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::memory::host_page_size;
 
 /// The capability pages in force. One that the device lacks is all zeroes.
@@ -95,6 +95,23 @@ macro_rules! limits {
             })*
         }
     };
+}
+
+impl Capabilities {
+    /// Firmware says only that it has run out of something. It counts what it keeps for itself, too.
+    pub(super) fn name_the_limit(&self, error: Error) -> Error {
+        let Error::Command { opcode, status: Status::LIM_ERR, .. } = error else { return error };
+        let (what, log_limit) = match opcode {
+            Opcode::CREATE_QP => ("number of queue pairs", self.general.log_max_qp()),
+            Opcode::CREATE_CQ => ("number of completion queues", self.general.log_max_cq()),
+            Opcode::CREATE_RMP => ("number of shared receive queues", self.general.log_max_rmp()),
+            Opcode::CREATE_MKEY => ("number of memory keys", self.general.log_max_mkey()),
+            Opcode::ALLOC_PD => ("number of protection domains", self.general.log_max_pd()),
+            _ => return error,
+        };
+        let reason = format!("the device has no more, and its limit is {}; drop some", power(log_limit));
+        Error::Invalid { what, reason }
+    }
 }
 
 /// Two to a power that the device chose.

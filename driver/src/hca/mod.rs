@@ -143,6 +143,7 @@ impl Hca {
         with_room(|| {
             firmware.commands().execute_with(command, tail).map_err(|error| firmware.pages().blame(error))
         })
+        .map_err(|error| self.capabilities().name_the_limit(error))
     }
 
     /// Runs a command that makes the device let go of memory. Whatever happens, the memory may then be dropped.

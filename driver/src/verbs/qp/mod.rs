@@ -130,8 +130,7 @@ impl ProtectionDomain {
                 .set_log_rq_size(receive_shape.entries.ilog2() as u8)
                 .set_log_rq_stride((receive_shape.stride / SEGMENT_BYTES as u32).ilog2() as u8),
         };
-        let created = hca.execute_with(CreateQpIn::new().set_qpc(new), &pages);
-        let number = created.map_err(|error| name_the_limit(error, device.info().max_queue_pairs))?.qpn();
+        let number = hca.execute_with(CreateQpIn::new().set_qpc(new), &pages)?.qpn();
 
         let sides = [(send_cq, Side::Send), (receive_cq, Side::Receive)]
             .map(|(cq, side)| open(cq, number, side, options));
@@ -154,17 +153,6 @@ impl ProtectionDomain {
             (SendQueue::new(send_shape, doorway, send_ledger), receive)
         };
         Ok(QueuePair { send, receive, probe: NoProbe, object })
-    }
-}
-
-/// Firmware says only that it has run out. It counts the queue pairs that it keeps for itself, too.
-fn name_the_limit(error: Error, limit: u32) -> Error {
-    match error {
-        Error::Command { status: hwmodel::cmd::Status::LIM_ERR, .. } => {
-            let reason = format!("the device has no more, and its limit is {limit}; drop some");
-            Error::Invalid { what: "number of queue pairs", reason }
-        }
-        error => error,
     }
 }
 
