@@ -7,6 +7,9 @@ use std::str::FromStr;
 use crate::strict::Strictness;
 use crate::{DeviceFault, Error, FaultPlan, ParseFaultError};
 
+/// The longest name, so that a socket's path stays within the kernel's limit.
+const MAX_FABRIC_NAME: usize = 48;
+
 /// The personality of a function's port.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
@@ -119,7 +122,7 @@ impl Config {
             ("virtual", None) => Self { virtual_time: true, ..self },
             ("name", Some(name)) => self.name(name),
             ("faults", Some(path)) => self.faults(FaultPlan::load(path)?),
-            ("fabric", Some(name)) => self.fabric(name),
+            ("fabric", Some(name)) => check_fabric_name("fabric", name).map(|()| self.fabric(name))?,
             ("fault", Some(fault)) => self.fault(
                 fault
                     .parse()
@@ -136,6 +139,17 @@ impl Config {
             }
         })
     }
+}
+
+/// A fabric's name becomes part of a path. `origin` is the option or the variable that gave it.
+pub(crate) fn check_fabric_name(origin: &str, name: &str) -> Result<(), Error> {
+    let plain = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte));
+    if plain && !name.starts_with('.') && (1..=MAX_FABRIC_NAME).contains(&name.len()) {
+        return Ok(());
+    }
+    let expected =
+        format!("a name has 1 to {MAX_FABRIC_NAME} letters, digits, '-', '_' or '.', and no dot first");
+    Err(Error::bad_option(&format!("{origin}={name}"), &expected))
 }
 
 impl FromStr for Config {

@@ -142,6 +142,7 @@ fn wrong_usage_exits_2_and_says_what_would_do() {
         ("--iters 0", "--iters"),
         ("--duration nan", "seconds"),
         ("--device mlx5_0", "PCI address"),
+        ("--device sim:fabric=a/b", "letters, digits"),
         ("--cpus 1", "two CPU numbers"),
         ("--depth 4 --batch 5", "does not fit"),
         ("--size 1g --depth 2", "--depth 1"),

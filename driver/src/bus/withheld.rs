@@ -50,14 +50,18 @@ fn set_listed(descriptors: Vec<RawFd>, listed: bool) {
 /// Runs `work` while no thread forks.
 pub(super) fn without_fork<R>(work: impl FnOnce() -> R) -> R {
     thread_local!(static INSIDE: Cell<bool> = const { Cell::new(false) });
+    struct Leaving;
+    impl Drop for Leaving {
+        fn drop(&mut self) {
+            INSIDE.set(false);
+        }
+    }
     // A second read lock would wait behind a fork that waits for the first.
     if INSIDE.replace(true) {
         return work();
     }
-    let _shared = gate().read().unwrap_or_else(PoisonError::into_inner);
-    let result = work();
-    INSIDE.set(false);
-    result
+    let _held = (Leaving, gate().read().unwrap_or_else(PoisonError::into_inner));
+    work()
 }
 
 /// Keeps descriptors from being opened or closed during a fork.
@@ -144,5 +148,16 @@ impl<T> Drop for Withheld<T> {
                 unsafe { ManuallyDrop::drop(&mut self.value) };
             });
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn forks_are_still_held_off_after_a_panic() {
+        std::panic::catch_unwind(|| without_fork(|| panic!("the work fails"))).unwrap_err();
+        assert!(without_fork(|| gate().try_write().is_err()));
     }
 }

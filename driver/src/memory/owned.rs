@@ -146,8 +146,10 @@ fn reserve(len: usize, shared: bool) -> io::Result<Reserved> {
 
 impl Drop for Backing {
     fn drop(&mut self) {
-        if self.mapping.space().is_out_of_control() || !self.mapping.unmap() {
-            std::mem::forget(self.pages.take());
+        // Leaked unless the unmapping succeeds, and so also if it panics.
+        let pages = std::mem::ManuallyDrop::new(self.pages.take());
+        if !self.mapping.space().is_out_of_control() && self.mapping.unmap() {
+            drop(std::mem::ManuallyDrop::into_inner(pages));
         }
     }
 }

@@ -9,10 +9,9 @@ use std::path::{Path, PathBuf};
 
 use super::beacon::Beacon;
 use super::sys;
+use crate::config::check_fabric_name;
 use crate::{Config, Error, LinkLayer};
 
-/// The longest name, so that a socket's path stays within the kernel's limit.
-const MAX_NAME: usize = 48;
 const SOCKET_EXTENSION: &str = ".sock";
 
 #[derive(Debug)]
@@ -26,13 +25,7 @@ impl Directory {
         let from_environment = || std::env::var_os("BAREVERBS_FABRIC").filter(|name| !name.is_empty());
         let name = config.fabric.clone().or_else(|| Some(from_environment()?.to_string_lossy().into_owned()));
         let name = name.unwrap_or_else(|| "default".into());
-        let plain = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte));
-        if !plain || name.starts_with('.') || !(1..=MAX_NAME).contains(&name.len()) {
-            let expected =
-                format!("a name has 1 to {MAX_NAME} letters, digits, '-', '_' or '.', and no dot first");
-            let origin = if config.fabric.is_some() { "fabric" } else { "BAREVERBS_FABRIC" };
-            return Err(Error::bad_option(&format!("{origin}={name}"), &expected));
-        }
+        check_fabric_name(if config.fabric.is_some() { "fabric" } else { "BAREVERBS_FABRIC" }, &name)?;
         let root = std::env::var_os("BAREVERBS_FABRIC_DIR").filter(|root| !root.is_empty());
         let root = root.map_or_else(|| "/dev/shm".into(), PathBuf::from);
         Ok(Self { path: root.join(format!("bareverbs-{}-{name}", sys::user_id())), name })
