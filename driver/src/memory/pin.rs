@@ -19,11 +19,9 @@ pub(crate) struct Pin {
     /// A local key over all the [`pages`](Self::pages), with the rights that this pin was asked for. It stays with
     /// them in the cache, so leave one here only if no request can name it.
     pub(crate) key: Option<SpareKey>,
-    entry: usize,
-    pages: (Iova, usize),
-    /// Bytes from the first page's start to the range's.
-    offset: usize,
+    entry: u32,
     forks: u32,
+    start: usize,
     writable: bool,
 }
 
@@ -45,66 +43,64 @@ impl Pin {
         len: usize,
         writable: bool,
     ) -> Result<Self> {
-        let mask = host_page_size() - 1;
-        let (first, end) = (start.addr() & !mask, start.addr().saturating_add(len));
-        // No process has memory at null or in the upper half.
-        if len == 0 || first == 0 || end > isize::MAX as usize {
-            return Err(Error::Unpinnable { address: start.addr(), len });
-        }
-        let (pages, ragged) = (first..(end + mask) & !mask, (start.addr() | end) & mask != 0);
         if let Some(tenant) = tenant {
+            let (range, page) = (start.addr()..start.addr().saturating_add(len), host_page_size());
             let mut registry = lock();
-            if let Some((id, entry)) = registry.hit(tenant, pages.clone(), ragged) {
-                return Ok(Self::of(id, entry, start, writable));
+            if len != 0
+                && let Some((id, entry)) = registry.quick_hit(tenant, &range)
+            {
+                return Ok(Self::of(id, entry, range, page, writable));
             }
         }
         // SAFETY: the caller makes the same promise.
-        unsafe { Self::afresh(space, tenant, start, pages, ragged, writable) }
+        unsafe { Self::slowly(space, tenant, start, len, writable) }
     }
 
     #[inline(always)]
-    fn of(id: usize, entry: &mut Entry, start: *mut u8, writable: bool) -> Self {
-        Self {
-            key: entry.holdings.keys[usize::from(writable)].take(),
-            entry: id,
-            pages: (entry.iova, entry.pages.end - entry.pages.start),
-            offset: start.addr() - entry.pages.start,
-            forks: fork_generation(),
-            writable,
-        }
+    fn of(id: usize, entry: &mut Entry, range: Range<usize>, page: usize, writable: bool) -> Self {
+        entry.ragged |= (range.start | range.end) & (page - 1) != 0;
+        let key = entry.holdings.keys[usize::from(writable)].take();
+        Self { key, entry: id as u32, forks: fork_generation(), start: range.start, writable }
     }
 
     /// # Safety
     ///
     /// As for [`new`](Self::new).
     #[inline(never)]
-    unsafe fn afresh(
+    unsafe fn slowly(
         space: &Arc<DmaSpace>,
         tenant: Option<&Tenant>,
         start: *mut u8,
-        pages: Range<usize>,
-        ragged: bool,
+        len: usize,
         writable: bool,
     ) -> Result<Self> {
-        let (id, epoch) = {
-            let mut registry = lock();
-            (registry.enter(pages.clone(), ragged)?, registry.forks.epoch())
-        };
+        let (range, page) = (start.addr()..start.addr().saturating_add(len), host_page_size());
+        // No process has memory at null or in the upper half.
+        if len == 0 || range.start < page || range.end > isize::MAX as usize {
+            return Err(Error::Unpinnable { address: range.start, len });
+        }
+        let pages = range.start & !(page - 1)..range.end.next_multiple_of(page);
+        let mut registry = lock();
+        if let Some(id) = tenant.and_then(|tenant| registry.hit(tenant, &pages)) {
+            return Ok(Self::of(id, &mut registry.entries[id], range, page, writable));
+        }
+        let (id, epoch) = (registry.enter(pages.clone())?, registry.forks.epoch());
+        // From here its drop removes the entry, which takes the lock.
+        let pin = Self::of(id, &mut registry.entries[id], range, page, writable);
+        drop(registry);
+
         let map = |writable| {
             // SAFETY: the caller answers for the range, and memory keys keep the device off the rest of its pages.
             with_room(|| unsafe { space.map(start.with_addr(pages.start), pages.len(), writable) })
         };
         // A read-only pin of private memory stays behind when the process next writes to the page.
         let (mapping, lasting) = match map(true) {
-            Err(Error::Unpinnable { .. }) if !writable => (map(false), false),
-            outcome => (outcome, true),
+            Err(Error::Unpinnable { .. }) if !writable => (map(false)?, false),
+            outcome => (outcome?, true),
         };
         let mut registry = lock();
-        let mapping = mapping.inspect_err(|_| registry.remove(id))?;
-        let entry = &mut registry.entries[id];
-        entry.iova = mapping.iova();
-        entry.holdings.pages = Some(ProcessLocal::new(LentPages(mapping)));
-        let pin = Self::of(id, entry, start, writable);
+        registry.entries[id].iova = mapping.iova();
+        registry.entries[id].holdings.pages = Some(ProcessLocal::new(LentPages(mapping)));
         if let Some(tenant) = tenant
             && lasting
             && registry.forks.is_quiet_since(epoch)
@@ -114,28 +110,32 @@ impl Pin {
         Ok(pin)
     }
 
-    /// Where the device finds the range's first byte.
+    /// Where the device finds the range's first byte. Only the process that made the pin may ask.
     pub(crate) fn iova(&self) -> Iova {
-        self.pages.0.offset(self.offset as u64)
+        let (pages, iova) = self.pages();
+        iova.offset((self.start - pages.start) as u64)
     }
 
-    /// Where the device finds the pinned pages, which may be more than the range needs, and their bytes.
-    pub(crate) fn pages(&self) -> (Iova, usize) {
-        self.pages
+    /// The pinned pages, which may be more than the range needs, and where the device finds them. Likewise.
+    pub(crate) fn pages(&self) -> (Range<usize>, Iova) {
+        let entry = &lock().entries[self.entry as usize];
+        (entry.pages.clone(), entry.iova)
     }
 
-    /// Bytes from the start of the [`pages`](Self::pages) to the range's.
-    pub(crate) fn offset(&self) -> usize {
-        self.offset
+    /// Has the pages unmapped when their use ends. That stops a device which no longer takes commands.
+    pub(crate) fn uncache(&self) {
+        if self.forks == fork_generation() {
+            lock().uncache(self.entry as usize);
+        }
     }
 }
 
 impl Drop for Pin {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
         // A child's registry knows nothing of its parent's entries.
         if self.forks == fork_generation() {
-            lock().release(self.entry, self.writable, self.key.take());
+            lock().release(self.entry as usize, self.writable, self.key.take());
         }
     }
 }

@@ -45,7 +45,8 @@ pub(super) struct Entry {
 }
 
 pub(super) struct Registry {
-    pub(super) entries: Slab<Entry>,
+    /// Boxed, so that the slab's spare room costs little.
+    pub(super) entries: Slab<Box<Entry>>,
     pub(super) forks: Forks,
     pub(super) cache: Cache,
     pub(super) layout: Layout,
@@ -59,59 +60,48 @@ impl Registry {
     }
 
     /// Enters pages that are about to be pinned, so that no fork finds them pinned and unprotected.
-    pub(super) fn enter(&mut self, pages: Range<usize>, ragged: bool) -> Result<usize> {
+    pub(super) fn enter(&mut self, pages: Range<usize>) -> Result<usize> {
         let holdings = Holdings::default();
-        let id = self.entries.insert(Entry {
-            pages,
-            iova: Iova(0),
-            users: 1,
-            ragged,
-            mark: None,
-            cached: None,
-            holdings,
-        });
+        let entry =
+            Entry { pages, iova: Iova(0), users: 1, ragged: false, mark: None, cached: None, holdings };
+        let id = self.entries.insert(Box::new(entry));
         self.apply_policy(id).inspect_err(|_| self.remove(id))?;
         Ok(id)
     }
 
     /// Ends one use. `key` is kept for the next user who wants the same rights.
     #[inline(always)]
-    pub(super) fn release(&mut self, id: usize, writable: bool, mut key: Option<SpareKey>) {
-        let entry = &mut self.entries[id];
-        if key.is_some() {
-            mem::swap(&mut entry.holdings.keys[usize::from(writable)], &mut key);
-        }
+    pub(super) fn release(&mut self, id: usize, writable: bool, key: Option<SpareKey>) {
+        let entry = self.entries.get_mut(id).expect("an entry outlives its users");
         entry.users -= 1;
-        if entry.users == 0 {
-            if entry.cached.is_some() && entry.mark.is_none() {
-                self.cache.rest(id);
-            } else {
-                self.retire(id);
-            }
-        }
-        if key.is_some() {
-            self.discard_key(key);
+        let rests =
+            entry.cached.as_mut().is_some_and(|cached| self.cache.touch(cached)) && entry.mark.is_none();
+        match &mut entry.holdings.keys[usize::from(writable)] {
+            vacancy @ None if rests => *vacancy = key,
+            _ => self.release_slowly(id, writable, key),
         }
     }
 
     #[cold]
-    fn discard_key(&mut self, key: Option<SpareKey>) {
-        // It goes before the pages that it covers.
-        self.discarded.insert(0, Holdings { keys: [key, None], pages: None });
-    }
-
-    /// Deals with an entry that has lost its last user, and is marked or not cached.
     #[inline(never)]
-    fn retire(&mut self, id: usize) {
-        if self.entries[id].cached.is_none() {
-            return self.remove(id);
+    fn release_slowly(&mut self, id: usize, writable: bool, key: Option<SpareKey>) {
+        let entry = &mut *self.entries[id];
+        match &mut entry.holdings.keys[usize::from(writable)] {
+            vacancy @ None => *vacancy = key,
+            Some(_) => self.discarded.push(Holdings { keys: [key, None], pages: None }),
         }
-        // Idle memory may be freed or moved at any time, so it is never left marked.
-        self.unmark(id);
-        self.cache.rest(id);
-        if !self.forks.kernel().copies_huge_pages() {
-            // A raw `clone`, which `Hide` promises to cover, would take the pages unnoticed.
-            self.uncache(id);
+        if entry.users > 0 {
+            return;
+        }
+        let Some(cached) = &mut entry.cached else { return self.remove(id) };
+        self.cache.enqueue(cached, id);
+        if entry.mark.is_some() {
+            // Idle memory may be freed or moved at any time, so it is never left marked.
+            self.unmark(id);
+            if !self.forks.kernel().copies_huge_pages() {
+                // A raw `clone`, which `Hide` promises to cover, would take the pages unnoticed.
+                self.uncache(id);
+            }
         }
     }
 

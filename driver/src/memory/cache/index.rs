@@ -17,11 +17,8 @@ pub(super) struct Index(VecDeque<Row>);
 
 impl Index {
     /// An entry that contains all of `pages`.
-    #[inline(always)]
     pub(super) fn covering(&self, pages: &Range<usize>) -> Option<usize> {
-        let (front, back) = self.0.as_slices();
-        let rows = if back.first().is_some_and(|row| row.start <= pages.start) { back } else { front };
-        let row = rows.get(rows.partition_point(|row| row.start <= pages.start).wrapping_sub(1))?;
+        let row = self.0.get(self.0.partition_point(|row| row.start <= pages.start).checked_sub(1)?)?;
         (row.end >= pages.end).then_some(row.id)
     }
 

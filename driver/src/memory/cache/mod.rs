@@ -7,8 +7,8 @@
 //! Only private anonymous memory is cached, and only while a userfaultfd [`monitor`] reports what is unmapped.
 //! Everything else is registered on each use.
 
+mod hints;
 mod index;
-mod lru;
 mod monitor;
 mod store;
 mod userfaultfd;

@@ -1,11 +1,13 @@
 //! The cache's rules: what hits, what is admitted, and what is evicted or invalidated.
 
+use std::collections::BTreeMap;
+use std::num::NonZeroU64;
 use std::ops::Range;
 
 use slab::Slab;
 
+use super::hints::Hints;
 use super::index::Index;
-use super::lru::Lru;
 use super::monitor::{Monitor, Unavailable};
 use super::{Counters, Limits};
 use crate::bus::Origin;
@@ -20,7 +22,12 @@ const EVERY_HIT: u64 = u64::MAX;
 
 pub(in crate::memory) struct Cache {
     tenants: Slab<Index>,
-    idle: Lru,
+    hints: Hints,
+    /// Every idle entry, and some that are in use, by the time at which each was queued. A use leaves its entry in
+    /// place, and eviction moves it on.
+    queue: BTreeMap<u64, usize>,
+    /// Counts the uses that have ended.
+    clock: u64,
     /// Present whenever an entry is cached.
     monitor: Option<&'static Monitor>,
     no_monitor: Option<Unavailable>,
@@ -40,6 +47,8 @@ pub(in crate::memory) struct Cached {
     tenant: usize,
     watched: Range<usize>,
     last_thread: usize,
+    last_used: u64,
+    queued: Option<NonZeroU64>,
 }
 
 /// One protection domain's part of the cache, which the drop empties.
@@ -97,7 +106,9 @@ impl Cache {
     pub(in crate::memory) const fn new() -> Self {
         Self {
             tenants: Slab::new(),
-            idle: Lru::new(),
+            hints: Hints::new(),
+            queue: BTreeMap::new(),
+            clock: 0,
             monitor: None,
             no_monitor: None,
             watched: Counts::new(),
@@ -132,10 +143,19 @@ impl Cache {
         monitor.check_alive().map(|()| monitor)
     }
 
-    /// Notes that a cached entry has lost its last user.
+    /// Notes the end of a use. True if the entry is queued for eviction already.
     #[inline(always)]
-    pub(in crate::memory) fn rest(&mut self, id: usize) {
-        self.idle.push(id);
+    pub(in crate::memory) fn touch(&mut self, cached: &mut Cached) -> bool {
+        self.clock += 1;
+        cached.last_used = self.clock;
+        cached.queued.is_some()
+    }
+
+    pub(in crate::memory) fn enqueue(&mut self, cached: &mut Cached, id: usize) {
+        if cached.queued.is_none() {
+            cached.queued = NonZeroU64::new(cached.last_used);
+            self.queue.insert(cached.last_used, id);
+        }
     }
 
     fn has_room(&self, bytes: u64, entries: u64) -> bool {
@@ -144,38 +164,38 @@ impl Cache {
 }
 
 impl Registry {
-    /// Starts a use of an entry that covers `pages`, if there is one.
+    /// The entry that covers `pages`, if the hint is right and nothing calls for care.
     #[inline(always)]
-    pub(in crate::memory) fn hit(
+    pub(in crate::memory) fn quick_hit(
         &mut self,
         tenant: &Tenant,
-        pages: Range<usize>,
-        ragged: bool,
+        pages: &Range<usize>,
     ) -> Option<(usize, &mut Entry)> {
-        let plain = self.cache.monitor.is_some_and(Monitor::is_quiet)
-            && self.cache.hits_to_check == 0
-            && !self.forks.hides();
-        let is_mine = |&id: &usize| {
-            self.entries[id].cached.as_ref().is_some_and(|cached| cached.last_thread == this_thread())
-        };
-        let found = if plain { self.cache.tenants[tenant.id].covering(&pages).filter(is_mine) } else { None };
-        let id = found.or_else(|| self.find_with_care(tenant, pages))?;
-        let entry = &mut self.entries[id];
-        if entry.users == 0 {
-            self.cache.idle.remove(id);
+        if !self.cache.monitor?.is_quiet() || self.cache.hits_to_check != 0 || self.forks.hides() {
+            return None;
+        }
+        let id = self.cache.hints.guess(pages.start)?;
+        let entry = self.entries.get_mut(id)?;
+        let cached = entry.cached.as_ref()?;
+        let covers = entry.pages.start <= pages.start && pages.end <= entry.pages.end;
+        if !covers || cached.tenant != tenant.id || cached.last_thread != this_thread() {
+            return None;
         }
         entry.users += 1;
-        entry.ragged |= ragged;
         self.cache.hits += 1;
         Some((id, entry))
     }
 
-    #[cold]
-    #[inline(never)]
-    fn find_with_care(&mut self, tenant: &Tenant, pages: Range<usize>) -> Option<usize> {
-        let found = self.find_current(tenant, &pages).filter(|&id| self.apply_policy(id).is_ok());
-        self.cache.misses += u64::from(found.is_none());
-        found
+    /// Starts a use of the entry that covers `pages`, if there is one.
+    pub(in crate::memory) fn hit(&mut self, tenant: &Tenant, pages: &Range<usize>) -> Option<usize> {
+        let Some(id) = self.find_current(tenant, pages).filter(|&id| self.apply_policy(id).is_ok()) else {
+            self.cache.misses += 1;
+            return None;
+        };
+        self.cache.hints.set(pages.start, id);
+        self.cache.hits += 1;
+        self.entries[id].users += 1;
+        Some(id)
     }
 
     fn find_current(&mut self, tenant: &Tenant, pages: &Range<usize>) -> Option<usize> {
@@ -226,20 +246,36 @@ impl Registry {
         };
         self.cache.watched.add(&watched);
         self.cache.tenants[tenant.id].insert(&pages, id);
-        self.cache.idle.reserve(id);
+
         (self.cache.bytes, self.cache.entries) = (self.cache.bytes + bytes, self.cache.entries + 1);
-        self.entries[id].cached = Some(Cached { tenant: tenant.id, watched, last_thread: this_thread() });
+        self.entries[id].cached = Some(Cached {
+            tenant: tenant.id,
+            watched,
+            last_thread: this_thread(),
+            last_used: 0,
+            queued: None,
+        });
+        self.hint(id);
+    }
+
+    fn hint(&mut self, id: usize) {
+        let hints = &mut self.cache.hints;
+        if hints.grow_for(self.cache.entries as usize) {
+            let cached = self.entries.iter().filter(|(_, entry)| entry.cached.is_some());
+            cached.for_each(|(id, entry)| hints.set(entry.pages.start, id));
+        }
+        hints.set(self.entries[id].pages.start, id);
     }
 
     /// Takes an entry out of the cache. If it is in use, it lasts as long as that does.
     pub(in crate::memory) fn uncache(&mut self, id: usize) {
-        let (entry, cache) = (&mut self.entries[id], &mut self.cache);
+        let (entry, cache) = (&mut *self.entries[id], &mut self.cache);
         let (Some(cached), Some(monitor)) = (entry.cached.take(), cache.monitor) else { return };
         cache.tenants[cached.tenant].remove(&entry.pages);
         cache.watched.remove(&cached.watched, |pages| monitor.unwatch(&pages));
         (cache.bytes, cache.entries) = (cache.bytes - entry.pages.len() as u64, cache.entries - 1);
+        cached.queued.and_then(|time| cache.queue.remove(&time.get()));
         if entry.users == 0 {
-            cache.idle.remove(id);
             self.remove(id);
         }
     }
@@ -269,10 +305,20 @@ impl Registry {
 
     /// False if nothing is idle.
     fn evict(&mut self) -> bool {
-        let Some(id) = self.cache.idle.oldest() else { return false };
-        self.uncache(id);
-        self.cache.evictions += 1;
-        true
+        while let Some((time, id)) = self.cache.queue.pop_first() {
+            let entry = &mut *self.entries[id];
+            let Some(cached) = &mut entry.cached else { continue };
+            cached.queued = None;
+            if entry.users > 0 {
+                continue;
+            } else if cached.last_used == time {
+                self.uncache(id);
+                self.cache.evictions += 1;
+                return true;
+            }
+            self.cache.enqueue(cached, id);
+        }
+        false
     }
 
     /// Drops dead entries, or else up to `count` idle ones. False if there were none.

@@ -69,7 +69,7 @@ pub struct MemoryKey {
     domain: Arc<Allocation>,
     key: Mkey,
     address: u64,
-    _pin: Option<Pin>,
+    pin: Option<Pin>,
 }
 
 impl MemoryKey {
@@ -128,7 +128,7 @@ impl MemoryKey {
         let mut create = CreateMkeyIn::new();
         create.set_memory_key_mkey_entry(context).set_translations_octword_actual_size(pairs as u32);
         let index = hca.execute_with(&create, &list)?.mkey_index();
-        Ok(Self { domain: domain.allocation(), key: Mkey::new(index, variant), address, _pin: None })
+        Ok(Self { domain: domain.allocation(), key: Mkey::new(index, variant), address, pin: None })
     }
 
     /// The value that names the registration, both locally and to peers.
@@ -145,6 +145,11 @@ impl MemoryKey {
 impl Drop for MemoryKey {
     fn drop(&mut self) {
         self.domain.device.hca().destroy(DestroyMkeyIn::new().set_mkey_index(self.key.index()));
+        if let Some(pin) = &self.pin
+            && self.domain.device.check().is_err()
+        {
+            pin.uncache();
+        }
     }
 }
 
@@ -214,7 +219,7 @@ impl ProtectionDomain {
         // SAFETY: the caller keeps the range mapped for as long as the key, which owns the pin.
         let pin = unsafe { self.hca().pin(tenant, start, len, rights.local_write) }?;
         let mut key = MemoryKey::create(self, address, pin.iova(), len, rights)?;
-        key._pin = Some(pin);
+        key.pin = Some(pin);
         Ok(key)
     }
 }

@@ -2,7 +2,7 @@
 
 #![allow(unsafe_code, reason = "hands borrowed memory to a device")]
 
-use std::cell::RefCell;
+use std::cell::{OnceCell, RefCell};
 use std::fmt;
 use std::ops::{Bound, RangeBounds};
 use std::sync::Arc;
@@ -19,8 +19,16 @@ use crate::{Error, Result};
 /// A key over all of a pin's pages, which one loan at a time may use.
 struct LocalKey {
     key: MemoryKey,
+    /// The host address of the key's first byte.
+    start: usize,
     /// Each buffer that names the key holds a count.
     buffers: Arc<Arena>,
+}
+
+impl LocalKey {
+    fn of(pin: &Pin) -> Option<&Self> {
+        pin.key.as_deref()?.downcast_ref()
+    }
 }
 
 /// Lives in the frame of [`ProtectionDomain::lend`], where no caller can forget it.
@@ -28,24 +36,39 @@ struct Lease<'a> {
     domain: &'a ProtectionDomain,
     start: *mut u8,
     writable: bool,
-    // The keys go before the pages that they cover.
-    exports: RefCell<Vec<MemoryKey>>,
+    /// Set, if only to an empty list, once the device has been given any key. They go before the pin.
+    exports: OnceCell<RefCell<Vec<MemoryKey>>>,
     /// None if no byte is lent.
     pin: Option<RefCell<Pin>>,
 }
 
-impl Drop for Lease<'_> {
-    #[inline]
-    fn drop(&mut self) {
-        let Some(pin) = &mut self.pin else { return };
-        let spare = &mut pin.get_mut().key;
-        let key = spare.as_deref().and_then(|key| key.downcast_ref::<LocalKey>());
-        if key.is_some_and(|key| Arc::strong_count(&key.buffers) > 1) {
+impl Lease<'_> {
+    fn exports(&self) -> &RefCell<Vec<MemoryKey>> {
+        self.exports.get_or_init(RefCell::default)
+    }
+
+    #[inline(never)]
+    fn stop_the_device(&mut self) {
+        let Some(pin) = self.pin.as_mut().map(RefCell::get_mut) else { return };
+        if LocalKey::of(pin).is_some_and(|key| Arc::strong_count(&key.buffers) > 1) {
             // A request may be outstanding, or may yet be posted.
-            *spare = None;
+            pin.key = None;
         }
         // Pairs with the drop of the last buffer, which may have been on another thread.
         fence(Acquire);
+        self.exports.take();
+        if self.domain.device().check().is_err() {
+            pin.uncache();
+        }
+    }
+}
+
+impl Drop for Lease<'_> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        if self.exports.get().is_some() {
+            self.stop_the_device();
+        }
     }
 }
 
@@ -103,12 +126,14 @@ impl ProtectionDomain {
         writable: bool,
         work: impl FnOnce(Loan<'_>) -> Result<R>,
     ) -> Result<R> {
-        let pin = match len {
-            0 => self.device().check().map(|()| None)?,
+        let mut lease = Lease { domain: self, start, writable, exports: OnceCell::new(), pin: None };
+        if len == 0 {
+            self.device().check()?;
+        } else {
             // SAFETY: the lease destroys every key that could still be used before it drops the pin.
-            _ => Some(RefCell::new(unsafe { self.hca().pin(Some(self.tenant()), start, len, writable) }?)),
-        };
-        let lease = Lease { domain: self, start, writable, exports: RefCell::default(), pin };
+            let pin = unsafe { self.hca().pin(Some(self.tenant()), start, len, writable) }?;
+            lease.pin.get_or_insert(RefCell::new(pin));
+        }
         work(Loan { lease: &lease, offset: 0, len })
     }
 }
@@ -145,16 +170,16 @@ impl<'a> Loan<'a> {
         let Some(pin) = pin else { return domain.buffer(0) };
         domain.device().check()?;
         within("buffer capacity", self.len, domain.device().info().max_message)?;
+        self.lease.exports();
         let mut pin = pin.borrow_mut();
         if pin.key.is_none() {
-            let ((iova, len), rights) =
+            let ((pages, iova), rights) =
                 (pin.pages(), if *writable { Rights::LOCAL_WRITE } else { Rights::LOCAL_READ });
-            let key = MemoryKey::unique(domain, iova, len, rights)?;
-            pin.key = Some(Box::new(LocalKey { key, buffers: Arena::for_loans() }));
+            let key = MemoryKey::unique(domain, iova, pages.len(), rights)?;
+            pin.key = Some(Box::new(LocalKey { key, start: pages.start, buffers: Arena::for_loans() }));
         }
-        let LocalKey { key, buffers } =
-            pin.key.as_deref().and_then(|key| key.downcast_ref()).expect("only loans leave keys");
-        let address = key.address() + (pin.offset() + self.offset) as u64;
+        let LocalKey { key, start, buffers } = LocalKey::of(&pin).expect("only loans leave keys");
+        let address = key.address() + (self.lease.start.addr() + self.offset - start) as u64;
         Ok(buffers.stand_in(Segment { address, len: self.len as u32, key: key.key() }))
     }
 
@@ -165,11 +190,12 @@ impl<'a> Loan<'a> {
             self.check_writable()?;
         }
         at_least_one("export length", self.len)?;
+        self.lease.domain.device().check()?;
         let pin = self.lease.pin.as_ref().expect("bytes are pinned").borrow();
         let key =
             MemoryKey::unique(self.lease.domain, pin.iova().offset(self.offset as u64), self.len, rights)?;
         let remote = Remote::new(key.address(), self.len as u64, key.key());
-        self.lease.exports.borrow_mut().push(key);
+        self.lease.exports().borrow_mut().push(key);
         Ok(remote)
     }
 

@@ -5,7 +5,7 @@
 use std::any::Any;
 use std::cell::UnsafeCell;
 use std::fmt;
-use std::ptr::NonNull;
+use std::ptr::{self, NonNull};
 use std::sync::Arc;
 
 use crossbeam_queue::ArrayQueue;
@@ -40,8 +40,8 @@ enum Backing {
         key: MemoryKey,
         memory: Adopted,
     },
-    /// The buffers only stand in for a loan's bytes. Each has a header of its own, and none is ever current.
-    Loans,
+    /// The buffers only stand in for a loan's bytes. None is ever current, so the real generation is here.
+    Loans(Generation),
 }
 
 // SAFETY: a header is reached only by whoever took its pointer from `free`, and the backing only by the last owner.
@@ -51,7 +51,7 @@ unsafe impl Sync for Arena {}
 
 impl Arena {
     fn new(born: Generation, headers: Vec<UnsafeCell<Header>>, backing: Backing) -> Arc<Self> {
-        let arena = Arc::new(Self { born, free: ArrayQueue::new(headers.len().max(1)), headers, backing });
+        let arena = Arc::new(Self { born, free: ArrayQueue::new(headers.len()), headers, backing });
         for header in &arena.headers {
             // SAFETY: the header has no handle yet.
             unsafe { arena.give_back(NonNull::from(header).cast()) };
@@ -60,19 +60,28 @@ impl Arena {
     }
 
     pub(super) fn for_loans() -> Arc<Self> {
-        Self::new(Generation::NEVER, Vec::new(), Backing::Loans)
+        let header = UnsafeCell::new(Header::new(ptr::null_mut(), Segment { address: 0, len: 0, key: 0 }));
+        Self::new(Generation::NEVER, vec![header], Backing::Loans(Generation::current()))
     }
 
     pub(super) fn is_for_loans(&self) -> bool {
-        matches!(self.backing, Backing::Loans)
+        matches!(self.backing, Backing::Loans(_))
     }
 
     /// A buffer that names `place` and cannot reach it.
     pub(super) fn stand_in(self: &Arc<Self>, place: Segment) -> Buffer {
         assert!(self.is_for_loans());
-        let header = Box::leak(Box::new(Header::new(std::ptr::null_mut(), place)));
-        // SAFETY: the header is new, and `give_back` frees it.
-        unsafe { Buffer::new(header.into(), self.clone()) }
+        let fresh = Header::new(ptr::null_mut(), place);
+        let header = match self.free.pop() {
+            Some(header) => {
+                // SAFETY: a header is in `free` only while it has no handle, and then it owns nothing.
+                unsafe { header.write(fresh) };
+                header
+            }
+            None => Box::leak(Box::new(fresh)).into(),
+        };
+        // SAFETY: the header has no other handle, and `give_back` takes either kind.
+        unsafe { Buffer::new(header, self.clone()) }
     }
 
     /// Whether the memory was adopted from a `T`.
@@ -90,12 +99,17 @@ impl Arena {
     ///
     /// The header is this arena's, and has no handle.
     pub(super) unsafe fn give_back(&self, header: NonNull<Header>) {
+        let born = match self.backing {
+            Backing::Loans(_) if header.as_ptr() != self.headers[0].get() => {
+                // SAFETY: `stand_in` made it.
+                return drop(unsafe { Box::from_raw(header.as_ptr()) });
+            }
+            Backing::Loans(born) => born,
+            _ => self.born,
+        };
         // A fork may have caught another thread half-way through a push.
-        if self.born.is_current() {
+        if born.is_current() {
             self.free.push(header).expect("the queue has room for every header");
-        } else if self.is_for_loans() {
-            // SAFETY: `stand_in` made it.
-            drop(unsafe { Box::from_raw(header.as_ptr()) });
         }
     }
 }
