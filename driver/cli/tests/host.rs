@@ -114,3 +114,14 @@ fn a_bad_fabric_name_is_blamed_on_its_variable() {
     let output = command.arg("doctor").env("BAREVERBS_FABRIC", "a/b").output().unwrap();
     assert!(String::from_utf8_lossy(&output.stdout).contains("BAREVERBS_FABRIC=a/b"), "{output:?}");
 }
+
+#[test]
+fn doctor_says_why_nothing_is_cached() {
+    let output = Command::new(env!("CARGO_BIN_EXE_bareverbs")).arg("doctor").output().unwrap();
+    let text = String::from_utf8_lossy(&output.stdout);
+    let line = text.lines().find(|line| line.split_whitespace().nth(1) == Some("cache")).expect(&text);
+    match bareverbs::cache::monitor() {
+        Ok(()) => assert!(line.starts_with("ok"), "{line}"),
+        Err(reason) => assert!(line.starts_with("warn") && line.ends_with(&reason.to_string()), "{line}"),
+    }
+}

@@ -102,3 +102,17 @@ pub fn fork(host: &Host) -> Finding {
     let remedy = "run Linux 5.12 or later if programs fork while their own memory is registered";
     Finding::problem("fork", Status::Warn, shortfall, remedy)
 }
+
+pub fn cache() -> Finding {
+    let remedy =
+        "run Linux 5.7 or later, and allow the system call `userfaultfd` in the container's seccomp profile";
+    match bareverbs::cache::monitor() {
+        Ok(()) => Finding::ok("cache", "userfaultfd reports unmaps, so lent memory is cached"),
+        Err(reason) => Finding::problem(
+            "cache",
+            Status::Warn,
+            format!("lent memory is registered on each use: {reason}"),
+            remedy,
+        ),
+    }
+}

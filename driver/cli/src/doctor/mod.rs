@@ -79,6 +79,10 @@ pub fn run(args: &Args) -> Outcome {
     let severity = |wanted| if wanted { Status::Fail } else { Status::Warn };
 
     let mut findings = vec![machine::sim(severity(functions.is_empty())), machine::fork(&host)];
+    // It tries this process, and so says nothing about another root.
+    if args.sysroot.as_os_str() == "/" {
+        findings.push(machine::cache());
+    }
     if functions.is_empty() {
         findings
             .push(Finding::ok("card", "no ConnectX here; `sim` needs no IOMMU, locked memory or huge pages"));

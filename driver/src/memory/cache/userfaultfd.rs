@@ -119,3 +119,32 @@ fn through_device() -> io::Result<RawFd> {
 fn range(pages: &Range<usize>) -> uffdio_range {
     uffdio_range { start: pages.start as u64, len: pages.len() as u64 }
 }
+
+#[cfg(test)]
+mod tests {
+    use memmap2::MmapMut;
+
+    use super::*;
+    use crate::memory::host_page_size;
+
+    #[test]
+    fn an_unmap_shows_until_its_event_is_read() {
+        let [stays, goes] = [(); 2].map(|()| MmapMut::map_anon(host_page_size()).unwrap());
+        let [kept, gone] =
+            [&stays, &goes].map(|page| page.as_ptr().addr()..page.as_ptr().addr() + page.len());
+        let watching = Userfaultfd::open().and_then(|source| {
+            source.ask_for_events()?;
+            source.register(&kept)?;
+            source.register(&gone).map(|()| source)
+        });
+        let Ok(source) = watching else { return eprintln!("not run: it needs userfaultfd") };
+        let unmapper = std::thread::spawn(|| drop(goes));
+        source.wait();
+        let (during, event) = (source.unprotect(&kept), source.read());
+        unmapper.join().unwrap();
+        let after = source.unprotect(&kept);
+        source.unregister(&kept).unwrap();
+        assert_eq!((during.unwrap_err().kind(), event.unwrap()), (io::ErrorKind::WouldBlock, gone));
+        after.unwrap();
+    }
+}
