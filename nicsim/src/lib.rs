@@ -34,6 +34,9 @@ pub use config::{Config, LinkLayer};
 pub use embedded::Embedded;
 pub use error::Error;
 pub use fabric::FabricPort;
+#[cfg(feature = "fuzzing")]
+#[doc(hidden)]
+pub use fabric::fuzzing::RingEnds;
 pub use fault::{
     Action, DeviceFault, Direction, FaultFileError, FaultKind, FaultPlan, FaultTrigger, ParseFaultError, Rule,
 };

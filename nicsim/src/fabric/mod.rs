@@ -6,6 +6,8 @@
 mod beacon;
 mod cache;
 mod directory;
+#[cfg(feature = "fuzzing")]
+pub(crate) mod fuzzing;
 mod peer;
 mod ring;
 mod sys;
