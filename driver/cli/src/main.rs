@@ -34,6 +34,8 @@ const AFTER_HELP: &str = "Results go to stdout, progress and logs to stderr.\n\
 enum Command {
     /// Measure latency and bandwidth between two queue pairs
     Bench(Box<bench::Args>),
+    /// Run bench's tests, and show where each request's time goes
+    Profile(Box<bench::profile::Args>),
     /// List the simulated devices and this machine's ConnectX functions
     Devices(devices::Args),
     /// Check that this machine can drive its cards, and print the remedy for each problem
@@ -57,6 +59,7 @@ fn main() -> ExitCode {
     let provokes_errors = matches!(&cli.command, Command::Selftest(args) if args.provokes_errors());
     failure::exit_code(logging::start(cli.verbose, provokes_errors).and_then(|()| match cli.command {
         Command::Bench(args) => bench::run(&args),
+        Command::Profile(args) => bench::profile::run(&args),
         Command::Devices(args) => devices::run(&args),
         Command::Doctor(args) => doctor::run(&args),
         Command::Selftest(args) => selftest::run(&args),

@@ -68,6 +68,22 @@ fn any_depth_and_batch_completes() {
 }
 
 #[test]
+fn every_test_verifies_on_several_threads_and_queue_pairs() {
+    verify("--size 8,200 --threads 2 --qps 3", 41);
+}
+
+#[test]
+fn a_sweep_runs_each_combination_that_fits() {
+    let reports =
+        Fabric::new().run("send-bw --size 8..16 --depth 1,4 --batch 1,2 --iters 9 --json").reports();
+    let shapes = reports.iter().map(|it| ["size", "depth", "batch"].map(|key| it[key].as_u64().unwrap()));
+    assert_eq!(
+        shapes.collect::<Vec<_>>(),
+        [[8, 1, 1], [8, 4, 1], [8, 4, 2], [16, 1, 1], [16, 4, 1], [16, 4, 2]]
+    );
+}
+
+#[test]
 fn verify_notices_one_wrong_message_in_every_test() {
     for size in ["8", "5000"] {
         let run = Fabric::new().run(&format!("--size {size} --iters 10 --verify --corrupt 3 --json"));
@@ -145,6 +161,8 @@ fn wrong_usage_exits_2_and_says_what_would_do() {
         ("--device sim:fabric=a/b", "letters, digits"),
         ("--cpus 1", "two CPU numbers"),
         ("--depth 4 --batch 5", "does not fit"),
+        ("--qps 8..2", "backwards"),
+        ("--threads 4 --iters 3", "at least 4"),
         ("--size 1g --depth 2", "--depth 1"),
         ("atomic-lat --size 64", "8 bytes"),
         ("--connect 127.0.0.1:port", "HOST:PORT"),

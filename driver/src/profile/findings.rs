@@ -76,10 +76,17 @@ pub(super) fn of(report: &Report) -> Vec<Finding> {
 fn longest_stage(report: &Report) -> Option<String> {
     let total = report.stages.get(&Stage::CqWait).map(|_| report.mean(Stage::Total))?;
     let stage = Stage::OF_REQUEST.into_iter().max_by(|&a, &b| report.mean(a).total_cmp(&report.mean(b)))?;
+    let awaits_signal =
+        stage == Stage::DoorbellToCompletion && report.counts.signalled < report.counts.doorbells;
+    let meaning = if awaits_signal {
+        "It includes an unsignalled request's wait for the next signalled one."
+    } else {
+        stage.meaning()
+    };
     let (share, mean) = ((100.0 * report.mean(stage) / total).min(100.0), time(report.mean(stage)));
     Some(format!(
         "The longest stage is {}: {mean} on average, {share:.0}% of a request. {}",
         stage.title(),
-        stage.meaning()
+        meaning
     ))
 }

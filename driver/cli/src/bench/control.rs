@@ -12,7 +12,7 @@ use serde::de::DeserializeOwned;
 use crate::failure::{Failure, Outcome};
 use crate::tcp;
 
-const GREETING: &str = "bareverbs bench 1";
+const GREETING: &str = "bareverbs bench 2";
 /// How a failure that the other side reported begins.
 pub const PEER_FAILED: &str = "the peer failed";
 const LONGEST_MESSAGE: u64 = 16 << 10;

@@ -1,12 +1,13 @@
 //! Times a run, in memory that does not grow with it, and says when it is over.
 
+use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use hdrhistogram::Histogram;
 
 use super::plan::{Limit, Test};
 use super::progress::Progress;
-use crate::failure::Outcome;
+use crate::failure::{Failure, Outcome};
 
 const LONGEST_SAMPLE_NS: u64 = 1000 * 1_000_000_000;
 const SIGNIFICANT_DIGITS: u8 = 3;
@@ -20,19 +21,35 @@ pub struct Meter {
     last_message: u64,
     next_review: Instant,
     samples: Histogram<u64>,
-    progress: Progress,
+    progress: Option<Progress>,
 }
 
 pub struct Timing {
-    pub elapsed: Duration,
+    pub iters: u64,
+    pub span: Range<Instant>,
     /// In nanoseconds.
     pub samples: Histogram<u64>,
 }
 
+impl Timing {
+    /// That of several threads together.
+    pub fn merge(timings: Vec<Self>) -> Outcome<Self> {
+        let mut timings = timings.into_iter();
+        let mut all = timings.next().ok_or_else(|| Failure::new("no thread ran"))?;
+        for Self { iters, span, samples } in timings {
+            all.iters += iters;
+            all.span = all.span.start.min(span.start)..all.span.end.max(span.end);
+            all.samples.add(samples)?;
+        }
+        Ok(all)
+    }
+}
+
 impl Meter {
-    pub fn start(test: Test, limit: Limit) -> Outcome<Self> {
+    pub fn start(test: Test, limit: Limit, shows_progress: bool) -> Outcome<Self> {
         let samples = Histogram::new_with_max(LONGEST_SAMPLE_NS, SIGNIFICANT_DIGITS)?;
-        let (progress, last_message) = (Progress::new(test, limit), limit.iters.unwrap_or(u64::MAX));
+        let (progress, last_message) =
+            (shows_progress.then(|| Progress::new(test, limit)), limit.iters.unwrap_or(u64::MAX));
         let started = Instant::now();
         Ok(Self { started, limit, last_message, next_review: started, samples, progress })
     }
@@ -62,10 +79,12 @@ impl Meter {
             self.last_message = 0;
         }
         self.next_review = now + left.min(REVIEW_EVERY);
-        self.progress.show(elapsed, done);
+        if let Some(progress) = &mut self.progress {
+            progress.show(elapsed, done);
+        }
     }
 
-    pub fn finish(self) -> Timing {
-        Timing { elapsed: self.started.elapsed(), samples: self.samples }
+    pub fn finish(self, iters: u64) -> Timing {
+        Timing { iters, span: self.started..Instant::now(), samples: self.samples }
     }
 }

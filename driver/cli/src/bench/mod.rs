@@ -2,16 +2,19 @@
 
 mod client;
 mod control;
+mod crew;
 mod idle;
 mod loops;
 mod meter;
 mod pattern;
 mod peer;
 mod plan;
+pub mod profile;
 mod progress;
 mod report;
 mod server;
 mod side;
+mod sweep;
 mod units;
 
 use std::time::Duration;
@@ -19,10 +22,12 @@ use std::time::Duration;
 use bareverbs::{Device, DeviceSpec};
 use clap::value_parser;
 
+use self::client::Client;
 use self::control::Control;
 use self::peer::OwnPeer;
-use self::plan::{MAX_DEPTH, Test};
+use self::plan::{MAX_DEPTH, MAX_QPS, MAX_THREADS, Plan, Test};
 use self::report::Printer;
+use self::sweep::Values;
 use crate::failure::{Failure, Outcome};
 use crate::tcp;
 
@@ -33,13 +38,16 @@ pub struct Args {
     /// `sim`, `sim:` with options, or a PCI address [default: $BAREVERBS_DEVICE, or sim]
     #[arg(long, short, value_name = "D")]
     device: Option<DeviceSpec>,
-    /// Bytes in a message, such as 4096, 4k or 1MiB [default: 8 for latency, 64KiB for bandwidth]
-    #[arg(long, short, value_name = "N", value_parser = units::parse_size)]
-    size: Option<usize>,
+    /// Bytes in a message, such as 4096 or 4k; several, as 8,1k or 8..1M [default: 8 for latency, 64KiB for bandwidth]
+    #[arg(long, short, value_name = "N", value_parser = Values::sizes)]
+    size: Option<Values>,
+    /// Run at ten sizes from 8 bytes to 2MiB
+    #[arg(long, conflicts_with = "size")]
+    sweep: bool,
     /// Stop after this many messages
     #[arg(long, short = 'n', value_name = "N", value_parser = value_parser!(u64).range(1..))]
     iters: Option<u64>,
-    /// Stop after this long [default: 1 for one test, 0.5 for each of all, no limit with --iters]
+    /// Stop after this long [default: 1 for one test, 0.5 for each of all, 0.2 in a sweep, no limit with --iters]
     #[arg(long, value_name = "SECS", value_parser = units::parse_seconds)]
     duration: Option<Duration>,
     /// Check every byte of every message
@@ -54,13 +62,19 @@ pub struct Args {
     /// Run against the `bench --listen` at this TCP address
     #[arg(long, value_name = "ADDR", value_parser = tcp::parse_address)]
     connect: Option<String>,
-    /// Messages in flight in a bandwidth test [default: 256, fewer for large messages]
-    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=i64::from(MAX_DEPTH)))]
-    depth: Option<u32>,
-    /// Messages to a doorbell in a bandwidth test [default: a quarter of the depth]
-    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=i64::from(MAX_DEPTH)))]
-    batch: Option<u32>,
-    /// Pin the client to CPU A and the server to CPU B
+    /// Messages in flight in a bandwidth test; several, as 1,16 or 1..64 [default: 256, fewer for large messages]
+    #[arg(long, value_name = "N", value_parser = Values::counts::<MAX_DEPTH>)]
+    depth: Option<Values>,
+    /// Messages to a doorbell in a bandwidth test; several, as 1,16 or 1..64 [default: a quarter of the depth]
+    #[arg(long, value_name = "N", value_parser = Values::counts::<MAX_DEPTH>)]
+    batch: Option<Values>,
+    /// Queue pairs on each thread; several likewise [default: 1]
+    #[arg(long, value_name = "N", value_parser = Values::counts::<MAX_QPS>)]
+    qps: Option<Values>,
+    /// Threads on each side; several likewise [default: 1]
+    #[arg(long, value_name = "N", value_parser = Values::counts::<MAX_THREADS>)]
+    threads: Option<Values>,
+    /// Pin the client to CPU A and the server to CPU B; further threads take the CPUs that follow
     #[arg(long, value_name = "A,B", value_parser = units::parse_cpus)]
     cpus: Option<[usize; 2]>,
     /// Give this message the wrong contents, to show that --verify notices
@@ -72,6 +86,13 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> Outcome {
+    with_peer(args, |client, plans, printer| {
+        plans.iter().try_for_each(|plan| printer.print(plan, &client.run(plan, &())?.0))
+    })
+}
+
+/// Plays the part that `args` gives this process. If that is the client's, `tests` runs them.
+fn with_peer(args: &Args, tests: impl FnOnce(&mut Client<'_>, &[Plan], &mut Printer) -> Outcome) -> Outcome {
     let spec = match &args.device {
         Some(spec) => spec.clone(),
         None => DeviceSpec::from_env().map_err(Failure::usage)?,
@@ -84,12 +105,12 @@ pub fn run(args: &Args) -> Outcome {
     let mut printer = Printer::new(&spec, args.json);
 
     if let Some(address) = &args.listen {
-        server::serve(&domain, Control::listen(address)?, |report| printer.print(report))?;
+        server::serve(&domain, Control::listen(address)?, |plan, report| printer.print(plan, report))?;
     } else if let Some(address) = &args.connect {
-        client::drive(&domain, Control::connect(address)?, &plans, &mut printer)?;
+        Client::drive(&domain, Control::connect(address)?, |client| tests(client, &plans, &mut printer))?;
     } else {
         let (peer, control) = OwnPeer::start(&domain, &spec)?;
-        peer.finish(client::drive(&domain, control, &plans, &mut printer))?;
+        peer.finish(Client::drive(&domain, control, |client| tests(client, &plans, &mut printer)))?;
     }
     printer.verdict()
 }

@@ -23,7 +23,9 @@ impl OwnPeer {
         let (ours, theirs) = UnixStream::pair()?;
         let peer = if names_one_function(spec) {
             let (domain, control) = (domain.clone(), Control::local(theirs)?);
-            Self::Thread(thread::Builder::new().spawn(move || server::serve(&domain, control, |_| Ok(())))?)
+            Self::Thread(
+                thread::Builder::new().spawn(move || server::serve(&domain, control, |_, _| Ok(())))?,
+            )
         } else {
             let mut command = Command::new(std::env::current_exe()?);
             command.args(["bench", "--own-peer", "--device", &spec.to_string()]);
@@ -69,7 +71,8 @@ impl OwnPeer {
 
 /// The life of the peer process. It leaves a failure on stdout, so that the parent alone speaks to the user.
 pub fn serve_parent(spec: &DeviceSpec) -> Outcome {
-    let serve = || server::serve(&Device::open(spec)?.protection_domain()?, Control::on_stdin()?, |_| Ok(()));
+    let serve =
+        || server::serve(&Device::open(spec)?.protection_domain()?, Control::on_stdin()?, |_, _| Ok(()));
     serve().or_else(output::line)
 }
 

@@ -19,17 +19,19 @@ pub struct Tally {
 #[derive(Serialize, Deserialize)]
 pub struct Report {
     test: Test,
-    size: usize,
+    pub size: usize,
     iters: u64,
-    p50_ns: u64,
+    pub p50_ns: u64,
     p99_ns: u64,
     min_ns: u64,
     max_ns: u64,
     msgs_per_s: f64,
-    bytes_per_s: f64,
+    pub bytes_per_s: f64,
     seconds: f64,
     depth: u32,
     batch: u32,
+    qps: u32,
+    threads: u32,
     #[serde(skip_serializing_if = "Option::is_none")]
     verified: Option<u64>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -37,9 +39,9 @@ pub struct Report {
 }
 
 impl Report {
-    pub fn new(plan: &Plan, iters: u64, timing: &Timing, [client, server]: [Tally; 2]) -> Self {
+    pub fn new(plan: &Plan, timing: &Timing, [client, server]: [Tally; 2]) -> Self {
         let legs = if plan.test.is_ping_pong() { 2 } else { 1 };
-        let seconds = timing.elapsed.as_secs_f64();
+        let (iters, seconds) = (timing.iters, (timing.span.end - timing.span.start).as_secs_f64());
         let msgs_per_s = iters as f64 / seconds;
         // A round trip is verified if both its legs are.
         let checked =
@@ -58,9 +60,17 @@ impl Report {
             seconds,
             depth: plan.depth,
             batch: plan.batch,
+            qps: plan.qps,
+            threads: plan.threads,
             verified: plan.verify.then_some(checked.saturating_sub(wrong)),
             mismatches: plan.verify.then_some(wrong),
         }
+    }
+
+    pub fn summary(&self) -> String {
+        let [p50, p99] = [self.p50_ns, self.p99_ns].map(units::time);
+        let (messages, bytes) = (units::message_rate(self.msgs_per_s), units::byte_rate(self.bytes_per_s));
+        format!("p50 {p50}, p99 {p99}, {messages}, {bytes}")
     }
 
     fn complaint(&self) -> Option<String> {
@@ -93,19 +103,32 @@ impl Printer {
         Self { device: device.to_string(), json, has_header: false, complaints: Vec::new() }
     }
 
-    pub fn print(&mut self, report: &Report) -> Outcome {
+    /// Remembers it for the verdict.
+    pub fn judge(&mut self, report: &Report) {
         self.complaints.extend(report.complaint());
+    }
+
+    pub fn print(&mut self, plan: &Plan, report: &Report) -> Outcome {
+        self.judge(report);
         if self.json {
             return output::json(&JsonLine { device: &self.device, report });
         }
-        let mut cells = vec![
-            ("SIZE", units::size(report.size)),
+        let mut cells = vec![("SIZE", units::size(report.size))];
+        let shape = [
+            ("DEPTH", report.depth),
+            ("BATCH", report.batch),
+            ("QPS", report.qps),
+            ("THREADS", report.threads),
+        ];
+        let chosen = shape.into_iter().zip(plan.chosen).filter(|(_, chosen)| *chosen);
+        cells.extend(chosen.map(|((title, value), _)| (title, value.to_string())));
+        cells.extend([
             ("ITERS", report.iters.to_string()),
             ("P50", units::time(report.p50_ns)),
             ("P99", units::time(report.p99_ns)),
             ("MESSAGES", units::message_rate(report.msgs_per_s)),
             ("BANDWIDTH", units::byte_rate(report.bytes_per_s)),
-        ];
+        ]);
         cells.extend(report.verified.map(|count| ("VERIFIED", count.to_string())));
         cells.extend(report.mismatches.map(|count| ("MISMATCHES", count.to_string())));
         if !std::mem::replace(&mut self.has_header, true) {

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use bareverbs::{Batch, Buffer, Payload, QueuePair, Remote, Request};
+use bareverbs::{Batch, Buffer, Payload, Probe, QueuePair, Remote, Request};
 
 use crate::bench::pattern::Pattern;
 use crate::bench::plan::{MAX_INLINE, Plan, Test, Verb};
@@ -22,7 +22,7 @@ impl Messages {
     pub fn post_inline(
         &mut self,
         plan: &Plan,
-        queue_pair: &mut QueuePair,
+        queue_pair: &mut QueuePair<impl Probe>,
         number: u64,
         signal: bool,
     ) -> Outcome {
@@ -36,7 +36,13 @@ impl Messages {
 
     /// Posts the messages `numbers`. `signal` says whether the last one is signalled; no other is.
     #[inline]
-    pub fn post(&mut self, plan: &Plan, mut batch: Batch, numbers: Range<u64>, signal: bool) -> Outcome {
+    pub fn post(
+        &mut self,
+        plan: &Plan,
+        mut batch: Batch<impl Probe>,
+        numbers: Range<u64>,
+        signal: bool,
+    ) -> Outcome {
         let signalled = if signal { numbers.end - 1 } else { u64::MAX };
         // The two loops that decide the message rate are kept clear of every other case.
         let constant = self.inline.get(..plan.size).filter(|_| !plan.verify);
@@ -61,7 +67,13 @@ impl Messages {
     }
 
     #[inline(never)]
-    fn post_any(&mut self, plan: &Plan, batch: &mut Batch, number: u64, signalled: bool) -> Outcome {
+    fn post_any(
+        &mut self,
+        plan: &Plan,
+        batch: &mut Batch<impl Probe>,
+        number: u64,
+        signalled: bool,
+    ) -> Outcome {
         let remote = self.remote;
         if plan.is_inline() {
             let payload = &mut self.inline[..plan.size];

@@ -5,21 +5,23 @@ mod setup;
 
 use std::sync::atomic::Ordering;
 
-use bareverbs::{Buffer, Completion, CompletionQueue, Device, Export, Operation, QueuePair, Region, Request};
+use bareverbs::{
+    Buffer, Completion, CompletionQueue, Device, Export, Operation, Probe, QueuePair, Region, Request,
+};
 
 use self::messages::{Messages, marker, slot};
-pub use self::setup::Role;
+pub use self::setup::{Role, Watcher};
 use super::idle::Idle;
 use super::pattern::Pattern;
 use super::plan::{Plan, Test, Verb};
 use super::report::Tally;
 use crate::failure::Outcome;
 
-pub struct Side {
+pub struct Side<P> {
     plan: Plan,
     device: Device,
-    queue_pair: QueuePair,
-    completions: CompletionQueue,
+    queue_pair: QueuePair<P>,
+    completions: CompletionQueue<P>,
     /// What the peer reads and writes, and its right to.
     region: Region,
     _export: Export,
@@ -39,7 +41,7 @@ pub struct Side {
     idle: Idle,
 }
 
-impl Side {
+impl<P: Probe> Side<P> {
     pub fn plan(&self) -> &Plan {
         &self.plan
     }

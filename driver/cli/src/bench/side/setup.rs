@@ -1,6 +1,8 @@
 //! Makes one end's queues and memory, and connects it to the other.
 
-use bareverbs::{Access, Buffer, ProtectionDomain, QpOptions, Region};
+use bareverbs::{
+    Access, Buffer, CompletionQueue, NoProbe, Probe, ProtectionDomain, QpOptions, QueuePair, Region,
+};
 
 use super::{Messages, Side};
 use crate::bench::control::Control;
@@ -9,7 +11,6 @@ use crate::bench::pattern::{Pattern, READ_STARTS};
 use crate::bench::plan::{MAX_INLINE, Plan, Test, Verb};
 use crate::bench::report::Tally;
 use crate::failure::Outcome;
-use crate::system;
 
 /// 10 us, the shortest: a receiver that is out of buffers is only busy checking one.
 const RNR_DELAY: u8 = 1;
@@ -20,19 +21,45 @@ pub enum Role {
     Server,
 }
 
-impl Side {
+/// Gives the queues of a test their probes, and says what those saw of its timed part. `()` watches nothing.
+pub trait Watcher: Sync {
+    type Probe: Probe + Send;
+    type Seen;
+
+    fn watch(
+        &self,
+        pair: QueuePair,
+        cq: CompletionQueue,
+    ) -> (QueuePair<Self::Probe>, CompletionQueue<Self::Probe>);
+    fn begin(&self);
+    fn end(&self) -> Self::Seen;
+}
+
+impl Watcher for () {
+    type Probe = NoProbe;
+    type Seen = ();
+
+    fn watch(&self, pair: QueuePair, cq: CompletionQueue) -> (QueuePair, CompletionQueue) {
+        (pair, cq)
+    }
+
+    fn begin(&self) {}
+
+    fn end(&self) {}
+}
+
+impl<P: Probe> Side<P> {
     /// Returns once both ends are ready.
     pub fn connect(
         domain: &ProtectionDomain,
         control: &mut Control,
         plan: &Plan,
-        role: Role,
+        (role, thread): (Role, u32),
+        watcher: &impl Watcher<Probe = P>,
     ) -> Outcome<Self> {
         let idle = Idle::new(plan.one_core);
         // Before any memory is touched, so that it comes from this CPU's node.
-        if let Some(cpus) = plan.cpus {
-            system::pin_this_thread(cpus[role as usize])?;
-        }
+        plan.pin(role, thread)?;
         let initiates = role == Role::Client || plan.test.is_ping_pong();
         let is_target = role == Role::Server || plan.test.is_ping_pong();
 
@@ -62,7 +89,7 @@ impl Side {
         let (endpoint, remote) = control.exchange(&(queue_pair.endpoint(), export.remote()))?;
         queue_pair.connect(&endpoint)?;
         control.exchange(&())?;
-        tracing::info!("{} has started", plan.test);
+        let (queue_pair, completions) = watcher.watch(queue_pair, completions);
 
         Ok(Self {
             plan: *plan,
