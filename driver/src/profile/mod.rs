@@ -1,7 +1,7 @@
 //! Shows where the time of a program's requests goes, on any device.
 //!
 //! A [`Profiler`] counts every post, doorbell and poll of the queues that it [watches](Profiler::watch), and follows
-//! one request in 16, or as many as you choose, through each stage.
+//! one request in 64, or as many as you choose, through each stage.
 //!
 //! ```
 //! use bareverbs::Device;
@@ -82,7 +82,7 @@ impl Reading {
 
 impl Profiler {
     /// How many requests there are to each one that [`new`](Self::new) times.
-    pub const DEFAULT_EVERY: NonZeroU32 = NonZeroU32::new(16).unwrap();
+    pub const DEFAULT_EVERY: NonZeroU32 = NonZeroU32::new(64).unwrap();
 
     /// Starts a profile. It takes 2 ms, to compare the host's clock with the device's.
     pub fn new(device: &Device) -> Result<Self> {

@@ -34,7 +34,7 @@ pub struct Args {
     /// Write the last timed requests of each test as a Chrome trace, for Perfetto
     #[arg(long, value_name = "FILE", conflicts_with = "listen")]
     trace: Option<PathBuf>,
-    /// Time one request in N; all are counted [default: 16, or less with few --iters]
+    /// Time one request in N; all are counted [default: 64, or less with few --iters]
     #[arg(long, value_name = "N")]
     every: Option<NonZeroU32>,
 }
