@@ -50,6 +50,22 @@ pub enum Error {
         /// The fabric's name.
         fabric: String,
     },
+    /// A function that was listed has ended since.
+    #[error("the function {name} has ended")]
+    #[non_exhaustive]
+    FunctionGone {
+        /// Its name.
+        name: String,
+    },
+    /// A running function has not answered a request, which it may still carry out.
+    #[error("the function {name} does not answer; if process {process} is stopped, it will act once it goes on")]
+    #[non_exhaustive]
+    NoAnswer {
+        /// Its name.
+        name: String,
+        /// Its process.
+        process: u32,
+    },
     /// A DMA mapping that is empty, wraps round, or overlaps another.
     #[error("cannot map {len} bytes at IOVA {iova:#x}: the range is empty, too high or already mapped")]
     #[non_exhaustive]

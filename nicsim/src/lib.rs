@@ -19,8 +19,10 @@ mod firmware;
 mod frame;
 mod function;
 mod host;
+mod link;
 mod nic;
 mod outlet;
+mod socket_file;
 mod stats;
 mod strict;
 mod sync;
@@ -33,10 +35,10 @@ mod wire;
 pub use config::{Config, LinkLayer};
 pub use embedded::Embedded;
 pub use error::Error;
-pub use fabric::FabricPort;
 #[cfg(feature = "fuzzing")]
 #[doc(hidden)]
 pub use fabric::fuzzing::RingEnds;
+pub use fabric::{FabricPort, RunningFunction};
 pub use fault::{
     Action, DeviceFault, Direction, FaultFileError, FaultKind, FaultPlan, FaultTrigger, ParseFaultError, Rule,
 };

@@ -193,6 +193,9 @@ pub struct VirtualFunction {
 impl VirtualFunction {
     /// Joins the fabric that `config` names, under the address that it names or the next free one.
     pub fn start(config: &Config) -> Result<Self, Error> {
+        if config.link != Default::default() {
+            return Err(Error::bad_option("virtual", "on virtual time there is no udp, unix, tap or pcap"));
+        }
         let name = config.fabric.as_deref().unwrap_or("default");
         let fabric = VirtualFabric::named(name);
         let mut world = fabric.world();

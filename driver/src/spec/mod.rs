@@ -82,6 +82,14 @@ impl DeviceSpec {
         self
     }
 
+    /// Adds one option, as it would stand in a device string: `pcap=run.pcap`.
+    pub fn option(mut self, option: &str) -> Result<Self> {
+        let applied = if option.contains(',') { Err("an option cannot hold a comma".into()) } else { self.apply(option) };
+        applied.map_err(|reason| Error::BadDevice { text: option.to_owned(), reason })?;
+        self.network.validate()?;
+        Ok(self)
+    }
+
     /// The function's address, unless it is simulated.
     pub fn pci_address(&self) -> Option<PciAddress> {
         match self.target {

@@ -4,6 +4,8 @@ use std::os::fd::RawFd;
 use std::time::{Duration, Instant};
 
 use super::handoff::Model;
+use crate::fabric::Request;
+use crate::link::Link;
 use crate::outlet::Outlet;
 use crate::{FabricPort, Function};
 
@@ -14,6 +16,8 @@ const POLLS_PER_TICK: u32 = 256;
 
 pub(super) struct Machine {
     pub(super) function: Function,
+    /// Most functions have none. It goes before the port, so that its thread ends first.
+    link: Option<Box<Link>>,
     port: FabricPort,
     polls: u32,
     /// The driver has read the device clock, so its timestamps are worth a clock reading in each step.
@@ -25,13 +29,14 @@ pub(super) struct Machine {
 }
 
 impl Machine {
-    pub(super) fn new(function: Function, port: FabricPort) -> Self {
+    pub(super) fn new(function: Function, port: FabricPort, link: Option<Box<Link>>) -> Self {
         let outlet = Outlet::new(port.address());
-        Self { function, port, polls: 0, precise_time: false, late: false, epoch: Instant::now(), outlet }
+        Self { function, link, port, polls: 0, precise_time: false, late: false, epoch: Instant::now(), outlet }
     }
 
     pub(super) fn descriptors(&self) -> Vec<RawFd> {
-        self.outlet.descriptors().chain([self.port.descriptor()]).collect()
+        let of_link = self.link.iter().flat_map(|link| link.descriptors());
+self.outlet.descriptors().chain([self.port.descriptor()]).chain(of_link).collect()
     }
 
     pub(super) fn now(&self) -> Duration {
@@ -52,7 +57,10 @@ impl Machine {
     #[inline(never)]
     pub(super) fn exchange(&mut self) -> usize {
         self.stamp_time();
-        let received = self.port.receive(RECEIVE_BUDGET, |frame| self.function.receive(frame));
+        let received = match &mut self.link {
+            None => self.port.receive(RECEIVE_BUDGET, |frame| self.function.receive(frame)),
+            Some(link) => link.receive(self.epoch, RECEIVE_BUDGET, &mut self.function, &mut self.port),
+        };
         received + self.flush()
     }
 
@@ -75,6 +83,9 @@ impl Machine {
 
     #[inline(never)]
     fn transmit(&mut self) -> usize {
+        if let Some(link) = &mut self.link {
+            return link.transmit(self.epoch, &mut self.function, &mut self.port);
+        }
         let sent = self.function.transmit(&mut self.port);
         self.port.flush();
         sent
@@ -91,13 +102,34 @@ impl Machine {
     pub(super) fn tick(&mut self) {
         let now = self.now();
         self.function.tick(now);
+        if self.link.is_some() {
+            self.transmit();
+        }
         self.port.tick(now);
+        self.answer_requests();
         self.outlet.drain(&mut self.function);
+    }
+
+    fn answer_requests(&mut self) {
+        let Self { function, link, port, .. } = self;
+        port.show_link(function.is_link_up());
+        port.answer_requests(|port, request| {
+            match request {
+                Request::Stats => {}
+                Request::LinkUp => function.set_link(true),
+                Request::LinkDown => function.set_link(false),
+            }
+            port.show_link(function.is_link_up());
+            let mut stats = function.stats();
+            link.iter().for_each(|link| link.count_into(&mut stats));
+            stats
+        });
     }
 
     /// How long until the function or its link has something to do unprompted.
     pub(super) fn time_to_deadline(&self) -> Option<Duration> {
-        let deadline = self.function.next_deadline().into_iter().chain(self.port.next_deadline()).min()?;
+        let of_link = self.link.as_ref().and_then(|link| link.next_deadline());
+let deadline = [self.function.next_deadline(), self.port.next_deadline(), of_link].into_iter().flatten().min()?;
         Some(deadline.saturating_sub(self.now()))
     }
 }

@@ -19,6 +19,7 @@ use self::handoff::Handoff;
 use self::machine::Machine;
 use crate::bell::Bell;
 use crate::fabric::Beacon;
+use crate::link::Link;
 use crate::strict::Pages;
 use crate::{BAR_BYTES, Census, Config, Error, FabricPort, Function};
 
@@ -56,9 +57,10 @@ pub struct Embedded {
 impl Embedded {
     /// Joins the fabric and starts the function.
     pub fn start(config: Config) -> Result<Self, Error> {
-        let port = FabricPort::join(&config)?;
+        let mut port = FabricPort::join(&config)?;
+        let link = Link::open(&config, port.enrol(&config)?, &mut port)?;
         let (address, beacon) = (port.address(), port.beacon());
-        let mut machine = Machine::new(Function::new(&config, address), port);
+        let mut machine = Machine::new(Function::new(&config, address), port, link);
         let strict = config.strict.clone().map(|strictness| (strictness.delays(), Pages::new(strictness)));
         if let Some((_, pages)) = &strict {
             machine.function.set_keeper(Box::new(pages.clone()));
@@ -230,7 +232,7 @@ impl Drop for Embedded {
 
 /// Leaves the process's signals to the application's own threads.
 #[allow(unsafe_code, reason = "system calls")]
-fn block_signals() {
+pub(crate) fn block_signals() {
     let mut all = std::mem::MaybeUninit::uninit();
     // SAFETY: `sigfillset` initialises the set before it is read.
     unsafe {

@@ -6,14 +6,16 @@ use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::Path;
 use std::sync::atomic::AtomicU32;
 
+use super::roster::Card;
 use super::sys::{Shareable, SharedMemory};
 use crate::bell::Bell;
 
 #[repr(C)]
 struct Page {
     bell: Bell,
-    /// Counts the rings that peers have sent to the function's socket.
+    /// Counts the rings and requests that have been sent to the function's socket.
     knocks: AtomicU32,
+    card: Card,
 }
 
 // SAFETY: it is made of atomics, for which any bytes are valid.
@@ -61,6 +63,10 @@ impl Beacon {
     #[inline(always)]
     pub(crate) fn bell(&self) -> &Bell {
         &self.page.bell
+    }
+
+    pub(super) fn card(&self) -> &Card {
+        &self.page.card
     }
 
     #[inline(always)]

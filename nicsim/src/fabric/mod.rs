@@ -5,14 +5,18 @@
 
 mod beacon;
 mod cache;
+mod control;
 mod directory;
 #[cfg(feature = "fuzzing")]
 pub(crate) mod fuzzing;
+mod inlet;
 mod peer;
 mod ring;
+mod roster;
 mod sys;
 
 use std::collections::HashMap;
+use std::fs::File;
 use std::io;
 use std::net::Ipv4Addr;
 use std::os::fd::{AsRawFd, RawFd};
@@ -24,6 +28,9 @@ use std::time::Duration;
 use hwmodel::Mac;
 
 pub(crate) use self::beacon::Beacon;
+pub(crate) use self::control::Request;
+pub(crate) use self::inlet::Inlet;
+pub use self::roster::RunningFunction;
 use self::directory::{Directory, file_error};
 use self::peer::{Greeting, Peer};
 use self::ring::Consumer;
@@ -59,6 +66,8 @@ pub struct FabricPort {
     address: Ipv4Addr,
     socket: UnixDatagram,
     directory: Directory,
+    /// Each with the socket for its answer.
+    requests: Vec<(Request, File)>,
 }
 
 impl FabricPort {
@@ -86,6 +95,7 @@ impl FabricPort {
             address,
             socket,
             directory,
+            requests: Vec::new(),
         })
     }
 
@@ -135,6 +145,10 @@ impl FabricPort {
         self.knocks = self.beacon.knocks().load(Ordering::Acquire);
         let mut greeting = Greeting::default();
         while let Ok((len, file)) = sys::receive_file(&self.socket, &mut greeting) {
+            if let Some(request) = Request::of(&greeting[..len]) {
+                self.requests.extend(file.map(|asker| (request, asker)));
+                continue;
+            }
             match (peer::sender_of(&greeting[..len]), file.map(|file| Consumer::map(&file))) {
                 (Some(sender), Some(Ok(ring))) => self.inbound.push((ring, sender)),
                 (None, _) => {
@@ -193,7 +207,13 @@ impl FabricPort {
 
     /// When [`tick`](Self::tick) next has something to do.
     pub fn next_deadline(&self) -> Option<Duration> {
-        self.peers.iter().filter_map(|peer| peer.next_deadline(self.watched_at)).min()
+        let asked = (!self.requests.is_empty()).then_some(Duration::ZERO);
+        self.peers.iter().filter_map(|peer| peer.next_deadline(self.watched_at)).chain(asked).min()
+    }
+
+    /// Whether a function on the fabric has this MAC.
+    pub(crate) fn reaches(&mut self, mac: Mac) -> bool {
+        self.find(mac) != NOBODY
     }
 
     #[inline(never)]

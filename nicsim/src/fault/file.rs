@@ -214,7 +214,11 @@ impl FaultPlan {
     /// Reads a fault file.
     pub fn load(path: impl AsRef<Path>) -> Result<Self, Error> {
         let path = path.as_ref();
-        let text = std::fs::read_to_string(path)
+        // Each function reads it anew, and a pipe would be empty the second time.
+        let read = |found: std::fs::Metadata| {
+            if found.is_file() { std::fs::read_to_string(path) } else { Err(std::io::Error::other("it is not a regular file")) }
+        };
+        let text = path.metadata().and_then(read)
             .map_err(Error::system(format!("read the fault file {}", path.display())))?;
         text.parse().map_err(|source| Error::FaultFile { path: path.to_owned(), source })
     }

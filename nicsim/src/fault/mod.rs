@@ -14,3 +14,4 @@ pub use file::FaultFileError;
 pub(crate) use frames::Faults;
 pub(crate) use injector::{Halt, Injector, Occasion, Task};
 pub use rule::{Action, Direction, FaultPlan, Rule};
+pub(crate) use value::station;

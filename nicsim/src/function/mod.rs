@@ -152,6 +152,11 @@ impl Function {
         self.nic.change_port(|port| port.plugged_in = up);
     }
 
+    /// Whether the port is up.
+    pub fn is_link_up(&self) -> bool {
+        self.nic.port.is_up()
+    }
+
     /// Adds a fault, whose trigger counts from now.
     pub(crate) fn inject(&mut self, fault: DeviceFault) {
         self.nic.faults.add(fault);

@@ -30,6 +30,7 @@ use self::report::Printer;
 use self::sweep::Values;
 use crate::failure::{Failure, Outcome};
 use crate::tcp;
+use crate::wire::WireArgs;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -77,6 +78,8 @@ pub struct Args {
     /// Pin the client to CPU A and the server to CPU B; further threads take the CPUs that follow
     #[arg(long, value_name = "A,B", value_parser = units::parse_cpus)]
     cpus: Option<[usize; 2]>,
+    #[command(flatten)]
+    wire: WireArgs,
     /// Give this message the wrong contents, to show that --verify notices
     #[arg(long, hide = true, requires = "verify", value_parser = value_parser!(u64).range(1..))]
     corrupt: Option<u64>,
@@ -99,6 +102,10 @@ fn with_peer(args: &Args, tests: impl FnOnce(&mut Client<'_>, &[Plan], &mut Prin
     };
     if args.own_peer {
         return peer::serve_parent(&spec);
+    }
+    let spec = args.wire.apply(spec)?;
+    if args.wire.is_given() && args.listen.is_none() && args.connect.is_none() && peer::names_one_function(&spec) {
+        return Err(Failure::usage("a function with a fixed address is its own peer, so no frame would meet --faults or --pcap; use --listen and --connect"));
     }
     let plans = plan::from_args(args)?;
     let domain = Device::open(&spec)?.protection_domain()?;

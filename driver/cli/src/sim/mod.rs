@@ -1,4 +1,6 @@
-//! `bareverbs sim`: serves a simulated function to a virtual machine.
+//! `bareverbs sim`: serves a simulated function to a virtual machine, and reaches those that are running.
+
+mod running;
 
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
@@ -25,6 +27,12 @@ enum Command {
     /// Each reset and each client's departure prints a JSON line that counts the firmware pages and objects left
     /// behind, and the DMA faults since the server started.
     Serve(ServeArgs),
+    /// List the running functions of a fabric
+    List(running::ListArgs),
+    /// Show what running functions have counted, and how often their fault rules have fired
+    Stats(running::StatsArgs),
+    /// Plug a running function's cable in, or pull it out
+    Link(running::LinkArgs),
 }
 
 #[derive(clap::Args)]
@@ -52,6 +60,9 @@ struct Report {
 pub fn run(args: &Args) -> Outcome {
     match &args.command {
         Command::Serve(args) => serve(args),
+        Command::List(args) => running::list(args),
+        Command::Stats(args) => running::stats(args),
+        Command::Link(args) => running::link(args),
     }
 }
 

@@ -1,0 +1,49 @@
+//! The options that give a function a link out of its fabric, or a capture.
+
+use std::path::PathBuf;
+
+use hwmodel::Mac;
+
+use crate::fault::station;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) enum Listen {
+    Udp(String),
+    Unix(PathBuf),
+    Tap(String),
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(crate) struct LinkOptions {
+    /// More than one is refused at the start.
+    pub(super) listen: Vec<Listen>,
+    /// Endpoints, some with a MAC that lies behind them.
+    pub(super) peers: Vec<(Option<Mac>, String)>,
+    pub(super) window: Option<u32>,
+    pub(super) capture: Option<PathBuf>,
+}
+
+impl LinkOptions {
+    /// Says whether the key is one of its own. An error says what was expected.
+    pub(crate) fn apply(&mut self, key: &str, value: &str) -> Result<bool, &'static str> {
+        match key {
+            "udp" | "unix" | "tap" | "peer" | "pcap" if value.is_empty() => return Err("it needs a value"),
+            "udp" if !value.contains(':') => return Err("expected an address and a port, as in 10.0.0.1:4800"),
+            "udp" => self.listen.push(Listen::Udp(value.into())),
+            "unix" => self.listen.push(Listen::Unix(value.into())),
+            "tap" if value.len() >= libc::IFNAMSIZ => return Err("an interface's name has at most 15 bytes"),
+            "tap" => self.listen.push(Listen::Tap(value.into())),
+            "peer" => self.peers.push(match value.split_once('@') {
+                Some((mac, endpoint)) if !mac.contains('/') => (Some(station(mac.trim())?), endpoint.trim().into()),
+                _ => (None, value.into()),
+            }),
+            "window" => {
+                let packets = value.parse().ok().filter(|packets| (1..=1024).contains(packets));
+                self.window = Some(packets.ok_or("expected 1 to 1024 packets")?);
+            }
+            "pcap" => self.capture = Some(value.into()),
+            _ => return Ok(false),
+        }
+        Ok(true)
+    }
+}

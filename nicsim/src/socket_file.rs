@@ -1,0 +1,46 @@
+//! A Unix socket's file: private to its owner, and gone with its user.
+
+use std::io::{self, ErrorKind};
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::FileTypeExt;
+use std::os::unix::net::UnixDatagram;
+use std::path::{Path, PathBuf};
+
+use rustix::fs::{Mode, fchmod};
+use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType, bind, socket_with};
+
+pub(crate) struct SocketFile(PathBuf);
+
+/// Removes a socket that a killed process left, and nothing else.
+fn clear(path: &Path) -> io::Result<()> {
+    let Ok(found) = path.symlink_metadata() else { return Ok(()) };
+    if !found.file_type().is_socket() {
+        return Err(io::Error::other("a file that is not a socket has that name; choose another"));
+    }
+    // A live stream socket rejects a datagram's type at once, without seeing a client come and go.
+    match UnixDatagram::unbound()?.connect(path) {
+        Err(error) if error.kind() == ErrorKind::ConnectionRefused => std::fs::remove_file(path),
+        _ => Err(io::Error::other("another server has that socket; stop it, or choose another name")),
+    }
+}
+
+impl SocketFile {
+    pub(crate) fn bind(path: &Path, kind: SocketType) -> io::Result<(OwnedFd, Self)> {
+        let address = SocketAddrUnix::new(path).map_err(|_| {
+            io::Error::other("a socket's path may have at most 108 bytes; choose a shorter one")
+        })?;
+        clear(path)?;
+        let socket = socket_with(AddressFamily::UNIX, kind, SocketFlags::CLOEXEC, None)?;
+        // Whoever can use the socket can reach a function, which is its owner's alone. The file takes this mode.
+        fchmod(&socket, Mode::RUSR | Mode::WUSR)?;
+        bind(&socket, &address)?;
+        Ok((socket, Self(std::path::absolute(path)?)))
+    }
+}
+
+impl Drop for SocketFile {
+    fn drop(&mut self) {
+        // Whoever binds the path next clears it, should this fail.
+        let _ = std::fs::remove_file(&self.0);
+    }
+}
