@@ -11,6 +11,7 @@ mod selftest;
 mod sim;
 mod system;
 mod tcp;
+mod wire;
 
 use std::process::ExitCode;
 

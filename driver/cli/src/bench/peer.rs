@@ -77,7 +77,7 @@ pub fn serve_parent(spec: &DeviceSpec) -> Outcome {
 }
 
 /// Whether opening `spec` twice would ask for the same function, or for two with one address.
-fn names_one_function(spec: &DeviceSpec) -> bool {
+pub fn names_one_function(spec: &DeviceSpec) -> bool {
     let fixes_address =
         |option: &str| matches!(option.split('=').next().map(str::trim), Some("ip" | "address"));
     spec.pci_address().is_some() || spec.to_string().to_lowercase().split([':', ',']).any(fixes_address)
