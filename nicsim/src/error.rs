@@ -58,7 +58,9 @@ pub enum Error {
         name: String,
     },
     /// A running function has not answered a request, which it may still carry out.
-    #[error("the function {name} does not answer; if process {process} is stopped, it will act once it goes on")]
+    #[error(
+        "the function {name} does not answer; if process {process} is stopped, it will act once it goes on"
+    )]
     #[non_exhaustive]
     NoAnswer {
         /// Its name.

@@ -30,7 +30,8 @@ impl WireArgs {
         self.faults.as_ref().map(FaultPlan::load).transpose().map_err(Failure::usage)?;
         for (key, path) in [("faults", &self.faults), ("pcap", &self.pcap)] {
             let Some(path) = path else { continue };
-            let path = path.to_str().ok_or_else(|| Failure::usage(format!("--{key} needs a name in UTF-8")))?;
+            let path =
+                path.to_str().ok_or_else(|| Failure::usage(format!("--{key} needs a name in UTF-8")))?;
             spec = spec.option(&format!("{key}={path}")).map_err(Failure::usage)?;
         }
         Ok(spec)

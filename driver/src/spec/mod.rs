@@ -84,7 +84,11 @@ impl DeviceSpec {
 
     /// Adds one option, as it would stand in a device string: `pcap=run.pcap`.
     pub fn option(mut self, option: &str) -> Result<Self> {
-        let applied = if option.contains(',') { Err("an option cannot hold a comma".into()) } else { self.apply(option) };
+        let applied = if option.contains(',') {
+            Err("an option cannot hold a comma".into())
+        } else {
+            self.apply(option)
+        };
         applied.map_err(|reason| Error::BadDevice { text: option.to_owned(), reason })?;
         self.network.validate()?;
         Ok(self)

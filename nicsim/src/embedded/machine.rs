@@ -31,12 +31,21 @@ pub(super) struct Machine {
 impl Machine {
     pub(super) fn new(function: Function, port: FabricPort, link: Option<Box<Link>>) -> Self {
         let outlet = Outlet::new(port.address());
-        Self { function, link, port, polls: 0, precise_time: false, late: false, epoch: Instant::now(), outlet }
+        Self {
+            function,
+            link,
+            port,
+            polls: 0,
+            precise_time: false,
+            late: false,
+            epoch: Instant::now(),
+            outlet,
+        }
     }
 
     pub(super) fn descriptors(&self) -> Vec<RawFd> {
         let of_link = self.link.iter().flat_map(|link| link.descriptors());
-self.outlet.descriptors().chain([self.port.descriptor()]).chain(of_link).collect()
+        self.outlet.descriptors().chain([self.port.descriptor()]).chain(of_link).collect()
     }
 
     pub(super) fn now(&self) -> Duration {
@@ -129,7 +138,10 @@ self.outlet.descriptors().chain([self.port.descriptor()]).chain(of_link).collect
     /// How long until the function or its link has something to do unprompted.
     pub(super) fn time_to_deadline(&self) -> Option<Duration> {
         let of_link = self.link.as_ref().and_then(|link| link.next_deadline());
-let deadline = [self.function.next_deadline(), self.port.next_deadline(), of_link].into_iter().flatten().min()?;
+        let deadline = [self.function.next_deadline(), self.port.next_deadline(), of_link]
+            .into_iter()
+            .flatten()
+            .min()?;
         Some(deadline.saturating_sub(self.now()))
     }
 }

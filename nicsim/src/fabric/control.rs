@@ -68,8 +68,11 @@ impl RunningFunction {
         })?;
         let mut stats = Stats::default();
         for line in String::from_utf8_lossy(&answer).lines() {
-            let (counts, line) = line.strip_prefix(RULE).map_or((&mut stats.counters, line), |line| (&mut stats.faults, line));
-            counts.extend(line.split_once(' ').and_then(|(value, name)| Some((name.to_owned(), value.parse().ok()?))));
+            let (counts, line) =
+                line.strip_prefix(RULE).map_or((&mut stats.counters, line), |line| (&mut stats.faults, line));
+            counts.extend(
+                line.split_once(' ').and_then(|(value, name)| Some((name.to_owned(), value.parse().ok()?))),
+            );
         }
         Ok(stats)
     }

@@ -29,11 +29,11 @@ use hwmodel::Mac;
 
 pub(crate) use self::beacon::Beacon;
 pub(crate) use self::control::Request;
-pub(crate) use self::inlet::Inlet;
-pub use self::roster::RunningFunction;
 use self::directory::{Directory, file_error};
+pub(crate) use self::inlet::Inlet;
 use self::peer::{Greeting, Peer};
 use self::ring::Consumer;
+pub use self::roster::RunningFunction;
 use crate::bell::Rest;
 use crate::wire::MAX_FRAME_BYTES;
 use crate::{Config, Error, Wire};

@@ -59,7 +59,11 @@ fn running(directory: &Directory) -> Vec<RunningFunction> {
             name: name.map(char::from).collect(),
             address,
             process,
-            link_layer: if card.infiniband.load(Relaxed) != 0 { LinkLayer::InfiniBand } else { LinkLayer::Ethernet },
+            link_layer: if card.infiniband.load(Relaxed) != 0 {
+                LinkLayer::InfiniBand
+            } else {
+                LinkLayer::Ethernet
+            },
             link_up: card.link_up.load(Relaxed) != 0,
             beacon: directory.beacon(address),
             socket: directory.socket(address),
@@ -90,7 +94,8 @@ impl FabricPort {
         if let Some(wanted) = &config.name {
             let plain = wanted.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte));
             if !plain || wanted.starts_with('-') || !(1..=MAX_NAME).contains(&wanted.len()) {
-                let expected = format!("a name has 1 to {MAX_NAME} letters, digits, '-' or '_', and no '-' first");
+                let expected =
+                    format!("a name has 1 to {MAX_NAME} letters, digits, '-' or '_', and no '-' first");
                 return Err(Error::bad_option(&format!("name={wanted}"), &expected));
             }
             let lock = File::open(folder(&self.directory)).and_then(sys::FileLock::wait_for);

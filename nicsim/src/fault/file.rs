@@ -216,9 +216,15 @@ impl FaultPlan {
         let path = path.as_ref();
         // Each function reads it anew, and a pipe would be empty the second time.
         let read = |found: std::fs::Metadata| {
-            if found.is_file() { std::fs::read_to_string(path) } else { Err(std::io::Error::other("it is not a regular file")) }
+            if found.is_file() {
+                std::fs::read_to_string(path)
+            } else {
+                Err(std::io::Error::other("it is not a regular file"))
+            }
         };
-        let text = path.metadata().and_then(read)
+        let text = path
+            .metadata()
+            .and_then(read)
             .map_err(Error::system(format!("read the fault file {}", path.display())))?;
         text.parse().map_err(|source| Error::FaultFile { path: path.to_owned(), source })
     }

@@ -27,8 +27,12 @@ impl Capture {
             Ok(()) => {
                 if file.metadata()?.len() > 0 {
                     let mut start = [0; 4];
-                    if file.read_exact(&mut start).is_err() || !MAGIC_NUMBERS.contains(&u32::from_le_bytes(start)) {
-                        return Err(io::Error::other("it holds something else; remove it, or choose another name"));
+                    if file.read_exact(&mut start).is_err()
+                        || !MAGIC_NUMBERS.contains(&u32::from_le_bytes(start))
+                    {
+                        return Err(io::Error::other(
+                            "it holds something else; remove it, or choose another name",
+                        ));
                     }
                     file.set_len(0)?;
                 }
@@ -46,9 +50,12 @@ impl Capture {
         if self.failed {
             return;
         }
-        let (time, len) = (SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default(), frame.len() as u32);
+        let (time, len) =
+            (SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default(), frame.len() as u32);
         self.record.clear();
-        self.record.extend([time.as_secs() as u32, time.subsec_nanos(), len, len].map(u32::to_le_bytes).as_flattened());
+        self.record.extend(
+            [time.as_secs() as u32, time.subsec_nanos(), len, len].map(u32::to_le_bytes).as_flattened(),
+        );
         self.record.extend(frame);
         if let Err(error) = self.file.write_all(&self.record) {
             tracing::warn!(target: "nicsim", "the capture ends here: {error}");

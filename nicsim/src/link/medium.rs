@@ -28,7 +28,8 @@ impl Medium {
     pub(super) fn open(listen: &Listen, peers: &[&str]) -> Result<Self, Error> {
         let medium = match listen {
             Listen::Udp(address) => {
-                let socket = UdpSocket::bind(address).map_err(Error::system(format!("listen on udp={address}")))?;
+                let socket =
+                    UdpSocket::bind(address).map_err(Error::system(format!("listen on udp={address}")))?;
                 let resolve = |peer: &&str| {
                     resolve(&socket, peer).map_err(Error::system(format!("use peer={peer} as ADDRESS:PORT")))
                 };
@@ -45,7 +46,9 @@ impl Medium {
                 open().map_err(Error::system(format!("listen on unix={}", path.display())))?
             }
             Listen::Tap(name) => {
-                let action = format!("attach to tap={name} (root makes one with `ip tuntap add {name} mode tap user USER`)");
+                let action = format!(
+                    "attach to tap={name} (root makes one with `ip tuntap add {name} mode tap user USER`)"
+                );
                 return attach(name).map(Self::Tap).map_err(Error::system(action));
             }
         };
@@ -91,14 +94,16 @@ impl AsFd for Medium {
 
 fn resolve(socket: &UdpSocket, peer: &str) -> io::Result<SocketAddr> {
     let ipv4 = socket.local_addr()?.is_ipv4();
-    let usable = |found: &SocketAddr| found.is_ipv4() == ipv4 && !found.ip().is_unspecified() && found.port() != 0;
+    let usable =
+        |found: &SocketAddr| found.is_ipv4() == ipv4 && !found.ip().is_unspecified() && found.port() != 0;
     let found = peer.to_socket_addrs()?.find(usable);
     found.ok_or_else(|| io::Error::other("it must name one host and port, in the IP version of udp="))
 }
 
 #[allow(unsafe_code, reason = "a system call")]
 fn attach(name: &str) -> io::Result<File> {
-    let device = File::options().read(true).write(true).custom_flags(libc::O_NONBLOCK).open("/dev/net/tun")?;
+    let device =
+        File::options().read(true).write(true).custom_flags(libc::O_NONBLOCK).open("/dev/net/tun")?;
     // SAFETY: it is plain data, for which zeroes are valid.
     let mut request: libc::ifreq = unsafe { std::mem::zeroed() };
     request.ifr_name.iter_mut().zip(name.bytes()).for_each(|(place, byte)| *place = byte as _);

@@ -38,16 +38,22 @@ pub(crate) struct Link {
 
 impl Link {
     /// `None` if the function needs only its fabric.
-    pub(crate) fn open(config: &Config, name: String, port: &mut FabricPort) -> Result<Option<Box<Self>>, Error> {
+    pub(crate) fn open(
+        config: &Config,
+        name: String,
+        port: &mut FabricPort,
+    ) -> Result<Option<Box<Self>>, Error> {
         if config.plan.is_none() && config.link == LinkOptions::default() {
             return Ok(None);
         }
         let names = [config.name.as_deref().unwrap_or_default(), &name];
-        let faults = config.plan.as_ref().map(|plan| Faults::new(plan, &names, port.address(), Duration::ZERO));
+        let faults =
+            config.plan.as_ref().map(|plan| Faults::new(plan, &names, port.address(), Duration::ZERO));
         let uplink = Uplink::open(config, port)?;
-        let capture = config.link.capture.as_deref().map(|path| {
-            Capture::open(path).map_err(Error::system(format!("capture to {}", path.display())))
-        });
+        let capture =
+            config.link.capture.as_deref().map(|path| {
+                Capture::open(path).map_err(Error::system(format!("capture to {}", path.display())))
+            });
         let capture = capture.transpose()?.inspect(|capture| port.show_capture(capture.inode));
         let (faults, captured_by_sender) = (faults.unwrap_or_default(), HashMap::new());
         Ok(Some(Box::new(Self { name, faults, uplink, capture, captured_by_sender, scratch: Vec::new() })))
@@ -55,7 +61,13 @@ impl Link {
 
     /// Hands the function up to `budget` frames, and returns how many.
     #[inline(never)]
-    pub(crate) fn receive(&mut self, epoch: Instant, budget: usize, function: &mut Function, port: &mut FabricPort) -> usize {
+    pub(crate) fn receive(
+        &mut self,
+        epoch: Instant,
+        budget: usize,
+        function: &mut Function,
+        port: &mut FabricPort,
+    ) -> usize {
         let released = self.faults.tick(epoch.elapsed(), function);
         let Some(capture) = &mut self.capture else {
             return released + port.receive(budget, |frame| self.faults.receive(frame, function));
@@ -67,7 +79,8 @@ impl Link {
             if self.captured_by_sender.len() >= MAX_SENDERS {
                 self.captured_by_sender.clear();
             }
-            let shares = || sender.to_ipv4().and_then(|address| port.capture_of(address)) == Some(capture.inode);
+            let shares =
+                || sender.to_ipv4().and_then(|address| port.capture_of(address)) == Some(capture.inode);
             if !*self.captured_by_sender.entry(sender).or_insert_with(shares) {
                 frame::seal(frame);
                 capture.write(frame);
@@ -79,7 +92,12 @@ impl Link {
 
     /// Follows the faults' schedules, and sends what is due or waiting. Returns the number of frames moved.
     #[inline(never)]
-    pub(crate) fn transmit(&mut self, epoch: Instant, function: &mut Function, port: &mut FabricPort) -> usize {
+    pub(crate) fn transmit(
+        &mut self,
+        epoch: Instant,
+        function: &mut Function,
+        port: &mut FabricPort,
+    ) -> usize {
         let Self { faults, uplink, capture, scratch, .. } = self;
         let now = epoch.elapsed();
         let released = faults.tick(now, function);
@@ -91,7 +109,11 @@ impl Link {
 
     /// When [`transmit`](Self::transmit) next has something to do.
     pub(crate) fn next_deadline(&self) -> Option<Duration> {
-        self.faults.next_deadline().into_iter().chain(self.uplink.as_ref().and_then(Uplink::next_deadline)).min()
+        self.faults
+            .next_deadline()
+            .into_iter()
+            .chain(self.uplink.as_ref().and_then(Uplink::next_deadline))
+            .min()
     }
 
     pub(crate) fn descriptors(&self) -> impl Iterator<Item = RawFd> {
@@ -138,7 +160,9 @@ impl Wire for Outward<'_> {
         let route = self.uplink.as_ref().and_then(|uplink| Some((uplink, uplink.route(to, self.port)?)));
         self.way = match route {
             Some((uplink, peers)) => uplink.has_room(peers.clone()).then_some(Way::Peers(peers))?,
-            None if self.capture.is_some() => self.port.reserve(to, len + ICRC_BYTES).map(|_| Way::CapturedToRing(to))?,
+            None if self.capture.is_some() => {
+                self.port.reserve(to, len + ICRC_BYTES).map(|_| Way::CapturedToRing(to))?
+            }
             None => {
                 self.way = Way::Ring;
                 return self.port.reserve(to, len);

@@ -28,13 +28,17 @@ impl LinkOptions {
     pub(crate) fn apply(&mut self, key: &str, value: &str) -> Result<bool, &'static str> {
         match key {
             "udp" | "unix" | "tap" | "peer" | "pcap" if value.is_empty() => return Err("it needs a value"),
-            "udp" if !value.contains(':') => return Err("expected an address and a port, as in 10.0.0.1:4800"),
+            "udp" if !value.contains(':') => {
+                return Err("expected an address and a port, as in 10.0.0.1:4800");
+            }
             "udp" => self.listen.push(Listen::Udp(value.into())),
             "unix" => self.listen.push(Listen::Unix(value.into())),
             "tap" if value.len() >= libc::IFNAMSIZ => return Err("an interface's name has at most 15 bytes"),
             "tap" => self.listen.push(Listen::Tap(value.into())),
             "peer" => self.peers.push(match value.split_once('@') {
-                Some((mac, endpoint)) if !mac.contains('/') => (Some(station(mac.trim())?), endpoint.trim().into()),
+                Some((mac, endpoint)) if !mac.contains('/') => {
+                    (Some(station(mac.trim())?), endpoint.trim().into())
+                }
                 _ => (None, value.into()),
             }),
             "window" => {

@@ -63,7 +63,9 @@ impl Reader {
     fn wait(&self, time: Option<Duration>) -> io::Result<bool> {
         let mut watched = [PollFd::new(&self.stop, PollFlags::IN), PollFd::new(&self.medium, PollFlags::IN)];
         let timeout = time.and_then(|time| time.try_into().ok());
-        rustix::io::retry_on_intr(|| poll(&mut watched[..2 - usize::from(time.is_some())], timeout.as_ref()))?;
+        rustix::io::retry_on_intr(|| {
+            poll(&mut watched[..2 - usize::from(time.is_some())], timeout.as_ref())
+        })?;
         Ok(watched[0].revents().is_empty())
     }
 

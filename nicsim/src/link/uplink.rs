@@ -51,7 +51,9 @@ fn listen(config: &Config) -> Result<Option<&Listen>, Error> {
         [] => (if peers.is_empty() { "window" } else { "peer" }, "it needs a link, such as udp=ADDRESS:PORT"),
         _ if config.link_layer == LinkLayer::InfiniBand => ("ib", "only Ethernet leaves the fabric"),
         [Listen::Tap(_)] if !peers.is_empty() => ("peer", "a TAP interface has no peers"),
-        [Listen::Udp(_) | Listen::Unix(_)] if peers.is_empty() => ("peer", "a socket link needs at least one"),
+        [Listen::Udp(_) | Listen::Unix(_)] if peers.is_empty() => {
+            ("peer", "a socket link needs at least one")
+        }
         [only] => return Ok(Some(only)),
         _ => ("udp, unix or tap", "a function has one link; give it more peers"),
     };
@@ -172,7 +174,9 @@ fn start(medium: Medium, port: &mut FabricPort) -> io::Result<(Arc<Reader>, Join
 
 impl Drop for Uplink {
     fn drop(&mut self) {
-        if let (Ok(_), Some(thread)) = (rustix::io::write(&self.reader.stop, &1u64.to_ne_bytes()), self.thread.take()) {
+        if let (Ok(_), Some(thread)) =
+            (rustix::io::write(&self.reader.stop, &1u64.to_ne_bytes()), self.thread.take())
+        {
             // A panic in the thread has been reported already.
             let _ = thread.join();
         }

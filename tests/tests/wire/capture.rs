@@ -74,7 +74,8 @@ fn frames(lab: &Lab) -> Vec<Vec<u8>> {
 #[test]
 fn a_capture_has_both_directions_once_even_when_it_is_shared() {
     for far_options in ["", "pcap=~/pcap"] {
-        let opcodes: BTreeSet<_> = frames(&every_opcode("", far_options)).iter().map(|frame| frame[42]).collect();
+        let opcodes: BTreeSet<_> =
+            frames(&every_opcode("", far_options)).iter().map(|frame| frame[42]).collect();
         assert_eq!(opcodes, (0..=0x14).chain(0x20..=0x2b).chain([0x64, 0x65]).collect());
     }
 }

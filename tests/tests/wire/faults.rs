@@ -62,7 +62,7 @@ fn a_short_outage_raises_events_and_is_survived() {
     let (lab, mut ends) = with_rule("action = 'link-down'; nth = 5; for = '100ms'");
     let mut events = ends.0.domain().device().events().unwrap();
     exercise(&mut ends, 20_000);
-    let seen = [(); 2].map(|()| format!("{:?}", events.wait(DEADLINE).unwrap().unwrap()));
+    let seen = [(); 2].map(|()| format!("{:?}", events.wait(DEADLINE).unwrap()));
     assert_eq!(seen, ["PortDown", "PortActive"]);
     assert_eq!(lab.fired(""), [1]);
     assert!(lab.counter("", "unsent_frames") > 0);
@@ -70,7 +70,9 @@ fn a_short_outage_raises_events_and_is_survived() {
 
 #[test]
 fn a_long_outage_fails_the_queue_pair() {
-    for (rule, stays_up) in [("action = 'black-hole'; after = 3", true), ("action = 'link-down'; after = 3", false)] {
+    for (rule, stays_up) in
+        [("action = 'black-hole'; after = 3", true), ("action = 'link-down'; after = 3", false)]
+    {
         let (lab, (mut near, mut far)) = with_rule(rule);
         let (message, room) = (filled(near.domain(), &pattern(9000, 0)), far.domain().buffer(9000).unwrap());
         far.receive(room).unwrap();
@@ -83,7 +85,8 @@ fn a_long_outage_fails_the_queue_pair() {
 
 #[test]
 fn an_idle_function_follows_its_schedule() {
-    let (lab, _ends) = with_rule("action = 'link-down'; start = '500ms'; for = '5ms'; every = '20ms'; count = 3");
+    let (lab, _ends) =
+        with_rule("action = 'link-down'; start = '500ms'; for = '5ms'; every = '20ms'; count = 3");
     eventually("the link has flapped", || lab.fired("") == [3] && lab.running("")[0].link_up);
 }
 

@@ -51,10 +51,14 @@ fn only_whole_frames_from_a_peer_with_the_right_icrc_are_taken() {
 
     let mut spoilt = frame.clone();
     spoilt[len - 6] ^= 1;
-    for (from, frame) in [(&stranger, &frame[..]), (&middle, &frame[..len - 4]), (&middle, &[]), (&middle, &spoilt)] {
+    for (from, frame) in
+        [(&stranger, &frame[..]), (&middle, &frame[..len - 4]), (&middle, &[]), (&middle, &spoilt)]
+    {
         from.send_to(frame, lab.path("b")).unwrap();
     }
-    let counts = || ["link_strangers", "link_not_roce", "bad_icrc", "received_frames"].map(|name| lab.counter("b", name));
+    let counts = || {
+        ["link_strangers", "link_not_roce", "bad_icrc", "received_frames"].map(|name| lab.counter("b", name))
+    };
     eventually("all four are dropped", || counts() == [1, 2, 1, 0]);
     middle.send_to(&frame, lab.path("b")).unwrap();
     assert_eq!(far.wait().unwrap().data(), b"genuine!");
@@ -86,8 +90,11 @@ fn a_link_that_cannot_work_is_refused_by_name() {
 #[test]
 fn running_functions_have_distinct_names_and_obey() {
     let lab = Lab::new();
-    let mut domains = Vec::from(["name=rail", "name=rail,strict", "address=127.3.3.3"].map(|options| lab.open("", options)));
-    let states = || lab.running("").into_iter().map(|function| format!("{} {}", function.name, function.link_up));
+    let mut domains = Vec::from(
+        ["name=rail", "name=rail,strict", "address=127.3.3.3"].map(|options| lab.open("", options)),
+    );
+    let states =
+        || lab.running("").into_iter().map(|function| format!("{} {}", function.name, function.link_up));
     lab.running("")[2].set_link(false).unwrap();
     assert!(states().eq(["127.3.3.3 true", "rail true", "rail.2 false"]));
 

@@ -5,7 +5,9 @@ use std::net::{Ipv6Addr, TcpListener, TcpStream};
 use std::process::{Child, Command};
 use std::time::Duration;
 
-use bareverbs::{Access, Connection, Endpoint, GRH_LEN, ProtectionDomain, QpOptions, QueuePair, Remote, Request, Transport};
+use bareverbs::{
+    Access, Connection, Endpoint, GRH_LEN, ProtectionDomain, QpOptions, QueuePair, Remote, Request, Transport,
+};
 use bareverbs_tests::DEADLINE;
 
 use crate::{Lab, complete, filled, pattern};
@@ -36,7 +38,11 @@ impl Guest {
         let port = listener.local_addr().unwrap().port().to_string();
         let mut rig = Command::new("guest/run");
         rig.args(["--nic", "none", "--cpus", "2", "--host-port", &port, "--wire"]);
-        let mut rig = rig.args([lab.path("guest"), lab.path("host")]).args(["bash", "-ec", SET_UP, &port]).spawn().unwrap();
+        let mut rig = rig
+            .args([lab.path("guest"), lab.path("host")])
+            .args(["bash", "-ec", SET_UP, &port])
+            .spawn()
+            .unwrap();
         listener.set_nonblocking(true).unwrap();
         loop {
             if let Ok((control, _)) = listener.accept() {
@@ -150,7 +156,9 @@ fn from_soft_roce(guest: &mut Guest, end: &mut Connection, len: usize, salt: usi
     guest.holds(0, &read);
 
     region.write(0, &10u64.to_ne_bytes()).unwrap();
-    for (opcode, operands, old) in [("ATOMIC_FETCH_AND_ADD", [5, 0], 10u64), ("ATOMIC_CMP_AND_SWP", [15, 7], 15)] {
+    for (opcode, operands, old) in
+        [("ATOMIC_FETCH_AND_ADD", [5, 0], 10u64), ("ATOMIC_CMP_AND_SWP", [15, 7], 15)]
+    {
         guest.post(opcode, 8, export.remote(), operands);
         guest.holds(0, &old.to_ne_bytes());
     }

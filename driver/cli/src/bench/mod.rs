@@ -104,8 +104,14 @@ fn with_peer(args: &Args, tests: impl FnOnce(&mut Client<'_>, &[Plan], &mut Prin
         return peer::serve_parent(&spec);
     }
     let spec = args.wire.apply(spec)?;
-    if args.wire.is_given() && args.listen.is_none() && args.connect.is_none() && peer::names_one_function(&spec) {
-        return Err(Failure::usage("a function with a fixed address is its own peer, so no frame would meet --faults or --pcap; use --listen and --connect"));
+    if args.wire.is_given()
+        && args.listen.is_none()
+        && args.connect.is_none()
+        && peer::names_one_function(&spec)
+    {
+        return Err(Failure::usage(
+            "a function with a fixed address is its own peer, so no frame would meet --faults or --pcap; use --listen and --connect",
+        ));
     }
     let plans = plan::from_args(args)?;
     let domain = Device::open(&spec)?.protection_domain()?;

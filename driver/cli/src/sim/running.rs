@@ -48,7 +48,8 @@ impl Fabric {
 
     fn function(&self, name: &str) -> Outcome<RunningFunction> {
         let functions = self.functions()?;
-        let found = functions.iter().find(|function| function.name == name || name.parse() == Ok(function.address));
+        let found =
+            functions.iter().find(|function| function.name == name || name.parse() == Ok(function.address));
         found.cloned().ok_or_else(|| {
             let names: Vec<_> = functions.iter().map(|function| function.name.as_str()).collect();
             let others = if names.is_empty() { "none, so check --fabric".into() } else { names.join(", ") };
@@ -82,7 +83,13 @@ pub fn list(args: &ListArgs) -> Outcome {
     }
     let row = |function: &RunningFunction| {
         let RunningFunction { name, address, process, .. } = function;
-        [name.clone(), address.to_string(), process.to_string(), link_layer(function).into(), link_state(function).into()]
+        [
+            name.clone(),
+            address.to_string(),
+            process.to_string(),
+            link_layer(function).into(),
+            link_state(function).into(),
+        ]
     };
     output::table(["NAME", "ADDRESS", "PID", "LAYER", "LINK"], functions.iter().map(row))
 }
