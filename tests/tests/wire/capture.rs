@@ -3,43 +3,57 @@
 use std::collections::BTreeSet;
 use std::process::Command;
 
-use bareverbs::{Access, GRH_LEN, ProtectionDomain, QpOptions, Request, Transport};
+use bareverbs::{
+    Access, CompletionQueue, GRH_LEN, ProtectionDomain, QpOptions, QueuePair, Request, Transport,
+};
 use bareverbs_tests::{DEADLINE, eventually};
 
-use crate::{Lab, complete, connect, exercise, filled, pattern};
+use crate::{Lab, connect, exercise, filled, pattern};
 
 /// One packet that needs padding, and three packets.
 const SIZES: [usize; 2] = [101, 2500];
 
+fn queues(domain: &ProtectionDomain, transport: Transport) -> (QueuePair, CompletionQueue) {
+    let cq = domain.device().completion_queue(512).unwrap();
+    (domain.queue_pair(&cq, &QpOptions::default().transport(transport)).unwrap(), cq)
+}
+
+#[track_caller]
+fn succeeds(cq: &mut CompletionQueue) {
+    cq.wait(DEADLINE).unwrap().unwrap().check().unwrap();
+}
+
 fn sends_and_writes(near: &ProtectionDomain, far: &ProtectionDomain, transport: Transport) {
-    let (mut sender, mut receiver) = connect(near, far, QpOptions::default().transport(transport));
+    let [(mut sender, mut sent), (mut receiver, mut received)] =
+        [near, far].map(|end| queues(end, transport));
+    sender.connect(&receiver.endpoint()).unwrap();
+    receiver.connect(&sender.endpoint()).unwrap();
     let region = far.region(SIZES[1]).unwrap();
     let export = region.export(.., Access::all()).unwrap();
     for len in SIZES {
         let data = || filled(near, &pattern(len, 1));
         let write = || Request::write(data(), export.remote());
-        complete(&mut sender, write());
+        sender.post(write()).unwrap();
+        succeeds(&mut sent);
         for request in [Request::send(data()), Request::send(data()).immediate(7), write().immediate(7)] {
             receiver.receive(far.buffer(len).unwrap()).unwrap();
-            complete(&mut sender, request);
-            receiver.wait().unwrap();
+            sender.post(request).unwrap();
+            succeeds(&mut sent);
+            succeeds(&mut received);
         }
     }
 }
 
 fn datagrams(near: &ProtectionDomain, far: &ProtectionDomain) {
-    let [(mut sender, _sent), (mut receiver, mut received)] = [near, far].map(|domain| {
-        let cq = domain.device().completion_queue(512).unwrap();
-        let mut pair = domain.queue_pair(&cq, &QpOptions::default().transport(Transport::Ud)).unwrap();
-        pair.activate().unwrap();
-        (pair, cq)
-    });
+    let [(mut sender, _sent), (mut receiver, mut received)] =
+        [near, far].map(|end| queues(end, Transport::Ud));
+    sender.activate().and(receiver.activate()).unwrap();
     let (to, data) = (receiver.endpoint(), || filled(near, &pattern(SIZES[0], 1)));
     let address = near.address_handle(&to).unwrap();
     for request in [Request::send(data()), Request::send(data()).immediate(7)] {
         receiver.receive(far.buffer(GRH_LEN + SIZES[0]).unwrap()).unwrap();
         sender.post(request.to(&address, to.queue_pair(), to.qkey())).unwrap();
-        received.wait(DEADLINE).unwrap().unwrap().check().unwrap();
+        succeeds(&mut received);
     }
 }
 

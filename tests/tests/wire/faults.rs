@@ -63,7 +63,7 @@ fn a_short_outage_raises_events_and_is_survived() {
     let mut events = ends.0.domain().device().events().unwrap();
     exercise(&mut ends, 20_000);
     let seen = [(); 2].map(|()| format!("{:?}", events.wait(DEADLINE).unwrap()));
-    assert_eq!(seen, ["PortDown", "PortActive"]);
+    assert_eq!(seen, ["PortDown", "PortUp"]);
     assert_eq!(lab.fired(""), [1]);
     assert!(lab.counter("", "unsent_frames") > 0);
 }
