@@ -60,7 +60,7 @@ fn a_rate_limit_takes_its_time() {
 #[test]
 fn a_short_outage_raises_events_and_is_survived() {
     let (lab, mut ends) = with_rule("action = 'link-down'; nth = 5; for = '100ms'");
-    let mut events = ends.0.domain().device().events().unwrap();
+    let events = ends.0.domain().device().events().unwrap();
     exercise(&mut ends, 20_000);
     let seen = [(); 2].map(|()| format!("{:?}", events.wait(DEADLINE).unwrap()));
     assert_eq!(seen, ["PortDown", "PortUp"]);
