@@ -4,6 +4,7 @@ use std::net::Ipv4Addr;
 use std::ops::RangeInclusive;
 use std::str::FromStr;
 
+use crate::link::LinkOptions;
 use crate::strict::Strictness;
 use crate::{DeviceFault, Error, FaultPlan, ParseFaultError};
 
@@ -35,6 +36,7 @@ pub struct Config {
     pub(crate) virtual_time: bool,
     pub(crate) name: Option<String>,
     pub(crate) plan: Option<FaultPlan>,
+    pub(crate) link: LinkOptions,
 }
 
 impl Config {
@@ -114,6 +116,13 @@ impl Config {
             self.strict = Some(strict.map_err(|expected| Error::bad_option(option, expected))?);
             return Ok(self);
         }
+        if self
+            .link
+            .apply(&key, value.unwrap_or_default())
+            .map_err(|expected| Error::bad_option(option, expected))?
+        {
+            return Ok(self);
+        }
         Ok(match (key.as_str(), value) {
             ("eth", None) => self.link_layer(LinkLayer::Ethernet),
             ("ib", None) => self.link_layer(LinkLayer::InfiniBand),
@@ -133,7 +142,8 @@ impl Config {
             _ => {
                 return Err(Error::bad_option(
                     option,
-                    "expected eth, ib, vf, pf, virtual, fabric=NAME, address=IPV4, fault=KIND[@WHEN], strict, \
+                    "expected eth, ib, vf, pf, virtual, fabric=NAME, address=IPV4, name=NAME, fault=KIND[@WHEN], \
+                     faults=FILE, pcap=FILE, udp=ADDRESS:PORT, unix=PATH, tap=NAME, peer=[MAC@]ENDPOINT, window=N, strict, \
                      seed=N, delay=TIME, legacy-kernel, mappings=N, memlock=SIZE, iova-bits=N or iova-hole=START+SIZE",
                 ));
             }
