@@ -149,7 +149,8 @@ impl Drop for Backing {
         // Leaked unless the unmapping succeeds, and so also if it panics.
         let pages = std::mem::ManuallyDrop::new(self.pages.take());
         if !self.mapping.space().is_out_of_control() && self.mapping.unmap() {
-            drop(std::mem::ManuallyDrop::into_inner(pages));
+            // They go after their mark, whose count must not fall on a mapping that takes their place.
+            self.pages = std::mem::ManuallyDrop::into_inner(pages);
         }
     }
 }
