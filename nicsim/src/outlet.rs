@@ -64,6 +64,8 @@ impl Outlet {
             MAX_PRINTED => "further explanations need a `tracing` subscriber",
             _ => return,
         };
-        let _ = writeln!(std::io::stderr(), "nicsim: {function}: {line}");
+        // `eprint!` is what the test harness captures, but it panics if standard error is a broken pipe.
+        let whole = format!("nicsim: {function}: {line}\n");
+        let _ = std::panic::catch_unwind(|| eprint!("{whole}"));
     }
 }

@@ -208,7 +208,9 @@ impl QueuePair {
     fn retry(&mut self, around: &mut Surroundings<'_>) {
         if self.requester.retries == self.context.retry_count() {
             let (qpn, mac, tries) = (self.bth.dest_qpn(), self.route.mac, self.requester.retries + 1);
-            let why = format_args!("QP {qpn} at {mac} did not answer in {tries} tries");
+            let why = format_args!(
+                "QP {qpn} at {mac} did not answer in {tries} tries; is it alive, and on this fabric?"
+            );
             return self.fail_oldest(around, Syndrome::TRANSPORT_RETRY_EXC_ERR, why);
         }
         self.requester.retries += 1;
