@@ -27,7 +27,7 @@ fn churn(rounds: usize) {
 pub fn half_a_page(scene: &Scene) -> Checked {
     let (mut link, page) = (scene.open()?, page_size());
     // Where the page has to be hidden it must not be the heap's, which the C library reads before it can be restored.
-    let hidden = scene.device.contains("legacy") || fork::status().small_pages != Protection::KernelCopies;
+    let hidden = fork::status().small_pages != Protection::KernelCopies;
     let (mut heap, mut mapped) = (vec![0; 2 * page], Pages::private(page)?);
     let aligned = heap.as_ptr().align_offset(page);
     let whole = if hidden { &mut mapped[..] } else { &mut heap[aligned..][..page] };
