@@ -36,7 +36,9 @@ fn the_table_the_page_and_the_trace_cover_the_run() {
     let arguments = format!("send-lat --iters 50 --html {} --trace {}", page.display(), trace.display());
     let table = Fabric::new().run(&arguments).expect(0, "").stdout;
     let page = fs::read_to_string(page).unwrap();
-    for words in ["doorbell to completion", "doorbell call", "overhead", "Every request rings its own doorbell"] {
+    for words in
+        ["doorbell to completion", "doorbell call", "overhead", "Every request rings its own doorbell"]
+    {
         assert!(table.contains(words) && page.contains(words), "no {words} in the page or in {table}");
     }
     assert!(page.contains("Latency against message size") && page.contains("Bandwidth against message size"));

@@ -111,7 +111,8 @@ impl Distribution {
             *buckets.entry(bucket).or_default() += step.count_at_value();
         }
         let bound = |bucket: u32| (f64::from(bucket) / BUCKETS_PER_DOUBLING).exp2();
-        let at = |quantile| tenths(histogram.value_at_quantile(quantile) as f64 * scale);
+        // The low end of a step, so that a full queue is not shown deeper than it is.
+        let at = |rank| tenths(histogram.lowest_equivalent(histogram.value_at_quantile(rank)) as f64 * scale);
         (!histogram.is_empty()).then(|| Self {
             samples: histogram.len(),
             mean: tenths(histogram.mean() * scale),

@@ -9,7 +9,7 @@ use crate::profile::text::time;
 
 /// The style sheet has this many.
 const COLOURS: usize = 6;
-const MOST_LABELS: usize = 7;
+const MOST_LABELS: usize = 8;
 
 pub(super) struct Axis {
     base: f64,
