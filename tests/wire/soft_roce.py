@@ -32,7 +32,9 @@ class Puppet:
 
     def open(self, transport: str, ours: str, theirs: str, peer: str, psn: str, qkey: str) -> str:
         """Connects a new queue pair between two GIDs. Both directions start at one sequence number."""
-        index = next(i for i in range(16) if IPv6Address(self.context.query_gid(1, i).gid) == IPv6Address(ours))
+        index = next(
+            i for i in range(16) if IPv6Address(self.context.query_gid(1, i).gid) == IPv6Address(ours)
+        )
         digits = IPv6Address(theirs).packed.hex(":", 2)
         route = GlobalRoute(dgid=GID(digits), sgid_index=index, hop_limit=64)
         path = AHAttr(is_global=1, gr=route, port_num=1)

@@ -109,6 +109,7 @@ impl Faults {
         }
         let released = self.release(wire);
         let sent = function.transmit(&mut FaultyWire { faults: self, wire });
+        self.rules.iter_mut().for_each(|running| running.backlogged = function.has_output());
         self.follow_schedules(function);
         released + sent
     }

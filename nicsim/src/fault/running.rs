@@ -10,6 +10,8 @@ use super::{Action, Direction, Rule};
 use crate::Function;
 
 const DEFAULT_BURST: Duration = Duration::from_millis(1);
+/// A function that is kept waiting and then stepped late makes up for this much lost time.
+const CATCH_UP: Duration = Duration::from_millis(20);
 
 #[derive(Debug)]
 pub(super) struct Running {
@@ -28,6 +30,8 @@ pub(super) struct Running {
     armed: bool,
     /// For a rate limit: when the frames so far will have gone, outwards and inwards.
     busy_until: [Duration; 2],
+    /// The function still had frames to send when it was last stepped.
+    pub(super) backlogged: bool,
 }
 
 impl Running {
@@ -47,6 +51,7 @@ impl Running {
             next_change: origin.filter(|_| on_function),
             armed: false,
             busy_until: Default::default(),
+            backlogged: false,
         }
     }
 
@@ -86,7 +91,9 @@ impl Running {
     ) -> Duration {
         let time_for = |bytes: u64| Duration::from_nanos(bytes.saturating_mul(1_000_000_000) / rate.max(1));
         let busy_until = &mut self.busy_until[usize::from(way == Direction::In)];
+        let kept_waiting = self.backlogged && way == Direction::Out && self.rule.filter == Filter::default();
         let credit = burst.map_or(DEFAULT_BURST, time_for);
+        let credit = if kept_waiting { credit.max(CATCH_UP) } else { credit };
         *busy_until = ready.saturating_sub(credit).max(*busy_until).saturating_add(time_for(len as u64));
         ready.max(*busy_until)
     }

@@ -25,7 +25,7 @@ pub(super) fn spelling(word: &str) -> String {
 
 pub(super) fn name(text: &str) -> Parsed<String> {
     let plain = !text.is_empty() && !text.contains(|c: char| c.is_control() || c == ',');
-    plain.then(|| text.to_owned()).ok_or("one name, on one line")
+    plain.then(|| text.to_owned()).ok_or("one name, on one line and with no comma")
 }
 
 pub(super) fn number(text: &str) -> Parsed<u64> {

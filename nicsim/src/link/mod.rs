@@ -46,6 +46,9 @@ impl Link {
         if config.plan.is_none() && config.link == LinkOptions::default() {
             return Ok(None);
         }
+        if config.plan.as_ref().is_some_and(|plan| plan.rules().is_empty()) {
+            tracing::warn!(target: "nicsim", "{name}: the fault plan has no rules");
+        }
         let names = [config.name.as_deref().unwrap_or_default(), &name];
         let faults =
             config.plan.as_ref().map(|plan| Faults::new(plan, &names, port.address(), Duration::ZERO));

@@ -58,6 +58,18 @@ fn a_rate_limit_takes_its_time() {
 }
 
 #[test]
+fn on_virtual_time_a_rate_limit_takes_no_longer_than_it_must() {
+    let fabric = bareverbs::testing::Fabric::virtual_time();
+    let mut ends = fabric.pair().unwrap();
+    fabric.set_faults(&"[[rule]]\naction = 'rate-limit'\nrate = '4MB/s'".parse().unwrap());
+    let start = fabric.now();
+    // The bytes cross three times, with 1.5% of headers.
+    exercise(&mut ends, 400_000);
+    let taken = (fabric.now() - start).as_millis();
+    assert!((300..310).contains(&taken), "{taken} ms");
+}
+
+#[test]
 fn a_short_outage_raises_events_and_is_survived() {
     let (lab, mut ends) = with_rule("action = 'link-down'; nth = 5; for = '100ms'");
     let events = ends.0.domain().device().events().unwrap();
