@@ -112,3 +112,21 @@ fn an_empty_loan_sends_an_empty_message() -> Result<()> {
     assert_eq!(next(bob).byte_len(), 0);
     Ok(())
 }
+
+#[test]
+fn a_completion_counts_the_bytes_of_a_loan() -> Result<()> {
+    let Rig { alice, domain, .. } = &mut rig();
+    let export = domain.region(64)?.export(.., Access::READ | Access::WRITE)?;
+    domain.lend(b"lent bytes", |loan| {
+        let mut part = [0; 4];
+        loan.slice(5..)?.read(1, &mut part)?;
+        alice.write(loan.buffer()?, export.remote())?;
+        assert_eq!((next(alice).byte_len(), &part), (10, b"ytes"));
+        Ok(())
+    })?;
+    domain.lend_mut(&mut [0; 24], |loan| {
+        alice.read(loan.buffer()?, export.remote())?;
+        assert_eq!(next(alice).byte_len(), 24);
+        Ok(())
+    })
+}

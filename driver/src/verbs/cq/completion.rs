@@ -205,7 +205,7 @@ impl Completion {
                 self.byte_count as usize
             }
             (Operation::FetchAdd | Operation::CompareSwap, _) => size_of::<u64>(),
-            (_, Some(buffer)) => buffer.parts().map(|part| part.len()).sum(),
+            (_, Some(buffer)) => buffer.links().contents().map(|part| part.len as usize).sum(),
             (_, None) => 0,
         }
     }
@@ -216,7 +216,7 @@ impl Completion {
         matches!(self.opcode, CqeOpcode::RESP_WR_IMM | CqeOpcode::RESP_SEND_IMM).then_some(self.immediate)
     }
 
-    /// The value that a successful atomic found.
+    /// The value that a successful atomic found. If it went to a [loan](crate::Loan), read it from there.
     #[inline]
     pub fn fetched(&self) -> Option<u64> {
         let word = self.buffer.as_ref()?.parts().find_map(|part| part.first_chunk())?;

@@ -201,6 +201,11 @@ impl<'a> Loan<'a> {
 
     /// Copies out, byte by byte, while the device may be writing. It suits headers and flags.
     pub fn read(&self, offset: usize, out: &mut [u8]) -> Result<()> {
+        if !self.lease.writable {
+            // SAFETY: the bytes are under a shared borrow, so nothing writes them.
+            out.copy_from_slice(unsafe { &*self.bytes(offset, out.len())? });
+            return Ok(());
+        }
         let cells = self.cells(offset, out.len())?;
         out.iter_mut().zip(cells).for_each(|(byte, cell)| *byte = cell.load(Relaxed));
         fence(Acquire);
@@ -209,19 +214,23 @@ impl<'a> Loan<'a> {
 
     /// Copies in, byte by byte.
     pub fn write(&self, offset: usize, bytes: &[u8]) -> Result<()> {
-        self.check_writable()?;
         let cells = self.cells(offset, bytes.len())?;
         fence(Release);
         bytes.iter().zip(cells).for_each(|(byte, cell)| cell.store(*byte, Relaxed));
         Ok(())
     }
 
-    fn cells(&self, offset: usize, len: usize) -> Result<impl Iterator<Item = &'a AtomicU8>> {
+    fn cells(&self, offset: usize, len: usize) -> Result<&'a [AtomicU8]> {
+        self.check_writable()?;
+        // SAFETY: the bytes are borrowed exclusively, and atomics bear the device's accesses.
+        Ok(unsafe { &*(self.bytes(offset, len)? as *const [AtomicU8]) })
+    }
+
+    fn bytes(&self, offset: usize, len: usize) -> Result<*mut [u8]> {
         // A child may lack the pages.
         self.lease.domain.device().check()?;
-        let (start, part) = (self.lease.start, self.slice(offset..offset.saturating_add(len))?);
-        // SAFETY: the bytes are borrowed, atomics bear the device's accesses, and a shared borrow is only loaded from.
-        Ok((part.offset..part.offset + len).map(move |index| unsafe { &*start.add(index).cast() }))
+        let part = self.slice(offset..offset.saturating_add(len))?;
+        Ok(std::ptr::slice_from_raw_parts_mut(self.lease.start.wrapping_add(part.offset), len))
     }
 
     fn check_writable(&self) -> Result<()> {
