@@ -66,3 +66,30 @@ fn the_status_follows_the_policy_and_the_kernel() {
         assert_eq!((status.policy, status.small_pages, status.huge_pages), (policy, protection, protection));
     }
 }
+
+#[test]
+fn a_fork_does_not_warn_under_the_lock() {
+    let _rig = rig();
+    assert!(in_child(|| {
+        // SAFETY: the call takes no pointer. Its signal ends a deadlock.
+        unsafe { libc::alarm(30) };
+        fork::assume_legacy_kernel(true);
+        let memory = memmap2::MmapMut::map_anon(page()).unwrap();
+        let domain = open("");
+        let (locked, is_locked) = std::sync::mpsc::channel();
+        let logger = std::thread::spawn(move || {
+            let _stderr = std::io::stderr().lock();
+            let me = std::process::id();
+            locked.send(()).unwrap();
+            // Until the other thread has forked.
+            let children = format!("/proc/self/task/{me}/children");
+            while fs::read(&children).is_ok_and(|children| children.is_empty()) {
+                fork::status();
+                std::thread::yield_now();
+            }
+        });
+        is_locked.recv().unwrap();
+        // Half a page earns the warning.
+        domain.lend(&memory[..page() / 2], |_| Ok(in_child(|| true))).unwrap() && logger.join().is_ok()
+    }));
+}

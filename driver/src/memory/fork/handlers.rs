@@ -5,6 +5,7 @@
 #![expect(unsafe_code, reason = "fork handlers")]
 
 use std::cell::UnsafeCell;
+use std::io::{self, Write};
 
 use super::Policy;
 use super::stash::Stash;
@@ -59,6 +60,17 @@ fn take() -> Option<Forking> {
 extern "C" fn in_parent() {
     if let Some(mut forking) = take() {
         forking.registry.forks.ended += 1;
+        let warnings = std::mem::take(&mut forking.registry.forks.warnings);
+        drop(forking);
+        warnings.iter().for_each(|message| warn(message));
+    }
+}
+
+fn warn(message: &str) {
+    if tracing::dispatcher::has_been_set() {
+        tracing::warn!("{message}");
+    } else {
+        _ = writeln!(io::stderr(), "bareverbs: {message}");
     }
 }
 

@@ -22,6 +22,8 @@ pub(in crate::memory) struct Forks {
     pub(super) begun: u64,
     pub(super) ended: u64,
     pub(super) warned: bool,
+    /// What the fork under way has to say once it has released the lock, which a logger may need.
+    pub(super) warnings: Vec<String>,
     marks: Counts,
 }
 
@@ -34,6 +36,7 @@ impl Forks {
             begun: 0,
             ended: 0,
             warned: false,
+            warnings: Vec::new(),
             marks: Counts::new(),
         }
     }

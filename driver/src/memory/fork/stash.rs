@@ -2,7 +2,7 @@
 
 #![expect(unsafe_code, reason = "copies pages, and maps the copies in a forked child")]
 
-use std::io::{self, Write};
+use std::io;
 use std::ops::Range;
 
 use memmap2::{MmapOptions, MmapRaw};
@@ -44,11 +44,14 @@ impl Stash {
         });
         stash.unwrap_or_else(|error| {
             // The parent's safety wins.
-            warn(&format!(
+            registry.forks.warnings.push(format!(
                 "cannot copy registered memory for a child ({error}); the fork policy is now Hide"
             ));
             let failure = registry.switch_policy(super::Policy::Hide).err()?;
-            warn(&format!("{failure}; after this fork the device may use stale pages"));
+            registry
+                .forks
+                .warnings
+                .push(format!("{failure}; after this fork the device may use stale pages"));
             None
         })
     }
@@ -148,19 +151,11 @@ fn warn_of_shared_page(registry: &mut Registry, pieces: &[Piece]) {
     if let Some((_, entry)) =
         registry.entries.iter().find(|(_, entry)| entry.ragged && is_hidden(&entry.pages))
     {
-        warn(&format!(
+        registry.forks.warnings.push(format!(
             "registered memory in {:#x}..{:#x} shares a page with other data, and this kernel does not copy pinned \
              pages, so the child of this fork may crash; register whole pages, or run Linux 5.9 or later",
             entry.pages.start, entry.pages.end
         ));
         registry.forks.warned = true;
-    }
-}
-
-fn warn(message: &str) {
-    if tracing::dispatcher::has_been_set() {
-        tracing::warn!("{message}");
-    } else {
-        _ = writeln!(io::stderr(), "bareverbs: {message}");
     }
 }
