@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use super::Shared;
 use crate::bell::Rest;
 
-/// The application counts as stepping the model if it has polled, or moved frames, this often since the last look.
+/// The application counts as stepping the model if it has rung, polled or moved frames this often since the last look.
 const ACTIVE: u32 = 8;
 /// Naps grow from the first length to the second, which bounds how long an abandoned timer or doorbell waits.
 const SHORTEST_NAP: Duration = Duration::from_micros(100);

@@ -1,8 +1,9 @@
 //! A function together with its link, its clock and its interrupt lines.
 
 use std::os::fd::RawFd;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
+use super::clock::Clock;
 use super::handoff::Model;
 use crate::fabric::Request;
 use crate::link::Link;
@@ -11,20 +12,20 @@ use crate::{FabricPort, Function};
 
 /// Frames taken in one step. It is small so that the application can repost receives in between.
 const RECEIVE_BUDGET: usize = 32;
-/// A polling caller reads the clock once in this many polls.
-const POLLS_PER_TICK: u32 = 256;
+/// The application's threads run the timers once in this many polls and doorbells.
+const CALLS_PER_TICK: u32 = 256;
 
 pub(super) struct Machine {
     pub(super) function: Function,
     /// Most functions have none. It goes before the port, so that its thread ends first.
     link: Option<Box<Link>>,
     port: FabricPort,
-    polls: u32,
+    calls: u32,
     /// The driver has read the device clock, so its timestamps are worth a clock reading in each step.
     pub(super) precise_time: bool,
     /// Only the background thread moves frames.
     pub(super) late: bool,
-    epoch: Instant,
+    clock: Clock,
     pub(super) outlet: Outlet,
 }
 
@@ -35,10 +36,10 @@ impl Machine {
             function,
             link,
             port,
-            polls: 0,
+            calls: 0,
             precise_time: false,
             late: false,
-            epoch: Instant::now(),
+            clock: Clock::start(),
             outlet,
         }
     }
@@ -49,17 +50,22 @@ impl Machine {
     }
 
     pub(super) fn now(&self) -> Duration {
-        self.epoch.elapsed()
+        self.clock.now()
     }
 
     /// One step on behalf of an empty poll. Returns the number of frames moved.
     #[inline(always)]
     pub(super) fn poll(&mut self) -> usize {
-        self.polls = self.polls.wrapping_add(1);
-        if self.polls.is_multiple_of(POLLS_PER_TICK) {
+        self.count_call();
+        if self.port.has_input() || self.function.has_output() { self.exchange() } else { 0 }
+    }
+
+    #[inline(always)]
+    fn count_call(&mut self) {
+        self.calls = self.calls.wrapping_add(1);
+        if self.calls.is_multiple_of(CALLS_PER_TICK) {
             self.tick();
         }
-        if self.port.has_input() || self.function.has_output() { self.exchange() } else { 0 }
     }
 
     /// Receives and then sends. Returns the number of frames moved.
@@ -68,7 +74,7 @@ impl Machine {
         self.stamp_time();
         let received = match &mut self.link {
             None => self.port.receive(RECEIVE_BUDGET, |frame| self.function.receive(frame)),
-            Some(link) => link.receive(self.epoch, RECEIVE_BUDGET, &mut self.function, &mut self.port),
+            Some(link) => link.receive(self.clock.epoch, RECEIVE_BUDGET, &mut self.function, &mut self.port),
         };
         received + self.flush()
     }
@@ -93,7 +99,7 @@ impl Machine {
     #[inline(never)]
     fn transmit(&mut self) -> usize {
         if let Some(link) = &mut self.link {
-            return link.transmit(self.epoch, &mut self.function, &mut self.port);
+            return link.transmit(self.clock.epoch, &mut self.function, &mut self.port);
         }
         let sent = self.function.transmit(&mut self.port);
         self.port.flush();
@@ -103,7 +109,7 @@ impl Machine {
     #[inline(always)]
     fn stamp_time(&mut self) {
         if self.precise_time {
-            self.function.set_time(self.now());
+            self.function.set_time(self.clock.estimate());
         }
     }
 
@@ -152,6 +158,7 @@ impl Model for Machine {
         self.stamp_time();
         self.function.doorbell(offset, value);
         self.flush();
+        self.count_call();
     }
 
     fn deferred_doorbell(&mut self, offset: u64, value: [u8; 8]) {

@@ -1,6 +1,7 @@
 //! A function inside the calling process.
 
 mod background;
+mod clock;
 mod handoff;
 mod late;
 mod machine;
@@ -29,7 +30,7 @@ const POLLS_BEFORE_YIELD: u32 = 256;
 struct Shared {
     handoff: Handoff<Machine>,
     beacon: Arc<Beacon>,
-    /// Counts the application's polls and the frames that they moved. It need not be exact.
+    /// Counts the application's doorbells and polls, and the frames that its polls moved. It need not be exact.
     activity: AtomicU32,
     /// Polls that have found the model taken.
     missed_polls: AtomicU32,
@@ -39,6 +40,11 @@ impl Shared {
     #[inline(always)]
     fn bell(&self) -> &Bell {
         self.beacon.bell()
+    }
+
+    #[inline(always)]
+    fn count_activity(&self, amount: u32) {
+        self.activity.store(self.activity.load(Ordering::Relaxed).wrapping_add(amount), Ordering::Relaxed);
     }
 }
 
@@ -136,6 +142,7 @@ impl Embedded {
     #[inline(never)]
     pub fn doorbell(&self, offset: u64, value: [u8; 8]) {
         self.shared.handoff.doorbell(self.shared.bell(), offset, value);
+        self.shared.count_activity(1);
         if offset % PAGE_SIZE as u64 == uar::CQ_DOORBELL {
             // Whoever arms a CQ is about to stop polling it.
             self.shared.bell().nudge();
@@ -145,16 +152,12 @@ impl Embedded {
     /// Lets the function take frames and do what it has waiting, unless another thread has the model.
     #[inline(never)]
     pub fn progress(&self) {
-        let Shared { handoff, activity, .. } = &*self.shared;
-        let stepped = handoff.try_step(
+        let stepped = self.shared.handoff.try_step(
             self.shared.bell(),
             #[inline(always)]
             |machine| {
                 let moved = machine.poll();
-                activity.store(
-                    activity.load(Ordering::Relaxed).wrapping_add(1 + moved as u32),
-                    Ordering::Relaxed,
-                );
+                self.shared.count_activity(1 + moved as u32);
                 moved > 0
             },
         );
@@ -165,9 +168,10 @@ impl Embedded {
 
     #[cold]
     fn miss_poll(&self) {
-        let Shared { activity, missed_polls, .. } = &*self.shared;
-        activity.fetch_add(1, Ordering::Relaxed);
-        if missed_polls.fetch_add(1, Ordering::Relaxed) % POLLS_BEFORE_YIELD == POLLS_BEFORE_YIELD - 1 {
+        self.shared.count_activity(1);
+        if self.shared.missed_polls.fetch_add(1, Ordering::Relaxed) % POLLS_BEFORE_YIELD
+            == POLLS_BEFORE_YIELD - 1
+        {
             std::thread::yield_now();
         }
     }
