@@ -44,11 +44,14 @@ impl<T> UnsafeCell<T> {
     }
 }
 
+/// Tries that outlast a short step by a thread that is running.
+pub(crate) const SPINS: u32 = 200;
+
 /// Waits a little for another thread, more patiently the more often it has been tried.
 pub(crate) fn back_off(tries: u32) {
     match tries {
-        0..200 => std::hint::spin_loop(),
-        200..210 => std::thread::yield_now(),
+        ..SPINS => std::hint::spin_loop(),
+        _ if tries < SPINS + 10 => std::thread::yield_now(),
         _ => std::thread::sleep(Duration::from_micros(50)),
     }
 }

@@ -37,6 +37,8 @@ mod sync {
         }
     }
 
+    pub(crate) const SPINS: u32 = 1;
+
     pub(crate) fn back_off(_: u32) {
         loom::thread::yield_now();
     }
@@ -116,17 +118,20 @@ fn check(actors: &'static [Actor], jobs: u32) {
         let threads: Vec<_> = actors.iter().map(spawn).collect();
         let mut done = 0;
         loop {
-            done += world.handoff.with(|toy| {
+            let served = world.handoff.try_with(|toy| {
                 toy.receive();
                 std::mem::take(&mut toy.jobs)
             });
+            done += served.unwrap_or(0);
             if done == jobs {
                 break;
             }
             // Like the real thread, it sleeps no longer than the model's own deadline, which here is now.
-            world
-                .handoff
-                .rest(&world.bell, |toy| (Rest::Parked, (toy.jobs > 0).then_some(Default::default())));
+            let plan = |toy: &mut Toy| (Rest::Parked, (toy.jobs > 0).then_some(Default::default()));
+            if served.and_then(|_| world.handoff.rest(&world.bell, plan)).is_none() {
+                // A caller has the model, and the real thread naps.
+                thread::yield_now();
+            }
         }
         threads.into_iter().for_each(|thread| thread.join().unwrap());
     });

@@ -50,15 +50,24 @@ pub fn cache_hit(report: &mut Report) -> Outcome {
         Ok(())
     };
     let buffer = |loan: Loan<'_>| loan.buffer().map(drop);
-    report.row("instructions", each(instructions(|| hits(nothing))?), Some(300.));
-    report.row("instructions, with a buffer made and dropped", each(instructions(|| hits(buffer))?), None);
-    report.row("system calls, likewise", each(system_calls(|| hits(buffer))?.values().sum()), Some(0.));
+    for (checked, mode) in [(true, "checked, the default"), (false, "unchecked")] {
+        let target = |limit| (!checked).then_some(limit);
+        let bare = instructions(|| hits(checked, nothing))?;
+        report.row(&format!("{mode}: instructions"), each(bare), target(300.));
+        report.row("  with a buffer made and dropped", each(instructions(|| hits(checked, buffer))?), None);
+        report.row(
+            "  system calls, likewise",
+            each(system_calls(|| hits(checked, buffer))?.values().sum()),
+            target(0.),
+        );
+    }
     Ok(())
 }
 
 /// Fills the cache, and then counts loans of entries from all over it.
-fn hits(work: impl Fn(Loan<'_>) -> Result<()> + Copy) -> Outcome {
+fn hits(checked: bool, work: impl Fn(Loan<'_>) -> Result<()> + Copy) -> Outcome {
     cache::monitor()?;
+    cache::check_every_hit(checked);
     cache::set_limits(Limits::default().entries(ENTRIES as u64));
     let page = raw::page_size(c"".as_ptr().cast());
     let (domain, memory) = (domain()?, MmapMut::map_anon(SPARSENESS * ENTRIES * page)?);

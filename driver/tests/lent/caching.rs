@@ -91,3 +91,24 @@ fn hits_stop_when_the_monitor_does() {
         !hits(&domain, &memory) && !can_cache(&domain)
     }));
 }
+
+#[test]
+fn memory_that_another_thread_is_still_unmapping_is_not_a_hit() {
+    let rig = rig();
+    if !can_cache(&rig.domain) {
+        return;
+    }
+    std::thread::scope(|scope| {
+        let (to_free, freed) = std::sync::mpsc::channel::<MmapMut>();
+        scope.spawn(|| freed.into_iter().for_each(drop));
+        let steady = MmapMut::map_anon(page()).unwrap();
+        for round in 0..300 {
+            let fresh = MmapMut::map_anon(64 * page()).unwrap();
+            assert!(!hits(&rig.domain, &fresh[..8]), "round {round} was given pages that had gone");
+            // A quiet spell, after which nothing hints at the next unmap.
+            (0..300).for_each(|_| rig.domain.lend(&steady[..8], |_| Ok(())).unwrap());
+            to_free.send(fresh).unwrap();
+            (0..round * 10).for_each(|_| std::hint::spin_loop());
+        }
+    });
+}

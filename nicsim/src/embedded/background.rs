@@ -49,7 +49,7 @@ impl<'a> Background<'a> {
             let nudged = if thread.application_is_active() && thread.wakes_on_call == 0 {
                 thread.stand_by()
             } else {
-                thread.serve()
+                thread.serve().unwrap_or_else(|| thread.stand_by())
             };
             if nudged {
                 thread.wakes_on_call = thread.wakes_after_nudge;
@@ -75,23 +75,23 @@ impl<'a> Background<'a> {
         nudged
     }
 
-    /// Steps the model until it runs out of work, and then rests.
-    fn serve(&mut self) -> bool {
+    /// Steps the model until it runs out of work, and then rests. `None` if a caller turns out to have it.
+    fn serve(&mut self) -> Option<bool> {
         let Shared { handoff, activity, .. } = self.shared;
         self.nap = SHORTEST_NAP;
         let mut worked = false;
         loop {
-            let moved = handoff.with(|machine| {
+            let moved = handoff.try_with(|machine| {
                 machine.tick();
                 machine.exchange()
-            });
+            })?;
             worked |= moved > 0;
             if handoff.is_stopped()
                 || activity.load(Ordering::Relaxed).wrapping_sub(self.activity) >= ACTIVE * 8
             {
                 // The application is back, and the two should not fight over the model.
                 self.wakes_on_call = 0;
-                return false;
+                return Some(false);
             }
             if moved == 0 && !(worked && self.linger()) {
                 break;
@@ -118,7 +118,7 @@ impl<'a> Background<'a> {
         }
         let start = Instant::now();
         while start.elapsed() < LINGER {
-            if self.shared.handoff.with(|machine| machine.exchange()) > 0 {
+            if self.shared.handoff.try_with(|machine| machine.exchange()) != Some(0) {
                 self.linger_pause = 0;
                 return true;
             }

@@ -10,7 +10,7 @@ use std::time::Duration;
 use crossbeam_queue::ArrayQueue;
 
 use crate::bell::{Bell, Rest};
-use crate::sync::{AtomicBool, AtomicU32, Ordering, UnsafeCell, back_off};
+use crate::sync::{AtomicBool, AtomicU32, Ordering, SPINS, UnsafeCell, back_off};
 
 /// Doorbells that can wait for a busy model. One more waits for the lock instead.
 const DEFERRED_DOORBELLS: usize = 256;
@@ -155,7 +155,19 @@ impl<M: Model> Handoff<M> {
         result
     }
 
-    /// Waits for the model and steps it, on the background thread.
+    /// Steps the model on the background thread, unless a caller has it. Waiting instead would make callers stand
+    /// back for a thread that may not get the processor for milliseconds.
+    pub(crate) fn try_with<R>(&self, step: impl FnOnce(&mut M) -> R) -> Option<R> {
+        let held = (0..SPINS).find_map(|_| {
+            self.acquire().or_else(|| {
+                std::hint::spin_loop();
+                None
+            })
+        })?;
+        Some(self.run(held, step).0)
+    }
+
+    /// Waits for the model and steps it, on a thread that no caller stands in for.
     pub(crate) fn with<R>(&self, step: impl FnOnce(&mut M) -> R) -> R {
         self.run(self.wait_for_lock(), step).0
     }
@@ -176,17 +188,22 @@ impl<M: Model> Handoff<M> {
     }
 
     /// Sleeps until there is something to do. `plan` chooses how deeply and for how long, with the model held so
-    /// that no caller can add work unseen. Returns whether the thread was nudged.
-    pub(crate) fn rest(&self, bell: &Bell, plan: impl FnOnce(&mut M) -> (Rest, Option<Duration>)) -> bool {
-        let (rest, timeout, wanted) = self.with(|model| {
+    /// that no caller can add work unseen. Returns whether the thread was nudged, or `None` at once if a caller
+    /// has the model.
+    pub(crate) fn rest(
+        &self,
+        bell: &Bell,
+        plan: impl FnOnce(&mut M) -> (Rest, Option<Duration>),
+    ) -> Option<bool> {
+        let (rest, timeout, wanted) = self.try_with(|model| {
             let (rest, timeout) = plan(model);
             bell.announce(rest);
             (rest, timeout, model.has_input() || self.has_deferred.load(Ordering::Relaxed))
-        });
+        })?;
         if !wanted && !self.is_stopped() {
             bell.sleep(rest, timeout);
         }
-        bell.rise()
+        Some(bell.rise())
     }
 
     /// Sleeps for a short time while the application steps the model. Returns whether the thread was nudged.

@@ -97,11 +97,12 @@ pub fn monitor() -> Result<(), Unavailable> {
     lock().cache.monitor().map(drop)
 }
 
-/// Makes every hit ask the kernel, with one system call, whether an unmap is still under way.
+/// Says whether every hit asks the kernel, with one system call, if an unmap is still under way. By default it does.
 ///
 /// The kernel reports an unmap just after the address has become free. A thread that maps and lends that address
-/// before another thread's `munmap` has returned could therefore be given the old pages. By default a hit asks
-/// only when there are signs of that: another thread used the entry last, or memory was invalidated lately.
+/// before another thread's `munmap` has returned would otherwise be given the old pages, and send stale bytes.
+/// Switch it off only if memory is always freed by the thread that lent it. A hit then makes no system call, unless
+/// another thread used the entry last or memory was invalidated lately.
 pub fn check_every_hit(check: bool) {
     lock().cache.check_every_hit(check);
 }

@@ -112,7 +112,7 @@ impl Cache {
             monitor: None,
             no_monitor: None,
             watched: Counts::new(),
-            hits_to_check: 0,
+            hits_to_check: EVERY_HIT,
             limits: Limits::DEFAULT,
             bytes: 0,
             entries: 0,

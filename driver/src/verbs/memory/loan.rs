@@ -85,8 +85,8 @@ impl ProtectionDomain {
     ///
     /// When `work` returns or panics, the device loses its access. Requests that are still outstanding then fail,
     /// and their queue pairs with them, so wait for their completions inside. The registration goes through the
-    /// [cache](crate::cache): lending the same memory again takes no command and no system call. If other threads free
-    /// memory that this one has lent, switch on [`check_every_hit`](crate::cache::check_every_hit).
+    /// [cache](crate::cache): lending the same memory again takes no pin and no command, and only
+    /// [one quick system call](crate::cache::check_every_hit).
     ///
     /// ```
     /// # let domain = bareverbs::Device::open("sim")?.protection_domain()?;
