@@ -27,6 +27,7 @@ mod hca;
 pub mod host;
 mod memory;
 pub mod profile;
+pub mod rails;
 mod spec;
 #[cfg(feature = "sim")]
 pub mod testing;

@@ -243,3 +243,16 @@ fn bench_and_its_own_peer_do_not_outlive_each_other() {
     fabric.run("send-lat --iters 1").expect(0, "");
     assert_eq!(fabric.files(), NO_FILES);
 }
+
+#[test]
+fn a_bond_verifies_its_messages_and_reports_each_rail() {
+    verify("--rails 2", 20);
+    let report = Fabric::new().run("send-bw --rails 2 --size 1M --iters 8 --json").report();
+    let shares: Vec<_> =
+        report["rails"].as_array().unwrap().iter().flat_map(|rail| rail["share"].as_f64()).collect();
+    assert!(shares.len() == 2 && (shares[0] + shares[1] - 1.0).abs() < 1e-9, "{report}");
+    Fabric::new().run("send-bw --rails 1 --iters 5 --verify --corrupt 3").expect(1, "1 had wrong contents");
+    Fabric::new().run("read-bw --rails 2").expect(2, "send-lat or send-bw");
+    Fabric::new().run("--rails 0").expect(2, "1 to 16");
+    Fabric::new().run("--rails absent.toml").expect(2, "absent.toml");
+}

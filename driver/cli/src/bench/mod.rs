@@ -11,6 +11,7 @@ mod peer;
 mod plan;
 pub mod profile;
 mod progress;
+mod rails;
 mod report;
 mod server;
 mod side;
@@ -78,6 +79,9 @@ pub struct Args {
     /// Pin the client to CPU A and the server to CPU B; further threads take the CPUs that follow
     #[arg(long, value_name = "A,B", value_parser = units::parse_cpus)]
     cpus: Option<[usize; 2]>,
+    /// Run the send tests through a bond: of N rails on `sim`, or of the rails in a TOML file
+    #[arg(long, value_name = "N|FILE", conflicts_with_all = ["depth", "batch", "qps", "threads", "cpus"])]
+    rails: Option<String>,
     #[command(flatten)]
     wire: WireArgs,
     /// Give this message the wrong contents, to show that --verify notices
@@ -88,7 +92,16 @@ pub struct Args {
     own_peer: bool,
 }
 
+impl Args {
+    fn device(&self) -> Outcome<DeviceSpec> {
+        self.device.clone().map_or_else(DeviceSpec::from_env, Ok).map_err(Failure::usage)
+    }
+}
+
 pub fn run(args: &Args) -> Outcome {
+    if let Some(rails) = &args.rails {
+        return rails::run(args, rails, &args.device()?);
+    }
     with_peer(args, |client, plans, printer| {
         plans.iter().try_for_each(|plan| printer.print(plan, &client.run(plan, &())?.0))
     })
@@ -96,10 +109,10 @@ pub fn run(args: &Args) -> Outcome {
 
 /// Plays the part that `args` gives this process. If that is the client's, `tests` runs them.
 fn with_peer(args: &Args, tests: impl FnOnce(&mut Client<'_>, &[Plan], &mut Printer) -> Outcome) -> Outcome {
-    let spec = match &args.device {
-        Some(spec) => spec.clone(),
-        None => DeviceSpec::from_env().map_err(Failure::usage)?,
-    };
+    if args.rails.is_some() {
+        return Err(Failure::usage("only `bench` takes --rails"));
+    }
+    let spec = args.device()?;
     if args.own_peer {
         return peer::serve_parent(&spec);
     }

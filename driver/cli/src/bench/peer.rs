@@ -1,5 +1,6 @@
 //! The server that `bench` starts for itself when it is given no address.
 
+use std::ffi::OsStr;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::process::{Child, Command, Stdio};
@@ -20,23 +21,25 @@ pub enum OwnPeer {
 
 impl OwnPeer {
     pub fn start(domain: &ProtectionDomain, spec: &DeviceSpec) -> Outcome<(Self, Control)> {
+        if !names_one_function(spec) {
+            return Self::process(["bench", "--own-peer", "--device", &spec.to_string()]);
+        }
         let (ours, theirs) = UnixStream::pair()?;
-        let peer = if names_one_function(spec) {
-            let (domain, control) = (domain.clone(), Control::local(theirs)?);
-            Self::Thread(
-                thread::Builder::new().spawn(move || server::serve(&domain, control, |_, _| Ok(())))?,
-            )
-        } else {
-            let mut command = Command::new(std::env::current_exe()?);
-            command.args(["bench", "--own-peer", "--device", &spec.to_string()]);
-            command.stdin(OwnedFd::from(theirs)).stdout(Stdio::piped());
-            system::end_with_this_thread(&mut command);
-            let child =
-                command.spawn().map_err(|error| Failure::new(format!("cannot start the peer: {error}")))?;
-            tracing::info!("the peer is process {}", child.id());
-            Self::Process(child)
-        };
-        Ok((peer, Control::local(ours)?))
+        let (domain, control) = (domain.clone(), Control::local(theirs)?);
+        let thread = thread::Builder::new().spawn(move || server::serve(&domain, control, |_, _| Ok(())))?;
+        Ok((Self::Thread(thread), Control::local(ours)?))
+    }
+
+    /// Runs this command again, with these arguments.
+    pub fn process(arguments: impl IntoIterator<Item: AsRef<OsStr>>) -> Outcome<(Self, Control)> {
+        let (ours, theirs) = UnixStream::pair()?;
+        let mut command = Command::new(std::env::current_exe()?);
+        command.args(arguments).stdin(OwnedFd::from(theirs)).stdout(Stdio::piped());
+        system::end_with_this_thread(&mut command);
+        let child =
+            command.spawn().map_err(|error| Failure::new(format!("cannot start the peer: {error}")))?;
+        tracing::info!("the peer is process {}", child.id());
+        Ok((Self::Process(child), Control::local(ours)?))
     }
 
     /// Sees the peer out, once the client has ended with `outcome` and closed the control channel.

@@ -1,10 +1,10 @@
 //! The result of one test, and its two printed forms.
 
-use bareverbs::DeviceSpec;
 use serde::{Deserialize, Serialize};
 
 use super::meter::Timing;
 use super::plan::{Plan, Test};
+use super::rails::RailReport;
 use super::units;
 use crate::failure::{Failure, Outcome};
 use crate::output;
@@ -36,6 +36,8 @@ pub struct Report {
     verified: Option<u64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     mismatches: Option<u64>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub rails: Vec<RailReport>,
 }
 
 impl Report {
@@ -64,6 +66,7 @@ impl Report {
             threads: plan.threads,
             verified: plan.verify.then_some(checked.saturating_sub(wrong)),
             mismatches: plan.verify.then_some(wrong),
+            rails: Vec::new(),
         }
     }
 
@@ -99,7 +102,7 @@ struct JsonLine<'a> {
 }
 
 impl Printer {
-    pub fn new(device: &DeviceSpec, json: bool) -> Self {
+    pub fn new(device: &impl ToString, json: bool) -> Self {
         Self { device: device.to_string(), json, has_header: false, complaints: Vec::new() }
     }
 
@@ -135,7 +138,8 @@ impl Printer {
             output::line(format_args!("device {}", self.device))?;
             row("TEST", cells.iter().map(|(title, _)| *title))?;
         }
-        row(&report.test.to_string(), cells.iter().map(|(_, value)| value.as_str()))
+        row(&report.test.to_string(), cells.iter().map(|(_, value)| value.as_str()))?;
+        report.rails.iter().try_for_each(output::line)
     }
 
     /// Fails if any report did.

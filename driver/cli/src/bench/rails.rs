@@ -1,0 +1,219 @@
+//! `bench --rails`: the send tests through a bond.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use bareverbs::DeviceSpec;
+use bareverbs::rails::{Address, Bond, BondOptions, Peer, Rail, RailState, RailStatus};
+use serde::{Deserialize, Serialize};
+
+use super::Args;
+use super::control::Control;
+use super::meter::Meter;
+use super::pattern::Pattern;
+use super::peer::OwnPeer;
+use super::plan::{self, Plan, Test, Verb};
+use super::report::{Printer, Report, Tally};
+use crate::failure::{Failure, Outcome};
+use crate::output;
+
+/// The messages that a bond lets be outstanding.
+const DEPTH: u32 = 64;
+/// The most that `--verify` keeps in flight, since each message then needs memory of its own.
+const VERIFY_BYTES: usize = 32 << 20;
+/// How long a test waits for the last rails to come up.
+const JOIN_PATIENCE: Duration = Duration::from_secs(2);
+
+/// One rail at the end of a test. Its share is as the server counts it, and its resends are those of both ends.
+#[derive(Serialize, Deserialize)]
+pub struct RailReport {
+    name: String,
+    state: String,
+    health: u8,
+    share: f64,
+    resends: u64,
+    failures: u64,
+    joins: u64,
+}
+
+impl From<RailStatus> for RailReport {
+    fn from(RailStatus { name, state, health, share, resends, failures, joins, .. }: RailStatus) -> Self {
+        Self { name, state: state.to_string(), health, share, resends, failures, joins }
+    }
+}
+
+impl std::fmt::Display for RailReport {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let Self { name, state, health, resends, failures, joins, .. } = self;
+        let (name, state, share) = (name.escape_debug(), state.escape_debug(), 100.0 * self.share);
+        write!(f, "  rail {name}: {state}, health {health}, share {share:.1}%, ")?;
+        write!(f, "{resends} resends, {failures} failures, {joins} joins")
+    }
+}
+
+pub fn run(args: &Args, rails: &str, spec: &DeviceSpec) -> Outcome {
+    if args.test.is_some_and(|test| test.verb() != Verb::Send) {
+        return Err(Failure::usage("a bond carries only messages, so --rails runs send-lat or send-bw"));
+    }
+    if args.own_peer {
+        let serve = || serve(&options(args, rails, spec)?.open()?, Control::on_stdin()?, |_, _| Ok(()));
+        return serve().or_else(output::line);
+    }
+    let mut plans = plan::from_args(args)?;
+    plans.retain(|plan| plan.test.verb() == Verb::Send);
+    let bond = options(args, rails, spec)?.open()?;
+    let mut printer = Printer::new(&format!("rails:{rails}"), args.json);
+    if let Some(address) = &args.listen {
+        serve(&bond, Control::listen(address)?, |plan, report| printer.print(plan, report))?;
+    } else if let Some(address) = &args.connect {
+        drive(&bond, Control::connect(address)?, &plans, &mut printer)?;
+    } else {
+        let (peer, control) = OwnPeer::process(std::env::args_os().skip(1).chain(["--own-peer".into()]))?;
+        peer.finish(drive(&bond, control, &plans, &mut printer))?;
+    }
+    printer.verdict()
+}
+
+/// Simulated functions with no name get one, for `sim link` and for fault rules.
+fn options(args: &Args, rails: &str, spec: &DeviceSpec) -> Outcome<BondOptions> {
+    let options = match rails.parse::<u64>() {
+        Ok(count @ 1..=16) if spec.pci_address().is_none() => {
+            (0..count).fold(Bond::options(), |options, _| options.rail(Rail::device(spec.clone())))
+        }
+        Ok(_) => return Err(Failure::usage("--rails takes 1 to 16 rails on `sim`, or a rail file")),
+        Err(_) => BondOptions::load(rails).map_err(Failure::usage)?,
+    };
+    let (side, mut count) = (if args.own_peer || args.listen.is_some() { "peer" } else { "rail" }, 0);
+    options.map_devices(|mut spec| {
+        if spec.pci_address().is_none() && !spec.to_string().contains("name=") {
+            spec = spec.option(&format!("name={side}{count}"))?;
+        }
+        count += 1;
+        args.wire.apply(spec)
+    })
+}
+
+/// The message that ends a test, which is told from the others by its length.
+fn last_message(plan: &Plan) -> &'static [u8] {
+    if plan.size == 0 { b"." } else { b"" }
+}
+
+fn check(plan: &Plan, number: u64, bytes: &[u8], tally: &mut Tally) {
+    if plan.verify {
+        tally.checked += 1;
+        tally.wrong += u64::from(bytes.len() != plan.size || !Pattern::of_message(number).matches(bytes));
+    }
+}
+
+/// Posts messages from memory that is used again once the peer has taken them.
+struct Sender<'a> {
+    bond: &'a Bond,
+    peer: &'a Peer,
+    plan: &'a Plan,
+    buffers: Vec<Arc<Vec<u8>>>,
+}
+
+impl<'a> Sender<'a> {
+    fn new(bond: &'a Bond, peer: &'a Peer, plan: &'a Plan) -> Self {
+        let count =
+            if plan.verify { (VERIFY_BYTES / plan.size.max(1)).clamp(1, DEPTH as usize + 1) } else { 1 };
+        Self { bond, peer, plan, buffers: (0..count).map(|_| Arc::new(vec![1; plan.size])).collect() }
+    }
+
+    fn post(&mut self, number: u64) -> Outcome {
+        let index = number as usize % self.buffers.len();
+        let buffer = &mut self.buffers[index];
+        if self.plan.verify {
+            if Arc::strong_count(buffer) > 1 {
+                self.bond.flush(self.peer)?;
+            }
+            Pattern::of_message(self.plan.contents_of(number)).fill(Arc::make_mut(buffer).as_mut_slice());
+        }
+        Ok(self.bond.post(self.peer, buffer.clone())?)
+    }
+}
+
+fn drive(bond: &Bond, mut control: Control, plans: &[Plan], printer: &mut Printer) -> Outcome {
+    control.send(&"rails")?;
+    let address = Address::from_bytes(&control.receive::<Vec<u8>>()?)?;
+    for plan in plans {
+        let plan = Plan { depth: if plan.test.is_bandwidth() { DEPTH } else { 1 }, batch: 1, ..*plan };
+        control.send(&Some(plan))?;
+        control.receive::<()>()?;
+        // A session of its own, so that the counts are this test's.
+        let peer = bond.connect_to(&address)?;
+        let start = Instant::now();
+        while bond.status(&peer)?.iter().any(|rail| rail.state != RailState::Up)
+            && start.elapsed() < JOIN_PATIENCE
+        {
+            std::thread::sleep(Duration::from_millis(1));
+        }
+        let (mut sender, mut tally, mut count) = (Sender::new(bond, &peer, &plan), Tally::default(), 0);
+        let (mut meter, mut began) = (Meter::start(plan.test, plan.limit, true)?, Instant::now());
+        while meter.left_after(count) > 0 {
+            count += 1;
+            sender.post(count)?;
+            if plan.test == Test::SendLat {
+                check(&plan, count, &bond.receive()?, &mut tally);
+            }
+            began = meter.sample(began, count);
+        }
+        bond.flush(&peer)?;
+        let timing = meter.finish(count);
+        bond.send(&peer, last_message(&plan))?;
+
+        let (theirs, mut rails): (Tally, Vec<RailReport>) = control.receive()?;
+        for own in bond.status(&peer)? {
+            for rail in rails.iter_mut().filter(|rail| rail.name == own.name) {
+                rail.resends = rail.resends.saturating_add(own.resends);
+            }
+        }
+        bond.disconnect(&peer)?;
+        let mut report = Report::new(&plan, &timing, [tally, theirs]);
+        report.rails = rails;
+        control.send(&report)?;
+        printer.print(&plan, &report)?;
+    }
+    control.send(&None::<Plan>)
+}
+
+fn serve(bond: &Bond, mut control: Control, mut print: impl FnMut(&Plan, &Report) -> Outcome) -> Outcome {
+    let mut tests = || {
+        if !control.receive::<String>().is_ok_and(|word| word == "rails") {
+            return Err(Failure::new("give --rails to both sides, or to neither"));
+        }
+        control.send(&bond.address()?.to_bytes())?;
+        while let Some(plan) = control.receive::<Option<Plan>>()? {
+            control.send(&())?;
+            let (peer, tally) = answer(bond, &plan)?;
+            let rails: Vec<_> = bond.status(&peer)?.into_iter().map(RailReport::from).collect();
+            control.send(&(tally, rails))?;
+            print(&plan, &control.receive()?)?;
+            // The client has said goodbye, and the notice of that must not reach the next test.
+            bond.disconnect(&peer)?;
+            _ = bond.receive_timeout(Duration::ZERO);
+        }
+        Ok(())
+    };
+    tests().inspect_err(|failure| control.abort(failure))
+}
+
+/// The server's part in one test.
+fn answer(bond: &Bond, plan: &Plan) -> Outcome<(Peer, Tally)> {
+    let first = bond.receive_timeout(Duration::from_secs(120))?;
+    let (mut message, mut tally) =
+        (first.ok_or_else(|| Failure::new("no rail reached the client"))?, Tally::default());
+    let peer = message.peer().clone();
+    let answers = plan.test == Test::SendLat && message.len() == plan.size;
+    let mut sender = answers.then(|| Sender::new(bond, &peer, plan));
+    for number in 1.. {
+        if *message == *last_message(plan) {
+            break;
+        }
+        check(plan, number, &message, &mut tally);
+        sender.as_mut().map_or(Ok(()), |sender| sender.post(number))?;
+        drop(message);
+        message = bond.receive()?;
+    }
+    Ok((peer, tally))
+}

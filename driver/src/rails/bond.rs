@@ -1,0 +1,268 @@
+//! What an application calls.
+
+use std::fmt;
+use std::hash::{BuildHasher, RandomState};
+use std::net::{SocketAddr, ToSocketAddrs};
+use std::sync::Arc;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+use super::engine::{Engine, Machine, Ready};
+use super::memory::{Source, Spares};
+use super::options::{Interface, check_weight, invalid};
+use super::protocol::card::{Port, RailCard};
+use super::protocol::{Delivery, Limits, Protocol};
+use super::provider::{OpenRail, Rails, Watch};
+use super::topology::Topology;
+use super::{Address, BondError, BondOptions, Message, Peer, Rail, RailStatus, Result};
+use crate::Error;
+use crate::host::Host;
+
+/// Rails that act as one, to any number of peers.
+///
+/// Any thread may call it. A call that waits does the bond's work, and a thread of its own does that between calls.
+/// Dropping it disconnects every peer, so [flush](Self::flush) what was posted first.
+pub struct Bond {
+    engine: Arc<Engine>,
+    thread: Option<JoinHandle<()>>,
+    primary: Option<SocketAddr>,
+    limits: Limits,
+    host: Host,
+    last_rail: AtomicU32,
+}
+
+impl Bond {
+    /// Options with no rails yet.
+    pub fn options() -> BondOptions {
+        BondOptions::default()
+    }
+
+    pub(super) fn open(options: &BondOptions) -> Result<Self> {
+        let BondOptions { limits, listen, ref host, ref rails } = *options;
+        let watch = Arc::new(Watch::new().map_err(Error::system("make a bond's descriptors"))?);
+        let spares = Spares::new(limits.window.saturating_mul(2).try_into().unwrap_or(usize::MAX));
+        let net = Rails { open: Vec::new(), topology: Topology::of(host), spares };
+        let machine = Protocol::new(net, RandomState::new().hash_one(std::process::id()), limits);
+        let (listener, primary) = listen.map(|address| watch.listener(address)).transpose()?.unzip();
+        let engine = Arc::new(Engine::new(machine, watch));
+        let mut bond =
+            Self { engine, thread: None, primary, limits, host: host.clone(), last_rail: 0.into() };
+        for rail in rails {
+            bond.add_rail(rail)?;
+        }
+        let engine = bond.engine.clone();
+        engine.answer_at(listener)?;
+        let thread = thread::Builder::new().name("bareverbs-bond".into()).spawn(move || engine.serve());
+        bond.thread = Some(thread.map_err(Error::system("start a bond's thread"))?);
+        Ok(bond)
+    }
+
+    /// Where it [listens](BondOptions::listen), with the port that it was given.
+    pub fn primary_address(&self) -> Option<SocketAddr> {
+        self.primary
+    }
+
+    /// Its rails as they are now, for a peer's [`connect_to`](Self::connect_to).
+    pub fn address(&self) -> Result<Address> {
+        self.engine.inspect(|machine| Address(machine.card().clone()))
+    }
+
+    /// Learns the rails of the bond at a primary address, and connects to it. Nothing needs that address afterwards.
+    pub fn connect(&self, primary: impl ToSocketAddrs) -> Result<Peer> {
+        self.connect_to(&Address::discover(primary, self.limits.deadline)?)
+    }
+
+    /// Connects to a bond whose rails are known. It returns when the first is up, or fails at the deadline.
+    pub fn connect_to(&self, address: &Address) -> Result<Peer> {
+        let peer = self.engine.change(|machine| machine.connect(address.0.clone()))??;
+        self.engine.until(|machine: &mut Machine| match peer.is_established() {
+            true => Ok(Some(peer.clone())),
+            false => machine.has_room(&peer, 0).map(|_| None),
+        })
+    }
+
+    /// Says goodbye to a peer. The delivery of what it has not taken yet is unknown.
+    pub fn disconnect(&self, peer: &Peer) -> Result<()> {
+        self.engine.change(|machine| machine.disconnect(peer))
+    }
+
+    /// Sends a message, and waits until the peer's bond has taken it. A large one is read from where it lies.
+    #[expect(unsafe_code, reason = "lends borrowed bytes to the bond")]
+    pub fn send(&self, peer: &Peer, message: &[u8]) -> Result<()> {
+        /// Takes the bytes back if the wait panics.
+        struct Recall<'a>(&'a Bond, &'a Peer);
+        impl Drop for Recall<'_> {
+            fn drop(&mut self) {
+                _ = self.0.engine.inspect(|machine| machine.disconnect(self.1));
+            }
+        }
+        let recall = Recall(self, peer);
+        // SAFETY: the wait ends when the message is taken or the session is over, and each of those drops the source
+        // under the lock. So does the recall.
+        let (mut post, mut count) = (posting(peer, unsafe { Source::borrowed(message) }), None);
+        let result = self.engine.until(|machine: &mut Machine| {
+            if count.is_none() {
+                count = post(machine)?;
+            }
+            count.map_or(Ok(None), |count| Ok(peer.has_taken(count)?.then_some(())))
+        });
+        std::mem::forget(recall);
+        result
+    }
+
+    /// Queues a `Vec<u8>` or an `Arc<Vec<u8>>` without copying it. It waits only while 64 messages to the peer are
+    /// outstanding. [`flush`](Self::flush) says whether they arrived.
+    pub fn post(&self, peer: &Peer, message: impl Into<Arc<Vec<u8>>>) -> Result<()> {
+        self.engine.until(posting(peer, Source::owned(message.into()))).map(drop)
+    }
+
+    /// Waits until the peer's bond has taken all that has been posted so far.
+    pub fn flush(&self, peer: &Peer) -> Result<()> {
+        self.engine.until(flushing(peer))
+    }
+
+    /// Waits for the next message from any peer.
+    ///
+    /// When a peer leaves or is lost, one call gives [`BondError::Ended`] after its last message. The bond goes on.
+    pub fn receive(&self) -> Result<Message> {
+        self.engine.until(receiving)
+    }
+
+    /// As [`receive`](Self::receive), but gives up after `timeout`, which may be zero.
+    pub fn receive_timeout(&self, timeout: Duration) -> Result<Option<Message>> {
+        self.engine.wait(timeout, receiving)
+    }
+
+    /// [`post`](Self::post), on any async runtime. If it is cancelled, the message was not queued.
+    pub async fn post_async(&self, peer: &Peer, message: impl Into<Arc<Vec<u8>>>) -> Result<()> {
+        self.engine.until_async(posting(peer, Source::owned(message.into()))).await.map(drop)
+    }
+
+    /// [`flush`](Self::flush), on any async runtime. Cancelling it changes nothing.
+    pub async fn flush_async(&self, peer: &Peer) -> Result<()> {
+        self.engine.until_async(flushing(peer)).await
+    }
+
+    /// [`receive`](Self::receive), on any async runtime. Cancelling it loses no message.
+    pub async fn receive_async(&self) -> Result<Message> {
+        self.engine.until_async(receiving).await
+    }
+
+    /// Each rail that this bond shares with a peer. The list is empty once the session has ended.
+    pub fn status(&self, peer: &Peer) -> Result<Vec<RailStatus>> {
+        self.engine.inspect(|machine| machine.status(peer))
+    }
+
+    /// Opens another rail, and returns its name. It joins for each peer that has, or gets, a rail of that name.
+    pub fn add_rail(&self, rail: &Rail) -> Result<String> {
+        let name = |machine: &mut Machine| {
+            rail.name_among(&machine.card().rails.iter().map(|rail| rail.name.clone()).collect::<Vec<_>>())
+        };
+        let (id, expected) = (self.last_rail.fetch_add(1, Relaxed), self.engine.inspect(name)??);
+        let node = rail.numa_node.or_else(|| match &rail.interface {
+            Interface::Device(spec) => self.host.function(spec.pci_address()?).ok()?.numa_node(),
+            Interface::Tcp(_) => None,
+        });
+        // A card can take seconds to start, and traffic goes on meanwhile.
+        let open = OpenRail::open(id, rail, node, &self.limits, &self.engine.watch)
+            .map_err(|cause| BondError::Rail { name: expected, cause: Box::new(cause) })?;
+        self.engine.change(|machine| {
+            let (name, address, &Rail { priority, weight, .. }) = (name(machine)?, open.address(), rail);
+            machine.net().open.push(open);
+            let card = RailCard {
+                id,
+                name: name.clone(),
+                address,
+                priority,
+                weight,
+                draining: false,
+                port: Port::default(),
+            };
+            machine.change_rails(|rails| rails.push(card));
+            Ok(name)
+        })?
+    }
+
+    /// Closes a rail. What it was carrying goes over the others.
+    pub fn remove_rail(&self, name: &str) -> Result<()> {
+        let removed = self.engine.change(|machine| {
+            let index = position(machine, name)?;
+            machine.change_rails(|rails| drop(rails.remove(index)));
+            Ok(machine.net().open.remove(index))
+        });
+        removed?.map(drop)
+    }
+
+    /// Stops both ends from giving a rail new data, or with `false` lets them again. It stays connected.
+    pub fn drain_rail(&self, name: &str, draining: bool) -> Result<()> {
+        self.alter_rail(name, |rail| rail.draining = draining)
+    }
+
+    /// Changes a rail's [weight](Rail::weight).
+    pub fn reweight_rail(&self, name: &str, weight: u8) -> Result<()> {
+        check_weight(weight)?;
+        self.alter_rail(name, |rail| rail.weight = weight)
+    }
+
+    fn alter_rail(&self, name: &str, alter: impl FnOnce(&mut RailCard)) -> Result<()> {
+        self.engine.change(|machine| {
+            position(machine, name).map(|index| machine.change_rails(|rails| alter(&mut rails[index])))
+        })?
+    }
+}
+
+/// The place of a rail, which is the same on the card and among the open rails.
+fn position(machine: &Machine, name: &str) -> Result<usize> {
+    let names: Vec<_> = machine.card().rails.iter().map(|rail| &rail.name).collect();
+    match names.iter().position(|own| own.eq_ignore_ascii_case(name)) {
+        Some(index) => Ok(index),
+        None => invalid("rail name", format!("{name:?} is none of {names:?}")),
+    }
+}
+
+/// Gives the count of messages that have been posted, this one included.
+fn posting(peer: &Peer, source: Source) -> impl Ready<u64> {
+    let (len, mut source) = (source.as_ref().len(), Some(source));
+    move |machine: &mut Machine| {
+        let (room, node) = (machine.has_room(peer, len)?, machine.net().topology.here());
+        Ok(source.take_if(|_| room).map(|source| machine.post(peer, source, node)))
+    }
+}
+
+fn flushing(peer: &Peer) -> impl Ready<()> {
+    let count = peer.posted();
+    move |machine: &mut Machine| match peer.has_taken(count)? {
+        true => Ok(Some(())),
+        false => machine.has_room(peer, 0).map(|_| None),
+    }
+}
+
+fn receiving(machine: &mut Machine) -> Result<Option<Message>> {
+    match machine.receive() {
+        None => Ok(None),
+        Some(Delivery::Message(peer, body)) => Ok(Some(Message::new(peer, body))),
+        Some(Delivery::Departure(peer, cause)) => Err(BondError::Ended { peer, cause }),
+    }
+}
+
+impl Drop for Bond {
+    fn drop(&mut self) {
+        if !self.engine.origin.is_this_process() {
+            return std::mem::forget((self.engine.clone(), self.thread.take()));
+        }
+        // The goodbye carries the last receipts. It is answered, or given up after the timeout.
+        _ = self.engine.change(|machine| machine.peers().iter().for_each(|peer| machine.disconnect(peer)));
+        let parted = |machine: &mut Machine| Ok((!machine.is_parting()).then_some(()));
+        _ = self.engine.wait(self.limits.timeout, parted);
+        self.engine.stop();
+        _ = self.thread.take().map(JoinHandle::join);
+    }
+}
+
+impl fmt::Debug for Bond {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Bond").field("primary", &self.primary).finish_non_exhaustive()
+    }
+}

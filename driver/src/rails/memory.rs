@@ -1,0 +1,163 @@
+//! The memory of messages, with the keys by which rails reach it. The keys always go first.
+
+#![expect(unsafe_code, reason = "registers messages where they lie")]
+
+use std::ops::{Deref, Range};
+use std::sync::{Arc, Mutex, PoisonError};
+
+use memmap2::MmapMut;
+
+use super::protocol::net::RailId;
+use crate::raw::{self, MemoryKey, Rights, Segment};
+use crate::{Access, ProtectionDomain, QueuePair, Refusal, Remote, Request};
+
+/// A message that is being sent.
+pub struct Source {
+    keys: Vec<MemoryKey>,
+    bytes: *const [u8],
+    _owner: Option<Arc<Vec<u8>>>,
+}
+
+// SAFETY: it stands for a shared slice of bytes.
+unsafe impl Send for Source {}
+
+impl Source {
+    pub fn owned(owner: Arc<Vec<u8>>) -> Self {
+        Self { keys: Vec::new(), bytes: owner.as_slice(), _owner: Some(owner) }
+    }
+
+    /// # Safety
+    ///
+    /// The source must be dropped before the borrow ends.
+    pub unsafe fn borrowed(bytes: &[u8]) -> Self {
+        Self { keys: Vec::new(), bytes, _owner: None }
+    }
+
+    pub fn expose(&mut self, domain: &ProtectionDomain) -> Option<Remote> {
+        let rights = Rights::LOCAL_READ.with_remote(Access::READ);
+        // SAFETY: the bytes outlive the key, which cannot write, and they are behind shared references only.
+        let key = unsafe { domain.register_cached(self.bytes.cast_mut().cast(), self.bytes.len(), rights) };
+        let key = key.inspect_err(note_copying).ok()?;
+        let remote = Remote::new(key.address(), self.bytes.len() as u64, key.key());
+        self.keys.push(key);
+        Some(remote)
+    }
+}
+
+impl AsRef<[u8]> for Source {
+    fn as_ref(&self) -> &[u8] {
+        // SAFETY: the bytes are owned, or borrowed for longer than `self` lives.
+        unsafe { &*self.bytes }
+    }
+}
+
+fn note_copying(error: &crate::Error) {
+    tracing::debug!("a large message will be copied: {error}");
+}
+
+/// The memory of received messages that have been dropped. Using it again keeps the registration cache warm.
+#[derive(Clone)]
+pub struct Spares {
+    maps: Arc<Mutex<Vec<MmapMut>>>,
+    most_bytes: usize,
+}
+
+impl Spares {
+    pub fn new(most_bytes: usize) -> Self {
+        Self { maps: Arc::default(), most_bytes }
+    }
+
+    pub fn target(&self, len: usize) -> Option<Target> {
+        let mut maps = self.maps.lock().unwrap_or_else(PoisonError::into_inner);
+        let map = match maps.iter().rposition(|map| map.len() >= len && map.len() / 2 <= len) {
+            Some(index) => maps.remove(index),
+            None => MmapMut::map_anon(len).ok()?,
+        };
+        Some(Target { keys: Vec::new(), pages: Pages { map: Some(map), len, home: self.clone() } })
+    }
+}
+
+/// The bytes of a large message, which no device can reach.
+pub struct Pages {
+    /// None only during the drop.
+    map: Option<MmapMut>,
+    len: usize,
+    home: Spares,
+}
+
+impl Pages {
+    fn map(&mut self) -> &mut MmapMut {
+        self.map.as_mut().expect("it has not been dropped")
+    }
+}
+
+impl Deref for Pages {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        self.map.as_deref().map_or(&[], |map| &map[..self.len])
+    }
+}
+
+impl Drop for Pages {
+    fn drop(&mut self) {
+        // Waiting is not worth it, and in a forked child would be for ever.
+        let Ok(mut maps) = self.home.maps.try_lock() else { return };
+        maps.extend(self.map.take());
+        let mut bytes: usize = maps.iter().map(|map| map.len()).sum();
+        while bytes > self.home.most_bytes && maps.len() > 1 {
+            bytes -= maps.remove(0).len();
+        }
+    }
+}
+
+/// A large message that is being pulled.
+pub struct Target {
+    /// None where the registration failed.
+    keys: Vec<(RailId, Option<MemoryKey>)>,
+    pages: Pages,
+}
+
+impl Target {
+    fn key(&self, rail: RailId) -> Option<&Option<MemoryKey>> {
+        self.keys.iter().find_map(|(own, key)| (*own == rail).then_some(key))
+    }
+
+    pub fn prepare(&mut self, rail: RailId, domain: &ProtectionDomain) -> bool {
+        if self.key(rail).is_none() {
+            let (start, len) = (self.pages.map().as_mut_ptr(), self.pages.len);
+            // SAFETY: the pages outlive the key, which gives peers no rights.
+            let key = unsafe { domain.register_cached(start, len, Rights::LOCAL_WRITE) };
+            self.keys.push((rail, key.inspect_err(note_copying).ok()));
+        }
+        matches!(self.key(rail), Some(Some(_)))
+    }
+
+    /// Posts a read of `from` into `range`, on a queue pair of a rail that is prepared.
+    pub fn read(
+        &mut self,
+        (rail, pair): (RailId, &mut QueuePair),
+        range: Range<usize>,
+        from: Remote,
+        id: u64,
+    ) -> Result<(), Refusal> {
+        let key = self.key(rail).and_then(Option::as_ref).expect("the rail is prepared");
+        let segment =
+            Segment { address: key.address() + range.start as u64, len: range.len() as u32, key: key.key() };
+        // SAFETY: no reference to the bytes exists until `finish`, which destroys the key first.
+        unsafe { pair.post_raw(Request::read(raw::Data::Gather(&[segment]), from).id(id).signalled(true)) }
+    }
+
+    pub fn fill(&mut self, offset: usize, bytes: &[u8]) {
+        assert!(offset.checked_add(bytes.len()).is_some_and(|end| end <= self.pages.len));
+        // SAFETY: the range lies in the mapping, and no read is posted for it.
+        unsafe {
+            self.pages.map().as_mut_ptr().add(offset).copy_from_nonoverlapping(bytes.as_ptr(), bytes.len())
+        };
+    }
+
+    pub fn finish(self) -> Pages {
+        drop(self.keys);
+        self.pages
+    }
+}

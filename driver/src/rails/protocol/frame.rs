@@ -1,0 +1,192 @@
+//! The frames that cross a link. Numbers are big-endian, and nothing that is read is trusted.
+
+use super::card::Card;
+use super::net::RailId;
+use crate::Remote;
+
+/// The longest message that travels in a frame of its own.
+pub const EAGER_LIMIT: usize = 4096;
+/// What a frame needs besides a message or a chunk.
+pub const OVERHEAD: usize = 64;
+/// Where the message starts in a [`Frame::Small`].
+pub const SMALL_START: usize = 33;
+
+/// What every frame says about its sender.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Receipt {
+    /// The frames that it has had on this link, apart from acknowledgements.
+    pub seen: u64,
+    /// The messages that its bond has taken, whole and in order.
+    pub taken: u64,
+    /// The messages that its application has received. Each gives the other side a credit.
+    pub consumed: u64,
+}
+
+/// A part of a large message.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Stripe {
+    pub sequence: u64,
+    pub offset: usize,
+    pub len: usize,
+}
+
+impl Stripe {
+    pub fn range(&self) -> std::ops::Range<usize> {
+        self.offset..self.offset.saturating_add(self.len)
+    }
+}
+
+/// The first frame each way on a link, and so the probe.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Hello {
+    /// The bond that it is meant for.
+    pub bond: u64,
+    /// The sender's number for the session.
+    pub from: u64,
+    /// The receiver's, or 0 if the sender has not learnt it yet.
+    pub to: u64,
+    /// The dialler's count of its probes of this rail, which names the link.
+    pub probe: u64,
+    pub card: Card,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Frame<'a> {
+    /// Only a receipt. Every other frame is answered by one.
+    Ack,
+    Ping,
+    Bye,
+    Hello(Hello),
+    Card(Card),
+    /// The sender has given up a link on one of the receiver's rails, which need not wait for its own timeout.
+    Lost {
+        rail: RailId,
+        probe: u64,
+        bad_key: bool,
+    },
+    Small {
+        sequence: u64,
+        bytes: &'a [u8],
+    },
+    /// A message for the receiver to pull, with a key for each of the sender's rails that has one.
+    Large {
+        sequence: u64,
+        len: usize,
+        keys: Vec<(RailId, Remote)>,
+    },
+    /// Asks for a stripe over a link that cannot read it.
+    Fetch(Stripe),
+    Chunk {
+        sequence: u64,
+        offset: usize,
+        bytes: &'a [u8],
+    },
+}
+
+impl<'a> Frame<'a> {
+    /// Puts the frame in `head`, except for the bytes that it returns.
+    pub fn write(&self, receipt: Receipt, head: &mut Vec<u8>) -> &'a [u8] {
+        head.clear();
+        let mut start = |kind: u8, words: &[u64]| {
+            head.push(kind);
+            for word in [receipt.seen, receipt.taken, receipt.consumed].iter().chain(words) {
+                head.extend_from_slice(&word.to_be_bytes());
+            }
+        };
+        match *self {
+            Self::Ack => start(0, &[]),
+            Self::Ping => start(1, &[]),
+            Self::Bye => start(2, &[]),
+            Self::Hello(Hello { bond, from, to, probe, ref card }) => {
+                start(3, &[bond, from, to, probe]);
+                card.write(head);
+            }
+            Self::Card(ref card) => {
+                start(4, &[]);
+                card.write(head);
+            }
+            Self::Small { sequence, .. } => start(5, &[sequence]),
+            Self::Large { sequence, len, ref keys } => {
+                start(6, &[sequence, len as u64]);
+                for (rail, remote) in keys {
+                    head.extend(rail.to_be_bytes().into_iter().chain(remote.to_bytes()));
+                }
+            }
+            Self::Lost { rail, probe, bad_key } => start(9, &[rail.into(), probe, bad_key.into()]),
+            Self::Fetch(Stripe { sequence, offset, len }) => start(7, &[sequence, offset as u64, len as u64]),
+            Self::Chunk { sequence, offset, .. } => start(8, &[sequence, offset as u64]),
+        }
+        match *self {
+            Self::Small { bytes, .. } | Self::Chunk { bytes, .. } => bytes,
+            _ => &[],
+        }
+    }
+
+    pub fn parse(bytes: &'a [u8]) -> Option<(Receipt, Self)> {
+        let mut reader = Reader(bytes);
+        let ([kind], [seen, taken, consumed]) = (reader.array()?, reader.words()?);
+        let frame = match kind {
+            0 => Self::Ack,
+            1 => Self::Ping,
+            2 => Self::Bye,
+            3 => {
+                let [bond, from, to, probe] = reader.words()?;
+                Self::Hello(Hello { bond, from, to, probe, card: Card::parse(reader.0)? })
+            }
+            4 => Self::Card(Card::parse(reader.0)?),
+            5 if bytes.len() <= SMALL_START + EAGER_LIMIT => {
+                Self::Small { sequence: reader.u64()?, bytes: reader.0 }
+            }
+            6 if bytes.len() <= EAGER_LIMIT => {
+                let (sequence, len, mut keys) = (reader.u64()?, reader.size()?, Vec::new());
+                while !reader.0.is_empty() {
+                    keys.push((
+                        reader.u32()?,
+                        Remote::from_bytes(&reader.array::<{ Remote::BYTES }>()?).ok()?,
+                    ));
+                }
+                Self::Large { sequence, len, keys }
+            }
+            7 => Self::Fetch(Stripe { sequence: reader.u64()?, offset: reader.size()?, len: reader.size()? }),
+            8 => Self::Chunk { sequence: reader.u64()?, offset: reader.size()?, bytes: reader.0 },
+            9 => {
+                let [rail, probe, bad_key] = reader.words()?;
+                Self::Lost { rail: rail.try_into().ok()?, probe, bad_key: bad_key != 0 }
+            }
+            _ => return None,
+        };
+        Some((Receipt { seen, taken, consumed }, frame))
+    }
+}
+
+/// The bytes that are still to be read.
+pub struct Reader<'a>(pub &'a [u8]);
+
+impl<'a> Reader<'a> {
+    pub fn array<const N: usize>(&mut self) -> Option<[u8; N]> {
+        self.0.split_off(..N)?.try_into().ok()
+    }
+
+    pub fn u32(&mut self) -> Option<u32> {
+        self.array().map(u32::from_be_bytes)
+    }
+
+    pub fn u64(&mut self) -> Option<u64> {
+        self.array().map(u64::from_be_bytes)
+    }
+
+    fn size(&mut self) -> Option<usize> {
+        self.u64()?.try_into().ok()
+    }
+
+    pub fn words<const N: usize>(&mut self) -> Option<[u64; N]> {
+        let (words, _) = self.0.split_off(..N * 8)?.as_chunks();
+        Some(std::array::from_fn(|index| u64::from_be_bytes(words[index])))
+    }
+
+    /// Bytes that follow their count.
+    pub fn counted(&mut self) -> Option<&'a [u8]> {
+        let [count] = self.array()?;
+        self.0.split_off(..usize::from(count))
+    }
+}

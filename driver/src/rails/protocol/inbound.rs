@@ -1,0 +1,141 @@
+//! The messages from one peer, from their first frame until the application has them.
+
+use std::collections::VecDeque;
+
+use super::frame::Stripe;
+use super::net::{Net, RailId};
+use super::{Body, CREDITS, Violation};
+use crate::Remote;
+
+/// A large message that is being pulled.
+pub struct Pull<T> {
+    len: usize,
+    pub keys: Vec<(RailId, Remote)>,
+    /// None until there is room in the window.
+    pub target: Option<T>,
+    /// The parts that no link is bringing.
+    unassigned: VecDeque<Stripe>,
+    missing: usize,
+}
+
+pub enum Arrival<T> {
+    /// The whole frame.
+    Small(Vec<u8>),
+    Large(Pull<T>),
+}
+
+impl<T> Arrival<T> {
+    pub fn large(sequence: u64, len: usize, keys: Vec<(RailId, Remote)>) -> Self {
+        let unassigned = [Stripe { sequence, offset: 0, len }].into();
+        Self::Large(Pull { len, keys, target: None, unassigned, missing: len })
+    }
+}
+
+pub struct Inbound<T> {
+    /// Starts at sequence number `taken`.
+    slots: VecDeque<Option<Arrival<T>>>,
+    pub taken: u64,
+    pub consumed: u64,
+    /// Every message before this one has its memory.
+    admitted: u64,
+    /// The bytes of that memory which the application has not received.
+    held: u64,
+    /// The bytes of it that no link is bringing.
+    unassigned: usize,
+}
+
+impl<T> Inbound<T> {
+    pub fn new() -> Self {
+        Self { slots: VecDeque::new(), taken: 0, consumed: 0, admitted: 0, held: 0, unassigned: 0 }
+    }
+
+    /// Whether this message has come before.
+    pub fn has(&self, sequence: u64) -> bool {
+        sequence.checked_sub(self.taken).is_none_or(|at| matches!(self.slots.get(at as usize), Some(Some(_))))
+    }
+
+    pub fn insert(&mut self, sequence: u64, arrival: Arrival<T>) -> Result<(), Violation> {
+        if sequence >= self.consumed + CREDITS {
+            return Err(Violation("it sent a message without a credit"));
+        }
+        let at = (sequence - self.taken) as usize;
+        self.slots.resize_with(self.slots.len().max(at + 1), || None);
+        self.slots[at] = Some(arrival);
+        Ok(())
+    }
+
+    /// Gives large messages their memory, strictly in order, so that a later one cannot starve an earlier.
+    /// The error is a length for which there was none.
+    pub fn admit(&mut self, net: &mut impl Net<Target = T>, window: u64) -> Result<(), usize> {
+        while let Some(Some(arrival)) = self.slots.get_mut((self.admitted - self.taken) as usize) {
+            if let Arrival::Large(pull) = arrival {
+                if self.held > 0 && self.held.saturating_add(pull.len as u64) > window {
+                    break;
+                }
+                pull.target = Some(net.allocate(pull.len).ok_or(pull.len)?);
+                self.held += pull.len as u64;
+                self.unassigned += pull.len;
+            }
+            self.admitted += 1;
+        }
+        Ok(())
+    }
+
+    /// The next message, if it is whole.
+    pub fn take(&mut self) -> Option<Body<T>> {
+        let whole =
+            |slot: &mut Option<Arrival<T>>| !matches!(slot, Some(Arrival::Large(Pull { missing: 1.., .. })));
+        if self.taken == self.admitted {
+            return None;
+        }
+        let body = match self.slots.pop_front_if(whole)?? {
+            Arrival::Small(frame) => Body::Small(frame),
+            Arrival::Large(pull) => Body::Large(pull.target?, pull.len),
+        };
+        self.taken += 1;
+        Some(body)
+    }
+
+    pub fn consume(&mut self, body: &Body<T>) {
+        self.consumed += 1;
+        if let Body::Large(_, len) = body {
+            self.held -= *len as u64;
+        }
+    }
+
+    pub fn pull(&mut self, sequence: u64) -> Option<&mut Pull<T>> {
+        match self.slots.get_mut(sequence.checked_sub(self.taken)? as usize)? {
+            Some(Arrival::Large(pull)) => Some(pull),
+            _ => None,
+        }
+    }
+
+    /// The earliest part that no link is bringing, and the bytes in all such parts.
+    pub fn wanted(&self) -> Option<(Stripe, usize)> {
+        if self.unassigned == 0 {
+            return None;
+        }
+        self.slots.iter().find_map(|slot| match slot {
+            Some(Arrival::Large(pull)) => Some((*pull.unassigned.front()?, self.unassigned)),
+            _ => None,
+        })
+    }
+
+    /// Notes that a link is bringing the start of what was [wanted](Self::wanted).
+    pub fn assign(&mut self, stripe: Stripe) {
+        self.unassigned -= stripe.len;
+        let parts = &mut self.pull(stripe.sequence).expect("it was wanted").unassigned;
+        parts[0].offset += stripe.len;
+        parts[0].len -= stripe.len;
+        parts.pop_front_if(|part| part.len == 0);
+    }
+
+    pub fn unassign(&mut self, stripe: Stripe) {
+        self.unassigned += stripe.len;
+        self.pull(stripe.sequence).expect("it lacks this stripe").unassigned.push_front(stripe);
+    }
+
+    pub fn arrived(&mut self, stripe: Stripe) {
+        self.pull(stripe.sequence).expect("it lacks this stripe").missing -= stripe.len;
+    }
+}

@@ -1,0 +1,201 @@
+//! One rail to one peer: its present link, its health and its history.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use super::card::{Port, RailCard};
+use super::frame::{Frame, Stripe};
+use super::net::{LinkId, RailId};
+use super::{Limits, STRIPE};
+use crate::rails::{RailState, RailStatus};
+
+pub const FIRST_BACKOFF: Duration = Duration::from_millis(10);
+
+const FULL_HEALTH: u8 = 100;
+/// What a failure costs, and what each second of service then gives back.
+const HEALTH_STEP: u8 = 20;
+/// A rail with less is used only when no healthier one is up.
+const SOUND_HEALTH: u8 = 50;
+
+/// A rate is forgotten once the rail has been idle for the time of this many stripes.
+const STALE_AFTER_STRIPES: usize = 64;
+
+/// A stripe that a link is bringing in.
+pub struct Pulling {
+    pub stripe: Stripe,
+    /// By RDMA read, and not in a chunk.
+    pub direct: bool,
+}
+
+pub struct Link {
+    pub id: LinkId,
+    /// What both ends call it.
+    pub probe: u64,
+    /// It can take frames.
+    pub open: bool,
+    /// It has refused one, and has reported no room since.
+    pub full: bool,
+    /// Frames sent, those of them that the peer has seen, and frames seen here. Acknowledgements do not count.
+    pub sent: u64,
+    pub confirmed: u64,
+    pub seen: u64,
+    /// Since when the peer has been owed a receipt.
+    pub owes: Option<Duration>,
+    /// When it last made progress, or began to wait for some.
+    pub progress: Duration,
+    /// The frame and the sequence number of each message that the peer is not known to have seen.
+    pub messages: VecDeque<(u64, u64)>,
+    pub pulling: VecDeque<Pulling>,
+    /// When the oldest stripe had the link to itself.
+    pub pulling_since: Duration,
+    /// Stripes that the peer has asked for.
+    pub fetches: VecDeque<Stripe>,
+    /// The version of this side's card that it has carried.
+    pub card: u64,
+}
+
+impl Link {
+    pub fn new(id: LinkId, probe: u64, now: Duration) -> Self {
+        Self {
+            id,
+            probe,
+            open: false,
+            full: false,
+            sent: 0,
+            confirmed: 0,
+            seen: 0,
+            owes: None,
+            progress: now,
+            messages: VecDeque::new(),
+            pulling: VecDeque::new(),
+            pulling_since: now,
+            fetches: VecDeque::new(),
+            card: 0,
+        }
+    }
+
+    /// Whether its hello has been answered.
+    pub fn is_up(&self) -> bool {
+        self.confirmed > 0
+    }
+
+    pub fn is_waiting(&self) -> bool {
+        !self.is_up() || self.full || self.sent > self.confirmed || !self.pulling.is_empty()
+    }
+
+    /// When it counts as failed, if it is waiting.
+    pub fn expiry(&self, limits: &Limits) -> Duration {
+        self.progress + if self.is_up() { limits.timeout } else { limits.probe_timeout() }
+    }
+
+    /// Starts the timeout, unless it is running.
+    pub fn begin_waiting(&mut self, now: Duration) {
+        if !self.is_waiting() {
+            self.progress = now;
+        }
+    }
+}
+
+pub struct Path {
+    pub local: RailId,
+    pub remote: RailId,
+    pub address: Vec<u8>,
+    pub ports: [Port; 2],
+    pub priority: u8,
+    pub weight: u8,
+    pub draining: bool,
+    pub link: Option<Link>,
+    /// The news of its last link's loss, until another rail has taken it.
+    pub obituary: Option<Frame<'static>>,
+    pub probe_at: Duration,
+    pub backoff: Duration,
+    healed_at: Duration,
+    /// Its place in the round robins of messages and of stripes. The lowest is next.
+    pub message_turn: u64,
+    pub stripe_turn: u64,
+    /// Bytes a second, while that is known.
+    pub rate: Option<f64>,
+    pub status: RailStatus,
+}
+
+impl Path {
+    pub fn new(local: &RailCard, remote: &RailCard) -> Self {
+        Self {
+            local: local.id,
+            remote: remote.id,
+            address: remote.address.clone(),
+            ports: [local.port, remote.port],
+            priority: 0,
+            weight: 1,
+            draining: false,
+            link: None,
+            obituary: None,
+            probe_at: Duration::ZERO,
+            backoff: FIRST_BACKOFF,
+            healed_at: Duration::ZERO,
+            message_turn: 0,
+            stripe_turn: 0,
+            rate: None,
+            status: RailStatus { name: local.name.clone(), health: FULL_HEALTH, ..RailStatus::default() },
+        }
+    }
+
+    pub fn up_link(&self) -> Option<&Link> {
+        self.link.as_ref().filter(|link| link.is_up())
+    }
+
+    /// Its link, if that may be given new work.
+    pub fn usable_link(&self) -> Option<&Link> {
+        self.up_link().filter(|_| !self.draining)
+    }
+
+    /// Only the rails of the lowest rank carry data.
+    pub fn rank(&self) -> (bool, u8) {
+        (self.status.health < SOUND_HEALTH, self.priority)
+    }
+
+    pub fn came_up(&mut self, now: Duration) {
+        (self.backoff, self.healed_at, self.rate) = (FIRST_BACKOFF, now, None);
+        self.status.joins += 1;
+    }
+
+    pub fn went_down(&mut self) {
+        self.status.failures += 1;
+        self.status.health = self.status.health.saturating_sub(HEALTH_STEP);
+    }
+
+    pub fn heal(&mut self, now: Duration) {
+        if now >= self.healed_at + Duration::from_secs(1) {
+            self.healed_at = now;
+            self.status.health = FULL_HEALTH.min(self.status.health + HEALTH_STEP);
+        }
+    }
+
+    /// A rail that once seemed slow gets another chance, but the slower it was the more rarely.
+    pub fn forget_stale_rate(&mut self, now: Duration) {
+        if let Some(link) = self.link.as_ref().filter(|link| link.pulling.is_empty()) {
+            let idle = (now - link.pulling_since).as_secs_f64();
+            self.rate.take_if(|rate| idle * *rate > (STALE_AFTER_STRIPES * STRIPE) as f64);
+        }
+    }
+
+    pub fn measure(&mut self, bytes: usize, time: Duration) {
+        // A short stripe measures latency.
+        if bytes < STRIPE / 4 {
+            return;
+        }
+        // The average is of times, since completions that are polled together seem to take none.
+        let pace = time.as_secs_f64().max(1e-7) / bytes as f64;
+        self.rate = Some(1.0 / self.rate.map_or(pace, |rate| 0.875 / rate + 0.125 * pace));
+    }
+
+    pub fn state(&self) -> RailState {
+        match &self.link {
+            None => RailState::Down,
+            Some(link) if !link.is_up() => RailState::Probing,
+            Some(_) if !self.draining => RailState::Up,
+            Some(link) if link.messages.is_empty() && link.pulling.is_empty() => RailState::Drained,
+            Some(_) => RailState::Draining,
+        }
+    }
+}

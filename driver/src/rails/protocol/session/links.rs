@@ -1,0 +1,151 @@
+//! The life of a session's links: pairing rails, probing, timing out and failing over.
+
+use std::time::Duration;
+
+use super::Session;
+use crate::rails::protocol::Site;
+use crate::rails::protocol::card::Card;
+use crate::rails::protocol::frame::Frame;
+use crate::rails::protocol::net::{LinkId, Net};
+use crate::rails::protocol::path::{FIRST_BACKOFF, Link, Path};
+
+/// Why a link is given up.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Loss {
+    PortDown,
+    Error,
+    Timeout,
+    /// The peer has given it up.
+    Replaced,
+    Removed,
+    BadKey,
+}
+
+impl<N: Net> Session<N> {
+    pub fn learn(&mut self, site: &mut Site<N>, card: Card) {
+        if card.version > self.card.version {
+            self.card = card;
+            self.pair_rails(site);
+        }
+    }
+
+    /// Brings the paths into line with the two cards.
+    pub fn pair_rails(&mut self, site: &mut Site<N>) {
+        let pair = |local: &_| Some((Clone::clone(local), self.card.partner_of(local)?.clone()));
+        let pairs: Vec<_> = site.card.rails.iter().filter_map(pair).collect();
+        for index in (0..self.paths.len()).rev() {
+            let ids = (self.paths[index].local, self.paths[index].remote);
+            if !pairs.iter().any(|(local, remote)| (local.id, remote.id) == ids) {
+                self.lose(site, index, Loss::Removed);
+                self.paths.remove(index);
+            }
+        }
+        for (local, remote) in &pairs {
+            let index = self.paths.iter().position(|path| path.local == local.id).unwrap_or_else(|| {
+                self.paths.push(Path::new(local, remote));
+                self.paths.len() - 1
+            });
+            let path = &mut self.paths[index];
+            path.priority = local.priority.max(remote.priority);
+            path.weight = local.weight.max(remote.weight);
+            path.draining = local.draining || remote.draining;
+            let ports = [local.port, remote.port];
+            let before = std::mem::replace(&mut path.ports, ports);
+            let changed = || ports.into_iter().zip(before).filter(|(new, old)| new != old);
+            if changed().any(|(port, _)| port.down) {
+                self.lose(site, index, Loss::PortDown);
+            } else if changed().next().is_some() {
+                if path.up_link().is_none() {
+                    self.lose(site, index, Loss::Replaced);
+                }
+                (self.paths[index].probe_at, self.paths[index].backoff) = (site.now, FIRST_BACKOFF);
+            }
+        }
+        self.restart_turns();
+        self.due = Duration::ZERO;
+    }
+
+    /// A rail that joins is owed nothing for the time that it was away.
+    pub(super) fn restart_turns(&mut self) {
+        self.paths.iter_mut().for_each(|path| (path.message_turn, path.stripe_turn) = (0, 0));
+    }
+
+    /// Takes a link that the peer has dialled, in place of any that its rail has.
+    pub fn adopt(&mut self, site: &mut Site<N>, id: LinkId) -> bool {
+        let Some(index) = self.paths.iter().position(|path| path.local == id.rail) else { return false };
+        self.lose(site, index, Loss::Replaced);
+        self.attach(site, index, id).open = true;
+        true
+    }
+
+    fn attach(&mut self, site: &mut Site<N>, index: usize, id: LinkId) -> &mut Link {
+        site.routes.insert(id, self.peer.number());
+        let path = &mut self.paths[index];
+        path.link.insert(Link::new(id, path.status.probes, site.now))
+    }
+
+    /// Fences a link off, and takes back all that it was carrying.
+    pub(super) fn lose(&mut self, site: &mut Site<N>, index: usize, loss: Loss) {
+        let path = &mut self.paths[index];
+        let Some(link) = path.link.take() else { return };
+        site.close(link.id);
+        for &(_, sequence) in &link.messages {
+            path.status.resends += u64::from(self.outbound.resend(sequence));
+        }
+        for pulling in link.pulling.iter().rev() {
+            self.inbound.unassign(pulling.stripe);
+            path.status.resends += 1;
+        }
+        if link.is_up() {
+            self.news = true;
+            if matches!(loss, Loss::Error | Loss::Timeout | Loss::BadKey) {
+                path.obituary =
+                    Some(Frame::Lost { rail: path.remote, probe: link.probe, bad_key: loss == Loss::BadKey });
+            }
+            if !matches!(loss, Loss::Removed | Loss::BadKey) {
+                path.went_down();
+            }
+            tracing::warn!(peer = ?self.peer, rail = path.status.name, health = path.status.health, ?loss, "rail down");
+        }
+        Self::back_off(site, path);
+    }
+
+    fn back_off(site: &Site<N>, path: &mut Path) {
+        path.probe_at = site.now + path.backoff;
+        path.backoff = site.limits.probe_interval.min(path.backoff * 2);
+    }
+
+    pub(super) fn expire_and_probe(&mut self, site: &mut Site<N>) {
+        for index in 0..self.paths.len() {
+            let path = &mut self.paths[index];
+            match &path.link {
+                Some(link) if link.is_waiting() && site.now >= link.expiry(&site.limits) => {
+                    self.lose(site, index, Loss::Timeout);
+                }
+                Some(link) if link.is_up() => {
+                    path.heal(site.now);
+                    path.forget_stale_rate(site.now);
+                }
+                None if self.dials && site.now >= path.probe_at => {
+                    path.status.probes += 1;
+                    match site.net.dial(path.local, &path.address) {
+                        Some(id) => _ = self.attach(site, index, id),
+                        None => Self::back_off(site, path),
+                    }
+                }
+                _ => {}
+            }
+        }
+    }
+
+    pub(super) fn next_timer(&self, site: &Site<N>, path: &Path) -> Duration {
+        match &path.link {
+            // Any later time will do: the wait only lets an answer from the application carry the receipt.
+            Some(Link { owes: Some(since), full: false, .. }) => *since + Duration::from_nanos(1),
+            Some(link) if link.is_waiting() => link.expiry(&site.limits),
+            Some(link) => link.progress + site.limits.probe_interval,
+            None if self.dials => path.probe_at,
+            None => Duration::MAX,
+        }
+    }
+}

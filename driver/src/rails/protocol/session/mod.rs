@@ -1,0 +1,132 @@
+//! All that a bond knows about one peer.
+
+mod links;
+mod receiving;
+mod sending;
+
+use std::time::Duration;
+
+use super::card::Card;
+use super::frame::{Frame, Receipt};
+use super::inbound::Inbound;
+use super::net::{LinkId, Net};
+use super::outbound::Outbound;
+use super::path::Path;
+use super::{Body, CREDITS, Delivery, Site};
+use crate::rails::{Cause, Peer, RailStatus};
+
+pub struct Session<N: Net> {
+    pub peer: Peer,
+    /// The peer's number for the session, or 0 until it has answered.
+    pub remote: u64,
+    /// The side that connected dials every link, so that two probes never cross.
+    pub dials: bool,
+    pub card: Card,
+    paths: Vec<Path>,
+    pub outbound: Outbound<N::Source>,
+    inbound: Inbound<N::Target>,
+    /// The peer may be waiting for a receipt that no frame of its own has asked for.
+    news: bool,
+    /// The credits that it has been given in frames whose loss would be noticed.
+    credited: u64,
+    /// Since when no rail has been usable.
+    cut_off: Option<Duration>,
+    /// When [`advance`](Self::advance) has work.
+    pub due: Duration,
+}
+
+impl<N: Net> Session<N> {
+    pub fn new(site: &mut Site<N>, peer: Peer, remote: u64, card: Card) -> Self {
+        let mut session = Self {
+            peer,
+            remote,
+            dials: remote == 0,
+            card,
+            paths: Vec::new(),
+            outbound: Outbound::new(),
+            inbound: Inbound::new(),
+            news: false,
+            credited: 0,
+            cut_off: Some(site.now),
+            due: Duration::ZERO,
+        };
+        session.pair_rails(site);
+        session
+    }
+
+    /// Does all that can be done now. An error ends the session.
+    pub fn advance(&mut self, site: &mut Site<N>) -> Result<(), Cause> {
+        self.expire_and_probe(site);
+        self.deliver(site)?;
+        self.pull_stripes(site);
+        self.send_messages(site);
+        self.send_the_rest(site)?;
+
+        let usable = self.paths.iter().any(|path| path.usable_link().is_some());
+        self.cut_off = (!usable).then(|| self.cut_off.unwrap_or(site.now));
+        let end = self.cut_off.map_or(Duration::MAX, |since| since.saturating_add(site.limits.deadline));
+        if site.now >= end {
+            return Err(Cause::Unreachable(site.limits.deadline));
+        }
+        self.due = self.paths.iter().map(|path| self.next_timer(site, path)).fold(end, Duration::min);
+        Ok(())
+    }
+
+    fn deliver(&mut self, site: &mut Site<N>) -> Result<(), Cause> {
+        self.inbound.admit(&mut site.net, site.card.window).map_err(Cause::NoMemory)?;
+        while let Some(body) = self.inbound.take() {
+            self.news |= matches!(body, Body::Large(..));
+            site.inbox.push_back(Delivery::Message(self.peer.clone(), body));
+        }
+        Ok(())
+    }
+
+    /// Notes that the application has received a message.
+    pub fn consume(&mut self, body: &Body<N::Target>) {
+        self.inbound.consume(body);
+        self.news |= self.inbound.consumed - self.credited >= CREDITS / 4;
+        if self.news || matches!(body, Body::Large(..)) {
+            self.due = Duration::ZERO;
+        }
+    }
+
+    fn path_of(&self, link: LinkId) -> Option<usize> {
+        self.paths.iter().position(|path| path.link.as_ref().is_some_and(|own| own.id == link))
+    }
+
+    fn receipt(&self) -> Receipt {
+        Receipt { seen: 0, taken: self.inbound.taken, consumed: self.inbound.consumed }
+    }
+
+    /// Says goodbye, and stops every read before its target goes.
+    pub fn end(mut self, site: &mut Site<N>, cause: Cause) {
+        for index in 0..self.paths.len() {
+            let said = self.send(site, index, &Frame::Bye);
+            let Some(link) = self.paths[index].link.take() else { continue };
+            if said && link.pulling.is_empty() {
+                site.keep_as_stray(link.id, cause == Cause::Closed && link.is_up());
+            } else {
+                site.close(link.id);
+            }
+        }
+        tracing::info!(peer = ?self.peer, "session ended: {cause}");
+        if self.peer.is_established() && cause != Cause::Closed {
+            site.departures += 1;
+            site.inbox.push_back(Delivery::Departure(self.peer.clone(), cause));
+        }
+        // Borrowed bytes must be let go of before their sender hears of the end.
+        drop(self.outbound);
+        self.peer.end(cause);
+    }
+
+    pub fn status(&self) -> Vec<RailStatus> {
+        let bytes = |status: &RailStatus| (status.sent_bytes + status.received_bytes) as f64;
+        let total = self.paths.iter().map(|path| bytes(&path.status)).sum::<f64>().max(1.0);
+        let status = |path: &Path| RailStatus {
+            state: path.state(),
+            share: bytes(&path.status) / total,
+            ..path.status.clone()
+        };
+        self.paths.iter().map(status).collect()
+    }
+}

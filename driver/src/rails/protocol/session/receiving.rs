@@ -1,0 +1,159 @@
+//! What a session makes of the events on its links.
+
+use std::time::Duration;
+
+use super::Session;
+use super::links::Loss;
+use crate::rails::Cause;
+use crate::rails::protocol::choice::LINK_STRIPES;
+use crate::rails::protocol::frame::{EAGER_LIMIT, Frame, Receipt, Stripe};
+use crate::rails::protocol::inbound::Arrival;
+use crate::rails::protocol::net::{Event, LinkId, Net};
+use crate::rails::protocol::path::{Link, Pulling};
+use crate::rails::protocol::{Site, Violation};
+
+impl<N: Net> Session<N> {
+    /// An error ends the session.
+    pub fn handle(&mut self, site: &mut Site<N>, id: LinkId, event: Event) -> Result<(), Cause> {
+        let Some(index) = self.path_of(id) else { return Ok(()) };
+        self.due = Duration::ZERO;
+        match event {
+            Event::Opened(_) => self.link(index).open = true,
+            Event::Room(_) => self.link(index).full = false,
+            Event::Frame(_, bytes) => self.take_frame(site, index, bytes)?,
+            Event::ReadDone(_) => _ = self.finish_stripe(site, index, |pulling| pulling.direct),
+            Event::KeyRefused(_) => {
+                // The fault is the key's and not the rail's. The message can still come in chunks.
+                let oldest = self.link(index).pulling.iter().find(|pulling| pulling.direct);
+                if let Some(pull) =
+                    oldest.map(|read| read.stripe.sequence).and_then(|at| self.inbound.pull(at))
+                {
+                    pull.keys.clear();
+                }
+                self.lose(site, index, Loss::BadKey);
+            }
+            Event::Broken(_) => self.lose(site, index, Loss::Error),
+            Event::Accepted(_) | Event::Port { .. } => {}
+        }
+        Ok(())
+    }
+
+    fn link(&mut self, index: usize) -> &mut Link {
+        self.paths[index].link.as_mut().expect("the event was for this link")
+    }
+
+    fn take_frame(&mut self, site: &mut Site<N>, index: usize, bytes: Vec<u8>) -> Result<(), Cause> {
+        let (receipt, frame) = Frame::parse(&bytes).ok_or(Violation("it sent a malformed frame"))?;
+        match &frame {
+            Frame::Hello(hello) if self.remote != 0 && hello.from != self.remote => return Err(Cause::Left),
+            Frame::Hello(hello) => (self.remote, self.link(index).probe) = (hello.from, hello.probe),
+            Frame::Bye => {
+                self.settle(receipt)?;
+                return Err(Cause::Left);
+            }
+            _ if self.link(index).seen == 0 => return Err(Violation("it began without a hello").into()),
+            _ => {}
+        }
+        self.settle(receipt)?;
+        self.confirm(site, index, receipt.seen)?;
+        if !matches!(frame, Frame::Ack) {
+            let link = self.link(index);
+            link.seen += 1;
+            link.owes.get_or_insert(site.now);
+        }
+        match frame {
+            Frame::Ack | Frame::Ping | Frame::Bye => {}
+            Frame::Hello(hello) => self.learn(site, hello.card),
+            Frame::Card(card) => self.learn(site, card),
+            Frame::Lost { rail, probe, bad_key } => {
+                let named = |link: &Link| link.id.rail == rail && link.probe == probe;
+                if let Some(lost) = self.paths.iter().position(|path| path.link.as_ref().is_some_and(named)) {
+                    self.lose(site, lost, if bad_key { Loss::BadKey } else { Loss::Replaced });
+                }
+            }
+            Frame::Small { sequence, bytes: message } => {
+                self.paths[index].status.received_bytes += message.len() as u64;
+                self.arrive(site, sequence, Arrival::Small(bytes))?;
+            }
+            Frame::Large { len, .. } if len <= EAGER_LIMIT || len as u64 > site.card.max_message => {
+                return Err(Violation("it announced a message of a length that is not allowed").into());
+            }
+            Frame::Large { sequence, len, keys } => {
+                self.arrive(site, sequence, Arrival::large(sequence, len, keys))?
+            }
+            Frame::Fetch(_) if self.link(index).fetches.len() == LINK_STRIPES => {
+                return Err(Violation("it asked for too many stripes at once").into());
+            }
+            Frame::Fetch(stripe) => self.link(index).fetches.push_back(stripe),
+            Frame::Chunk { sequence, offset, bytes } => {
+                let stripe = Stripe { sequence, offset, len: bytes.len() };
+                let asked =
+                    self.finish_stripe(site, index, |pulling| !pulling.direct && pulling.stripe == stripe);
+                let target = asked.and_then(|()| self.inbound.pull(sequence)?.target.as_mut());
+                N::fill(target.ok_or(Violation("it sent a stripe that was not asked for"))?, offset, bytes);
+            }
+        }
+        Ok(())
+    }
+
+    fn settle(&mut self, receipt: Receipt) -> Result<(), Violation> {
+        self.outbound.settle(receipt)?;
+        self.peer.set_taken(self.outbound.taken());
+        Ok(())
+    }
+
+    fn confirm(&mut self, site: &Site<N>, index: usize, seen: u64) -> Result<(), Violation> {
+        let link = self.link(index);
+        if seen > link.sent {
+            return Err(Violation("it acknowledged a frame that was never sent"));
+        }
+        if seen > link.confirmed {
+            let was_up = link.is_up();
+            (link.confirmed, link.progress) = (seen, site.now);
+            while link.messages.pop_front_if(|(frame, _)| *frame <= seen).is_some() {}
+            if !was_up {
+                self.paths[index].came_up(site.now);
+                self.restart_turns();
+                self.peer.establish();
+                tracing::info!(peer = ?self.peer, rail = self.paths[index].status.name, "rail up");
+            }
+        }
+        Ok(())
+    }
+
+    fn arrive(
+        &mut self,
+        site: &mut Site<N>,
+        sequence: u64,
+        arrival: Arrival<N::Target>,
+    ) -> Result<(), Cause> {
+        #[cfg(test)]
+        if let (true, true, Arrival::Small(frame)) =
+            (site.keeps_duplicates, self.inbound.has(sequence), &arrival)
+        {
+            use crate::rails::protocol::{Body, Delivery};
+            site.inbox.push_back(Delivery::Message(self.peer.clone(), Body::Small(frame.clone())));
+        }
+        if !self.inbound.has(sequence) {
+            self.inbound.insert(sequence, arrival)?;
+        }
+        // At once, since a goodbye may be the next frame.
+        self.deliver(site)
+    }
+
+    fn finish_stripe(
+        &mut self,
+        site: &Site<N>,
+        index: usize,
+        which: impl Fn(&Pulling) -> bool,
+    ) -> Option<()> {
+        let link = self.link(index);
+        let stripe = link.pulling.remove(link.pulling.iter().position(which)?)?.stripe;
+        link.progress = site.now;
+        let took = site.now - std::mem::replace(&mut link.pulling_since, site.now);
+        self.paths[index].measure(stripe.len, took);
+        self.paths[index].status.received_bytes += stripe.len as u64;
+        self.inbound.arrived(stripe);
+        Some(())
+    }
+}

@@ -1,0 +1,155 @@
+//! What a session puts on its links.
+
+use super::Session;
+use crate::rails::protocol::choice::{self, turn_cost};
+use crate::rails::protocol::frame::{EAGER_LIMIT, Frame, Hello, Receipt, Stripe};
+use crate::rails::protocol::net::Net;
+use crate::rails::protocol::path::{Path, Pulling};
+use crate::rails::protocol::{STRIPE, Site, Violation};
+
+/// Sends a frame on a path's link, if that has room.
+fn transmit<N: Net>(site: &mut Site<N>, path: &mut Path, receipt: Receipt, frame: &Frame) -> bool {
+    let Some(link) = path.link.as_mut().filter(|link| link.open && !link.full) else { return false };
+    let body = frame.write(Receipt { seen: link.seen, ..receipt }, &mut site.head);
+    let (sent, counts) = (site.net.send(link.id, &site.head, body), !matches!(frame, Frame::Ack));
+    if counts || !sent {
+        link.begin_waiting(site.now);
+    }
+    link.full = !sent;
+    if sent {
+        link.owes = None;
+        link.sent += u64::from(counts);
+        path.status.sent_bytes += body.len() as u64;
+    }
+    sent
+}
+
+impl<N: Net> Session<N> {
+    pub(super) fn send(&mut self, site: &mut Site<N>, index: usize, frame: &Frame) -> bool {
+        let receipt = self.receipt();
+        transmit(site, &mut self.paths[index], receipt, frame)
+    }
+
+    /// Notes that the newest receipt is on a link that will answer for it.
+    fn told(&mut self) {
+        (self.news, self.credited) = (false, self.inbound.consumed);
+    }
+
+    pub(super) fn send_messages(&mut self, site: &mut Site<N>) {
+        let receipt = self.receipt();
+        while let Some(sequence) = self.outbound.next(self.card.window) {
+            let message = self.outbound.get(sequence).expect("it is next");
+            let distance = |path: &Path| site.net.distance(path.local, message.node);
+            let Some(index) = choice::for_message(&self.paths, distance) else { return };
+            let frame = match message.source.as_ref().len() {
+                ..=EAGER_LIMIT => Frame::Small { sequence, bytes: message.source.as_ref() },
+                len => {
+                    let mut key =
+                        |path: &Path| Some((path.local, site.net.expose(path.local, &mut message.source)?));
+                    let keys =
+                        message.keys.get_or_insert_with(|| self.paths.iter().filter_map(&mut key).collect());
+                    Frame::Large { sequence, len, keys: keys.clone() }
+                }
+            };
+            let path = &mut self.paths[index];
+            if transmit(site, path, receipt, &frame) {
+                path.message_turn += turn_cost(path, 1);
+                let link = path.link.as_mut().expect("it took the frame");
+                link.messages.push_back((link.sent, sequence));
+                self.outbound.mark_sent(sequence);
+                self.told();
+            }
+        }
+    }
+
+    pub(super) fn pull_stripes(&mut self, site: &mut Site<N>) {
+        let receipt = self.receipt();
+        while let Some((wanted, remaining)) = self.inbound.wanted() {
+            let mut stripe = Stripe { len: wanted.len.min(STRIPE), ..wanted };
+            let Some(index) = choice::for_stripe(&self.paths, stripe.len, remaining) else { return };
+            let (path, pull) =
+                (&mut self.paths[index], self.inbound.pull(stripe.sequence).expect("it is wanted"));
+            let target = pull.target.as_mut().expect("it was admitted");
+            let key =
+                pull.keys.iter().find(|key| key.0 == path.remote && site.net.prepare(path.local, target));
+            if key.is_none() {
+                stripe.len = stripe.len.min(site.net.longest_body(path.local));
+                transmit(site, path, receipt, &Frame::Fetch(stripe));
+            }
+            let cost = turn_cost(path, stripe.len);
+            let link = path.link.as_mut().expect("it was chosen");
+            if let Some(&(_, from)) = key {
+                link.begin_waiting(site.now);
+                link.full = !site.net.read(link.id, target, stripe.range(), from);
+            }
+            if !link.full {
+                if link.pulling.is_empty() {
+                    link.pulling_since = site.now;
+                }
+                link.pulling.push_back(Pulling { stripe, direct: key.is_some() });
+                path.stripe_turn += cost;
+                self.inbound.assign(stripe);
+            }
+        }
+    }
+
+    /// Hellos, cards, chunks, heartbeats and receipts.
+    pub(super) fn send_the_rest(&mut self, site: &mut Site<N>) -> Result<(), Violation> {
+        if self.news
+            && let Some(index) = choice::for_message(&self.paths, |_| 0)
+            && self.send(site, index, &Frame::Ping)
+        {
+            self.told();
+        }
+        for index in 0..self.paths.len() {
+            if let Some(frame) = self.paths[index].obituary.take()
+                && !choice::for_message(&self.paths, |_| 0)
+                    .is_some_and(|other| self.send(site, other, &frame))
+            {
+                self.paths[index].obituary = Some(frame);
+            }
+            self.send_card(site, index);
+            self.send_chunks(site, index)?;
+            let Some(link) = self.paths[index].up_link() else { continue };
+            if !link.is_waiting() && site.now >= link.progress + site.limits.probe_interval {
+                self.send(site, index, &Frame::Ping);
+            } else if link.owes.is_some_and(|since| since < site.now) {
+                self.send(site, index, &Frame::Ack);
+            }
+        }
+        Ok(())
+    }
+
+    fn send_card(&mut self, site: &mut Site<N>, index: usize) {
+        let Some(link) = &self.paths[index].link else { return };
+        let frame = match link.card {
+            0 if link.open => {
+                let (bond, from, card) = (self.card.bond, self.peer.number(), site.card.clone());
+                Frame::Hello(Hello { bond, from, to: self.remote, probe: link.probe, card })
+            }
+            version if version < site.card.version && link.is_up() => Frame::Card(site.card.clone()),
+            _ => return,
+        };
+        if self.send(site, index, &frame) {
+            self.paths[index].link.as_mut().expect("it took the frame").card = site.card.version;
+        }
+    }
+
+    fn send_chunks(&mut self, site: &mut Site<N>, index: usize) -> Result<(), Violation> {
+        let (receipt, path) = (self.receipt(), &mut self.paths[index]);
+        while let Some(&stripe) = path.link.as_ref().and_then(|link| link.fetches.front()) {
+            // A message that has been taken was asked for on a link that the peer has given up since.
+            if let Some(message) = self.outbound.get(stripe.sequence) {
+                let bytes = message.source.as_ref().get(stripe.range());
+                let bytes = bytes.filter(|bytes| bytes.len() <= site.net.longest_body(path.local));
+                let bytes = bytes.ok_or(Violation("it asked for a stripe that does not exist"))?;
+                let chunk = Frame::Chunk { sequence: stripe.sequence, offset: stripe.offset, bytes };
+                if !transmit(site, path, receipt, &chunk) {
+                    break;
+                }
+            }
+            path.link.as_mut().and_then(|link| link.fetches.pop_front());
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,259 @@
+//! A rail on a ConnectX function, real or simulated. Each link is an RC queue pair.
+//!
+//! The two ends of a link find each other by datagrams on the same port, so a rail needs no other rail, and no TCP,
+//! to come back.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use super::{Provider, Watch, most_links};
+use crate::rails::memory::Target;
+use crate::rails::protocol::Limits;
+use crate::rails::protocol::frame::{EAGER_LIMIT, OVERHEAD, Reader};
+use crate::rails::protocol::net::{Event, LinkId, RailId};
+use crate::{
+    Buffer, Channel, Completion, CompletionQueue, Device, DeviceSpec, Endpoint, GRH_LEN, Operation,
+    ProtectionDomain, QpOptions, QueuePair, Remote, Request, Result, Status, Transport,
+};
+
+const SEND_DEPTH: u32 = 32;
+const RECEIVES: u32 = 48;
+const SEND_BUFFERS: usize = 16;
+const INLINE: usize = 64;
+/// One inline frame in this many is signalled.
+const SIGNAL_EVERY: u32 = 8;
+const COMPLETIONS_A_POLL: usize = 64;
+
+/// The id of the datagram queue pair's requests. Links count from 1.
+const DATAGRAM: u64 = 0;
+/// A kind, the dialler's serial number, and the sender's datagram and RC endpoints.
+const DATAGRAM_BYTES: usize = 9 + 2 * Endpoint::BYTES;
+const REQUEST: u8 = b'?';
+const REPLY: u8 = b'!';
+
+struct Link {
+    pair: QueuePair,
+    connected: bool,
+    buffers: Vec<Buffer>,
+    frames: u32,
+    /// It has refused something since its last completion.
+    refused: bool,
+}
+
+pub struct RdmaRail {
+    id: RailId,
+    links: BTreeMap<u64, Link>,
+    last_serial: u64,
+    most_links: usize,
+    options: QpOptions,
+    datagrams: QueuePair,
+    cq: CompletionQueue,
+    notices: Channel<u32>,
+    events: Channel<crate::Event>,
+}
+
+impl RdmaRail {
+    pub fn open(id: RailId, spec: &DeviceSpec, limits: &Limits, watch: &Watch) -> Result<Self> {
+        let device = Device::open(spec)?;
+        let (domain, notices, events) =
+            (device.protection_domain()?, device.completion_channel()?, device.events()?);
+        watch
+            .add(&notices)
+            .and_then(|()| watch.add(&events))
+            .map_err(crate::Error::system("watch a device"))?;
+        let most_links = most_links(limits);
+        let cq = device.completion_queue_on((most_links as u32 + 1) * (SEND_DEPTH + RECEIVES), &notices)?;
+
+        let queues = QpOptions::default().send_depth(SEND_DEPTH).receive_depth(RECEIVES);
+        let options = queues.clone().transport(Transport::Ud).max_inline(DATAGRAM_BYTES as u32);
+        let mut datagrams = domain.queue_pair(&cq, &options)?;
+        for buffer in domain.buffers(RECEIVES as usize, GRH_LEN + DATAGRAM_BYTES)? {
+            datagrams.receive_with_id(buffer, DATAGRAM)?;
+        }
+        datagrams.activate()?;
+
+        // The device gets two to four tries at a lost packet before the bond gives the link up.
+        let exponent = (limits.timeout.as_nanos() / 4096 / 4).max(2).ilog2().min(30) as u8 + 1;
+        let options = queues.max_inline(INLINE as u32).timeout(exponent);
+        Ok(Self {
+            id,
+            links: BTreeMap::new(),
+            last_serial: 0,
+            most_links,
+            options,
+            datagrams,
+            cq,
+            notices,
+            events,
+        })
+    }
+
+    pub fn domain(&self) -> &ProtectionDomain {
+        self.datagrams.domain()
+    }
+
+    pub fn arm(&mut self) {
+        // A device that has failed has said so in an event.
+        _ = self.cq.arm();
+    }
+
+    pub fn read(&mut self, serial: u64, target: &mut Target, range: Range<usize>, from: Remote) -> bool {
+        let Some(link) = self.links.get_mut(&serial) else { return false };
+        // The peer's device judges the range.
+        let from =
+            Remote::new(from.address().wrapping_add(range.start as u64), range.len() as u64, from.key());
+        let posted = target.read((self.id, &mut link.pair), range, from, serial).is_ok();
+        link.refused |= !posted;
+        posted
+    }
+
+    /// Makes a link, and sends its endpoint to `peer`: as the answer to a request, if there is one.
+    fn start_link(&mut self, peer: &Endpoint, request: Option<(u64, &Endpoint)>) -> Result<LinkId> {
+        crate::verbs::within("number of links", self.links.len() + 1, self.most_links)?;
+        self.last_serial += 1;
+        let (serial, domain) = (self.last_serial, self.domain());
+        let address = domain.address_handle(peer)?;
+        let mut pair = domain.queue_pair(&self.cq, &self.options)?;
+        let mut buffers = domain.buffers(SEND_BUFFERS + RECEIVES as usize, OVERHEAD + EAGER_LIMIT)?;
+        for buffer in buffers.drain(SEND_BUFFERS..) {
+            pair.receive_with_id(buffer, serial)?;
+        }
+        let (kind, number) = match request {
+            Some((number, endpoint)) => pair.connect(endpoint).map(|()| (REPLY, number))?,
+            None => (REQUEST, serial),
+        };
+        let [own, new] = [&self.datagrams, &pair].map(|pair| pair.endpoint().to_bytes());
+        let datagram = [&[kind][..], &number.to_be_bytes(), &own, &new].concat();
+        self.datagrams.post(Request::send(&datagram).id(DATAGRAM).to(
+            &address,
+            peer.queue_pair(),
+            peer.qkey(),
+        ))?;
+        self.links
+            .insert(serial, Link { pair, connected: request.is_some(), buffers, frames: 0, refused: false });
+        Ok(LinkId { rail: self.id, serial })
+    }
+
+    fn take_datagram(&mut self, bytes: &[u8]) -> Option<Event> {
+        let mut reader = Reader(bytes.get(GRH_LEN..)?);
+        let ([kind], number) = (reader.array()?, reader.u64()?);
+        let mut endpoint = || Endpoint::from_bytes(&reader.array::<{ Endpoint::BYTES }>()?).ok();
+        let (sender, endpoint) = (endpoint()?, endpoint()?);
+        let result = match kind {
+            REQUEST => self.start_link(&sender, Some((number, &endpoint))).map(Event::Accepted),
+            REPLY => {
+                let link = self.links.get_mut(&number).filter(|link| !link.connected)?;
+                link.connected = true;
+                link.pair.connect(&endpoint).map(|()| Event::Opened(LinkId { rail: self.id, serial: number }))
+            }
+            _ => return None,
+        };
+        result.inspect_err(|error| tracing::debug!("cannot set up a link: {error}")).ok()
+    }
+
+    fn complete_datagram(&mut self, completion: Completion, events: &mut Vec<Event>) {
+        match (completion.operation(), completion.status()) {
+            (Operation::Receive, Status::Success) => events.extend(self.take_datagram(completion.data())),
+            (_, Status::Success | Status::Flushed) => {}
+            // If this fails, so do the probes.
+            _ => _ = self.datagrams.activate(),
+        }
+        if completion.status() != Status::Flushed
+            && let Some(buffer) = completion.into_buffer()
+        {
+            _ = self.datagrams.receive_with_id(buffer, DATAGRAM);
+        }
+    }
+
+    fn complete(&mut self, completion: Completion, events: &mut Vec<Event>) {
+        let id = LinkId { rail: self.id, serial: completion.id() };
+        let Some(link) = self.links.get_mut(&id.serial) else { return };
+        match (completion.operation(), completion.status()) {
+            (Operation::Receive, Status::Success) => {
+                events.push(Event::Frame(id, completion.data().to_vec()));
+                let posted =
+                    completion.into_buffer().map(|buffer| link.pair.receive_with_id(buffer, id.serial));
+                events.extend(posted.and_then(Result::err).map(|_| Event::Broken(id)));
+            }
+            (operation, Status::Success) => {
+                events.extend((operation == Operation::Read).then_some(Event::ReadDone(id)));
+                events.extend(std::mem::take(&mut link.refused).then_some(Event::Room(id)));
+                link.buffers.extend(completion.into_buffer());
+            }
+            (Operation::Read, Status::RemoteAccess) => events.push(Event::KeyRefused(id)),
+            _ => events.push(Event::Broken(id)),
+        }
+    }
+}
+
+impl Link {
+    fn post(&mut self, serial: u64, head: &[u8], body: &[u8]) -> Option<()> {
+        let len = head.len() + body.len();
+        let join = |frame: &mut [u8]| {
+            frame[..head.len()].copy_from_slice(head);
+            frame[head.len()..len].copy_from_slice(body);
+        };
+        if len <= INLINE {
+            let mut frame = [0; INLINE];
+            join(&mut frame);
+            let signalled = self.frames.is_multiple_of(SIGNAL_EVERY);
+            self.pair.post(Request::send(&frame[..len]).id(serial).signalled(signalled)).ok()?;
+            self.frames = self.frames.wrapping_add(1);
+            return Some(());
+        }
+        let mut buffer = self.buffers.pop()?;
+        buffer.set_len(len).expect("no frame is longer than a buffer");
+        join(&mut buffer);
+        self.pair
+            .post(Request::send(buffer).id(serial))
+            .map_err(|refused| self.buffers.extend(refused.into_buffer()))
+            .ok()
+    }
+}
+
+impl Provider for RdmaRail {
+    fn address(&self) -> Vec<u8> {
+        self.datagrams.endpoint().into()
+    }
+
+    fn dial(&mut self, address: &[u8]) -> Option<LinkId> {
+        let link = Endpoint::from_bytes(address).and_then(|peer| self.start_link(&peer, None));
+        link.inspect_err(|error| tracing::debug!("cannot dial: {error}")).ok()
+    }
+
+    fn send(&mut self, serial: u64, head: &[u8], body: &[u8]) -> bool {
+        let Some(link) = self.links.get_mut(&serial) else { return false };
+        let posted = link.post(serial, head, body).is_some();
+        link.refused |= !posted;
+        posted
+    }
+
+    /// Dropping a queue pair stops the device first, or else cuts it off from memory.
+    fn close(&mut self, serial: u64) {
+        self.links.remove(&serial);
+    }
+
+    fn poll(&mut self, thorough: bool, events: &mut Vec<Event>) -> bool {
+        if thorough {
+            while self.notices.try_next().is_some() {}
+            while let Some(event) = self.events.try_next() {
+                use crate::Event::{CompletionQueueFailed, DeviceFailed, PortDown, PortUp};
+                if matches!(event, PortUp | PortDown | DeviceFailed | CompletionQueueFailed { .. }) {
+                    events.push(Event::Port { rail: self.id, up: event == PortUp });
+                }
+            }
+        }
+        for count in 0..COMPLETIONS_A_POLL {
+            match self.cq.poll() {
+                None => return count > 0,
+                Some(completion) if completion.id() == DATAGRAM => self.complete_datagram(completion, events),
+                Some(completion) => self.complete(completion, events),
+            }
+        }
+        true
+    }
+
+    fn as_rdma(&mut self) -> Option<&mut RdmaRail> {
+        Some(self)
+    }
+}

@@ -1,0 +1,192 @@
+//! A rail on the kernel's TCP. Each link is a connection, and each frame follows its 32-bit length.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::io::{self, ErrorKind, Read, Write};
+use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::sync::Arc;
+
+use rustix::io::Errno;
+use rustix::net::{AddressFamily, SocketFlags, SocketType};
+
+use super::{Provider, Watch, Watched, most_links};
+use crate::rails::protocol::frame::OVERHEAD;
+use crate::rails::protocol::net::{Event, LinkId, RailId};
+use crate::rails::protocol::{Limits, STRIPE};
+use crate::{Error, Result};
+
+const LONGEST_FRAME: usize = OVERHEAD + STRIPE;
+/// A link with this much that the kernel has not taken refuses frames.
+const BACKLOG: usize = STRIPE;
+/// How many polls after the last traffic go on asking the kernel. A quiet TCP rail must not slow the others.
+const EAGER_POLLS: u32 = 1000;
+
+struct Link {
+    stream: Watched<TcpStream>,
+    connected: bool,
+    /// The start of a frame.
+    input: Vec<u8>,
+    output: VecDeque<u8>,
+    refused: bool,
+}
+
+pub struct TcpRail {
+    id: RailId,
+    listener: Watched<TcpListener>,
+    address: SocketAddr,
+    links: BTreeMap<u64, Link>,
+    last_serial: u64,
+    most_links: usize,
+    eager_polls: u32,
+    scratch: Vec<u8>,
+    watch: Arc<Watch>,
+}
+
+/// None if the call has to be made again later.
+fn unless_blocked<T>(result: io::Result<T>) -> io::Result<Option<T>> {
+    match result {
+        Err(error) if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::NotConnected) => Ok(None),
+        result => result.map(Some),
+    }
+}
+
+impl Watch {
+    pub fn listener(&self, address: SocketAddr) -> Result<(Watched<TcpListener>, SocketAddr)> {
+        let listen = || {
+            let listener = self.socket(|| TcpListener::bind(address))?;
+            listener.set_nonblocking(true)?;
+            listener.local_addr().map(|address| (listener, address))
+        };
+        let explain = |error: io::Error| io::Error::new(error.kind(), format!("{address}: {error}"));
+        listen().map_err(explain).map_err(Error::system("listen"))
+    }
+}
+
+impl TcpRail {
+    pub fn open(id: RailId, address: SocketAddr, limits: &Limits, watch: &Arc<Watch>) -> Result<Self> {
+        let (listener, address) = watch.listener(address)?;
+        Ok(Self {
+            id,
+            listener,
+            address,
+            links: BTreeMap::new(),
+            last_serial: 0,
+            most_links: most_links(limits),
+            eager_polls: 0,
+            scratch: vec![0; LONGEST_FRAME],
+            watch: watch.clone(),
+        })
+    }
+
+    fn keep(&mut self, stream: Watched<TcpStream>, connected: bool) -> Option<LinkId> {
+        (self.links.len() < self.most_links).then_some(())?;
+        stream.set_nonblocking(true).and_then(|()| stream.set_nodelay(true)).ok()?;
+        self.last_serial += 1;
+        let link = Link { stream, connected, input: Vec::new(), output: VecDeque::new(), refused: false };
+        self.links.insert(self.last_serial, link);
+        Some(LinkId { rail: self.id, serial: self.last_serial })
+    }
+
+    /// Starts to connect, from this rail's own address.
+    fn connect(&self, peer: SocketAddr) -> io::Result<TcpStream> {
+        let family = if peer.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
+        let flags = SocketFlags::NONBLOCK | SocketFlags::CLOEXEC;
+        let socket = rustix::net::socket_with(family, SocketType::STREAM, flags, None)?;
+        let mut own = self.address;
+        own.set_port(0);
+        rustix::net::bind(&socket, &own)?;
+        match rustix::net::connect(&socket, &peer) {
+            Ok(()) | Err(Errno::INPROGRESS) => Ok(socket.into()),
+            Err(error) => Err(error.into()),
+        }
+    }
+}
+
+impl Link {
+    fn flush(&mut self) -> io::Result<()> {
+        while !self.output.is_empty()
+            && let Some(count) = unless_blocked((&*self.stream).write(self.output.as_slices().0))?
+        {
+            self.output.drain(..count);
+        }
+        Ok(())
+    }
+
+    /// True if anything was read.
+    fn poll(&mut self, id: LinkId, scratch: &mut [u8], events: &mut Vec<Event>) -> io::Result<bool> {
+        if !self.connected && unless_blocked(self.stream.peer_addr())?.is_some() {
+            self.connected = true;
+            events.push(Event::Opened(id));
+        }
+        let count = unless_blocked((&*self.stream).read(scratch))?;
+        if count == Some(0) {
+            return Err(ErrorKind::UnexpectedEof.into());
+        }
+        self.input.extend_from_slice(&scratch[..count.unwrap_or(0)]);
+        let mut rest = self.input.as_slice();
+        while let Some((len, after)) = rest.split_first_chunk() {
+            let len = u32::from_be_bytes(*len) as usize;
+            if len > LONGEST_FRAME {
+                return Err(ErrorKind::InvalidData.into());
+            }
+            let Some((frame, after)) = after.split_at_checked(len) else { break };
+            events.push(Event::Frame(id, frame.to_vec()));
+            rest = after;
+        }
+        self.input.drain(..self.input.len() - rest.len());
+        // What the peer sent before it hung up still counts, so a failure waits until all of that is read.
+        self.flush().or_else(|error| count.map(drop).ok_or(error))?;
+        if self.refused && self.output.len() < BACKLOG {
+            self.refused = false;
+            events.push(Event::Room(id));
+        }
+        Ok(count.is_some())
+    }
+}
+
+impl Provider for TcpRail {
+    fn address(&self) -> Vec<u8> {
+        self.address.to_string().into()
+    }
+
+    fn dial(&mut self, address: &[u8]) -> Option<LinkId> {
+        let peer = str::from_utf8(address).ok()?.parse().ok()?;
+        let stream = self.watch.socket(|| self.connect(peer));
+        self.keep(stream.inspect_err(|error| tracing::debug!("cannot dial {peer}: {error}")).ok()?, false)
+    }
+
+    fn send(&mut self, serial: u64, head: &[u8], body: &[u8]) -> bool {
+        let Some(link) = self.links.get_mut(&serial) else { return false };
+        self.eager_polls = EAGER_POLLS;
+        if link.output.len() >= BACKLOG {
+            link.refused = true;
+            return false;
+        }
+        for part in [&((head.len() + body.len()) as u32).to_be_bytes(), head, body] {
+            link.output.extend(part);
+        }
+        // The next poll meets the same failure, and reports it.
+        _ = link.flush();
+        true
+    }
+
+    fn close(&mut self, serial: u64) {
+        self.links.remove(&serial);
+    }
+
+    fn poll(&mut self, thorough: bool, events: &mut Vec<Event>) -> bool {
+        if !thorough && self.eager_polls == 0 {
+            return false;
+        }
+        while thorough && let Ok(stream) = self.watch.socket(|| Ok(self.listener.accept()?.0)) {
+            events.extend(self.keep(stream, true).map(Event::Accepted));
+        }
+        let mut busy = false;
+        self.links.retain(|&serial, link| {
+            let id = LinkId { rail: self.id, serial };
+            let result = link.poll(id, &mut self.scratch, events);
+            result.map(|read| busy |= read).map_err(|_| events.push(Event::Broken(id))).is_ok()
+        });
+        self.eager_polls = if busy { EAGER_POLLS } else { self.eager_polls.saturating_sub(1) };
+        busy
+    }
+}

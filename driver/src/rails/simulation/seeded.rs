@@ -1,0 +1,89 @@
+//! Random traffic under random cuts, black holes, delays and reconfiguration.
+
+use std::time::Duration;
+
+use fastrand::Rng;
+
+use super::{MS, SECOND, World, limits};
+use crate::rails::protocol::frame::EAGER_LIMIT;
+use crate::rails::protocol::{Limits, STRIPE};
+
+fn disturb(world: &mut World, rng: &mut Rng) {
+    let (node, wire) = (rng.usize(..world.nodes.len()), rng.usize(..world.network().wires.len()));
+    let (on, number) = (rng.bool(), rng.u8(1..4));
+    match rng.u8(..12) {
+        0 => world.cable(node, wire, on),
+        1 => world.black_hole(wire, on),
+        2 => world.network().wires[wire].deaf[node] = on,
+        3 => world.port_event(node, wire, on),
+        4 => world.network().wires[wire].delay = Duration::from_micros(10 << rng.u32(..14)),
+        5 => world.alter(node, wire, |rail| rail.draining = on),
+        6 => world.alter(node, wire, |rail| (rail.weight, rail.priority) = (number, on.into())),
+        7 if world.rail(node, wire).is_none() => world.add_rail(node, wire),
+        // A peer learns of new rails only over old ones, so the first stays.
+        7 if wire > 0 => {
+            world.nodes[node].change_rails(|rails| rails.retain(|rail| rail.name != wire.to_string()))
+        }
+        8 => world.receiving[node] = on,
+        9 => world.network().spoils_keys = on && number == 1,
+        _ => world.cable(node, wire, true),
+    }
+}
+
+/// The number of resends, if all went well.
+fn run(seed: u64, keep_duplicates: bool) -> Result<u64, String> {
+    let mut rng = Rng::with_seed(seed);
+    let (rails, limits) = (rng.usize(1..=4), Limits { window: 1 << rng.u32(14..22), ..limits() });
+    let mut world = World::with_limits(rails, &vec![limits; rng.usize(2..=3)]);
+    for wire in &mut world.network().wires {
+        (wire.copies, wire.bytes_per_second) = (rng.u8(..4) == 0, 5e7 * f64::from(rng.u8(1..=10)));
+    }
+    if keep_duplicates {
+        world.nodes.iter_mut().for_each(|node| node.keep_duplicates());
+    }
+    for _ in 0..20 {
+        let flow = rng.usize(..world.flows.len());
+        match rng.u8(..16) {
+            0 => world.send(flow, rng.usize(50..80), 8),
+            1..4 => world.send(flow, 1, rng.usize(..3 * STRIPE)),
+            4..8 => world.send(flow, 2, EAGER_LIMIT + rng.usize(..2)),
+            _ => world.send(flow, rng.usize(..6), rng.usize(..100)),
+        }
+        world.run(Duration::from_micros(1 << rng.u32(..9)));
+        disturb(&mut world, &mut rng);
+        world.run(Duration::from_micros(1 << rng.u32(..18)));
+    }
+
+    world.receiving = [true; 3];
+    for wire in 0..rails {
+        world.black_hole(wire, false);
+        world.network().wires[wire].delay = MS / 100;
+        for node in 0..world.nodes.len() {
+            if world.rail(node, wire).is_none() {
+                world.add_rail(node, wire);
+            }
+            world.alter(node, wire, |rail| rail.draining = false);
+        }
+    }
+    world.try_settle(10 * SECOND)?;
+    let links = rails * world.flows.len();
+    if !world.run_until(10 * SECOND, |world| world.all_up() && world.network().open_links() == links) {
+        return Err("a rail did not come back, or a link was left open".into());
+    }
+    world.try_settle(MS)?;
+    Ok((0..world.flows.len()).flat_map(|flow| world.status(flow)).map(|rail| rail.resends).sum())
+}
+
+#[test]
+fn every_message_arrives_once_and_in_order() {
+    let seeds = std::env::var("BAREVERBS_RAIL_SEEDS").map_or(1000, |count| count.parse().unwrap());
+    let resends: u64 =
+        (0..seeds).map(|seed| run(seed, false).unwrap_or_else(|why| panic!("seed {seed}: {why}"))).sum();
+    assert!(resends > seeds, "the faults caused only {resends} resends");
+}
+
+#[test]
+fn without_duplicate_suppression_the_check_fails() {
+    let failure = (0..1000).find_map(|seed| run(seed, true).err());
+    assert!(failure.is_some_and(|why| why.contains("is wrong")));
+}
