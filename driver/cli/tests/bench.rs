@@ -159,6 +159,7 @@ fn wrong_usage_exits_2_and_says_what_would_do() {
         ("--duration nan", "seconds"),
         ("--device mlx5_0", "PCI address"),
         ("--device sim:fabric=a/b", "letters, digits"),
+        ("--device sim:udp=127.0.0.1:0,peer=127.0.0.1:9", "--listen"),
         ("--cpus 1", "two CPU numbers"),
         ("--depth 4 --batch 5", "does not fit"),
         ("--qps 8..2", "backwards"),

@@ -6,6 +6,7 @@ use std::io;
 use std::net::Ipv4Addr;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use super::beacon::Beacon;
 use super::sys;
@@ -13,6 +14,8 @@ use crate::config::check_fabric_name;
 use crate::{Config, Error, LinkLayer};
 
 const SOCKET_EXTENSION: &str = ".sock";
+/// Another fabric is looked at only if nobody has joined or left it for this long.
+const ABANDONED_AFTER: Duration = Duration::from_secs(60);
 
 #[derive(Debug)]
 pub(super) struct Directory {
@@ -28,7 +31,7 @@ impl Directory {
         check_fabric_name(if config.fabric.is_some() { "fabric" } else { "BAREVERBS_FABRIC" }, &name)?;
         let root = std::env::var_os("BAREVERBS_FABRIC_DIR").filter(|root| !root.is_empty());
         let root = root.map_or_else(|| "/dev/shm".into(), PathBuf::from);
-        Ok(Self { path: root.join(format!("bareverbs-{}-{name}", sys::user_id())), name })
+        Ok(Self { path: root.join(prefix() + &name), name })
     }
 
     pub(super) fn beacon(&self, address: Ipv4Addr) -> PathBuf {
@@ -60,10 +63,30 @@ impl Directory {
 
     /// Removes a function's files, and the folder if it was the last.
     pub(super) fn leave(&self, address: Ipv4Addr) {
-        let _exclusive = self.lock();
+        let exclusive = self.lock();
         self.remove(address);
         self.sweep();
-        let _ = fs::remove_dir(&self.path);
+        let was_last = fs::remove_dir(&self.path).is_ok();
+        drop(exclusive);
+        if was_last {
+            self.sweep_abandoned_fabrics();
+        }
+    }
+
+    /// Nobody may ever again join a fabric that was named for one test, to clear away its dead.
+    fn sweep_abandoned_fabrics(&self) {
+        let (prefix, siblings) = (prefix(), self.path.parent().and_then(|root| fs::read_dir(root).ok()));
+        for entry in siblings.into_iter().flatten().flatten() {
+            if let Some(name) = entry.file_name().to_str().and_then(|name| name.strip_prefix(&prefix))
+                && let Ok(changed) = entry.metadata().and_then(|found| found.modified())
+                && changed.elapsed().is_ok_and(|age| age > ABANDONED_AFTER)
+                && let fabric = (Self { name: name.into(), path: entry.path() })
+                && let Ok(Some(_exclusive)) = fabric.lock_existing()
+            {
+                fabric.sweep();
+                let _ = fs::remove_dir(&fabric.path);
+            }
+        }
     }
 
     /// Makes the folder if need be, and locks it against other functions that are joining or leaving.
@@ -119,6 +142,11 @@ impl Directory {
     }
 }
 
+/// What the names of this user's fabrics' folders start with.
+fn prefix() -> String {
+    format!("bareverbs-{}-", sys::user_id())
+}
+
 pub(super) fn file_error(path: &Path, error: io::Error) -> Error {
     match error.kind() {
         io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => {
@@ -136,5 +164,24 @@ fn random_address(link_layer: LinkLayer) -> Ipv4Addr {
         // The last two bytes are a unicast LID.
         LinkLayer::InfiniBand => Ipv4Addr::new(127, 255, 1 + b % 0xbf, c),
         LinkLayer::Ethernet => Ipv4Addr::new(127, 1 + a % 254, b, 1 + c % 254),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_last_to_leave_clears_abandoned_fabrics_and_spares_living_ones() {
+        let root = tempfile::tempdir().unwrap();
+        let [own, dead, living] = ["own", "dead", "living"].map(|name| {
+            let fabric = Directory { name: name.into(), path: root.path().join(prefix() + name) };
+            let (address, beacon) = fabric.claim(&Config::default()).unwrap();
+            fs::File::open(&fabric.path).unwrap().set_modified(std::time::UNIX_EPOCH).unwrap();
+            (fabric, address, beacon)
+        });
+        drop(dead.2);
+        own.0.leave(own.1);
+        assert!(!own.0.path.exists() && !dead.0.path.exists() && living.0.beacon(living.1).exists());
     }
 }

@@ -21,6 +21,11 @@ pub enum OwnPeer {
 
 impl OwnPeer {
     pub fn start(domain: &ProtectionDomain, spec: &DeviceSpec) -> Outcome<(Self, Control)> {
+        if has_option(spec, &["udp", "unix", "tap"]) {
+            return Err(Failure::usage(
+                "a link has two ends: run one side with --listen and the other with --connect",
+            ));
+        }
         if !names_one_function(spec) {
             return Self::process(["bench", "--own-peer", "--device", &spec.to_string()]);
         }
@@ -81,9 +86,15 @@ pub fn serve_parent(spec: &DeviceSpec) -> Outcome {
 
 /// Whether opening `spec` twice would ask for the same function, or for two with one address.
 pub fn names_one_function(spec: &DeviceSpec) -> bool {
-    let fixes_address =
-        |option: &str| matches!(option.split('=').next().map(str::trim), Some("ip" | "address"));
-    spec.pci_address().is_some() || spec.to_string().to_lowercase().split([':', ',']).any(fixes_address)
+    spec.pci_address().is_some() || has_option(spec, &["ip", "address"])
+}
+
+fn has_option(spec: &DeviceSpec, keys: &[&str]) -> bool {
+    let options = spec.to_string().to_lowercase();
+    options
+        .split([':', ','])
+        .filter_map(|option| option.split_once('='))
+        .any(|(key, _)| keys.contains(&key.trim()))
 }
 
 fn ends_soon(child: &mut Child) -> bool {
