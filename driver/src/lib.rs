@@ -29,6 +29,7 @@ mod memory;
 pub mod profile;
 pub mod rails;
 mod spec;
+mod sync;
 #[cfg(feature = "sim")]
 pub mod testing;
 mod verbs;

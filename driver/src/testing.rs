@@ -18,13 +18,14 @@
 //! ```
 
 use std::hash::{BuildHasher, RandomState};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 use std::{fmt, thread};
 
 pub use nicsim::{Action, Direction, FaultPlan, Rule};
 
 use crate::bus::VirtualFabric;
+use crate::sync::lock;
 use crate::{Connection, Connector, Device, ProtectionDomain, QpOptions, Result};
 /// Two connected ends, each on a function of its own, on a fabric of their own.
 pub fn pair() -> Result<(Connection, Connection)> {
@@ -133,10 +134,7 @@ impl Fabric {
         let frames = Arc::downgrade(&trace.0);
         fabric.watch(move |time, bytes| {
             if let Some(frames) = frames.upgrade() {
-                frames
-                    .lock()
-                    .unwrap_or_else(PoisonError::into_inner)
-                    .push(Frame { time, bytes: bytes.into() });
+                lock(&frames).push(Frame { time, bytes: bytes.into() });
             }
         });
         trace
@@ -172,7 +170,7 @@ pub struct Trace(Arc<Mutex<Vec<Frame>>>);
 impl Trace {
     /// Takes the frames since the last call, in the order in which they were sent.
     pub fn take(&self) -> Vec<Frame> {
-        std::mem::take(&mut self.0.lock().unwrap_or_else(PoisonError::into_inner))
+        std::mem::take(&mut lock(&self.0))
     }
 }
 

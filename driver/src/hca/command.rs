@@ -3,7 +3,7 @@
 //! Commands are polled, so they need no event queue. They run one at a time on the first slot. Page commands have
 //! the last slot to themselves, because firmware may hold another command back until it gets pages.
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use hwmodel::cmd::{
@@ -19,6 +19,7 @@ use super::mailbox::Mailbox;
 use crate::bus::barrier;
 use crate::error::{DeviceFailure, Error, Result};
 use crate::memory::DmaMemory;
+use crate::sync::lock;
 
 /// The doorbell has one bit for each slot.
 const LOG_MAX_SLOTS: u8 = 5;
@@ -149,7 +150,7 @@ impl CommandQueue {
         // Before the lock, which a forked child may have inherited held.
         self.function.check_alive()?;
         let slot = if opcode == Opcode::MANAGE_PAGES { &self.pages } else { &self.general };
-        let mut slot = slot.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut slot = lock(slot);
         // And after it: the last holder may have timed out and left the slot with firmware.
         self.function.check_alive()?;
 

@@ -1,7 +1,7 @@
 //! The host memory that firmware borrows for its own tables.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use hwmodel::cmd::{ManagePagesIn, Opcode, PageOperation, PageStage, QueryPagesIn};
@@ -10,6 +10,7 @@ use hwmodel::{Iova, PAGE_SIZE};
 use super::command::CommandQueue;
 use crate::error::{DeviceFailure, Error, Result};
 use crate::memory::DmaMemory;
+use crate::sync::lock;
 
 /// Pages are mapped this many at a time at most, so that they can go back to the kernel piecemeal.
 const PAGES_PER_CHUNK: usize = 512;
@@ -172,8 +173,4 @@ fn pages_of(chunk: &DmaMemory) -> impl Iterator<Item = Iova> {
 
 fn manage(operation: PageOperation, function: u16, count: u32) -> ManagePagesIn {
     *ManagePagesIn::new().set_op_mod(operation.0).set_function_id(function).set_input_num_entries(count)
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

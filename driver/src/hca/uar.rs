@@ -10,6 +10,7 @@ use super::caps::Capabilities;
 use super::command::CommandQueue;
 use crate::bus::{Doorbell, ProcessLocal};
 use crate::error::{DeviceFailure, Result};
+use crate::sync::lock;
 
 pub(super) struct UarPool {
     commands: Arc<CommandQueue>,
@@ -23,7 +24,7 @@ impl UarPool {
     }
 
     pub(super) fn take(self: &Arc<Self>) -> Result<Uar> {
-        let recycled = self.free.lock().unwrap_or_else(PoisonError::into_inner).pop();
+        let recycled = lock(&self.free).pop();
         let index = recycled.map_or_else(|| self.allocate(), Ok)?;
         Ok(Uar(ProcessLocal::new(Lease { pool: self.clone(), index })))
     }
@@ -78,6 +79,6 @@ impl Uar {
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        self.pool.free.lock().unwrap_or_else(PoisonError::into_inner).push(self.index);
+        lock(&self.pool.free).push(self.index);
     }
 }

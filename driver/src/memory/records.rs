@@ -1,12 +1,13 @@
 //! Doorbell records, a cache line each, cut from shared DMA pages.
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use hwmodel::Iova;
 
 use super::{DmaMemory, DmaSpace};
 use crate::bus::ProcessLocal;
 use crate::error::Result;
+use crate::sync::lock;
 
 const RECORD_BYTES: usize = 64;
 
@@ -24,7 +25,7 @@ pub(crate) struct RecordPool(FreeList);
 
 impl RecordPool {
     pub(crate) fn take(&self, space: &Arc<DmaSpace>) -> Result<DoorbellRecord> {
-        let mut free = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut free = lock(&self.0);
         let line = match free.pop() {
             Some(line) => line,
             None => {
@@ -60,6 +61,6 @@ impl DoorbellRecord {
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        self.free.lock().unwrap_or_else(PoisonError::into_inner).push(self.line.clone());
+        lock(&self.free).push(self.line.clone());
     }
 }

@@ -4,13 +4,14 @@
 
 use std::io;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use hwmodel::Iova;
 
 use super::system::{host_page_size, locked_memory_limit};
 use crate::bus::{Bus, IovaAllocator};
 use crate::error::{Error, Result};
+use crate::sync::lock;
 
 /// The largest page that the device is told about. It keeps page lists short, and lets the IOMMU use huge pages.
 const LARGEST_DEVICE_PAGE: usize = 2 << 20;
@@ -82,7 +83,7 @@ impl DmaSpace {
     }
 
     fn ledger(&self) -> MutexGuard<'_, Ledger> {
-        self.ledger.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.ledger)
     }
 }
 

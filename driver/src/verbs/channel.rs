@@ -8,8 +8,8 @@ use std::sync::{Arc, Condvar, Mutex, Weak};
 use std::time::Duration;
 
 use super::gate::Generation;
-use super::lock;
 use crate::bus::Withheld;
+use crate::sync::lock;
 use crate::{Error, Result};
 
 /// Notices that nobody takes must not use up memory. Beyond this many, the oldest is dropped.

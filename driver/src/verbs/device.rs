@@ -7,9 +7,10 @@ use std::thread::{self, ThreadId};
 
 use hwmodel::cmd::{AllocQCounterIn, DeallocQCounterIn};
 
+use super::DeviceInfo;
 use super::events::Audience;
-use super::{DeviceInfo, lock};
 use crate::hca::{Hca, Uar};
+use crate::sync::lock;
 use crate::{DeviceSpec, Result};
 
 /// A ConnectX function, real or simulated, brought up and ready.

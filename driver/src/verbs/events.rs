@@ -7,9 +7,10 @@ use hwmodel::eqe::{Eqe, EventType, PortChange};
 use hwmodel::uar::INDEX_MASK;
 
 use super::cq::Wakeup;
-use super::{Channel, Device, channel, lock};
+use super::{Channel, Device, channel};
 use crate::Result;
 use crate::hca::{self, Hca, Subscription, Topic};
+use crate::sync::lock;
 
 /// Something that befell a queue, the port or the device, and that no completion reports.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

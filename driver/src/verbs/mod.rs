@@ -15,8 +15,6 @@ pub mod raw;
 mod refusal;
 mod request;
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
-
 pub use channel::Channel;
 pub use cq::{Completion, CompletionQueue, CqHandle, GRH_LEN, Operation, Source, Status};
 pub use device::{Device, ToDeviceSpec};
@@ -46,11 +44,6 @@ pub(crate) fn within(
 
 fn at_least_one(what: &'static str, count: usize) -> Result<()> {
     if count > 0 { Ok(()) } else { Err(Error::Invalid { what, reason: "it must be at least 1".to_owned() }) }
-}
-
-/// No lock here guards anything that a panic could leave half changed.
-pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// A queue's page size as its context holds it, and its pages.

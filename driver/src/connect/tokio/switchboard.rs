@@ -6,7 +6,7 @@
 use std::collections::{HashMap, VecDeque};
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
@@ -14,6 +14,7 @@ use tokio::sync::{Semaphore, SetOnce, mpsc, oneshot};
 
 use super::Connection;
 use crate::connect::hub::Hub;
+use crate::sync::lock;
 use crate::{Applicant, Completion, Departure, Error, HubOptions, Notice, PeerId, Result};
 
 /// Notices that are handed out before other tasks get the lock and the thread.
@@ -93,7 +94,7 @@ impl State {
 
 impl Switchboard {
     pub(super) fn lock(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.state)
     }
 
     /// Makes the connection for the peer that `join` adds to the hub. No notice can come in between.

@@ -6,7 +6,8 @@ use std::sync::{Condvar, Mutex};
 use std::time::{Duration, Instant};
 
 use super::{Completion, CompletionQueue};
-use crate::verbs::{Channel, Probe, lock};
+use crate::sync::lock;
+use crate::verbs::{Channel, Probe};
 use crate::{Error, Result};
 
 /// Covers a round trip to a peer that is running.
