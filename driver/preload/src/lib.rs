@@ -1,0 +1,23 @@
+//! libibverbs and librdmacm over the bareverbs driver, as a library for `LD_PRELOAD`.
+//!
+//! Its symbols have no versions, so they stand in for those of any rdma-core. Nothing runs until a program calls one.
+//!
+//! # Safety
+//!
+//! Each exported function asks of its caller what its man page asks: pointers are valid, and objects came from this
+//! library and have not been destroyed. "The caller's contract" in a `SAFETY` comment means that.
+
+#![allow(unsafe_code, reason = "the whole crate is a C interface")]
+#![allow(
+    dead_code,
+    unused_imports,
+    unused_macros,
+    reason = "the layers above the C types are not all here yet"
+)]
+
+mod abi;
+mod cm;
+mod guard;
+mod paths;
+mod settings;
+mod verbs;

@@ -1,0 +1,1 @@
+//! The device files that programs look for.

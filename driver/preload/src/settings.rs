@@ -1,0 +1,1 @@
+//! What `bareverbs run` asks for through the environment.
