@@ -8,21 +8,18 @@ use std::sync::Arc;
 
 use bareverbs::{Connection, Device, ProtectionDomain, QpOptions, Remote};
 use bareverbs_tests::{DEADLINE, eventually};
+use procfs_core::FromRead;
+use procfs_core::process::{MemoryMaps, VmFlags};
 use tracing_subscriber::filter::LevelFilter;
 
 const BYTES: usize = 1 << 16;
 
-/// Threads, descriptors, and kilobytes of the mappings that the driver and the model keep from a fork.
+/// Threads, descriptors, and bytes of the mappings that the driver and the model keep from a fork.
 fn holdings() -> [usize; 3] {
     let count = |folder| fs::read_dir(folder).unwrap().count();
-    let (mut size, mut marked) = (0, 0);
-    for line in fs::read_to_string("/proc/self/smaps").unwrap().lines() {
-        match line.split_whitespace().collect::<Vec<_>>()[..] {
-            ["Size:", kilobytes, _] => size = kilobytes.parse().unwrap(),
-            ["VmFlags:", ref flags @ ..] if flags.contains(&"dc") => marked += size,
-            _ => {}
-        }
-    }
+    let maps = MemoryMaps::from_file("/proc/self/smaps").unwrap();
+    let marked = maps.iter().filter(|map| map.extension.vm_flags.contains(VmFlags::DC));
+    let marked = marked.map(|map| (map.address.1 - map.address.0) as usize).sum();
     [count("/proc/self/task"), count("/proc/self/fd"), marked]
 }
 

@@ -3,25 +3,24 @@
 
 use std::io::{Read, Write, pipe};
 use std::ops::Range;
-use std::{fs, iter};
 
 use bareverbs::{Buffer, Refusal};
 use bareverbs_tests::{DEADLINE, Peer};
+use procfs_core::FromRead;
+use procfs_core::process::{MMPermissions, MemoryMap, MemoryMaps, VmFlags};
 
 const MESSAGE_BYTES: usize = 3 * 4096 + 1;
 
-/// A process's mappings: the addresses, the line that describes them, and whether a fork leaves them out.
-fn mappings(process: &str) -> Vec<(Range<usize>, String, bool)> {
-    let smaps = fs::read_to_string(format!("/proc/{process}/smaps")).unwrap();
-    let mut lines = smaps.lines();
-    let next = || {
-        let head = lines.next()?;
-        let (start, end) = head.split(' ').next()?.split_once('-')?;
-        let address = |text| usize::from_str_radix(text, 16).unwrap();
-        let flags = lines.find_map(|line| line.strip_prefix("VmFlags:"))?;
-        Some((address(start)..address(end), head.to_owned(), flags.split(' ').any(|flag| flag == "dc")))
-    };
-    iter::from_fn(next).collect()
+fn mappings(process: &str) -> Vec<MemoryMap> {
+    MemoryMaps::from_file(format!("/proc/{process}/smaps")).unwrap().0
+}
+
+fn holds(map: &MemoryMap, address: usize) -> bool {
+    (map.address.0..map.address.1).contains(&(address as u64))
+}
+
+fn kept_from_children(map: &MemoryMap) -> bool {
+    map.extension.vm_flags.contains(VmFlags::DC)
 }
 
 /// Rewrites the buffer for each message, which is what moves an unprotected parent to a copy of its page.
@@ -55,16 +54,21 @@ fn the_parent_carries_on_while_a_child_lives() {
     let (region, heap) = (peer.pd.region(8).unwrap(), Box::new(0u8));
 
     let before = mappings("self");
-    let marked = |address: usize| before.iter().find(|(range, ..)| range.contains(&address)).unwrap().2;
+    let marked = |address: usize| kept_from_children(before.iter().find(|map| holds(map, address)).unwrap());
     let owned = [buffers[0].as_ptr().addr(), region.words().as_ptr().addr()];
     assert!(owned.into_iter().all(marked), "DMA memory lacks dc");
     assert!(
         !marked((&raw const *heap).addr()) && !marked((&raw const heap).addr()),
         "the heap or stack has dc"
     );
-    let shared: Vec<_> =
-        before.iter().filter(|(_, head, _)| head.split(' ').nth(1) == Some("rw-s")).collect();
-    assert!(!shared.is_empty() && shared.iter().all(|(.., marked)| *marked), "a ring lacks dc: {shared:#?}");
+    let shared: Vec<_> = before
+        .iter()
+        .filter(|map| map.perms.contains(MMPermissions::WRITE | MMPermissions::SHARED))
+        .collect();
+    assert!(
+        !shared.is_empty() && shared.iter().all(|map| kept_from_children(map)),
+        "a ring lacks dc: {shared:#?}"
+    );
 
     let (mut hold, mut release) = pipe().unwrap();
     // SAFETY: the child takes no lock: it makes one refused post, reads a pipe and exits.
@@ -82,7 +86,7 @@ fn the_parent_carries_on_while_a_child_lives() {
     let buffers = echo(&mut peer, buffers, 50..250);
     let inherited = mappings(&child.to_string());
     assert!(!inherited.is_empty(), "the child is dead");
-    assert!(!inherited.iter().any(|(range, ..)| owned.iter().any(|address| range.contains(address))));
+    assert!(!inherited.iter().any(|map| owned.iter().any(|&address| holds(map, address))));
 
     release.write_all(&[0]).unwrap();
     let mut status = -1;

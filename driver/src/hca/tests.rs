@@ -4,6 +4,8 @@ use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
 use hwmodel::cmd::{AllocPdIn, DeallocPdIn, NopIn, Opcode, QueryRoceAddressIn, Status};
+use procfs_core::FromRead;
+use procfs_core::process::{MemoryMaps, VmFlags};
 
 use super::*;
 
@@ -33,17 +35,9 @@ fn failure_after(hca: &Hca, trigger: impl FnOnce()) -> DeviceFailure {
 
 /// Whether the pages at `address` are mapped and kept from children, by the kernel's account.
 fn is_mapped_dontfork(address: *mut u8) -> bool {
-    let smaps = std::fs::read_to_string("/proc/self/smaps").unwrap();
-    let holds_address = |line: &str| {
-        let range = line.split(' ').next()?.split_once('-')?;
-        let (start, end) =
-            (usize::from_str_radix(range.0, 16).ok()?, usize::from_str_radix(range.1, 16).ok()?);
-        (start..end).contains(&address.addr()).then_some(())
-    };
-    let mut lines = smaps.lines().skip_while(|line| holds_address(line).is_none());
-    lines
-        .find(|line| line.starts_with("VmFlags:"))
-        .is_some_and(|flags| flags.split(' ').any(|flag| flag == "dc"))
+    let (maps, address) = (MemoryMaps::from_file("/proc/self/smaps").unwrap(), address.addr() as u64);
+    let holder = maps.iter().find(|map| (map.address.0..map.address.1).contains(&address));
+    holder.is_some_and(|map| map.extension.vm_flags.contains(VmFlags::DC))
 }
 
 #[test]

@@ -1,11 +1,12 @@
 //! Set-up that the tests share.
 
-use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use bareverbs::{Completion, Connection, Device, ProtectionDomain, cache, fork, raw};
+use procfs_core::FromRead;
+use procfs_core::process::{MemoryMaps, VmFlags};
 
 /// A connected pair, and the sole use of the process's policy and cache, which start from their defaults.
 pub struct Rig {
@@ -43,17 +44,12 @@ pub fn page() -> usize {
 
 /// For each of `pages` pages at `start`, whether it is mapped with `MADV_DONTFORK`.
 pub fn marks(start: *const u8, pages: usize) -> Vec<bool> {
-    let (mut area, mut marked) = (0..0, Vec::<Range<usize>>::new());
-    for line in std::fs::read_to_string("/proc/self/smaps").unwrap().lines() {
-        let address = |text| usize::from_str_radix(text, 16).ok();
-        if line.starts_with("VmFlags:") && line.contains(" dc") {
-            marked.push(area.clone());
-        } else if let Some((from, to)) = line.split(' ').next().and_then(|range| range.split_once('-')) {
-            area = address(from).unwrap()..address(to).unwrap();
-        }
-    }
-    let addresses = (start.addr()..).step_by(page()).take(pages);
-    addresses.map(|address| marked.iter().any(|area| area.contains(&address))).collect()
+    let mut marked = MemoryMaps::from_file("/proc/self/smaps").unwrap().0;
+    marked.retain(|map| map.extension.vm_flags.contains(VmFlags::DC));
+    let addresses = (start.addr() as u64..).step_by(page()).take(pages);
+    addresses
+        .map(|address| marked.iter().any(|map| (map.address.0..map.address.1).contains(&address)))
+        .collect()
 }
 
 /// Whether `check` holds in a forked child.
