@@ -1,6 +1,7 @@
 //! What carries whole Ethernet frames out of a fabric: a datagram socket or a TAP interface. No call waits.
 
 use std::fs::File;
+use std::io::ErrorKind::AddrInUse;
 use std::io::{self, Read, Write};
 use std::net::{SocketAddr, ToSocketAddrs, UdpSocket};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
@@ -10,7 +11,7 @@ use std::path::{PathBuf, absolute};
 
 use rustix::net::{SocketType, sockopt};
 
-use super::options::Listen;
+use super::options::{Listen, each_port};
 use crate::Error;
 use crate::socket_file::SocketFile;
 
@@ -28,8 +29,7 @@ impl Medium {
     pub(super) fn open(listen: &Listen, peers: &[&str]) -> Result<Self, Error> {
         let medium = match listen {
             Listen::Udp(address) => {
-                let socket =
-                    UdpSocket::bind(address).map_err(Error::system(format!("listen on udp={address}")))?;
+                let socket = bind_first_free(address)?;
                 let resolve = |peer: &&str| {
                     resolve(&socket, peer).map_err(Error::system(format!("use peer={peer} as ADDRESS:PORT")))
                 };
@@ -90,6 +90,15 @@ impl AsFd for Medium {
             Self::Tap(device) => device.as_fd(),
         }
     }
+}
+
+fn bind_first_free(address: &str) -> Result<UdpSocket, Error> {
+    let is_taken = |bound: &io::Result<_>| bound.as_ref().is_err_and(|error| error.kind() == AddrInUse);
+    let bound = each_port("udp", address)?.iter().map(UdpSocket::bind).find(|bound| !is_taken(bound));
+    let remedy =
+        "in use; each function needs a port of its own, and takes a free one of udp=ADDRESS:FIRST-LAST";
+    let bound = bound.unwrap_or_else(|| Err(io::Error::new(AddrInUse, remedy)));
+    bound.map_err(Error::system(format!("listen on udp={address}")))
 }
 
 fn resolve(socket: &UdpSocket, peer: &str) -> io::Result<SocketAddr> {

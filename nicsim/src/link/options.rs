@@ -4,7 +4,11 @@ use std::path::PathBuf;
 
 use hwmodel::Mac;
 
+use crate::Error;
 use crate::fault::station;
+
+/// A frame for an unknown MAC goes to every port of every peer.
+const MAX_PORTS: u16 = 256;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) enum Listen {
@@ -49,5 +53,20 @@ impl LinkOptions {
             _ => return Ok(false),
         }
         Ok(true)
+    }
+}
+
+/// The UDP endpoints that `HOST:FIRST-LAST` stands for. Anything without a range stands for itself.
+pub(super) fn each_port(option: &str, endpoint: &str) -> Result<Vec<String>, Error> {
+    let range = endpoint.rsplit_once(':').and_then(|(host, ports)| Some((host, ports.split_once('-')?)));
+    let Some((host, (first, last))) = range else { return Ok(vec![endpoint.into()]) };
+    match (first.parse::<u16>(), last.parse::<u16>()) {
+        (Ok(first @ 1..), Ok(last)) if first <= last && last - first < MAX_PORTS => {
+            Ok((first..=last).map(|port| format!("{host}:{port}")).collect())
+        }
+        _ => {
+            let expected = format!("a range has 1 to {MAX_PORTS} ports, the lowest first, as in 4800-4807");
+            Err(Error::bad_option(&format!("{option}={endpoint}"), &expected))
+        }
     }
 }

@@ -34,8 +34,10 @@ pub(super) struct Arrivals {
 /// What the thread shares with the function.
 pub(super) struct Reader {
     pub(super) medium: Medium,
+    /// The function's own.
+    pub(super) mac: Mac,
     pub(super) arrivals: Arrivals,
-    /// The peer from which each MAC was last heard.
+    /// The peer from which each MAC last addressed the function.
     pub(super) learnt: Mutex<HashMap<Mac, usize>>,
     /// An eventfd that ends the thread.
     pub(super) stop: OwnedFd,
@@ -79,11 +81,15 @@ impl Reader {
         };
         frames.fetch_add(1, Ordering::Relaxed);
         bytes.fetch_add(whole.len() as u64, Ordering::Relaxed);
-        let mut learnt = self.learnt();
-        if learnt.len() >= MAX_LEARNT {
-            learnt.clear();
+        let ethernet = EthernetHeader::from_prefix(whole);
+        // A frame for another may come from this fabric, by a sender that is better reached over a ring.
+        if ethernet.destination() == self.mac {
+            let mut learnt = self.learnt();
+            if learnt.len() >= MAX_LEARNT {
+                learnt.clear();
+            }
+            learnt.insert(ethernet.source(), peer);
         }
-        learnt.insert(EthernetHeader::from_prefix(whole).source(), peer);
         Some(whole)
     }
 }

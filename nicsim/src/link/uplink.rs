@@ -13,7 +13,7 @@ use hwmodel::Mac;
 use rustix::event::{EventfdFlags, eventfd};
 
 use super::medium::Medium;
-use super::options::{LinkOptions, Listen};
+use super::options::{LinkOptions, Listen, each_port};
 use super::reader::Reader;
 use crate::{Config, Error, FabricPort, LinkLayer, Stats};
 
@@ -60,13 +60,27 @@ fn listen(config: &Config) -> Result<Option<&Listen>, Error> {
     Err(Error::bad_option(option, expected))
 }
 
+/// One for each port of a range. Those without a MAC come first.
+fn peers(config: &Config, listen: &Listen) -> Result<Vec<(Option<Mac>, String)>, Error> {
+    let mut peers = Vec::new();
+    for (mac, endpoint) in &config.link.peers {
+        let is_udp = matches!(listen, Listen::Udp(_));
+        let ports = if is_udp { each_port("peer", endpoint)? } else { vec![endpoint.clone()] };
+        if let (Some(mac), 2..) = (mac, ports.len()) {
+            return Err(Error::bad_option(&format!("peer={mac}@{endpoint}"), "a MAC lies behind one port"));
+        }
+        peers.extend(ports.into_iter().map(|endpoint| (*mac, endpoint)));
+    }
+    peers.sort_by_key(|(mac, _)| mac.is_some());
+    Ok(peers)
+}
+
 impl Uplink {
     pub(super) fn open(config: &Config, port: &mut FabricPort) -> Result<Option<Self>, Error> {
         let Some(listen) = listen(config)? else { return Ok(None) };
         let (mut endpoints, mut mapped, mut unmapped) = (Vec::new(), HashMap::new(), 0);
-        let mut given: Vec<_> = config.link.peers.iter().collect();
-        given.sort_by_key(|(mac, _)| mac.is_some());
-        for (mac, endpoint) in given {
+        let given = peers(config, listen)?;
+        for (mac, endpoint) in &given {
             let place = endpoints.iter().position(|known| known == endpoint).unwrap_or_else(|| {
                 endpoints.push(endpoint.as_str());
                 endpoints.len() - 1
@@ -161,7 +175,9 @@ impl Uplink {
 
 fn start(medium: Medium, port: &mut FabricPort) -> io::Result<(Arc<Reader>, JoinHandle<()>)> {
     let (stop, inlet) = (eventfd(0, EventfdFlags::CLOEXEC)?, port.inlet()?);
-    let reader = Arc::new(Reader { medium, arrivals: Default::default(), learnt: Default::default(), stop });
+    let mac = Mac::from_ipv4(port.address());
+    let reader =
+        Arc::new(Reader { medium, mac, arrivals: Default::default(), learnt: Default::default(), stop });
     let for_thread = Arc::clone(&reader);
     let thread = std::thread::Builder::new().name("nicsim-link".into()).spawn(move || {
         crate::embedded::block_signals();

@@ -20,12 +20,30 @@ fn carries_traffic(near: &str, far: &str) -> Lab {
     lab
 }
 
+/// Endpoints on two loopback addresses of this process's own, so that the ports are free.
+fn two_hosts(ports: &str) -> [String; 2] {
+    let [_, x, y, z] = std::process::id().to_be_bytes();
+    [64, 128].map(|base| format!("127.{}.{y}.{z}:{ports}", base + x))
+}
+
 #[test]
 fn two_fabrics_meet_over_udp() {
-    // Loopback addresses of this process's own, so that the port is free.
-    let [_, x, y, z] = std::process::id().to_be_bytes();
-    let [a, b] = [64, 128].map(|base| format!("127.{}.{y}.{z}:4800", base + x));
+    let [a, b] = two_hosts("4800");
     carries_traffic(&format!("udp={a},peer={b}"), &format!("udp={b},peer={a}"));
+}
+
+#[test]
+fn the_functions_of_a_host_share_a_range_of_ports_and_keep_to_their_rings() {
+    let (lab, [a, b]) = (Lab::new(), two_hosts("4801-4802"));
+    let options = |own| format!("name=rank,udp={own},peer={a},peer={b}");
+    let [a1, a2, b1, b2] =
+        [("a", &a), ("a", &a), ("b", &b), ("b", &b)].map(|(fabric, own)| lab.open(fabric, &options(own)));
+    assert!(lab.try_open("a", &options(&a)).err().unwrap().to_string().contains("in use"));
+    for (near, far) in [(&a1, &b2), (&a2, &b1), (&a2, &b2)] {
+        exercise(&mut connect(near, far, QpOptions::default()), 4096);
+    }
+    exercise(&mut connect(&a1, &a2, QpOptions::default()), LEN);
+    assert!((2 * 4096..LEN as u64).contains(&lab.counter("a", "link_sent_bytes")));
 }
 
 #[test]
@@ -74,6 +92,9 @@ fn a_link_that_cannot_work_is_refused_by_name() {
         ("udp=4800", "an address and a port"),
         ("udp=127.0.0.1:0", "at least one"),
         ("udp=127.0.0.1:0,peer=[::1]:9", "IP version"),
+        ("udp=127.0.0.1:9-8,peer=127.0.0.1:9", "the lowest first"),
+        ("udp=127.0.0.1:0,peer=127.0.0.1:1-257", "1 to 256 ports"),
+        ("udp=127.0.0.1:0,peer=10.0.0.2@127.0.0.1:8-9", "behind one port"),
         ("peer=~/b", "needs a link"),
         ("ib,unix=~/a,peer=~/b", "only Ethernet"),
         ("unix=~/notes,peer=~/b", "not a socket"),
