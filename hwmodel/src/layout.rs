@@ -1,5 +1,9 @@
 //! The `layout!` macro, and the bit arithmetic behind its accessors.
 
+use core::fmt::{self, Formatter};
+
+use crate::trace::{self, Path};
+
 /// A fixed-size, big-endian structure that the device reads or writes.
 pub trait Layout: Copy + core::fmt::Debug {
     /// Size in bytes, without any list that follows it.
@@ -57,11 +61,17 @@ pub struct Field {
 }
 
 /// A type that a field can hold.
-pub trait FieldValue: Sized {
+pub trait FieldValue: Sized + fmt::Debug {
     /// Reads the field at bit `offset`.
     fn get(bytes: &[u8], offset: usize, width: usize) -> Self;
     /// Writes the field at bit `offset`, dropping any bits that do not fit.
     fn put(self, bytes: &mut [u8], offset: usize, width: usize);
+
+    /// Adds the field to a line of the command trace.
+    #[doc(hidden)]
+    fn show(self, f: &mut Formatter<'_>, path: Path<'_>) -> fmt::Result {
+        write!(f, " {path}={self:?}")
+    }
 }
 
 /// Whether a field lies inside a structure of `size` bytes, and inside its type.
@@ -115,11 +125,15 @@ impl FieldValue for u64 {
         let word = &mut bytes[start..start + len];
         store(word, (load(word) & !mask) | ((self << shift) & mask));
     }
+
+    fn show(self, f: &mut Formatter<'_>, path: Path<'_>) -> fmt::Result {
+        trace::number(f, path, self)
+    }
 }
 
-/// Lets a type stand in a field by way of `u64`.
+/// Lets a type stand in a field by way of `u64`. The trace shows it as `Debug` does, or else as a `number`.
 macro_rules! field_value {
-    ($type:ty, |$raw:ident| $from:expr, |$value:ident| $into:expr) => {
+    ($type:ty, |$raw:ident| $from:expr, |$value:ident| $into:expr $(, $shown:ident)?) => {
         impl $crate::FieldValue for $type {
             #[inline(always)]
             fn get(bytes: &[u8], offset: usize, width: usize) -> Self {
@@ -132,14 +146,18 @@ macro_rules! field_value {
                 let $value = self;
                 <u64 as $crate::FieldValue>::put($into, bytes, offset, width);
             }
+
+            $(fn show(self, f: &mut Formatter<'_>, path: Path<'_>) -> fmt::Result {
+                trace::$shown(f, path, self.into())
+            })?
         }
     };
 }
 
-field_value!(bool, |raw| raw != 0, |value| value.into());
-field_value!(u8, |raw| raw as u8, |value| value.into());
-field_value!(u16, |raw| raw as u16, |value| value.into());
-field_value!(u32, |raw| raw as u32, |value| value.into());
+field_value!(bool, |raw| raw != 0, |value| value.into(), number);
+field_value!(u8, |raw| raw as u8, |value| value.into(), number);
+field_value!(u16, |raw| raw as u16, |value| value.into(), number);
+field_value!(u32, |raw| raw as u32, |value| value.into(), number);
 field_value!(i32, |raw| raw as i32, |value| value as u64);
 
 impl<const N: usize> FieldValue for [u8; N] {
@@ -153,6 +171,10 @@ impl<const N: usize> FieldValue for [u8; N] {
     #[inline(always)]
     fn put(self, bytes: &mut [u8], offset: usize, _: usize) {
         bytes[offset / 8..][..N].copy_from_slice(&self);
+    }
+
+    fn show(self, f: &mut Formatter<'_>, path: Path<'_>) -> fmt::Result {
+        trace::hexadecimal(f, path, &self)
     }
 }
 
@@ -251,6 +273,23 @@ macro_rules! layout {
             #[inline(always)]
             fn put(self, bytes: &mut [u8], offset: usize, width: usize) {
                 $crate::FieldValue::put(self.0, bytes, offset, width);
+            }
+
+            fn show(self, f: &mut core::fmt::Formatter<'_>, path: $crate::trace::Path<'_>) -> core::fmt::Result {
+                $crate::trace::structure(f, path, &self)
+            }
+        }
+
+        impl $crate::trace::Describe for $name {
+            fn fields(&self, _f: &mut core::fmt::Formatter<'_>, _path: $crate::trace::Path<'_>) -> core::fmt::Result {
+                $(if self.$field() != Self::new().$field() {
+                    $crate::FieldValue::show(self.$field(), _f, _path.join(&stringify!($field)))?;
+                })*
+                Ok(())
+            }
+
+            fn bytes_mut(&mut self) -> &mut [u8] {
+                &mut self.0
             }
         }
 

@@ -2,8 +2,8 @@
 //! v2 headers.
 //!
 //! Every structure is a big-endian byte array whose fields are declared once, under the names that Linux's
-//! headers give them. Accessors, `Debug` output and the check against those headers all come from that
-//! declaration; see [`Layout`].
+//! headers give them. Accessors, `Debug` output, the command trace and the check against those headers all come
+//! from that declaration; see [`Layout`].
 
 #![cfg_attr(not(test), no_std)]
 #![forbid(unsafe_code)]
@@ -31,6 +31,7 @@ pub mod init_seg;
 pub mod pci;
 pub mod roce;
 mod size;
+mod trace;
 pub mod uar;
 pub mod wqe;
 
@@ -44,6 +45,7 @@ pub use ids::{Gid, Iova, Mac, Mkey, ParseMacError, Psn, Qpn};
 pub use layout::{Field, FieldValue, Layout, Origin};
 pub use open_enum::OpenEnum;
 pub use size::parse_size;
+pub use trace::Exchange;
 
 constants! {
     /// Logarithm of [`PAGE_SIZE`].

@@ -11,7 +11,7 @@ use hwmodel::cmd::{
 };
 use hwmodel::cmdq::{CommandEntry, DeliveryStatus, ENTRY_KIND_PCIE, INLINE_BYTES};
 use hwmodel::init_seg::{self, InitSegment};
-use hwmodel::{LOG_PAGE_SIZE, Layout, PAGE_SIZE};
+use hwmodel::{Exchange, LOG_PAGE_SIZE, Layout, PAGE_SIZE};
 
 use super::function::Function;
 use super::health;
@@ -105,11 +105,12 @@ impl CommandQueue {
         answer_len: usize,
     ) -> Result<(C::Output, Vec<u8>)> {
         let unfinished = Unfinished(&self.function, C::OPCODE);
-        tracing::trace!(?command, tail = tail.len(), "command");
         let mut input = [command.as_bytes(), tail].concat();
         input[..2].copy_from_slice(&C::OPCODE.0.to_be_bytes());
         let mut output = vec![0; C::Output::SIZE + answer_len];
         let outcome = self.run(C::OPCODE, &input, &mut output);
+        let answer = outcome.is_ok().then_some(&output[..]);
+        tracing::trace!(target: "bareverbs::commands", "{}", Exchange::new(&input, answer));
         std::mem::forget(unfinished);
         outcome?;
         let header = CommandOut::from_prefix(&output);

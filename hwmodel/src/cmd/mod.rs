@@ -4,6 +4,7 @@
 //! that Linux names after that header, so a set bit outside them is a reserved one.
 
 use crate::Layout;
+use crate::trace::Shape;
 
 /// The input of a command. Whoever sends it fills in the opcode.
 pub trait Command: Layout {
@@ -14,12 +15,16 @@ pub trait Command: Layout {
 }
 
 macro_rules! commands {
-    ($($opcode:ident: $input:ty => $output:ty,)*) => {$(
-        impl $crate::cmd::Command for $input {
+    ($($opcode:ident: $input:ty => $output:ty,)*) => {
+        $(impl $crate::cmd::Command for $input {
             const OPCODE: $crate::cmd::Opcode = $crate::cmd::Opcode::$opcode;
             type Output = $output;
-        }
-    )*};
+        })*
+
+        pub(super) static SHAPES: &[($crate::cmd::Opcode, ($crate::trace::Shape, $crate::trace::Shape))] = &[$(
+            ($crate::cmd::Opcode::$opcode, ($crate::trace::Shape::of::<$input>(), $crate::trace::Shape::of::<$output>())),
+        )*];
+    };
 }
 
 mod boot;
@@ -35,6 +40,12 @@ pub use objects::*;
 pub use port::*;
 pub use qp::*;
 pub use umem::*;
+
+/// The layouts of a command's input and output.
+pub(crate) fn shapes(opcode: Opcode) -> Option<(Shape, Shape)> {
+    let modules = [boot::SHAPES, mad::SHAPES, objects::SHAPES, port::SHAPES, qp::SHAPES, umem::SHAPES];
+    modules.into_iter().flatten().find(|(known, _)| *known == opcode).map(|&(_, shapes)| shapes)
+}
 
 layout! {
     /// The start of every input.

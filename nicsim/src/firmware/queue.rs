@@ -5,7 +5,7 @@ use hwmodel::cmdq::{
     BLOCK_ALIGN, BLOCK_DATA_BYTES, CommandEntry, DeliveryStatus, ENTRY_KIND_PCIE, INLINE_BYTES, MailboxBlock,
 };
 use hwmodel::eqe::{Eqe, EventType};
-use hwmodel::{Iova, Layout};
+use hwmodel::{Exchange, Iova, Layout};
 
 use super::Executor;
 use crate::dma::{Area, DmaFault, Iommu};
@@ -154,6 +154,8 @@ fn deliver(executor: &mut Executor<'_>, entry: &mut CommandEntry) -> Result<bool
 
     let Some(mut output) = executor.execute(&input, outbox.len) else { return Ok(false) };
     output.resize(outbox.len, 0);
+    let function = executor.nic.port.address;
+    tracing::trace!(target: "nicsim::commands", "{function}: {}", Exchange::new(&input, Some(&output)));
     let (inline, rest) = output.split_at(outbox.len.min(INLINE_BYTES));
     entry.set_output_inline(std::array::from_fn(|at| inline.get(at).copied().unwrap_or(0)));
     for (at, data) in output_blocks.into_iter().zip(rest.chunks(BLOCK_DATA_BYTES)) {
