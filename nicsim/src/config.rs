@@ -34,6 +34,7 @@ pub struct Config {
     pub(crate) faults: Vec<DeviceFault>,
     pub(crate) strict: Option<Strictness>,
     pub(crate) virtual_time: bool,
+    pub(crate) waits_for_stopped: bool,
     pub(crate) name: Option<String>,
     pub(crate) plan: Option<FaultPlan>,
     pub(crate) link: LinkOptions,
@@ -129,6 +130,7 @@ impl Config {
             ("vf", None) => self.physical(false),
             ("pf", None) => self.physical(true),
             ("virtual", None) => Self { virtual_time: true, ..self },
+            ("wait-for-stopped", None) => Self { waits_for_stopped: true, ..self },
             ("name", Some(name)) => self.name(name),
             ("faults", Some(path)) => self.faults(FaultPlan::load(path)?),
             ("fabric", Some(name)) => check_fabric_name("fabric", name).map(|()| self.fabric(name))?,
@@ -143,7 +145,8 @@ impl Config {
                 return Err(Error::bad_option(
                     option,
                     "expected eth, ib, vf, pf, virtual, fabric=NAME, address=IPV4, name=NAME, fault=KIND[@WHEN], \
-                     faults=FILE, pcap=FILE, udp=ADDRESS:PORT, unix=PATH, tap=NAME, peer=[MAC@]ENDPOINT, window=N, strict, \
+                     faults=FILE, pcap=FILE, pcap-append=FILE, wait-for-stopped, \
+                     udp=ADDRESS:PORT, unix=PATH, tap=NAME, peer=[MAC@]ENDPOINT, window=N, strict, \
                      seed=N, delay=TIME, legacy-kernel, mappings=N, memlock=SIZE, iova-bits=N or iova-hole=START+SIZE",
                 ));
             }

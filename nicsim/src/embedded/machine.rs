@@ -121,6 +121,10 @@ impl Machine {
             self.transmit();
         }
         self.port.tick(now);
+        if let Some(stopped) = self.function.stopped_peers() {
+            stopped.clear();
+            stopped.extend(self.port.stopped_peers());
+        }
         self.answer_requests();
         self.outlet.drain(&mut self.function);
     }

@@ -211,6 +211,11 @@ impl FabricPort {
         self.peers.iter().filter_map(|peer| peer.next_deadline(self.watched_at)).chain(asked).min()
     }
 
+    /// The peers that have left frames waiting. One that runs takes them, whatever state its port is in.
+    pub(crate) fn stopped_peers(&self) -> impl Iterator<Item = Mac> {
+        self.peers.iter().filter(|peer| peer.was_nudged()).map(|peer| Mac::from_ipv4(peer.address))
+    }
+
     /// Whether a function on the fabric has this MAC.
     pub(crate) fn reaches(&mut self, mac: Mac) -> bool {
         self.find(mac) != NOBODY

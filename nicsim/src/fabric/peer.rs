@@ -97,6 +97,11 @@ impl Peer {
         !self.ring.is_closed()
     }
 
+    /// Whether it has been woken for its frames, and has taken none since.
+    pub(super) fn was_nudged(&self) -> bool {
+        matches!(self.waiting, Some((_, true)))
+    }
+
     /// When [`watch`](Self::watch) next has something to do.
     pub(super) fn next_deadline(&self, now: Duration) -> Option<Duration> {
         match self.waiting {

@@ -20,23 +20,26 @@ pub(super) struct Capture {
 }
 
 impl Capture {
-    /// Starts the file afresh, unless another function has it open.
-    pub(super) fn open(path: &Path) -> io::Result<Self> {
+    /// Starts the file afresh, unless another function has it open or the caller would `append`.
+    pub(super) fn open(path: &Path, append: bool) -> io::Result<Self> {
         let mut file = File::options().read(true).append(true).create(true).open(path)?;
         match file.try_lock() {
             Ok(()) => {
-                if file.metadata()?.len() > 0 {
-                    let mut start = [0; 4];
-                    if file.read_exact(&mut start).is_err()
-                        || !MAGIC_NUMBERS.contains(&u32::from_le_bytes(start))
-                    {
+                let is_empty = file.metadata()?.len() == 0;
+                if !is_empty {
+                    let (mut start, known) = ([0; 4], if append { &HEADER[..1] } else { &MAGIC_NUMBERS });
+                    if file.read_exact(&mut start).is_err() || !known.contains(&u32::from_le_bytes(start)) {
                         return Err(io::Error::other(
                             "it holds something else; remove it, or choose another name",
                         ));
                     }
+                }
+                if !append && !is_empty {
                     file.set_len(0)?;
                 }
-                file.write_all(HEADER.map(u32::to_le_bytes).as_flattened())?;
+                if !append || is_empty {
+                    file.write_all(HEADER.map(u32::to_le_bytes).as_flattened())?;
+                }
             }
             Err(TryLockError::WouldBlock) => {}
             Err(TryLockError::Error(error)) => return Err(error),

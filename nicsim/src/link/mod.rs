@@ -53,10 +53,10 @@ impl Link {
         let faults =
             config.plan.as_ref().map(|plan| Faults::new(plan, &names, port.address(), Duration::ZERO));
         let uplink = Uplink::open(config, port)?;
-        let capture =
-            config.link.capture.as_deref().map(|path| {
-                Capture::open(path).map_err(Error::system(format!("capture to {}", path.display())))
-            });
+        let capture = config.link.capture.as_deref().map(|path| {
+            Capture::open(path, config.link.appends_capture)
+                .map_err(Error::system(format!("capture to {}", path.display())))
+        });
         let capture = capture.transpose()?.inspect(|capture| port.show_capture(capture.inode));
         let (faults, captured_by_sender) = (faults.unwrap_or_default(), HashMap::new());
         Ok(Some(Box::new(Self { name, faults, uplink, capture, captured_by_sender, scratch: Vec::new() })))

@@ -25,13 +25,16 @@ pub(crate) struct LinkOptions {
     pub(super) peers: Vec<(Option<Mac>, String)>,
     pub(super) window: Option<u32>,
     pub(super) capture: Option<PathBuf>,
+    pub(super) appends_capture: bool,
 }
 
 impl LinkOptions {
     /// Says whether the key is one of its own. An error says what was expected.
     pub(crate) fn apply(&mut self, key: &str, value: &str) -> Result<bool, &'static str> {
         match key {
-            "udp" | "unix" | "tap" | "peer" | "pcap" if value.is_empty() => return Err("it needs a value"),
+            "udp" | "unix" | "tap" | "peer" | "pcap" | "pcap-append" if value.is_empty() => {
+                return Err("it needs a value");
+            }
             "udp" if !value.contains(':') => {
                 return Err("expected an address and a port, as in 10.0.0.1:4800");
             }
@@ -49,7 +52,9 @@ impl LinkOptions {
                 let packets = value.parse().ok().filter(|packets| (1..=1024).contains(packets));
                 self.window = Some(packets.ok_or("expected 1 to 1024 packets")?);
             }
-            "pcap" => self.capture = Some(value.into()),
+            "pcap" | "pcap-append" => {
+                (self.capture, self.appends_capture) = (Some(value.into()), key != "pcap")
+            }
             _ => return Ok(false),
         }
         Ok(true)

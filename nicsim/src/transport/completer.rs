@@ -199,6 +199,8 @@ impl QueuePair {
         if std::mem::take(&mut self.requester.rnr_wait) {
             self.restart_timeout(around.agenda);
             self.wake(around.agenda);
+        } else if around.nic.stopped_peers.as_ref().is_some_and(|peers| peers.contains(&self.route.mac)) {
+            self.restart_timeout(around.agenda);
         } else {
             self.counters(around.nic).timeouts += 1;
             self.retry(around);
@@ -206,7 +208,9 @@ impl QueuePair {
     }
 
     fn retry(&mut self, around: &mut Surroundings<'_>) {
-        if self.requester.retries == self.context.retry_count() {
+        // A stop shows only once a frame waits, and a full ring loses frames. Each may cost a try, so both are free.
+        let free = if around.nic.stopped_peers.is_some() { 2 } else { 0 };
+        if self.requester.retries == self.context.retry_count() + free {
             let (qpn, mac, tries) = (self.bth.dest_qpn(), self.route.mac, self.requester.retries + 1);
             let why = format_args!(
                 "QP {qpn} at {mac} did not answer in {tries} tries; is it alive, and on this fabric?"
