@@ -69,19 +69,23 @@ fn simulated((device, model): (&str, &'static str)) -> Listing {
     }
 }
 
-fn card(function: &PciFunction) -> Listing {
-    let address = function.address();
-    let obstacle = if !function.model().is_some_and(Model::is_supported) {
+/// What sysfs shows to be in the way of opening `function`.
+pub fn obstacle(function: &PciFunction) -> Option<String> {
+    if !function.model().is_some_and(Model::is_supported) {
         Some("older than ConnectX-5".to_owned())
     } else if function.iommu_group().is_none() {
         Some("no IOMMU: run `bareverbs doctor`".to_owned())
     } else if !function.is_bound_to_vfio() {
-        Some(format!("needs `bareverbs bind {address}`"))
+        Some(format!("needs `bareverbs bind {}`", function.address()))
     } else {
         None
-    };
+    }
+}
+
+fn card(function: &PciFunction) -> Listing {
+    let obstacle = obstacle(function);
     Listing {
-        device: address.to_string(),
+        device: function.address().to_string(),
         bus: "pci",
         model: function.model().map_or("", Model::name),
         driver: function.driver(),

@@ -14,6 +14,10 @@ pub enum Failure {
     Failed(String),
     /// The arguments make no sense: exit code 2.
     Usage(String),
+    /// The program to run cannot be run: exit code 126, as in a shell.
+    NotRunnable(String),
+    /// There is no such program: exit code 127.
+    NotFound(String),
     /// Whoever read stdout has had enough, as `head` does: no message.
     OutputClosed,
 }
@@ -43,7 +47,10 @@ impl<E: std::error::Error> From<E> for Failure {
 impl Display for Failure {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Failed(message) | Self::Usage(message) => f.write_str(message),
+            Self::Failed(message)
+            | Self::Usage(message)
+            | Self::NotRunnable(message)
+            | Self::NotFound(message) => f.write_str(message),
             Self::OutputClosed => f.write_str("stdout was closed"),
         }
     }
@@ -56,6 +63,8 @@ pub fn exit_code(outcome: Outcome) -> ExitCode {
         Failure::OutputClosed => return ExitCode::FAILURE,
         Failure::Failed(_) => 1,
         Failure::Usage(_) => 2,
+        Failure::NotRunnable(_) => 126,
+        Failure::NotFound(_) => 127,
     };
     // With stderr gone too, the exit code is all that is left to say it.
     let _ = writeln!(std::io::stderr(), "error: {failure}");

@@ -7,6 +7,7 @@ mod doctor;
 mod failure;
 mod logging;
 mod output;
+mod run;
 mod selftest;
 mod sim;
 mod system;
@@ -37,6 +38,8 @@ enum Command {
     Bench(Box<bench::Args>),
     /// Run bench's tests, and show where each request's time goes
     Profile(Box<bench::profile::Args>),
+    /// Run a program that uses libibverbs or librdmacm on bareverbs' devices
+    Run(run::Args),
     /// List the simulated devices and this machine's ConnectX functions
     Devices(devices::Args),
     /// Check that this machine can drive its cards, and print the remedy for each problem
@@ -61,6 +64,7 @@ fn main() -> ExitCode {
     failure::exit_code(logging::start(cli.verbose, provokes_errors).and_then(|()| match cli.command {
         Command::Bench(args) => bench::run(&args),
         Command::Profile(args) => bench::profile::run(&args),
+        Command::Run(args) => run::run(&args),
         Command::Devices(args) => devices::run(&args),
         Command::Doctor(args) => doctor::run(&args),
         Command::Selftest(args) => selftest::run(&args),

@@ -2,6 +2,7 @@
 
 use std::fs;
 
+use bareverbs::DeviceSpec;
 use bareverbs::host::{Host, VFIO_DRIVER};
 
 use super::{Finding, Status};
@@ -28,6 +29,29 @@ pub fn sim(severity: Status) -> Finding {
         None => Finding::ok("sim", "a simulated function opens"),
         Some(reason) => Finding::problem("sim", severity, reason, remedy),
     }
+}
+
+/// Checks the device that `BAREVERBS_DEVICE` names, if it names one.
+pub fn default_device(host: &Host) -> Option<Finding> {
+    let (device, obstacle) = match DeviceSpec::from_env() {
+        Ok(device) if device == DeviceSpec::sim() => return None,
+        Ok(device) => (device.to_string(), obstacle_to_naming(host, &device)),
+        Err(error) => (String::new(), Some(error.to_string())),
+    };
+    let remedy = "correct BAREVERBS_DEVICE, or unset it to use `sim`; `bareverbs devices` lists the devices";
+    Some(match obstacle {
+        None => Finding::ok("device", format!("BAREVERBS_DEVICE names {device}")),
+        Some(obstacle) => Finding::problem("device", Status::Fail, obstacle, remedy),
+    })
+}
+
+/// A simulated device is not opened, since that would empty its capture and set off its faults.
+fn obstacle_to_naming(host: &Host, device: &DeviceSpec) -> Option<String> {
+    let address = device.pci_address()?;
+    let found = host.connectx(address).map(|function| devices::obstacle(&function));
+    found
+        .unwrap_or_else(|error| Some(error.to_string()))
+        .map(|why| format!("BAREVERBS_DEVICE names {address}: {why}"))
 }
 
 pub fn vfio(host: &Host, severity: Status) -> Finding {

@@ -83,6 +83,7 @@ pub fn run(args: &Args) -> Outcome {
     if args.sysroot.as_os_str() == "/" {
         findings.push(machine::cache());
     }
+    findings.extend(machine::default_device(&host));
     if functions.is_empty() {
         findings
             .push(Finding::ok("card", "no ConnectX here; `sim` needs no IOMMU, locked memory or huge pages"));

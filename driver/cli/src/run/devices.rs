@@ -1,0 +1,138 @@
+//! The devices of a run, and the options that all the simulated ones get.
+
+use std::env;
+use std::path::Path;
+use std::process::Command;
+
+use bareverbs::DeviceSpec;
+use bareverbs::host::{Host, PciAddress};
+
+use super::{Args, files, variables};
+use crate::failure::{Failure, Outcome};
+use crate::system::can_read_and_write;
+
+/// A capture that the program's processes add to, and that none of them empties.
+const SHARED_CAPTURE: &str = "pcap-append=";
+
+pub struct Devices {
+    /// The variable that passes them on, unless the program is to inherit it as it is.
+    variable: Option<&'static str>,
+    devices: Vec<DeviceSpec>,
+    options: String,
+}
+
+impl Devices {
+    /// What `args` says, and for the rest what an outer `run` said.
+    pub fn of(args: &Args) -> Outcome<Self> {
+        let (variable, devices) = match (&args.devices[..], variables::named_devices()) {
+            ([], Some(outer)) => (None, outer.map_err(Failure::usage)?),
+            ([], None) => {
+                let device = DeviceSpec::from_env().map_err(Failure::usage)?;
+                ((device != DeviceSpec::sim()).then_some("BAREVERBS_DEVICE"), vec![device])
+            }
+            (named, _) => (Some(variables::DEVICES), named.to_vec()),
+        };
+        let devices = devices.iter().map(with_lasting_paths).collect::<Outcome<Vec<_>>>()?;
+
+        let asked = [
+            ("--faults", args.faults.as_deref().map(faults).transpose()?),
+            ("--pcap", args.pcap.as_deref().map(capture).transpose()?),
+            ("--legacy-fork", args.legacy_fork.then(|| "legacy-kernel".into())),
+            ("--wait-for-stopped", args.wait_for_stopped.then(|| "wait-for-stopped".into())),
+        ];
+        let mut options = String::new();
+        for (flag, option) in asked.iter().filter_map(|(flag, option)| Some((flag, option.as_ref()?))) {
+            if devices.iter().all(|device| device.pci_address().is_some()) {
+                return Err(Failure::usage(format!("{flag} needs a simulated device")));
+            }
+            options = variables::merge(&options, option);
+        }
+        let options = variables::merge(&options, &env::var(variables::OPTIONS).unwrap_or_default());
+        Ok(Self { variable, devices, options })
+    }
+
+    /// Sees that each device could be opened, and starts the captures afresh.
+    pub fn check(&self) -> Outcome {
+        let mut simulated = Vec::new();
+        for (index, device) in self.devices.iter().enumerate() {
+            let Some(address) = device.pci_address() else {
+                simulated.push(variables::with_options(device, &self.options).map_err(Failure::usage)?);
+                continue;
+            };
+            if self.devices[..index].iter().any(|other| other.pci_address() == Some(address)) {
+                return Err(Failure::usage(format!("{address} is named twice, and can be opened only once")));
+            }
+            check_card(address)?;
+        }
+        // They are all open at once, as in the program, so that two with one address or port are found out.
+        simulated.iter().map(rehearse).collect::<Outcome<Vec<_>>>().map(drop)
+    }
+
+    pub fn export(&self, command: &mut Command) {
+        if let Some(variable) = self.variable {
+            let devices: Vec<_> = self.devices.iter().map(ToString::to_string).collect();
+            command.env(variable, devices.join(variables::SEPARATOR));
+        }
+        if !self.options.is_empty() {
+            command.env(variables::OPTIONS, &self.options);
+        }
+    }
+}
+
+/// Opening a card resets it and takes seconds, so that is left to the program.
+fn check_card(address: PciAddress) -> Outcome {
+    let host = Host::system();
+    let function = host.connectx(address)?;
+    let closed =
+        function.iommu_group().map(|group| host.group_node(group)).filter(|node| !can_read_and_write(node));
+    let closed =
+        closed.map(|node| format!("this user cannot open {}; run `bareverbs doctor`", node.display()));
+    match crate::devices::obstacle(&function).or(closed) {
+        Some(obstacle) => Err(Failure::new(format!("cannot use {address}: {obstacle}"))),
+        None => Ok(()),
+    }
+}
+
+/// Opens a simulated device, without the faults that are meant for the program.
+fn rehearse(device: &DeviceSpec) -> Outcome<bareverbs::Device> {
+    let outer = [variables::DEVICES, variables::OPTIONS, "BAREVERBS_DEVICE"].map(env::var);
+    let is_outer =
+        |option| outer.iter().flatten().flat_map(|all| all.split([':', ',', ';'])).any(|o| o == option);
+    let mut rehearsed = DeviceSpec::sim();
+    let text = device.to_string();
+    for option in variables::options_of(&text) {
+        rehearsed = match option.strip_prefix(SHARED_CAPTURE) {
+            Some(file) if !is_outer(option) => rehearsed.option(&format!("pcap={file}"))?,
+            _ if matches!(variables::key(option).as_str(), "fault" | "faults") => rehearsed,
+            _ => rehearsed.option(option)?,
+        };
+    }
+    Ok(bareverbs::Device::open(&rehearsed.to_string())?)
+}
+
+fn faults(file: &Path) -> Outcome<String> {
+    Ok(format!("faults={}", files::as_option(&files::input(file)?)?))
+}
+
+fn capture(file: &Path) -> Outcome<String> {
+    Ok(format!("{SHARED_CAPTURE}{}", files::as_option(&files::output(file)?)?))
+}
+
+/// Makes the files that a device names mean the same to every process, wherever it works.
+fn with_lasting_paths(device: &DeviceSpec) -> Outcome<DeviceSpec> {
+    if device.pci_address().is_some() {
+        return Ok(device.clone());
+    }
+    variables::options_of(&device.to_string()).try_fold(DeviceSpec::sim(), |device, option| {
+        let file = Path::new(option.split_once('=').map_or("", |(_, value)| value.trim()));
+        let option = match variables::key(option).as_str() {
+            "faults" => faults(file)?,
+            "pcap" => capture(file)?,
+            _ if option.contains(variables::SEPARATOR) => {
+                return Err(Failure::usage(format!("under `run`, the option `{option}` cannot hold a `;`")));
+            }
+            _ => option.to_owned(),
+        };
+        Ok(device.option(&option)?)
+    })
+}

@@ -1,0 +1,67 @@
+//! The files that the user names, as paths that every process of the program can use.
+
+use std::fs::{self, File, TryLockError};
+use std::io::{self, Read};
+use std::path::{Path, PathBuf};
+
+use super::{store, variables};
+use crate::failure::{Failure, Outcome};
+
+fn failure(verb: &str, file: &Path) -> impl Fn(io::Error) -> Failure {
+    let what = format!("cannot {verb} {}", file.display());
+    move |error| Failure::new(format!("{what}: {error}"))
+}
+
+fn regular(file: &Path) -> io::Result<PathBuf> {
+    if !fs::metadata(file)?.is_file() {
+        return Err(io::Error::other("each process opens it anew, so it must be a regular file"));
+    }
+    file.canonicalize()
+}
+
+/// The lasting path of a file to read.
+pub fn input(file: &Path) -> Outcome<PathBuf> {
+    regular(file).map_err(failure("read", file))
+}
+
+/// The lasting path of a file to write, which need not exist yet.
+pub fn output(file: &Path) -> Outcome<PathBuf> {
+    match regular(file) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => std::path::absolute(file),
+        found => found,
+    }
+    .map_err(failure("write", file))
+}
+
+/// Spells a path for a device string, through a link if it holds what such a string cannot.
+pub fn as_option(file: &Path) -> Outcome<String> {
+    match file.to_str().filter(|text| !text.contains([',', ';', ':']) && text.trim() == *text) {
+        Some(text) => Ok(text.to_owned()),
+        None => store::link_to(file),
+    }
+}
+
+/// The lasting path of a profile. It refuses a file that holds something else, such as the program.
+pub fn profile(file: &Path) -> Outcome<PathBuf> {
+    let path = output(file)?;
+    let mut start = Vec::new();
+    let read = File::open(&path).and_then(|file| file.take(512).read_to_end(&mut start));
+    if read.is_ok() && !start.is_empty() && !String::from_utf8_lossy(&start).contains(variables::PROFILE_MARK)
+    {
+        let error = io::Error::other("it holds something else; remove it, or choose another name");
+        return Err(failure("write a profile to", file)(error));
+    }
+    Ok(path)
+}
+
+/// Empties the profile, so that the first process with traffic takes it, unless one has it now.
+pub fn start_profile(path: &Path) -> Outcome {
+    let is_outer = std::env::var_os(variables::PROFILE).is_some_and(|outer| outer == path);
+    let started =
+        File::options().append(true).create(true).open(path).and_then(|file| match file.try_lock() {
+            Ok(()) if !is_outer => file.set_len(0),
+            Ok(()) | Err(TryLockError::WouldBlock) => Ok(()),
+            Err(TryLockError::Error(error)) => Err(error),
+        });
+    started.map_err(failure("write", path))
+}

@@ -1,0 +1,73 @@
+//! `bareverbs run`: prepares the environment, and then becomes the program.
+//!
+//! No process stands between the caller and the program, so signals, the terminal and the exit code need no help.
+
+mod devices;
+mod files;
+mod launch;
+mod library;
+mod middleware;
+mod program;
+mod store;
+#[path = "../../../preload/src/settings/variables.rs"]
+mod variables;
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::process::Command;
+
+use bareverbs::DeviceSpec;
+use clap::ValueHint;
+
+use crate::failure::Outcome;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// `sim`, `sim:` with options, or a PCI address; repeat it for bv1, bv2 and so on [default: $BAREVERBS_DEVICE, or sim]
+    #[arg(long = "device", value_name = "D")]
+    devices: Vec<DeviceSpec>,
+    /// Inject the faults in this file, in every simulated device
+    #[arg(long, value_name = "FILE")]
+    faults: Option<PathBuf>,
+    /// Capture the frames of every simulated device in this file
+    #[arg(long, value_name = "FILE")]
+    pcap: Option<PathBuf>,
+    /// Write a profile: a page if the name ends in .html, a table if in .txt, and otherwise JSON
+    #[arg(long, value_name = "FILE")]
+    profile: Option<PathBuf>,
+    /// Fork as stock libibverbs does before Linux 5.9, to reproduce its bugs
+    #[arg(long)]
+    legacy_fork: bool,
+    /// Stop the retry timers while a peer is stopped, as at a breakpoint
+    #[arg(long)]
+    wait_for_stopped: bool,
+    /// The program, and its arguments
+    #[arg(required = true, trailing_var_arg = true, value_name = "PROGRAM", value_hint = ValueHint::CommandWithArguments)]
+    command: Vec<OsString>,
+}
+
+pub fn run(args: &Args) -> Outcome {
+    let (name, arguments) = args.command.split_first().expect("clap requires a program");
+    let mut command = Command::new(name);
+    command.args(arguments);
+
+    // Files are emptied last, once nothing else can go wrong.
+    let devices = devices::Devices::of(args)?;
+    let program = program::find(name)?;
+    library::preload(&mut command)?;
+    let profile = args.profile.as_deref().map(files::profile).transpose()?;
+    devices.check()?;
+    devices.export(&mut command);
+    if let Some(profile) = profile {
+        files::start_profile(&profile)?;
+        command.env(variables::PROFILE, profile);
+    }
+    middleware::set_defaults(&mut command);
+    if args.legacy_fork {
+        command.env(variables::LEGACY_FORK, "1");
+    }
+    if let Some(reason) = program::escapes_preload(&program) {
+        tracing::warn!("{} {reason}, so it will not see bareverbs' devices", program.display());
+    }
+    Err(program::failure(name, &launch::replace_this_process(command)))
+}
