@@ -1,1 +1,0 @@
-//! What `bareverbs run` asks for through the environment.

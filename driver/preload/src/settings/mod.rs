@@ -1,0 +1,47 @@
+//! What `bareverbs run` asked for. Nothing is read until the program first wants a device.
+
+mod fork;
+mod log;
+mod profile;
+mod variables;
+
+use std::env;
+use std::ffi::c_char;
+use std::sync::LazyLock;
+
+use bareverbs::{Device, DeviceSpec, Result};
+
+pub use self::fork::{fork_init, fork_status};
+pub use self::profile::Profile;
+
+/// The devices `bv0`, `bv1` and so on. If the environment is wrong there are none, and stderr says why.
+pub fn devices() -> &'static [DeviceSpec] {
+    static DEVICES: LazyLock<Vec<DeviceSpec>> = LazyLock::new(|| {
+        log::start();
+        read_devices().unwrap_or_else(|error| {
+            tracing::error!(target: "bareverbs", "there is no device: {error}");
+            Vec::new()
+        })
+    });
+    &DEVICES
+}
+
+fn read_devices() -> Result<Vec<DeviceSpec>> {
+    let devices = variables::named_devices().unwrap_or_else(|| Ok(vec![DeviceSpec::from_env()?]))?;
+    let shared = env::var(variables::OPTIONS).unwrap_or_default();
+    devices.iter().map(|device| variables::with_options(device, &shared)).collect()
+}
+
+/// Opens one of the [`devices`], with the profile that is to watch its queues if the user wants one.
+pub fn open(index: usize) -> Result<(Device, Option<Profile>)> {
+    fork::choose_policy()?;
+    let device = Device::open(&devices()[index])?;
+    let profile = Profile::start(index, &device)?;
+    Ok((device, profile))
+}
+
+/// Lets AddressSanitizer start behind this library even if a script has replaced the `ASAN_OPTIONS` of `run`.
+#[unsafe(no_mangle)]
+extern "C" fn __asan_default_options() -> *const c_char {
+    c"verify_asan_link_order=0".as_ptr()
+}
