@@ -33,14 +33,23 @@ def _host_program(word: str) -> Path | None:
 def _job(options: Namespace, functions: list[str]) -> Job:
     command = list(options.command)
     shares = [Share(folder, writable=True) for folder in {Path.cwd(), *options.share}]
+    environment = [] if command else [f"TERM={os.environ.get('TERM', 'vt100')}"]
+    needed: list[Path] = []
+    programs = []
+    if options.rdma_core:
+        # An in-place build finds its providers by the path at which it was built.
+        build = options.rdma_core.resolve()
+        needed.append(build)
+        programs.append(build / "bin")
+        environment.append(f"LD_LIBRARY_PATH={guest_path(build)}/lib")
     if command and (program := _host_program(command[0])):
         program = program.parent.resolve() / program.name
         command[0] = str(guest_path(program))
-        for needed in {program.parent, program.resolve().parent}:
-            if not any(guest_path(needed).is_relative_to(guest_path(s.folder)) for s in shares):
-                shares.append(Share(needed, writable=False))
+        needed += [program.parent, program.resolve().parent]
+    for folder in needed:
+        if not any(guest_path(folder).is_relative_to(guest_path(s.folder)) for s in shares):
+            shares.append(Share(folder, writable=False))
 
-    environment = [] if command else [f"TERM={os.environ.get('TERM', 'vt100')}"]
     if functions:
         environment.append(f"BAREVERBS_DEVICE={functions[0]}")
     return Job(
@@ -49,7 +58,9 @@ def _job(options: Namespace, functions: list[str]) -> Job:
         folder=Path.cwd(),
         shares=sorted(shares, key=lambda share: share.folder),  # Parents are mounted first.
         functions=functions,
+        programs=programs,
         driver=options.driver,
+        modules=options.module,
         as_user=options.user,
         huge_pages=options.huge_pages,
         host_network=bool(options.host_port),
@@ -73,6 +84,7 @@ def _run(options: Namespace, stack: ExitStack) -> int:
         return 0
 
     kernel_log, reports = _create(stack, options.kernel_log), _create(stack, options.nic_reports)
+    commands = _create(stack, options.trace) if options.trace else None
     scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="bareverbs-guest-")))
     (scratch / "bin").mkdir()
     (scratch / "bin").chmod(0o755)
@@ -84,7 +96,7 @@ def _run(options: Namespace, stack: ExitStack) -> int:
 
     sockets = [scratch / f"nic{index}" for index in range(len(options.nic))]
     for description, socket in zip(options.nic, sockets, strict=True):
-        stack.enter_context(nic.serve(bareverbs, description, socket, reports))
+        stack.enter_context(nic.serve(bareverbs, description, socket, reports, commands))
     machine = Machine(
         userland=system,
         kernel=linux,

@@ -6,7 +6,7 @@ import stat
 from dataclasses import dataclass
 from pathlib import Path
 
-from .kernel import BOOT_MODULES, Kernel
+from .kernel import BOOT_MODULES, Kernel, unpacked
 from .userland import USER_ID, Userland
 
 GUEST_SCRIPTS = Path(__file__).parent.parent / "boot"
@@ -36,7 +36,11 @@ class Job:
     folder: Path
     shares: list[Share]
     functions: list[str]
+    programs: list[Path]
+    """Folders that come first on PATH."""
     driver: str
+    modules: list[Path]
+    """The user's own, which stand in for the kernel's of the same names."""
     as_user: bool
     huge_pages: int
     host_network: bool
@@ -52,6 +56,7 @@ class Job:
         }
         values = {
             "folder": guest_path(self.folder),
+            "own_programs": "".join(f"{guest_path(folder)}:" for folder in self.programs),
             "driver": self.driver,
             "user_id": USER_ID if self.as_user else 0,
             "huge_pages": self.huge_pages,
@@ -65,9 +70,13 @@ class Job:
 
 def _cpio_entry(name: str, mode: int, data: bytes = b"") -> bytes:
     """One member of a "newc" archive, owned by root."""
-    fields = [0, mode, 0, 0, 1, 0, len(data), 0, 0, 0, 0, len(name) + 1, 0]
-    header = ("070701" + "".join(f"{field:08x}" for field in fields) + name + "\0").encode()
+    fields = [0, mode, 0, 0, 1, 0, len(data), 0, 0, 0, 0, len(os.fsencode(name)) + 1, 0]
+    header = os.fsencode("070701" + "".join(f"{field:08x}" for field in fields) + name + "\0")
     return b"".join(part + bytes(-len(part) % 4) for part in (header, data))
+
+
+def _name(module: Path) -> str:
+    return module.name.partition(".")[0]
 
 
 def initrd(job: Job, userland: Userland, kernel: Kernel) -> bytes:
@@ -78,7 +87,9 @@ def initrd(job: Job, userland: Userland, kernel: Kernel) -> bytes:
         "rig/busybox": userland.busybox.read_bytes(),
     }
     for position, module in enumerate(kernel.load_order(BOOT_MODULES)):
-        files[f"rig/{position:02}-{module.name}"] = module.read_bytes()
-    entries = [_cpio_entry("rig", stat.S_IFDIR | 0o755)]
+        files[f"rig/{position:02}-{_name(module)}.ko"] = unpacked(module, userland)
+    for module in job.modules:
+        files[f"rig/own/{_name(module)}"] = unpacked(module, userland)
+    entries = [_cpio_entry(folder, stat.S_IFDIR | 0o755) for folder in ("rig", "rig/own")]
     entries += [_cpio_entry(name, stat.S_IFREG | 0o755, data) for name, data in files.items()]
     return b"".join([*entries, _cpio_entry("TRAILER!!!", 0)])

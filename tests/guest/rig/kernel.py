@@ -1,5 +1,6 @@
-"""Debian's kernels, unpacked so that they boot quickly under emulation."""
+"""The guest's kernel: one of Debian's, unpacked so that it boots quickly under emulation, or the user's."""
 
+import gzip
 import lzma
 import struct
 from dataclasses import dataclass
@@ -7,7 +8,7 @@ from pathlib import Path
 
 from .apt import Apt
 from .cache import cached
-from .host import output_of
+from .host import RigError, output_of
 from .userland import BACKPORTS, SUITE, Userland
 
 SUITES = {"6.12": SUITE, "5.10": "bullseye", "newest": BACKPORTS}
@@ -26,15 +27,9 @@ XZ_MAGIC = b"\xfd7zXZ\0"
 
 @dataclass(frozen=True)
 class Kernel:
-    root: Path
-
-    @property
-    def image(self) -> Path:
-        return self.root / "vmlinux"
-
-    @property
-    def modules(self) -> Path:
-        return self.root / "usr/lib/modules"
+    image: Path
+    modules: Path
+    """Holds one folder, which is named after the release."""
 
     def load_order(self, names: list[str]) -> list[Path]:
         """The files of those `names` that are not built in, each after what it depends on."""
@@ -45,6 +40,30 @@ class Kernel:
             if Path(module).name.partition(".")[0] in names:
                 order += [*reversed(needs.split()), module]
         return [release / module for module in dict.fromkeys(order)]
+
+
+def unpacked(module: Path, userland: Userland) -> bytes:
+    if module.suffix == ".zst":
+        return output_of([*userland.on_host("bin/zstd"), "-dc", module])
+    if module.suffix == ".gz":
+        return gzip.decompress(module.read_bytes())
+    return lzma.decompress(module.read_bytes()) if module.suffix == ".xz" else module.read_bytes()
+
+
+def _debian(root: Path) -> Kernel:
+    return Kernel(root / "vmlinux", root / "usr/lib/modules")
+
+
+def _own(root: Path) -> Kernel:
+    releases = list(root.glob("lib/modules/*"))
+    if len(releases) != 1:
+        raise RigError(f"{root}/lib/modules must hold one release, and holds {len(releases)}")
+    image, index = root / f"boot/vmlinuz-{releases[0].name}", releases[0] / "modules.dep"
+    if not image.is_file():
+        raise RigError(f"{image} is missing; `make dir-pkg` leaves a whole kernel in tar-install")
+    if not index.is_file():
+        raise RigError(f"{index} is missing; `depmod -b {root} {releases[0].name}` makes it")
+    return Kernel(image, releases[0].parent.resolve())
 
 
 def _decompress_image(packed: bytes, scratch: Path, userland: Userland) -> bytes:
@@ -67,7 +86,7 @@ def _build(root: Path, scratch: Path, suite: str, userland: Userland) -> None:
     apt.fetch([image, *(name for name in apt.dependencies(image) if name.endswith(release))])
     apt.unpack(root)
 
-    kernel = Kernel(root)
+    kernel = _debian(root)
     packed = next(path for path in root.rglob("vmlinuz*") if not path.is_symlink())
     kernel.image.write_bytes(_decompress_image(packed.read_bytes(), scratch, userland))
 
@@ -76,12 +95,14 @@ def _build(root: Path, scratch: Path, suite: str, userland: Userland) -> None:
     output_of(depmod)
     for module in kernel.load_order(BOOT_MODULES + COMMON_MODULES):
         if module.suffix == ".xz":
-            module.with_suffix("").write_bytes(lzma.decompress(module.read_bytes()))
+            module.with_suffix("").write_bytes(unpacked(module, userland))
             module.unlink()
     output_of(depmod)
 
 
-def kernel(name: str, userland: Userland) -> Kernel:
+def kernel(name: str | Path, userland: Userland) -> Kernel:
+    if isinstance(name, Path):
+        return _own(name)
     suite = SUITES[name]
     recipe = (REVISION, suite, BOOT_MODULES, COMMON_MODULES)
-    return Kernel(cached(f"linux-{name}", recipe, lambda tree, tmp: _build(tree, tmp, suite, userland)))
+    return _debian(cached(f"linux-{name}", recipe, lambda tree, tmp: _build(tree, tmp, suite, userland)))

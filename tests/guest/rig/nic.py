@@ -4,10 +4,11 @@ import json
 import subprocess
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import IO
 
+from . import trace
 from .host import RigError, child
 
 CHECKOUT = Path(__file__).resolve().parents[3]
@@ -26,12 +27,17 @@ def build_bareverbs() -> Path:
 
 
 @contextmanager
-def serve(bareverbs: Path, nic: str, socket: Path, reports: IO[bytes]) -> Iterator[None]:
+def serve(
+    bareverbs: Path, nic: str, socket: Path, reports: IO[bytes], commands: IO[bytes] | None
+) -> Iterator[None]:
     """Serves one function, described as `eth` or `ib` and then any nicsim options."""
     link_layer, _, options = nic.partition(",")
     command: list[str | Path] = [bareverbs, "sim", "serve", "--vfio-user", socket]
     command += ["--link-layer", link_layer, f"--options={options}"]
-    with child(command, stdout=reports) as server:
+    with ExitStack() as stack:
+        log = stack.enter_context(trace.into(commands)) if commands else None
+        environment = trace.environment() if commands else None
+        server = stack.enter_context(child(command, stdout=reports, stderr=log, env=environment))
         deadline = time.monotonic() + START_SECONDS
         while not socket.exists():
             if server.poll() is not None or time.monotonic() > deadline:

@@ -38,10 +38,16 @@ def _existing(test: Callable[[Path], bool], kind: str) -> Callable[[str], Path]:
     return parse
 
 
+def _kernel(text: str) -> str | Path:
+    if text in kernel.SUITES:
+        return text
+    return _existing(Path.is_dir, f"folder, nor one of {', '.join(kernel.SUITES)}")(text)
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         usage="%(prog)s [OPTION...] [--] [PROGRAM [ARG...]]",
-        description="Runs PROGRAM, or else a shell, in a guest with VFIO and a simulated ConnectX.",
+        description="Runs PROGRAM, or else a shell, in a guest with a simulated ConnectX.",
         epilog="The exit code is PROGRAM's, 124 after a timeout, or 125 if the rig itself fails.",
         allow_abbrev=False,
     )
@@ -57,7 +63,7 @@ def _parser() -> argparse.ArgumentParser:
         default=[],
         metavar="eth|ib|none[,OPTION...]",
         type=_matching(r"none|(eth|ib)(,.*)?", "eth, ib or none"),
-        help="a function and its nicsim options; may be repeated (default: eth)",
+        help="a function and its nicsim options; may be repeated (default: eth, or ib for mlx5)",
     )
     add(
         "--attach",
@@ -71,7 +77,7 @@ def _parser() -> argparse.ArgumentParser:
         "--driver",
         choices=["vfio-pci", "mlx5", "none"],
         default="vfio-pci",
-        help="what the guest binds the functions to (default: vfio-pci)",
+        help="what the guest binds the functions to; mlx5 is Linux's own driver (default: vfio-pci)",
     )
     add(
         "--bareverbs",
@@ -86,9 +92,30 @@ def _parser() -> argparse.ArgumentParser:
         type=Path,
         help="where the servers write what each reset found left behind",
     )
+    add("--trace", metavar="FILE", type=Path, help="where to write each command that firmware answers")
 
     add = parser.add_argument_group("the guest").add_argument
-    add("--kernel", choices=list(kernel.SUITES), default=kernel.DEFAULT, help="(default: %(default)s)")
+    add(
+        "--kernel",
+        metavar="|".join([*kernel.SUITES, "FOLDER"]),
+        type=_kernel,
+        default=kernel.DEFAULT,
+        help="one of Debian's, or yours as `make dir-pkg` leaves it (default: %(default)s)",
+    )
+    add(
+        "--module",
+        action="append",
+        default=[],
+        metavar="FILE",
+        type=_existing(Path.is_file, "file"),
+        help="your build of one of the kernel's modules, such as mlx5_ib.ko",
+    )
+    add(
+        "--rdma-core",
+        metavar="FOLDER",
+        type=_existing(lambda build: (build / "lib/libibverbs.so.1").exists(), "build folder of rdma-core"),
+        help="your in-place build of rdma-core, whose programs and libraries come before Debian's",
+    )
     add("--cpus", metavar="N", type=_number(1, 64), default=1, help="(default: 1)")
     add("--memory", metavar="MIB", type=_number(256, 1 << 20), default=1024, help="(default: 1024)")
     add("--huge-pages", metavar="N", type=_number(0, 1 << 19), default=0, help="reserve N pages of 2 MiB")
@@ -152,7 +179,11 @@ def parse() -> argparse.Namespace:
     if "none" in options.nic and len(options.nic) > 1:
         parser.error("--nic none cannot be combined with another --nic")
     if not options.nic and not options.attach:
-        options.nic = ["eth"]
+        options.nic = ["ib" if options.driver == "mlx5" else "eth"]
+    if options.driver == "mlx5" and any(nic.startswith("eth") for nic in options.nic):
+        parser.error("Linux's driver needs --nic ib: on Ethernet it wants a netdev, which nicsim lacks")
+    if options.trace and options.nic in ([], ["none"]):
+        parser.error("--trace covers only the functions of --nic, and there is none")
     options.nic = [nic for nic in options.nic if nic != "none"]
     if not options.command and not options.setup and not os.isatty(0):
         parser.error("a shell needs a terminal; name a PROGRAM to run instead")
