@@ -45,10 +45,14 @@ layout! {
         num_ports: u8 = 0x1b8, 8;
         log_max_msg: u8 = 0x1c3, 5;
         cqe_version: u8 = 0x1fc, 4;
+        umr_modify_entity_size_disabled: bool = 0x207, 1;
         cmdif_checksum: u8 = 0x210, 2;
         roce: bool = 0x21d, 1;
         atomic: bool = 0x21e, 1;
         cq_oi: bool = 0x220, 1;
+        cq_resize: bool = 0x221, 1;
+        /// Indirect keys, of which memory windows are made.
+        imaicl: bool = 0x231, 1;
         xrc: bool = 0x23c, 1;
         ud: bool = 0x23d, 1;
         uc: bool = 0x23e, 1;
@@ -65,6 +69,7 @@ layout! {
         max_wqe_sz_rq: u16 = 0x2b0, 16;
         relaxed_ordering_read: bool = 0x32a, 1;
         log_max_pd: u8 = 0x32b, 5;
+        log_max_xrcd: u8 = 0x33b, 5;
         log_max_rmp: u8 = 0x383, 5;
         log_max_wq_sz: u8 = 0x3db, 5;
         disable_local_lb_uc: bool = 0x3e1, 1;

@@ -14,6 +14,10 @@ constants! {
     pub const ACCESS_MODE_PA: u8 = 0 => Linux "MLX5_MKC_ACCESS_MODE_PA";
     /// [`Mkc::access_mode_1_0`]: addresses go through a list of pages.
     pub const ACCESS_MODE_MTT: u8 = 1 => Linux "MLX5_MKC_ACCESS_MODE_MTT";
+    /// [`Mkc::access_mode_1_0`]: addresses go through a list of ranges of other keys.
+    pub const ACCESS_MODE_KLMS: u8 = 2 => Linux "MLX5_MKC_ACCESS_MODE_KLMS";
+    /// [`Cqc::cqe_sz`]: entries of 128 bytes, with the completion in the second half.
+    pub const CQE_STRIDE_128: u8 = 1 => Linux "CQE_STRIDE_128";
     /// [`Mkc::qpn`] of a key that any queue pair in its domain may use.
     pub const ANY_QPN: Qpn = Qpn(0xff_ffff) => Unconfirmed "Linux's mlx5 mr.c";
 }
@@ -261,6 +265,13 @@ open_enum! {
         RC = 0,
         UC = 1,
         UD = 2,
+        XRC = 3,
+        /// Subnet management.
+        QP0 = 7,
+        /// General management: datagrams, to and from queue pair number 1.
+        QP1 = 8,
+        /// It sends nothing, and only changes memory keys.
+        REG_UMR = 0xc,
     }
 
     /// Where a queue pair's receives come from.

@@ -50,6 +50,9 @@ open_enum! {
         RESP_WR_IMM = 1,
         RESP_SEND = 2,
         RESP_SEND_IMM = 3,
+        RESP_SEND_INV = 4,
+        /// The last entry in a ring that has been replaced.
+        RESIZE_CQ = 5,
         REQ_ERR = 13,
         RESP_ERR = 14,
         INVALID = 15,

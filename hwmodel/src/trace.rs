@@ -78,6 +78,8 @@ fn register(id: RegisterId) -> Option<Shape> {
         RegisterId::PAOS => Shape::of::<cmd::PaosReg>(),
         RegisterId::PMTU => Shape::of::<cmd::PmtuReg>(),
         RegisterId::PTYS => Shape::of::<cmd::PtysReg>(),
+        RegisterId::PPCNT => Shape::of::<cmd::PpcntReg>(),
+        RegisterId::PVLC => Shape::of::<cmd::PvlcReg>(),
         _ => return None,
     })
 }

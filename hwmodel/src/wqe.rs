@@ -22,6 +22,15 @@ constants! {
     pub const INLINE_SEG: u32 = 1 << 31 => Verbs "MLX5_INLINE_SEG";
     /// The value of [`Mkey::TERMINATOR`].
     pub const INVALID_LKEY: u32 = 0x100 => Verbs "MLX5_INVALID_LKEY";
+
+    /// [`UmrSegment::flags`]: the key must belong to this queue pair.
+    pub const UMR_NEEDS_OWN_KEY: u8 = 1 << 3 => Verbs "MLX5_WQE_UMR_CTRL_FLAG_CHECK_QPN";
+    /// [`UmrSegment::flags`]: the key must be free.
+    pub const UMR_NEEDS_FREE_KEY: u8 = 1 << 5 => Linux "MLX5_UMR_CHECK_NOT_FREE";
+    /// [`UmrSegment::flags`]: the key must not be free.
+    pub const UMR_NEEDS_LIVE_KEY: u8 = 2 << 5 => Linux "MLX5_UMR_CHECK_FREE";
+    /// [`UmrSegment::flags`]: the translations follow in the WQE.
+    pub const UMR_INLINE: u8 = 1 << 7 => Linux "MLX5_UMR_INLINE";
 }
 
 layout! {
@@ -82,6 +91,21 @@ layout! {
         rgid: Gid = 0x100, 128;
     }
 
+    /// Follows the control segment in an XRC request.
+    pub struct XrcSegment[0x10] = Linux "mlx5_wqe_xrc_seg" {
+        xrc_srqn: u32 = 0x0, 32;
+    }
+
+    /// Changes the key that is in the control segment's `imm`. An [`Mkc`](crate::context::Mkc) with the new
+    /// values follows, and then any translations.
+    pub struct UmrSegment[0x30] = Verbs "mlx5_wqe_umr_ctrl_seg" {
+        flags: u8 = 0x0, 8;
+        klm_octowords: u16 = 0x20, 16;
+        translation_offset: u16 = 0x30, 16;
+        /// Bits of [`KeyField`].
+        mkey_mask: u64 = 0x40, 64;
+    }
+
     /// The first segment of a shared receive queue's WQE, which links the free list.
     pub struct NextSegment[0x10] = Verbs "mlx5_wqe_srq_next_seg" {
         next_wqe_index: u16 = 0x10, 16;
@@ -90,9 +114,25 @@ layout! {
 }
 
 open_enum! {
+    /// Bits of [`UmrSegment::mkey_mask`]: the fields of a key that a WQE sets.
+    pub enum KeyField(u64) = "MLX5_MKEY_MASK_" {
+        LEN = 0x1,
+        START_ADDR = 0x40,
+        PD = 0x80,
+        KEY = 0x2000,
+        QPN = 0x4000,
+        LR = 0x2_0000,
+        LW = 0x4_0000,
+        RR = 0x8_0000,
+        RW = 0x10_0000,
+        A = 0x20_0000,
+        FREE = 0x2000_0000,
+    }
+
     /// What a send WQE asks for.
     pub enum SendOpcode(u8) = "MLX5_OPCODE_" {
         NOP = 0x00,
+        SEND_INVAL = 0x01,
         RDMA_WRITE = 0x08,
         RDMA_WRITE_IMM = 0x09,
         SEND = 0x0a,
@@ -100,5 +140,6 @@ open_enum! {
         RDMA_READ = 0x10,
         ATOMIC_CS = 0x11,
         ATOMIC_FA = 0x12,
+        UMR = 0x25,
     }
 }

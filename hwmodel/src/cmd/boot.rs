@@ -91,6 +91,17 @@ layout! {
         state: bool = 0x7f, 1;
     }
 
+    /// Asks who made the card.
+    pub struct QueryAdapterIn[0x10] = Ifc "query_adapter_in" {}
+
+    /// The answer to [`QueryAdapterIn`].
+    pub struct QueryAdapterOut[0x110] = Ifc "query_adapter_out" {
+        ieee_vendor_id: u32 = 0x148, 24 as "query_adapter_struct.ieee_vendor_id";
+        vsd_vendor_id: u16 = 0x170, 16 as "query_adapter_struct.vsd_vendor_id";
+        /// The board's name, padded with zeroes.
+        psid: [u8; 16] = 0x800, 128 as "query_adapter_struct.vsd_contd_psid";
+    }
+
     /// Does nothing.
     pub struct NopIn[0x10] = Ifc "nop_in" {}
 }
@@ -106,6 +117,7 @@ commands! {
     SET_HCA_CAP: SetHcaCapIn => CommandOut,
     INIT_HCA: InitHcaIn => CommandOut,
     TEARDOWN_HCA: TeardownHcaIn => TeardownHcaOut,
+    QUERY_ADAPTER: QueryAdapterIn => QueryAdapterOut,
     NOP: NopIn => CommandOut,
 }
 

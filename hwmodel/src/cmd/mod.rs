@@ -33,6 +33,7 @@ mod objects;
 mod port;
 mod qp;
 mod umem;
+mod xrc;
 
 pub use boot::*;
 pub use mad::*;
@@ -40,10 +41,12 @@ pub use objects::*;
 pub use port::*;
 pub use qp::*;
 pub use umem::*;
+pub use xrc::*;
 
 /// The layouts of a command's input and output.
 pub(crate) fn shapes(opcode: Opcode) -> Option<(Shape, Shape)> {
-    let modules = [boot::SHAPES, mad::SHAPES, objects::SHAPES, port::SHAPES, qp::SHAPES, umem::SHAPES];
+    let modules =
+        [boot::SHAPES, mad::SHAPES, objects::SHAPES, port::SHAPES, qp::SHAPES, umem::SHAPES, xrc::SHAPES];
     modules.into_iter().flatten().find(|(known, _)| *known == opcode).map(|&(_, shapes)| shapes)
 }
 
@@ -66,6 +69,7 @@ open_enum! {
     /// A command.
     pub enum Opcode(u16) = "MLX5_CMD_OP_" {
         QUERY_HCA_CAP = 0x100,
+        QUERY_ADAPTER = 0x101,
         INIT_HCA = 0x102,
         TEARDOWN_HCA = 0x103,
         ENABLE_HCA = 0x104,
@@ -81,6 +85,7 @@ open_enum! {
         DESTROY_EQ = 0x302,
         CREATE_CQ = 0x400,
         DESTROY_CQ = 0x401,
+        MODIFY_CQ = 0x403,
         CREATE_QP = 0x500,
         DESTROY_QP = 0x501,
         RST2INIT_QP = 0x502,
@@ -93,12 +98,17 @@ open_enum! {
         QUERY_QP = 0x50b,
         MAD_IFC = 0x50d,
         INIT2INIT_QP = 0x50e,
+        CREATE_XRC_SRQ = 0x705,
+        DESTROY_XRC_SRQ = 0x706,
+        QUERY_XRC_SRQ = 0x707,
+        ARM_XRC_SRQ = 0x708,
         QUERY_VPORT_STATE = 0x750,
         QUERY_NIC_VPORT_CONTEXT = 0x754,
         MODIFY_NIC_VPORT_CONTEXT = 0x755,
         QUERY_ROCE_ADDRESS = 0x760,
         SET_ROCE_ADDRESS = 0x761,
         QUERY_HCA_VPORT_CONTEXT = 0x762,
+        MODIFY_HCA_VPORT_CONTEXT = 0x763,
         QUERY_HCA_VPORT_GID = 0x764,
         QUERY_HCA_VPORT_PKEY = 0x765,
         QUERY_VPORT_COUNTER = 0x770,
@@ -111,6 +121,8 @@ open_enum! {
         DEALLOC_UAR = 0x803,
         ACCESS_REG = 0x805,
         NOP = 0x80d,
+        ALLOC_XRCD = 0x80e,
+        DEALLOC_XRCD = 0x80f,
         CREATE_RMP = 0x90c,
         MODIFY_RMP = 0x90d,
         DESTROY_RMP = 0x90e,

@@ -6,6 +6,8 @@ use super::CommandOut;
 use crate::context::{Cqc, Eqc, Mkc, RmpState, Rmpc};
 
 constants! {
+    /// [`ModifyCqIn::op_mod`]: move to a new ring.
+    pub const MODIFY_CQ_RESIZE: u16 = 1 => Linux "MLX5_CQ_OPMOD_RESIZE";
     /// [`ModifyRmpIn::bitmask`]: arm the limit event at `lwm`.
     pub const MODIFY_RMP_LWM: u64 = 1 => Linux "1 << (63 - __mlx5_bit_off(rmp_bitmask, lwm))";
 }
@@ -64,6 +66,15 @@ layout! {
     /// The answer to [`CreateCqIn`].
     pub struct CreateCqOut[0x10] = Ifc "create_cq_out" {
         cqn: u32 = 0x48, 24;
+    }
+
+    /// Changes a completion queue. For a resize, the addresses of the new ring's pages follow.
+    pub struct ModifyCqIn[0x110] = Ifc "modify_cq_in" {
+        op_mod: u16 = 0x30, 16;
+        cqn: u32 = 0x48, 24;
+        field_select: u32 = 0x60, 32 as "modify_field_select_resize_field_select";
+        cq_context: Cqc = 0x80, 512;
+        cq_umem_valid: bool = 0x2e0, 1;
     }
 
     /// Frees a completion queue.
@@ -132,6 +143,7 @@ commands! {
     CREATE_EQ: CreateEqIn => CreateEqOut,
     DESTROY_EQ: DestroyEqIn => CommandOut,
     CREATE_CQ: CreateCqIn => CreateCqOut,
+    MODIFY_CQ: ModifyCqIn => CommandOut,
     DESTROY_CQ: DestroyCqIn => CommandOut,
     CREATE_MKEY: CreateMkeyIn => CreateMkeyOut,
     DESTROY_MKEY: DestroyMkeyIn => CommandOut,

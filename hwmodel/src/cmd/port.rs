@@ -18,6 +18,8 @@ constants! {
     pub const IB_PORT_DOWN: u8 = 1 => Linux "IB_PORT_DOWN";
     /// [`HcaVportContext::vport_state`]: active.
     pub const IB_PORT_ACTIVE: u8 = 4 => Linux "IB_PORT_ACTIVE";
+    /// [`PpcntReg::grp`]: an InfiniBand port's error counters.
+    pub const IB_PORT_COUNTERS: u8 = 0x20 => Linux "MLX5_INFINIBAND_PORT_COUNTERS_GROUP";
     /// [`RoceAddrLayout::roce_version`]: RoCE v2.
     pub const ROCE_VERSION_2: u8 = 2 => Linux "MLX5_ROCE_VERSION_2";
     /// [`RoceAddrLayout::roce_l3_type`]: IPv4.
@@ -134,6 +136,26 @@ layout! {
         ib_proto_oper: u16 = 0x150, 16;
     }
 
+    /// An InfiniBand port's virtual lanes. 1 stands for lane 0 alone.
+    pub struct PvlcReg[0x10] = Ifc "pvlc_reg" {
+        local_port: u8 = 0x8, 8;
+        vl_hw_cap: u8 = 0x3c, 4;
+        vl_admin: u8 = 0x5c, 4;
+        vl_operational: u8 = 0x7c, 4;
+    }
+
+    /// A group of the port's counters. Only those of [`IB_PORT_COUNTERS`] are declared.
+    pub struct PpcntReg[0x100] = Ifc "ppcnt_reg" {
+        local_port: u8 = 0x8, 8;
+        grp: u8 = 0x1a, 6;
+        clr: bool = 0x20, 1;
+        port_rcv_errors: u16 = 0x60, 16 as "counter_set.ib_port_cntrs_grp_data_layout.port_rcv_errors";
+        port_xmit_discards: u16 = 0x90, 16 as "counter_set.ib_port_cntrs_grp_data_layout.port_xmit_discards";
+    }
+
+    /// The text by which a node is known on an InfiniBand subnet.
+    pub struct NodeDescReg[0x40] = Unconfirmed "Linux's mlx5_ib main.c" {}
+
     /// Reads or writes the register whose contents follow.
     pub struct AccessRegisterIn[0x10] = Ifc "access_register_in" {
         op_mod: u16 = 0x30, 16;
@@ -207,6 +229,14 @@ layout! {
         hca_vport_context: HcaVportContext = 0x80, 4096;
     }
 
+    /// Changes the bits of an InfiniBand port's `cap_mask1` that `cap_mask1_field_select` names.
+    pub struct ModifyHcaVportContextIn[0x210] = Ifc "modify_hca_vport_context_in" {
+        other_vport: bool = 0x40, 1;
+        port_num: u8 = 0x4c, 4;
+        vport_number: u16 = 0x50, 16;
+        hca_vport_context: HcaVportContext = 0x80, 4096;
+    }
+
     /// Reads an InfiniBand port's GID.
     pub struct QueryHcaVportGidIn[0x10] = Ifc "query_hca_vport_gid_in" {
         other_vport: bool = 0x40, 1;
@@ -256,6 +286,7 @@ commands! {
     SET_ROCE_ADDRESS: SetRoceAddressIn => CommandOut,
     QUERY_ROCE_ADDRESS: QueryRoceAddressIn => QueryRoceAddressOut,
     QUERY_HCA_VPORT_CONTEXT: QueryHcaVportContextIn => QueryHcaVportContextOut,
+    MODIFY_HCA_VPORT_CONTEXT: ModifyHcaVportContextIn => CommandOut,
     QUERY_HCA_VPORT_GID: QueryHcaVportGidIn => QueryHcaVportGidOut,
     QUERY_HCA_VPORT_PKEY: QueryHcaVportPkeyIn => QueryHcaVportPkeyOut,
     QUERY_VPORT_COUNTER: QueryVportCounterIn => QueryVportCounterOut,
@@ -267,6 +298,9 @@ open_enum! {
         PMTU = 0x5003,
         PTYS = 0x5004,
         PAOS = 0x5006,
+        PPCNT = 0x5008,
+        PVLC = 0x500f,
+        NODE_DESC = 0x6001,
         HOST_ENDIANNESS = 0x7004,
     }
 }

@@ -11,6 +11,8 @@ constants! {
     pub const IMMEDIATE_BYTES: usize = 4 => Linux "sizeof_field(union ib_ehdrs, imm_data)";
     /// Bytes before a datagram's payload in its receive buffer, kept for the network header.
     pub const GRH_BYTES: usize = 40 => Linux "IB_GRH_BYTES";
+    /// The queue pair number of general management datagrams.
+    pub const GENERAL_SERVICES_QPN: Qpn = Qpn(1) => Linux "be32_to_cpu(IB_QP1)";
     /// The default partition, with full membership.
     pub const DEFAULT_PKEY: u16 = 0xffff => Linux "IB_DEFAULT_PKEY_FULL";
     /// [`Aeth::code`] of an acknowledgement that gives no credit count.
@@ -55,6 +57,11 @@ layout! {
         msn: u32 = 0x8, 24 as "be32_to_cpu(p->aeth) & IB_MSN_MASK";
     }
 
+    /// The XRC extended header, which comes first in each request.
+    pub struct XrcEth[4] = Unconfirmed "the InfiniBand specification" {
+        srqn: u32 = 0x8, 24;
+    }
+
     /// The datagram extended header.
     pub struct Deth[8] = Linux "union ib_ehdrs" truncated {
         qkey: u32 = 0x0, 32 as "ud.deth[0]";
@@ -68,6 +75,8 @@ open_enum! {
         RC = 0 as "RC >> 5",
         UC = 1 as "UC >> 5",
         UD = 3 as "UD >> 5",
+        /// Linux does not name it, and only the place after its CNP is checked.
+        XRC = 5 as "CNP / IB_OPCODE_UC + 1",
     }
 
     /// The low five bits of an opcode.
@@ -93,6 +102,8 @@ open_enum! {
         ATOMIC_ACKNOWLEDGE = 0x12,
         COMPARE_SWAP = 0x13,
         FETCH_ADD = 0x14,
+        SEND_LAST_WITH_INVALIDATE = 0x16,
+        SEND_ONLY_WITH_INVALIDATE = 0x17,
     }
 
     /// What an acknowledgement says.

@@ -47,6 +47,13 @@ impl Area {
         Some(Self { known: Cell::new(Translation::NONE), extents })
     }
 
+    /// The same memory, without its first `skip` bytes.
+    pub(crate) fn after(self, skip: u64) -> Self {
+        let shift = |Extent { end, base }| Extent { end: end.saturating_sub(skip), base: base.offset(skip) };
+        let extents = self.extents.into_iter().map(shift).filter(|extent| extent.end > 0).collect();
+        Self { known: Cell::new(Translation::NONE), extents }
+    }
+
     #[inline(always)]
     pub(crate) fn read(&self, iommu: &Iommu, offset: u64, into: &mut [u8]) -> Result<(), DmaFault> {
         match iommu.recall(self.known.get(), offset, into.len(), false) {

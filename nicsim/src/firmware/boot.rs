@@ -1,8 +1,8 @@
 //! Commands that take the function from disabled to initialised and back.
 
 use hwmodel::cmd::{
-    DisableHcaIn, EnableHcaIn, InitHcaIn, QueryIssiIn, QueryIssiOut, SetIssiIn, Status, TeardownHcaIn,
-    TeardownHcaOut,
+    DisableHcaIn, EnableHcaIn, InitHcaIn, QueryAdapterIn, QueryAdapterOut, QueryIssiIn, QueryIssiOut,
+    SetIssiIn, Status, TeardownHcaIn, TeardownHcaOut,
 };
 
 use super::refusal::{refuse, require};
@@ -11,6 +11,9 @@ use crate::nic::ROCE_ADDRESSES;
 
 /// The only interface step that is modelled.
 const ISSI: u16 = 1;
+/// Mellanox's number with the IEEE, by which rdma-core's programs know the device.
+const IEEE_VENDOR_ID: u32 = 0x02c9;
+const BOARD: [u8; 16] = *b"nicsim\0\0\0\0\0\0\0\0\0\0";
 
 impl Executor<'_> {
     pub(super) fn enable(&mut self, command: EnableHcaIn, _: &[u8]) -> Outcome {
@@ -37,6 +40,11 @@ impl Executor<'_> {
         require!(command.current_issi() == ISSI, "only ISSI {ISSI} is offered");
         self.firmware.issi = ISSI;
         DONE
+    }
+
+    pub(super) fn query_adapter(&mut self, _: QueryAdapterIn, _: &[u8]) -> Outcome<QueryAdapterOut> {
+        let mut adapter = *QueryAdapterOut::new().set_ieee_vendor_id(IEEE_VENDOR_ID).set_psid(BOARD);
+        Ok(*adapter.set_vsd_vendor_id(hwmodel::pci::VENDOR_MELLANOX))
     }
 
     pub(super) fn initialise(&mut self, _: InitHcaIn, _: &[u8]) -> Outcome {
@@ -67,7 +75,9 @@ impl Executor<'_> {
         self.nic.eqs.clear();
         self.nic.memory.keys.clear();
         self.nic.port.roce_addresses = [None; ROCE_ADDRESSES];
-        self.firmware.pds.clear();
+        self.nic.port.capability_mask = 0;
+        self.nic.memory.pds.clear();
+        self.firmware.xrcds.clear();
         self.firmware.uars.clear();
         self.firmware.umems.clear();
         self.firmware.counter_sets.clear();

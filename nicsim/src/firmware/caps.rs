@@ -19,6 +19,8 @@ pub(super) const LOG_MAX_EQ: u8 = 22;
 pub(super) const LOG_MAX_RECEIVE_WQE: u8 = 9;
 /// UARs can be as far apart as 64 KiB host pages.
 const MAX_LOG_UAR_PAGE: u16 = 4;
+/// Drivers space their send doorbells by this, even without BlueFlame.
+const LOG_SEND_REGISTER_BYTES: u8 = 9;
 /// The device clock counts nanoseconds.
 const CLOCK_KHZ: u32 = 1_000_000;
 
@@ -29,6 +31,9 @@ fn maximum(port: &Port) -> HcaCap {
     caps.set_log_max_cq(log_limit::CQS).set_log_max_cq_sz(LOG_MAX_CQ).set_cq_oi(true).set_cqe_version(1);
     caps.set_log_max_eq(log_limit::EQS).set_max_num_eqs(1 << log_limit::EQS).set_log_max_eq_sz(LOG_MAX_EQ);
     caps.set_log_max_mkey(log_limit::KEYS).set_log_max_mrw_sz(64).set_log_max_pd(log_limit::PDS);
+    caps.set_umr_modify_entity_size_disabled(true).set_imaicl(true);
+    caps.set_xrc(true).set_log_max_xrcd(log_limit::XRCDS);
+    caps.set_cq_resize(true).set_log_bf_reg_size(LOG_SEND_REGISTER_BYTES);
     caps.set_relaxed_ordering_write(true)
         .set_relaxed_ordering_read(true)
         .set_relaxed_ordering_read_pci_enabled(true);
@@ -52,9 +57,9 @@ fn maximum(port: &Port) -> HcaCap {
     }
 }
 
-/// The capabilities in force before the driver sets any.
+/// The capabilities in force before the driver sets any. Linux never sets `cqe_version`, and expects it to be 1.
 pub(super) fn initial(port: &Port) -> HcaCap {
-    *maximum(port).set_cqe_version(0).set_log_uar_page_sz(0)
+    *maximum(port).set_log_uar_page_sz(0)
 }
 
 fn roce() -> RoceCap {

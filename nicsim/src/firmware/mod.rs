@@ -9,6 +9,7 @@ mod port;
 mod qp;
 mod queue;
 mod refusal;
+mod srq;
 #[cfg(test)]
 mod tests;
 mod umem;
@@ -42,7 +43,7 @@ pub(crate) struct Firmware {
     issi: u16,
     caps: HcaCap,
     pages: Pages,
-    pds: Table<()>,
+    xrcds: Table<()>,
     uars: Table<()>,
     counter_sets: Table<()>,
     umems: Umems,
@@ -56,7 +57,7 @@ impl Firmware {
             issi: 0,
             caps: caps::initial(&nic.port),
             pages: Pages::default(),
-            pds: Table::new(24, log_limit::PDS, salt ^ 0x6d_21f4),
+            xrcds: Table::new(24, log_limit::XRCDS, salt ^ 0x4b_9c07),
             uars: Table::new(log_limit::UARS, log_limit::UARS, salt),
             counter_sets: Table::new(8, 8, salt),
             umems: Umems::new(salt ^ 0x17_b3e9),
@@ -76,8 +77,8 @@ impl Firmware {
     /// Objects that the driver has made and not destroyed.
     pub(crate) fn objects(&self, nic: &Nic, engine: &Engine) -> usize {
         let Nic { memory, cqs, eqs, srqs, .. } = nic;
-        let own = self.pds.len() + self.uars.len() + self.counter_sets.len() + self.umems.len();
-        own + memory.keys.len() + cqs.len() + eqs.len() + srqs.len() + engine.qps.len()
+        let own = self.xrcds.len() + self.uars.len() + self.counter_sets.len() + self.umems.len();
+        own + memory.pds.len() + memory.keys.len() + cqs.len() + eqs.len() + srqs.len() + engine.qps.len()
     }
 }
 
@@ -142,6 +143,7 @@ impl Executor<'_> {
             }
             Opcode::QUERY_HCA_CAP => self.call(input, Self::query_caps),
             Opcode::SET_HCA_CAP => self.call(input, Self::set_caps),
+            Opcode::QUERY_ADAPTER => self.call(input, Self::query_adapter),
             Opcode::INIT_HCA => self.call(input, Self::initialise),
             Opcode::TEARDOWN_HCA => self.call(input, Self::tear_down),
             Opcode::NOP => self.call(input, |_, _: hwmodel::cmd::NopIn, _| DONE),
@@ -153,15 +155,22 @@ impl Executor<'_> {
             Opcode::CREATE_EQ => self.call(input, Self::create_eq),
             Opcode::DESTROY_EQ => self.call(input, Self::destroy_eq),
             Opcode::CREATE_CQ => self.call(input, Self::create_cq),
+            Opcode::MODIFY_CQ => self.call(input, Self::resize_cq),
             Opcode::DESTROY_CQ => self.call(input, Self::destroy_cq),
             Opcode::CREATE_MKEY => self.call(input, Self::create_key),
             Opcode::DESTROY_MKEY => self.call(input, Self::destroy_key),
             Opcode::CREATE_UMEM => self.call(input, Self::create_umem),
             Opcode::DESTROY_UMEM => self.call(input, Self::destroy_umem),
-            Opcode::CREATE_RMP => self.call(input, Self::create_srq),
-            Opcode::MODIFY_RMP => self.call(input, Self::modify_srq),
-            Opcode::QUERY_RMP => self.call(input, Self::query_srq),
-            Opcode::DESTROY_RMP => self.call(input, Self::destroy_srq),
+            Opcode::CREATE_RMP => self.call(input, Self::create_rmp),
+            Opcode::MODIFY_RMP => self.call(input, Self::modify_rmp),
+            Opcode::QUERY_RMP => self.call(input, Self::query_rmp),
+            Opcode::DESTROY_RMP => self.call(input, Self::destroy_rmp),
+            Opcode::ALLOC_XRCD => self.call(input, Self::alloc_xrcd),
+            Opcode::DEALLOC_XRCD => self.call(input, Self::dealloc_xrcd),
+            Opcode::CREATE_XRC_SRQ => self.call(input, Self::create_xrc_srq),
+            Opcode::ARM_XRC_SRQ => self.call(input, Self::arm_xrc_srq),
+            Opcode::QUERY_XRC_SRQ => self.call(input, Self::query_xrc_srq),
+            Opcode::DESTROY_XRC_SRQ => self.call(input, Self::destroy_xrc_srq),
 
             Opcode::CREATE_QP => self.call(input, Self::create_qp),
             Opcode::DESTROY_QP => self.call(input, Self::destroy_qp),
@@ -197,6 +206,7 @@ impl Executor<'_> {
             Opcode::SET_ROCE_ADDRESS => self.call(input, Self::set_roce_address),
             Opcode::QUERY_ROCE_ADDRESS => self.call(input, Self::query_roce_address),
             Opcode::QUERY_HCA_VPORT_CONTEXT => self.call(input, Self::query_infiniband_port),
+            Opcode::MODIFY_HCA_VPORT_CONTEXT => self.call(input, Self::modify_infiniband_port),
             Opcode::QUERY_HCA_VPORT_GID => self.call(input, Self::query_gid),
             Opcode::QUERY_HCA_VPORT_PKEY => self.call(input, Self::query_pkey),
             Opcode::MAD_IFC => self.call(input, Self::management_datagram),
@@ -216,6 +226,7 @@ impl Executor<'_> {
             | Opcode::QUERY_PAGES
             | Opcode::MANAGE_PAGES
             | Opcode::QUERY_HCA_CAP
+            | Opcode::QUERY_ADAPTER
             | Opcode::ACCESS_REG => (Stage::Enabled, Stage::Initialised),
             _ => (Stage::Initialised, Stage::Initialised),
         };

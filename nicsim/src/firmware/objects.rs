@@ -1,29 +1,25 @@
-//! Commands for domains, doorbell pages, keys, and event, completion and shared receive queues.
+//! Commands for domains, doorbell pages, keys, and event and completion queues.
 
 use hwmodel::cmd::*;
-use hwmodel::context::{ACCESS_MODE_MTT, ACCESS_MODE_PA, ANY_QPN, Mkc, RmpState};
-use hwmodel::cqe::Cqe;
+use hwmodel::context::{ACCESS_MODE_KLMS, ACCESS_MODE_MTT, ACCESS_MODE_PA, ANY_QPN, CQE_STRIDE_128, Cqc};
 use hwmodel::eqe::Eqe;
 use hwmodel::{Iova, LOG_PAGE_SIZE, Layout};
 
-use super::caps::{LOG_MAX_CQ, LOG_MAX_EQ, LOG_MAX_QUEUE, LOG_MAX_RECEIVE_WQE};
+use super::caps::{LOG_MAX_CQ, LOG_MAX_EQ};
 use super::refusal::{add, at_most, find, no_reserved_bits, paged, queue_buffer, refuse, remove, require};
 use super::umem::{Placement, Queue};
 use super::{DONE, Executor, Outcome};
 use crate::INTERRUPT_VECTORS;
 use crate::dma::Area;
-use crate::nic::{CompletionQueue, EventQueue, Key, ReceiveRing, Rights, SharedReceiveQueue};
-
-/// A shared receive WQE holds its link and at least one data segment.
-const LOG_MIN_SHARED_WQE: u8 = 5;
+use crate::nic::{CompletionQueue, EventQueue, Key};
 
 impl Executor<'_> {
     pub(super) fn alloc_pd(&mut self, _: AllocPdIn, _: &[u8]) -> Outcome<AllocPdOut> {
-        Ok(*AllocPdOut::new().set_pd(add(&mut self.firmware.pds, "PD", drop)?))
+        Ok(*AllocPdOut::new().set_pd(add(&mut self.nic.memory.pds, "PD", drop)?))
     }
 
     pub(super) fn dealloc_pd(&mut self, command: DeallocPdIn, _: &[u8]) -> Outcome {
-        remove(&mut self.firmware.pds, "PD", command.pd()).and(DONE)
+        remove(&mut self.nic.memory.pds, "PD", command.pd()).and(DONE)
     }
 
     pub(super) fn alloc_uar(&mut self, _: AllocUarIn, _: &[u8]) -> Outcome<AllocUarOut> {
@@ -56,15 +52,9 @@ impl Executor<'_> {
 
     pub(super) fn create_cq(&mut self, command: CreateCqIn, pages: &[u8]) -> Outcome<CreateCqOut> {
         let context = command.cq_context();
-        no_reserved_bits(&context, 0)?;
-        at_most("log_cq_size", context.log_cq_size(), LOG_MAX_CQ)?;
-        require!(
-            context.cqe_sz() == 0 && !context.cqe_comp_en() && !context.cc(),
-            "only plain 64-byte CQEs are offered"
-        );
+        let len = cq_bytes(&context)?;
         find(&mut self.firmware.uars, "UAR", context.uar_page())?;
         find(&mut self.nic.eqs, "EQ", context.c_eqn_or_apu_element())?;
-        let len = (Cqe::SIZE as u64) << context.log_cq_size();
         let (umems, place) = (&mut self.firmware.umems, Placement::of_cq(&command, pages));
         let (ring, record) = (umems.buffer(&place, len)?, umems.record(&place)?);
         let cqn = add(&mut self.nic.cqs, "CQ", |_| CompletionQueue::new(ring, record, &context))?;
@@ -72,6 +62,18 @@ impl Executor<'_> {
         self.firmware.uars.retain(context.uar_page());
         self.nic.eqs.retain(context.c_eqn_or_apu_element());
         Ok(*CreateCqOut::new().set_cqn(cqn))
+    }
+
+    pub(super) fn resize_cq(&mut self, command: ModifyCqIn, pages: &[u8]) -> Outcome {
+        require!(command.op_mod() == MODIFY_CQ_RESIZE, "a CQ can only be resized; moderation is not offered");
+        require!(!command.cq_umem_valid(), "resizing into a UMEM is not offered");
+        let context = command.cq_context();
+        let ring = queue_buffer(pages, context.log_page_size(), context.page_offset(), cq_bytes(&context)?)?;
+        match find(&mut self.nic.cqs, "CQ", command.cqn())?.resize(&self.nic.memory.iommu, ring, &context) {
+            Ok(true) => DONE,
+            Ok(false) => refuse!(Status::BAD_SIZE_OUTS_CQES_ERR, "the unread completions leave no room"),
+            Err(fault) => refuse!(Status::BAD_RES_STATE_ERR, "{fault}"),
+        }
     }
 
     pub(super) fn destroy_cq(&mut self, command: DestroyCqIn, _: &[u8]) -> Outcome {
@@ -92,85 +94,39 @@ impl Executor<'_> {
             "remote writes and atomics need local writes"
         );
         require!(!command.mkey_umem_valid(), "keys over a UMEM are not offered");
-        require!(!context.free(), "free keys, which UMR fills in, are not offered");
-        find(&mut self.firmware.pds, "PD", context.pd())?;
-        let (start, len) =
-            if context.length64() { (0, u64::MAX) } else { (context.start_addr(), context.length()) };
+        find(&mut self.nic.memory.pds, "PD", context.pd())?;
+        let (start, len) = Key::span(&context);
         require!(start.checked_add(len.saturating_sub(1)).is_some(), "{len} bytes at {start:#x} wrap round");
-        let area = match (context.access_mode_4_2(), context.access_mode_1_0()) {
-            (0, ACCESS_MODE_PA) => Area::contiguous(Iova(start), len),
-            (0, ACCESS_MODE_MTT) => translated(&command, pages, len)?,
-            _ => refuse!(Status::BAD_PARAM_ERR, "only physical and page-list keys are offered"),
+        let area = match (context.access_mode_4_2(), context.access_mode_1_0(), context.free()) {
+            (0, ACCESS_MODE_PA, false) => Area::contiguous(Iova(start), len),
+            (0, ACCESS_MODE_MTT, false) => translated(&command, pages, len)?,
+            (0, ACCESS_MODE_KLMS, true) => Area::contiguous(Iova(0), 0),
+            _ => refuse!(
+                Status::BAD_PARAM_ERR,
+                "only physical and page-list keys that are not free, and windows that are, are offered"
+            ),
         };
-        let key =
-            Key { variant: context.mkey_7_0(), rights: rights(&context), pd: context.pd(), start, len, area };
-        let index = add(&mut self.nic.memory.keys, "key", |_| key)?;
-        self.firmware.pds.retain(context.pd());
+        let index = add(&mut self.nic.memory.keys, "key", |_| Key::new(context, area))?;
+        self.nic.memory.pds.retain(context.pd());
         Ok(*CreateMkeyOut::new().set_mkey_index(index))
     }
 
     pub(super) fn destroy_key(&mut self, command: DestroyMkeyIn, _: &[u8]) -> Outcome {
         let key = remove(&mut self.nic.memory.keys, "key", command.mkey_index())?;
-        self.firmware.pds.release(key.pd);
-        DONE
-    }
-
-    pub(super) fn create_srq(&mut self, command: CreateRmpIn, pages: &[u8]) -> Outcome<CreateRmpOut> {
-        let (context, wq) = (command.ctx(), command.ctx().wq());
-        no_reserved_bits(&context, 0)?;
-        no_reserved_bits(&wq, 0)?;
-        require!(context.state() == RmpState::RDY, "a new RMP must be ready");
-        require!(wq.wq_type() == 0, "only linked lists are offered");
-        require!(
-            wq.log_wq_stride() >= LOG_MIN_SHARED_WQE,
-            "a WQE needs room for its link and a data segment"
-        );
-        at_most("log_wq_stride", wq.log_wq_stride(), LOG_MAX_RECEIVE_WQE)?;
-        at_most("log_wq_sz", wq.log_wq_sz(), LOG_MAX_QUEUE)?;
-        find(&mut self.firmware.pds, "PD", wq.pd())?;
-        let (umems, place) = (&mut self.firmware.umems, Placement::of_srq(&wq, pages));
-        let ring = umems.buffer(&place, 1 << (wq.log_wq_sz() + wq.log_wq_stride()))?;
-        let ring = ReceiveRing::new(ring, umems.record(&place)?, wq.log_wq_sz(), wq.log_wq_stride());
-        let srqn = add(&mut self.nic.srqs, "RMP", |_| SharedReceiveQueue::new(ring, context))?;
-        umems.hold(Queue::Srq(srqn), &place);
-        self.firmware.pds.retain(wq.pd());
-        Ok(*CreateRmpOut::new().set_rmpn(srqn))
-    }
-
-    pub(super) fn modify_srq(&mut self, command: ModifyRmpIn, _: &[u8]) -> Outcome {
-        let srq = find(&mut self.nic.srqs, "RMP", command.rmpn())?;
-        require!(
-            [command.rmp_state(), command.ctx().state()] == [RmpState::RDY; 2],
-            "an RMP must stay ready"
-        );
-        if command.bitmask() & MODIFY_RMP_LWM != 0 {
-            srq.limit = command.ctx().wq().lwm();
-        }
-        DONE
-    }
-
-    pub(super) fn query_srq(&mut self, command: QueryRmpIn, _: &[u8]) -> Outcome<QueryRmpOut> {
-        let srq = find(&mut self.nic.srqs, "RMP", command.rmpn())?;
-        let mut context = srq.context;
-        context.set_wq(*srq.context.wq().set_lwm(srq.limit));
-        Ok(*QueryRmpOut::new().set_rmp_context(context))
-    }
-
-    pub(super) fn destroy_srq(&mut self, command: DestroyRmpIn, _: &[u8]) -> Outcome {
-        let srq = remove(&mut self.nic.srqs, "RMP", command.rmpn())?;
-        self.firmware.umems.release(Queue::Srq(command.rmpn()));
-        self.firmware.pds.release(srq.context.wq().pd());
+        self.nic.memory.pds.release(key.pd);
         DONE
     }
 }
 
-fn rights(context: &Mkc) -> Rights {
-    let mut rights = Rights::LOCAL_READ;
-    rights.set(Rights::LOCAL_WRITE, context.lw());
-    rights.set(Rights::REMOTE_READ, context.rr());
-    rights.set(Rights::REMOTE_WRITE, context.rw());
-    rights.set(Rights::ATOMIC, context.a());
-    rights
+/// The bytes in a completion queue's ring.
+fn cq_bytes(context: &Cqc) -> Outcome<u64> {
+    no_reserved_bits(context, 0)?;
+    at_most("log_cq_size", context.log_cq_size(), LOG_MAX_CQ)?;
+    require!(
+        context.cqe_sz() <= CQE_STRIDE_128 && !context.cqe_comp_en() && !context.cc(),
+        "only plain CQEs of 64 or 128 bytes are offered"
+    );
+    Ok(CompletionQueue::stride(context) << context.log_cq_size())
 }
 
 /// The memory of a page-list key. Its start address gives the offset into the first page.

@@ -12,6 +12,9 @@ const INFINIBAND_MTU: u16 = 4096;
 /// Values of `port_physical_state`.
 const POLLING: u8 = 2;
 const LINK_UP: u8 = 5;
+/// The bits of `cap_mask1` that announce a service of the host: connection management, SNMP tunnels, device
+/// management and vendor classes.
+const HOST_SERVICES: u32 = 1 << 16 | 1 << 17 | 1 << 19 | 1 << 20;
 
 impl Executor<'_> {
     pub(super) fn access_register(
@@ -25,6 +28,14 @@ impl Executor<'_> {
             RegisterId::PAOS => self.port_status(PaosReg::from_prefix(data), write)?.0.to_vec(),
             RegisterId::PMTU => self.port_mtu(PmtuReg::from_prefix(data), write)?.0.to_vec(),
             RegisterId::PTYS if !write => speed(&self.nic.port, PtysReg::from_prefix(data)).0.to_vec(),
+            RegisterId::PVLC if !write => self.lanes(PvlcReg::from_prefix(data))?.0.to_vec(),
+            RegisterId::PPCNT if !write => self.port_errors(PpcntReg::from_prefix(data))?.0.to_vec(),
+            RegisterId::NODE_DESC => {
+                if write {
+                    self.nic.port.description = NodeDescReg::from_prefix(data);
+                }
+                self.nic.port.description.0.to_vec()
+            }
             other => refuse!(Status::BAD_PARAM_ERR, "the model has no register {other} to access that way"),
         };
         Ok(Reply(AccessRegisterOut::new(), contents))
@@ -61,6 +72,21 @@ impl Executor<'_> {
             (Port::MAX_FRAME_MTU, port.frame_mtu)
         };
         Ok(*register.set_max_mtu(max).set_admin_mtu(mtu).set_oper_mtu(mtu))
+    }
+
+    fn lanes(&self, mut register: PvlcReg) -> Outcome<PvlcReg> {
+        self.infiniband_port()?;
+        require!(register.local_port() == 1, "local_port must be 1");
+        Ok(*register.set_vl_hw_cap(1).set_vl_admin(1).set_vl_operational(1))
+    }
+
+    fn port_errors(&self, register: PpcntReg) -> Outcome<PpcntReg> {
+        require!(register.local_port() == 1, "local_port must be 1");
+        require!(
+            register.grp() == IB_PORT_COUNTERS && !register.clr(),
+            "only the InfiniBand group of counters is offered, and it cannot be cleared"
+        );
+        Ok(self.infiniband_port()?.counters.errors(register))
     }
 
     pub(super) fn query_port_state(&mut self, _: QueryVportStateIn, _: &[u8]) -> Outcome<QueryVportStateOut> {
@@ -136,7 +162,19 @@ impl Executor<'_> {
         context.set_port_state(state).set_vport_state(state).set_port_physical_state(physical);
         context.set_system_image_guid(port.guid()).set_node_guid(port.guid()).set_port_guid(port.guid());
         context.set_lid(port.lid()).set_sm_lid(1).set_subnet_timeout(18);
+        context.set_cap_mask1(port.capability_mask).set_cap_mask1_field_select(HOST_SERVICES);
         Ok(*QueryHcaVportContextOut::new().set_hca_vport_context(context))
+    }
+
+    pub(super) fn modify_infiniband_port(&mut self, command: ModifyHcaVportContextIn, _: &[u8]) -> Outcome {
+        let (context, before) = (command.hca_vport_context(), self.infiniband_port()?.capability_mask);
+        let chosen = context.cap_mask1_field_select();
+        require!(
+            !command.other_vport() && context.field_select() == 0 && chosen & !HOST_SERVICES == 0,
+            "only the bits {HOST_SERVICES:#x} of the function's own cap_mask1 can change"
+        );
+        self.nic.port.capability_mask = before & !chosen | context.cap_mask1() & chosen;
+        DONE
     }
 
     pub(super) fn query_gid(

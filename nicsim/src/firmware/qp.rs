@@ -13,9 +13,31 @@ use crate::nic::{QueueCounters, ReceiveRing};
 use crate::transport::{LOG_MAX_FETCHES, LOG_MAX_MESSAGE, QueuePair, Receives, SendRing};
 
 /// `log_rq_stride` counts from 16 bytes.
-const LOG_STRIDE_UNIT: u8 = 4;
+pub(super) const LOG_STRIDE_UNIT: u8 = 4;
 /// The counter set that exists without being allocated.
 const DEFAULT_COUNTERS: u8 = 0;
+
+/// The objects that a queue pair keeps from being destroyed.
+struct Uses {
+    pd: Option<u32>,
+    uar: Option<u32>,
+    xrcd: Option<u32>,
+    rmp: Option<u32>,
+    cqs: [u32; 2],
+}
+
+impl Uses {
+    fn of(context: &Qpc) -> Self {
+        let xrc = context.st() == ServiceType::XRC;
+        Self {
+            pd: (context.st() != ServiceType::REG_UMR).then(|| context.pd()),
+            uar: (!context.no_sq()).then(|| context.uar_page()),
+            xrcd: xrc.then(|| context.xrcd()),
+            rmp: (!xrc && context.rq_type() == RqType::SHARED).then(|| context.srqn_rmpn_xrqn()),
+            cqs: [context.cqn_snd(), context.cqn_rcv()],
+        }
+    }
+}
 
 impl Executor<'_> {
     pub(super) fn create_qp(&mut self, command: CreateQpIn, pages: &[u8]) -> Outcome<CreateQpOut> {
@@ -26,6 +48,9 @@ impl Executor<'_> {
             if context.rq_type() == RqType::OWN { 1 << (context.log_rq_size() + log_stride) } else { 0 };
         let send_blocks = if context.no_sq() { 0 } else { 1 << context.log_sq_size() };
         let len = receive_bytes + u64::from(send_blocks) * BLOCK_BYTES as u64;
+        if let Some(rmpn) = Uses::of(&context).rmp {
+            self.rmp(rmpn)?;
+        }
         let (umems, place) = (&self.firmware.umems, Placement::of_qp(&command, pages));
         let (buffer, record) = (|| umems.buffer(&place, len), || umems.record(&place));
 
@@ -34,11 +59,9 @@ impl Executor<'_> {
             RqType::OWN => {
                 (Receives::Own(ReceiveRing::new(buffer()?, record()?, context.log_rq_size(), log_stride)), 0)
             }
-            RqType::SHARED => {
-                let srqn = context.srqn_rmpn_xrqn();
-                find(&mut self.nic.srqs, "RMP", srqn)?;
-                (Receives::Shared(srqn), srqn)
-            }
+            // Each XRC request names its own queue.
+            RqType::SHARED if context.st() == ServiceType::XRC => (Receives::None, 0),
+            RqType::SHARED => (Receives::Shared(context.srqn_rmpn_xrqn()), context.srqn_rmpn_xrqn()),
             RqType::NONE => (Receives::None, 0),
             other => refuse!(Status::BAD_PARAM_ERR, "there is no rq_type {other}"),
         };
@@ -49,42 +72,50 @@ impl Executor<'_> {
         })?;
 
         self.firmware.umems.hold(Queue::Qp(qpn), &place);
-        self.firmware.pds.retain(context.pd());
-        self.firmware.uars.retain(context.uar_page());
-        self.nic.cqs.retain(context.cqn_snd());
-        self.nic.cqs.retain(context.cqn_rcv());
-        self.nic.srqs.retain(srqn);
+        let uses = Uses::of(&context);
+        uses.pd.into_iter().for_each(|pd| self.nic.memory.pds.retain(pd));
+        uses.uar.into_iter().for_each(|uar| self.firmware.uars.retain(uar));
+        uses.xrcd.into_iter().for_each(|xrcd| self.firmware.xrcds.retain(xrcd));
+        uses.rmp.into_iter().for_each(|rmpn| self.nic.srqs.retain(rmpn));
+        uses.cqs.into_iter().for_each(|cqn| self.nic.cqs.retain(cqn));
+        if context.st() == ServiceType::QP1 {
+            self.engine.general_services = Qpn(qpn);
+        }
         Ok(*CreateQpOut::new().set_qpn(Qpn(qpn)))
     }
 
     fn check_new_qp(&mut self, context: &Qpc) -> Outcome<()> {
         no_reserved_bits(context, 0)?;
-        let service = context.st();
-        require!(
-            matches!(service, ServiceType::RC | ServiceType::UC | ServiceType::UD),
-            "transport {service} is not offered"
-        );
+        match context.st() {
+            ServiceType::RC | ServiceType::UC | ServiceType::UD | ServiceType::REG_UMR => {}
+            ServiceType::XRC => require!(context.rq_type() != RqType::OWN, "an XRC QP has no receive queue"),
+            ServiceType::QP0 => require!(self.nic.port.is_infiniband(), "an Ethernet port has no QP0"),
+            ServiceType::QP1 => {
+                let other = self.engine.qps.get(self.engine.general_services.0);
+                require!(other.is_none_or(|qp| qp.context.st() != ServiceType::QP1), "the port has its QP1");
+            }
+            other => refuse!(Status::BAD_PARAM_ERR, "transport {other} is not offered"),
+        }
         require!(context.pm_state() == PM_STATE_MIGRATED, "pm_state must be {PM_STATE_MIGRATED}");
         require!(context.cs_req() == 0 && context.cs_res() == 0, "scatter to CQE is not offered");
         at_most("log_sq_size", context.log_sq_size(), LOG_MAX_QUEUE)?;
         at_most("log_rq_stride", context.log_rq_stride(), LOG_MAX_RECEIVE_WQE - LOG_STRIDE_UNIT)?;
-        find(&mut self.firmware.pds, "PD", context.pd())?;
-        find(&mut self.firmware.uars, "UAR", context.uar_page())?;
-        find(&mut self.nic.cqs, "CQ", context.cqn_snd())?;
-        find(&mut self.nic.cqs, "CQ", context.cqn_rcv()).map(drop)
+        let uses = Uses::of(context);
+        uses.pd.map(|pd| find(&mut self.nic.memory.pds, "PD", pd)).transpose()?;
+        uses.uar.map(|uar| find(&mut self.firmware.uars, "UAR", uar)).transpose()?;
+        uses.xrcd.map(|xrcd| find(&mut self.firmware.xrcds, "XRC domain", xrcd)).transpose()?;
+        uses.cqs.into_iter().try_for_each(|cqn| find(&mut self.nic.cqs, "CQ", cqn).map(drop))
     }
 
     pub(super) fn destroy_qp(&mut self, command: DestroyQpIn, _: &[u8]) -> Outcome {
         self.engine.stop(self.nic, command.qpn(), QpState::RST);
-        let context = remove(&mut self.engine.qps, "QP", command.qpn().0)?.context;
+        let uses = Uses::of(&remove(&mut self.engine.qps, "QP", command.qpn().0)?.context);
         self.firmware.umems.release(Queue::Qp(command.qpn().0));
-        self.firmware.pds.release(context.pd());
-        self.firmware.uars.release(context.uar_page());
-        self.nic.cqs.release(context.cqn_snd());
-        self.nic.cqs.release(context.cqn_rcv());
-        if context.rq_type() == RqType::SHARED {
-            self.nic.srqs.release(context.srqn_rmpn_xrqn());
-        }
+        uses.pd.into_iter().for_each(|pd| self.nic.memory.pds.release(pd));
+        uses.uar.into_iter().for_each(|uar| self.firmware.uars.release(uar));
+        uses.xrcd.into_iter().for_each(|xrcd| self.firmware.xrcds.release(xrcd));
+        uses.rmp.into_iter().for_each(|rmpn| self.nic.srqs.release(rmpn));
+        uses.cqs.into_iter().for_each(|cqn| self.nic.cqs.release(cqn));
         DONE
     }
 
@@ -177,7 +208,7 @@ fn take_peer(context: &mut Qpc, given: &Qpc) -> Outcome<()> {
     at_most("log_msg_max", given.log_msg_max(), LOG_MAX_MESSAGE)?;
     at_most("log_rra_max", given.log_rra_max(), LOG_MAX_FETCHES)?;
     context.set_mtu(given.mtu()).set_log_msg_max(given.log_msg_max());
-    if context.st() != ServiceType::UD {
+    if matches!(context.st(), ServiceType::RC | ServiceType::UC | ServiceType::XRC) {
         context.set_remote_qpn(given.remote_qpn()).set_next_rcv_psn(given.next_rcv_psn());
         context.set_log_rra_max(given.log_rra_max()).set_min_rnr_nak(given.min_rnr_nak());
         context.set_primary_address_path(*given.primary_address_path().set_vhca_port_num(1));

@@ -76,6 +76,8 @@ impl CommandQueue {
     pub(crate) fn ring(&mut self, executor: &mut Executor<'_>, slots: u32) {
         self.pending |= slots;
         loop {
+            // The command that makes the first EQ for commands is polled, and gets no event.
+            let heard = executor.nic.is_heard(EventType::CMD);
             let waiting = (0..1 << LOG_SLOTS).filter(|slot| self.pending >> slot & 1 != 0);
             let finished =
                 waiting.filter(|&slot| self.run(executor, slot)).fold(0, |set, slot| set | 1 << slot);
@@ -83,7 +85,9 @@ impl CommandQueue {
                 return;
             }
             self.pending &= !finished;
-            executor.nic.raise(*Eqe::new().set_kind(EventType::CMD).set_command_slots(finished));
+            if heard {
+                executor.nic.raise(*Eqe::new().set_kind(EventType::CMD).set_command_slots(finished));
+            }
         }
     }
 

@@ -96,6 +96,7 @@ pub(super) fn paged(list: &[u8], log_page_size: u8, skip: u64, len: u64) -> Outc
 
 /// A queue's buffer. Its page size is relative to 4 KiB, and its offset counts 64ths of a page.
 pub(super) fn queue_buffer(list: &[u8], log_page_size: u8, page_offset: u8, len: u64) -> Outcome<Area> {
+    at_most("log_page_size", log_page_size, 31)?;
     let log_page_size = log_page_size + LOG_PAGE_SIZE;
     paged(list, log_page_size, u64::from(page_offset) << (log_page_size - 6), len)
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use hwmodel::cmd::{
-    CreateCqIn, CreateQpIn, CreateUmemIn, CreateUmemOut, DestroyUmemIn, MTT_READ, MTT_WRITE, Status,
+    CreateCqIn, CreateQpIn, CreateUmemIn, CreateUmemOut, DestroyUmemIn, MTT_READ, MTT_WRITE, Status, XrcSrqc,
 };
 use hwmodel::context::Wq;
 use hwmodel::{Iova, LOG_PAGE_SIZE};
@@ -74,7 +74,19 @@ impl<'a> Placement<'a> {
         }
     }
 
-    pub(super) fn of_srq(wq: &Wq, pages: &'a [u8]) -> Self {
+    pub(super) fn of_xrc_srq(context: &XrcSrqc, pages: &'a [u8]) -> Self {
+        Self {
+            pages,
+            log_page_size: context.log_page_size(),
+            page_offset: context.page_offset(),
+            buffer_umem: None,
+            buffer_rights: MTT_READ,
+            record: context.record(),
+            record_umem: None,
+        }
+    }
+
+    pub(super) fn of_rmp(wq: &Wq, pages: &'a [u8]) -> Self {
         Self {
             pages,
             log_page_size: wq.log_wq_pg_sz(),

@@ -12,8 +12,8 @@ use crate::firmware::{LOG_ENTRY_BYTES, LOG_SLOTS};
 pub const BAR_BYTES: u64 = 128 << 20;
 /// Where the init segment ends. No UAR has so low an index.
 const INIT_SEGMENT_BYTES: u64 = 0x5000;
-/// A send doorbell has four registers, which differ in these bits.
-const SEND_REGISTER_BITS: u64 = 0x300;
+/// A send doorbell has four registers of two halves each, which differ in these bits.
+const SEND_REGISTER_BITS: u64 = 0x700;
 const FIRMWARE_REVISION: (u16, u16, u16) = (16, 35, 1000);
 
 /// The word at `offset` of a structure, past whose end all is zero.

@@ -1,6 +1,6 @@
 //! The counters that a driver can query.
 
-use hwmodel::cmd::{QueryQCounterOut, QueryVportCounterOut, TrafficCounter};
+use hwmodel::cmd::{PpcntReg, QueryQCounterOut, QueryVportCounterOut, TrafficCounter};
 
 use super::Nic;
 use crate::Stats;
@@ -77,6 +77,14 @@ impl PortCounters {
             .set_received_ib_unicast(self.received.report())
             .set_transmit_errors(self.unsent.report())
             .set_received_errors(self.dropped.report())
+    }
+
+    /// InfiniBand's error counters stop at their largest value.
+    pub(crate) fn errors(&self, mut register: PpcntReg) -> PpcntReg {
+        let narrow = |count: u64| count.try_into().unwrap_or(u16::MAX);
+        *register
+            .set_port_rcv_errors(narrow(self.bad_icrc))
+            .set_port_xmit_discards(narrow(self.unsent.packets))
     }
 }
 

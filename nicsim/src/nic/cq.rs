@@ -1,6 +1,7 @@
 //! Completion queues: writing entries, overrun, and arming.
 
 use hwmodel::Layout;
+use hwmodel::context::{CQE_STRIDE_128, Cqc};
 use hwmodel::cqe::{Cqe, CqeOpcode};
 use hwmodel::eqe::{CqErrorSyndrome, Eqe, EventType};
 use hwmodel::uar::{CQ_ARM_SOLICITED, INDEX_MASK, RECORD_CQ_CONSUMER};
@@ -17,9 +18,11 @@ enum Arming {
 
 #[derive(Debug)]
 pub(crate) struct CompletionQueue {
+    /// It starts at the first completion, which in a long entry is the second half.
     ring: Area,
     record: Area,
     log_size: u8,
+    stride: u64,
     ignore_overrun: bool,
     pub(crate) uar: u32,
     pub(crate) eqn: u32,
@@ -41,10 +44,17 @@ enum Failure {
 }
 
 impl CompletionQueue {
-    pub(crate) fn new(ring: Area, record: Area, context: &hwmodel::context::Cqc) -> Self {
+    /// Bytes from one entry to the next.
+    pub(crate) fn stride(context: &Cqc) -> u64 {
+        (Cqe::SIZE as u64) << u8::from(context.cqe_sz() == CQE_STRIDE_128)
+    }
+
+    pub(crate) fn new(ring: Area, record: Area, context: &Cqc) -> Self {
+        let stride = Self::stride(context);
         Self {
-            ring,
+            ring: ring.after(stride - Cqe::SIZE as u64),
             record,
+            stride,
             log_size: context.log_cq_size(),
             ignore_overrun: context.oi(),
             uar: context.uar_page(),
@@ -75,10 +85,29 @@ impl CompletionQueue {
             }
         }
         cqe.set_owner(self.producer & size != 0);
-        let offset = u64::from(self.producer & (size - 1)) * Cqe::SIZE as u64;
+        let offset = u64::from(self.producer & (size - 1)) * self.stride;
         self.ring.write_entry(iommu, offset, cqe.0).map_err(Failure::Dma)?;
         self.producer = self.producer.wrapping_add(1);
         Ok(())
+    }
+
+    /// Ends the ring with an entry that says so, and goes on in another. The driver moves the unread entries.
+    /// `Ok(false)` means that they would not fit.
+    pub(crate) fn resize(&mut self, iommu: &Iommu, ring: Area, context: &Cqc) -> Result<bool, DmaFault> {
+        self.consumer = self.record.load_counter(iommu, RECORD_CQ_CONSUMER)?;
+        if self.since(self.consumer) >= 1 << context.log_cq_size() {
+            return Ok(false);
+        }
+        match self.push(iommu, *Cqe::new().set_opcode(CqeOpcode::RESIZE_CQ)) {
+            Ok(()) => {}
+            Err(Failure::Overrun) => return Ok(false),
+            Err(Failure::Dma(fault)) => return Err(fault),
+        }
+        // The driver skips that entry at once, but need not say so before its next poll.
+        self.consumer = self.consumer.wrapping_add(1);
+        (self.log_size, self.stride) = (context.log_cq_size(), Self::stride(context));
+        self.ring = ring.after(self.stride - Cqe::SIZE as u64);
+        Ok(true)
     }
 }
 

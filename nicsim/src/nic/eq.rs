@@ -37,6 +37,10 @@ impl EventQueue {
         }
     }
 
+    fn takes(&self, kind: EventType) -> bool {
+        self.subscriptions >> kind.0 & 1 != 0
+    }
+
     fn unread(&self) -> u32 {
         self.producer.wrapping_sub(self.consumer) & INDEX_MASK
     }
@@ -67,11 +71,16 @@ impl Nic {
     /// Sends an asynchronous event to every queue that subscribes to it, and says whether any does.
     pub(crate) fn raise(&mut self, event: Eqe) -> bool {
         let mut heard = false;
-        for eq in self.eqs.values_mut().filter(|eq| eq.subscriptions >> event.kind().0 & 1 != 0) {
+        for eq in self.eqs.values_mut().filter(|eq| eq.takes(event.kind())) {
             eq.push(&self.memory.iommu, &mut self.signals, event);
             heard = true;
         }
         heard
+    }
+
+    /// Whether any queue subscribes to this kind of event.
+    pub(crate) fn is_heard(&mut self, kind: EventType) -> bool {
+        self.eqs.values_mut().any(|eq| eq.takes(kind))
     }
 
     /// Raises an event about a queue pair or a shared receive queue.

@@ -3,9 +3,10 @@
 use std::fmt;
 
 use hwmodel::Mkey;
+use hwmodel::context::{ACCESS_MODE_KLMS, ANY_QPN, Mkc};
 use hwmodel::wqe::{DataSegment, SEGMENT_BYTES, ZERO_BYTE_COUNT_MEANS};
 
-use super::Table;
+use super::{Table, log_limit};
 use crate::dma::{Area, DmaFault, Iommu};
 
 bitflags::bitflags! {
@@ -19,14 +20,62 @@ bitflags::bitflags! {
     }
 }
 
+impl Rights {
+    fn granted_by(context: &Mkc) -> Self {
+        let mut rights = Self::empty();
+        rights.set(Self::LOCAL_READ, context.lr());
+        rights.set(Self::LOCAL_WRITE, context.lw());
+        rights.set(Self::REMOTE_READ, context.rr());
+        rights.set(Self::REMOTE_WRITE, context.rw());
+        rights.set(Self::ATOMIC, context.a());
+        rights
+    }
+}
+
+/// A key, with what the common access needs of its context ready to hand.
 #[derive(Debug)]
 pub(crate) struct Key {
-    pub(crate) variant: u8,
-    pub(crate) rights: Rights,
+    variant: u8,
+    /// None, if an access needs more checks than these fields allow.
+    rights: Rights,
     pub(crate) pd: u32,
-    pub(crate) start: u64,
-    pub(crate) len: u64,
-    pub(crate) area: Area,
+    start: u64,
+    len: u64,
+    area: Area,
+    pub(super) details: Box<Details>,
+}
+
+#[derive(Debug)]
+pub(super) struct Details {
+    pub(super) context: Mkc,
+    /// The range of another key that a window shows.
+    pub(super) window: DataSegment,
+}
+
+impl Key {
+    pub(crate) fn new(context: Mkc, area: Area) -> Self {
+        let details = Box::new(Details { context, window: DataSegment::new() });
+        let mut key = Self { variant: 0, rights: Rights::empty(), pd: 0, start: 0, len: 0, area, details };
+        key.set_context(context);
+        key
+    }
+
+    /// The first address and the length.
+    pub(crate) fn span(context: &Mkc) -> (u64, u64) {
+        if context.length64() { (0, u64::MAX) } else { (context.start_addr(), context.length()) }
+    }
+
+    pub(super) fn set_context(&mut self, context: Mkc) {
+        self.details.context = context;
+        let plain = !context.free() && !self.is_window() && context.qpn() == ANY_QPN;
+        self.rights = if plain { Rights::granted_by(&context) } else { Rights::empty() };
+        (self.variant, self.pd, (self.start, self.len)) =
+            (context.mkey_7_0(), context.pd(), Self::span(&context));
+    }
+
+    pub(super) fn is_window(&self) -> bool {
+        self.details.context.access_mode_1_0() == ACCESS_MODE_KLMS
+    }
 }
 
 /// Why a key did not give access. It is boxed, so that results on the common path fit in registers.
@@ -34,18 +83,28 @@ pub(crate) struct Key {
 pub(crate) struct AccessError(Box<Denial>);
 
 #[derive(Debug)]
-enum Denial {
+pub(super) enum Denial {
     NoSuchKey(Mkey),
+    Free(Mkey),
     OtherDomain(Mkey),
+    OtherQueuePair(Mkey),
+    Unbacked(Mkey),
+    Unchangeable(Mkey, &'static str),
     Forbidden(Mkey, Rights),
     OutOfBounds { key: Mkey, address: u64, len: u64, start: u64, key_len: u64 },
     Dma(DmaFault),
 }
 
+impl From<Denial> for AccessError {
+    fn from(denial: Denial) -> Self {
+        Self(Box::new(denial))
+    }
+}
+
 impl From<DmaFault> for AccessError {
     #[cold]
     fn from(fault: DmaFault) -> Self {
-        Self(Box::new(Denial::Dma(fault)))
+        Denial::Dma(fault).into()
     }
 }
 
@@ -54,6 +113,10 @@ impl fmt::Display for AccessError {
         match &*self.0 {
             Denial::NoSuchKey(key) => write!(f, "key {key} does not exist"),
             Denial::OtherDomain(key) => write!(f, "key {key} belongs to another protection domain"),
+            Denial::Free(key) => write!(f, "key {key} is free: it has been invalidated, or never bound"),
+            Denial::OtherQueuePair(key) => write!(f, "key {key} belongs to another queue pair"),
+            Denial::Unbacked(key) => write!(f, "window {key} is not bound to enough of an ordinary key"),
+            Denial::Unchangeable(key, why) => write!(f, "key {key} cannot be changed: {why}"),
             Denial::Forbidden(key, rights) => write!(f, "key {key} does not grant {}", rights.0),
             Denial::OutOfBounds { key, address, len, start, key_len } => {
                 write!(
@@ -93,6 +156,7 @@ impl fmt::Display for ListError {
 pub(crate) struct Memory {
     pub(crate) iommu: Iommu,
     pub(crate) keys: Table<Key>,
+    pub(crate) pds: Table<()>,
 }
 
 /// The entries of a list of data segments, as key, address and length.
@@ -109,8 +173,12 @@ fn entries(list: &[u8]) -> impl Iterator<Item = (Mkey, u64, u64)> {
 }
 
 impl Memory {
-    pub(super) fn new(keys: Table<Key>) -> Self {
-        Self { iommu: Iommu::default(), keys }
+    pub(super) fn new(salt: u32) -> Self {
+        Self {
+            iommu: Iommu::default(),
+            keys: Table::new(24, log_limit::KEYS, salt ^ 0x5a_a5c3),
+            pds: Table::new(24, log_limit::PDS, salt ^ 0x6d_21f4),
+        }
     }
 
     /// Checks an access, and gives the key's memory with the offset of `address` in it.
@@ -130,22 +198,56 @@ impl Memory {
         {
             return Ok((&found.area, offset));
         }
-        Err(self.deny(pd, key, address, len, rights))
+        self.reach_slowly(pd, key, address, len, rights)
     }
 
-    /// Works out why [`reach`](Self::reach) failed.
+    /// The whole of the check, which follows a window to its key, or says what is wrong.
     #[cold]
-    fn deny(&self, pd: u32, key: Mkey, address: u64, len: u64, rights: Rights) -> AccessError {
-        AccessError(Box::new(
-            match self.keys.get(key.index()).filter(|found| found.variant == key.variant()) {
-                None => Denial::NoSuchKey(key),
-                Some(found) if found.pd != pd => Denial::OtherDomain(key),
-                Some(found) if !found.rights.contains(rights) => Denial::Forbidden(key, rights),
-                Some(found) => {
-                    Denial::OutOfBounds { key, address, len, start: found.start, key_len: found.len }
-                }
-            },
-        ))
+    fn reach_slowly(
+        &self,
+        pd: u32,
+        key: Mkey,
+        address: u64,
+        len: u64,
+        rights: Rights,
+    ) -> Result<(&Area, u64), AccessError> {
+        let (found, offset) = self.check(pd, key, address, len, rights)?;
+        if !found.is_window() {
+            return Ok((&found.area, offset));
+        }
+        let writes = rights.intersects(Rights::LOCAL_WRITE | Rights::REMOTE_WRITE | Rights::ATOMIC);
+        let local = if writes { Rights::LOCAL_WRITE } else { Rights::LOCAL_READ };
+        let range = found.details.window;
+        if offset + len > range.byte_count().into() {
+            return Err(Denial::Unbacked(key).into());
+        }
+        match self.check(pd, range.lkey(), range.addr().wrapping_add(offset), len, local)? {
+            (under, _) if under.is_window() => Err(Denial::Unbacked(key).into()),
+            (under, offset) => Ok((&under.area, offset)),
+        }
+    }
+
+    fn check(
+        &self,
+        pd: u32,
+        key: Mkey,
+        address: u64,
+        len: u64,
+        rights: Rights,
+    ) -> Result<(&Key, u64), Denial> {
+        let found = self.keys.get(key.index()).filter(|found| found.variant == key.variant());
+        let found = found.ok_or(Denial::NoSuchKey(key))?;
+        let (context, offset) = (&found.details.context, address.wrapping_sub(found.start));
+        Err(match () {
+            () if context.free() => Denial::Free(key),
+            () if found.pd != pd => Denial::OtherDomain(key),
+            () if ![ANY_QPN, self.iommu.serving].contains(&context.qpn()) => Denial::OtherQueuePair(key),
+            () if !Rights::granted_by(context).contains(rights) => Denial::Forbidden(key, rights),
+            () if found.len.checked_sub(offset).is_some_and(|room| len <= room) => {
+                return Ok((found, offset));
+            }
+            () => Denial::OutOfBounds { key, address, len, start: found.start, key_len: found.len },
+        })
     }
 
     #[inline(always)]

@@ -4,6 +4,7 @@ mod counters;
 mod cq;
 mod eq;
 mod faults;
+mod key_changes;
 mod keys;
 mod port;
 mod receive_queue;
@@ -17,9 +18,10 @@ use hwmodel::Mac;
 pub(crate) use counters::{PortCounters, QueueCounters};
 pub(crate) use cq::CompletionQueue;
 pub(crate) use eq::EventQueue;
+pub(crate) use key_changes::KeyChange;
 pub(crate) use keys::{AccessError, Key, ListError, Memory, Rights};
 pub(crate) use port::{Port, ROCE_ADDRESSES, mac_of_lid};
-pub(crate) use receive_queue::{ReceiveError, ReceiveRing, SharedReceiveQueue};
+pub(crate) use receive_queue::{ReceiveError, ReceiveRing, SharedContext, SharedReceiveQueue};
 pub(crate) use signals::Signals;
 pub(crate) use table::{Table, TableError};
 
@@ -35,6 +37,7 @@ pub(crate) mod log_limit {
     pub(crate) const PDS: u8 = 17;
     pub(crate) const SRQS: u8 = 15;
     pub(crate) const UARS: u8 = 11;
+    pub(crate) const XRCDS: u8 = 15;
 }
 
 pub(crate) struct Nic {
@@ -61,7 +64,7 @@ impl Nic {
     pub(crate) fn new(config: &Config, address: Ipv4Addr) -> Self {
         let salt = address.to_bits();
         Self {
-            memory: Memory::new(Table::new(24, log_limit::KEYS, salt ^ 0x5a_a5c3)),
+            memory: Memory::new(salt),
             cqs: Table::new(24, log_limit::CQS, salt ^ 0x33_0f96),
             eqs: Table::new(8, log_limit::EQS, salt),
             srqs: Table::new(24, log_limit::SRQS, salt ^ 0xc1_7e28),

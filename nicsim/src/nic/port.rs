@@ -2,9 +2,9 @@
 
 use std::net::Ipv4Addr;
 
-use hwmodel::cmd::RoceAddrLayout;
+use hwmodel::cmd::{NodeDescReg, RoceAddrLayout};
 use hwmodel::eqe::{Eqe, EventType, PortChange};
-use hwmodel::{Gid, Mac};
+use hwmodel::{Gid, Layout, Mac};
 
 use super::{Nic, PortCounters};
 use crate::{Config, LinkLayer};
@@ -31,6 +31,9 @@ pub(crate) struct Port {
     /// The largest Ethernet frame, with its header, VLAN tag and checksum.
     pub(crate) frame_mtu: u16,
     pub(crate) roce_addresses: [Option<RoceAddrLayout>; ROCE_ADDRESSES],
+    /// The InfiniBand services that the host has announced.
+    pub(crate) capability_mask: u32,
+    pub(crate) description: NodeDescReg,
     pub(crate) counters: PortCounters,
 }
 
@@ -49,6 +52,8 @@ impl Port {
             roce_enabled: false,
             frame_mtu: if config.physical { 1522 } else { 9022 },
             roce_addresses: [None; ROCE_ADDRESSES],
+            capability_mask: 0,
+            description: NodeDescReg::from_prefix(b"nicsim"),
             counters: PortCounters::default(),
         }
     }

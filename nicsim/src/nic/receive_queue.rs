@@ -3,6 +3,7 @@
 use std::fmt;
 
 use hwmodel::Layout;
+use hwmodel::cmd::XrcSrqc;
 use hwmodel::context::Rmpc;
 use hwmodel::eqe::EventType;
 use hwmodel::uar::RECORD_RECEIVE;
@@ -102,10 +103,18 @@ impl ReceiveRing {
     }
 }
 
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum SharedContext {
+    Rmp(Rmpc),
+    /// With what its completions carry in `srqn_uidx`.
+    Xrc(XrcSrqc, u32),
+}
+
 #[derive(Debug)]
 pub(crate) struct SharedReceiveQueue {
     ring: ReceiveRing,
-    pub(crate) context: Rmpc,
+    pub(crate) context: SharedContext,
+    pub(crate) pd: u32,
     /// The index of the next WQE in the list.
     head: u16,
     /// An event is due when fewer WQEs than this are waiting. Zero means none is.
@@ -113,8 +122,12 @@ pub(crate) struct SharedReceiveQueue {
 }
 
 impl SharedReceiveQueue {
-    pub(crate) fn new(ring: ReceiveRing, context: Rmpc) -> Self {
-        Self { ring, context, head: 0, limit: context.wq().lwm() }
+    pub(crate) fn new(ring: ReceiveRing, context: SharedContext) -> Self {
+        let (pd, limit) = match context {
+            SharedContext::Rmp(context) => (context.wq().pd(), context.wq().lwm()),
+            SharedContext::Xrc(context, _) => (context.pd(), context.lwm()),
+        };
+        Self { ring, context, pd, head: 0, limit }
     }
 
     pub(crate) fn list_bytes(&self) -> usize {

@@ -246,7 +246,7 @@ impl QueuePair {
         self.counters(around.nic).failed_sends += 1;
         self.abandon_messages();
         self.complete_next_with(around.nic, syndrome);
-        if self.service == ServiceType::RC {
+        if self.reliable || self.service == ServiceType::REG_UMR {
             self.fail(around);
         } else {
             self.state = QpState::SQER;

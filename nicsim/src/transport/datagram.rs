@@ -1,9 +1,10 @@
 //! Unreliable datagrams: one packet a message, addressed by its WQE.
 
-use hwmodel::Layout;
+use hwmodel::context::ServiceType;
 use hwmodel::cqe::{Cqe, CqeOpcode};
-use hwmodel::roce::{Deth, GRH_BYTES, IMMEDIATE_BYTES, Operation};
+use hwmodel::roce::{Deth, GENERAL_SERVICES_QPN, GRH_BYTES, IMMEDIATE_BYTES, Operation};
 use hwmodel::wqe::{CTRL_SOLICITED, SendOpcode};
+use hwmodel::{Layout, Qpn};
 
 use super::egress::{Egress, Unsent};
 use super::packet::{Envelope, Packet, take, take_immediate};
@@ -18,6 +19,10 @@ use crate::wire::Wire;
 const OWN_QKEY: u32 = 1 << 31;
 
 impl QueuePair {
+    pub(super) fn number_on_wire(&self) -> Qpn {
+        if self.context.st() == ServiceType::QP1 { GENERAL_SERVICES_QPN } else { self.qpn }
+    }
+
     #[inline(never)]
     pub(super) fn send_datagram<W: Wire>(
         &mut self,
@@ -40,7 +45,8 @@ impl QueuePair {
             return Err(Unsent::Failed(WqeError::Malformed("it changed while it was in flight")));
         }
         egress.emit(&mut nic.port, &route, bth, headers_len + wqe.len as usize, |body| {
-            body[..Deth::SIZE].copy_from_slice(&Deth::new().set_qkey(qkey).set_source_qpn(self.qpn).0);
+            body[..Deth::SIZE]
+                .copy_from_slice(&Deth::new().set_qkey(qkey).set_source_qpn(self.number_on_wire()).0);
             body[Deth::SIZE..headers_len].copy_from_slice(&wqe.control.imm().to_be_bytes()[..immediate_len]);
             wqe.payload(&nic.memory, self.pd, 0, &mut body[headers_len..])
         })?;

@@ -13,10 +13,11 @@ mod responder;
 mod route;
 mod send_queue;
 mod short_message;
+mod xrc;
 
 use hwmodel::context::{QpState, ServiceType};
 use hwmodel::eqe::EventType;
-use hwmodel::roce::{Bth, EthernetHeader};
+use hwmodel::roce::{Bth, EthernetHeader, GENERAL_SERVICES_QPN};
 use hwmodel::{Layout, Qpn};
 
 use self::agenda::{Agenda, Timer};
@@ -42,6 +43,8 @@ const FLUSH_INTERVAL: u64 = 100_000_000;
 
 pub(crate) struct Engine {
     pub(crate) qps: Table<QueuePair>,
+    /// The queue pair that was last made to take the datagrams for number 1. It may be gone.
+    pub(crate) general_services: Qpn,
     agenda: Agenda,
     loopback: FrameQueue,
     /// Last acknowledgements of queue pairs that have been stopped.
@@ -55,6 +58,7 @@ impl Engine {
     pub(crate) fn new(salt: u32) -> Self {
         Self {
             qps: Table::new(24, log_limit::QPS, salt),
+            general_services: Qpn::default(),
             agenda: Agenda::default(),
             loopback: FrameQueue::default(),
             farewells: FrameQueue::default(),
@@ -186,7 +190,9 @@ impl Engine {
         if !looped && (!nic.port.is_up() || envelope.ethernet.destination() != nic.port.mac) {
             return None;
         }
-        let qp = self.qps.get_mut(packet.bth().dest_qpn().0).filter(|qp| qp.hears(packet))?;
+        let number = packet.bth().dest_qpn();
+        let qpn = if number == GENERAL_SERVICES_QPN { self.general_services } else { number };
+        let qp = self.qps.get_mut(qpn.0).filter(|qp| qp.number_on_wire() == number && qp.hears(packet))?;
         let around = &mut Surroundings { nic, agenda: &mut self.agenda };
         if qp.service == ServiceType::UD {
             around.nic.memory.iommu.serving = qp.qpn;
@@ -194,7 +200,10 @@ impl Engine {
         }
         let from_peer =
             if looped { qp.route.looped } else { qp.route.is_source_of(&envelope, &around.nic.port) };
-        from_peer.then(|| qp.take_packet(around, packet, &mut self.wqe))
+        (from_peer && qp.is_connected()).then(|| match qp.service {
+            ServiceType::XRC if !packet.is_response() => qp.take_xrc_request(around, packet),
+            _ => qp.take_packet(around, packet, &mut self.wqe),
+        })
     }
 
     /// Moves a queue pair to the error or reset state. What it has received is acknowledged first.

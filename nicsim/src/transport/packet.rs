@@ -1,8 +1,8 @@
 //! Taking a received frame apart. Nothing in a frame is trusted.
 
 use hwmodel::roce::{
-    Bth, EtherType, EthernetHeader, ICRC_BYTES, Ipv4Header, Ipv6Header, PROTOCOL_UDP, UDP_PORT, UdpHeader,
-    VlanHeader,
+    Bth, EtherType, EthernetHeader, ICRC_BYTES, Ipv4Header, Ipv6Header, Operation, PROTOCOL_UDP, UDP_PORT,
+    UdpHeader, VlanHeader,
 };
 use hwmodel::{Layout, Mac};
 
@@ -40,6 +40,12 @@ impl<'a> Packet<'a> {
     #[inline(always)]
     pub(super) fn bth(&self) -> Bth {
         Bth(*self.bth)
+    }
+
+    #[inline(always)]
+    pub(super) fn is_response(&self) -> bool {
+        (Operation::RDMA_READ_RESPONSE_FIRST.0..=Operation::ATOMIC_ACKNOWLEDGE.0)
+            .contains(&self.bth().operation().0)
     }
 }
 

@@ -28,10 +28,13 @@ pub(crate) struct QueuePair {
     pub(super) qpn: Qpn,
     pub(super) state: QpState,
     pub(super) service: ServiceType,
+    pub(super) reliable: bool,
+    /// In an XRC target, this and the next two are those of the queue that the latest request named.
     pub(super) pd: u32,
-    pub(super) uar: u32,
+    pub(super) receive_cq: u32,
     /// What completions carry in `srqn_uidx`.
     pub(super) cqe_tag: u32,
+    pub(super) uar: u32,
     pub(super) log_mtu: u8,
     pub(super) listed: Listed,
     /// The base transport header, but for what changes from packet to packet.
@@ -62,22 +65,25 @@ impl QueuePair {
     ) -> Self {
         let (list_bytes, list_pd) = match &receives {
             Receives::Own(ring) => Some((ring.stride(), context.pd())),
-            Receives::Shared(srqn) => {
-                nic.srqs.get(*srqn).map(|srq| (srq.list_bytes(), srq.context.wq().pd()))
-            }
+            Receives::Shared(srqn) => nic.srqs.get(*srqn).map(|srq| (srq.list_bytes(), srq.pd)),
             Receives::None => None,
         }
         .unwrap_or_default();
-        let transport = match context.st() {
-            ServiceType::UC => Transport::UC,
-            ServiceType::UD => Transport::UD,
-            _ => Transport::RC,
+        let (service, transport) = match context.st() {
+            ServiceType::RC => (ServiceType::RC, Transport::RC),
+            ServiceType::UC => (ServiceType::UC, Transport::UC),
+            ServiceType::XRC => (ServiceType::XRC, Transport::XRC),
+            ServiceType::UD | ServiceType::QP1 => (ServiceType::UD, Transport::UD),
+            // No packet is for these.
+            other => (other, Transport::UD),
         };
         Self {
             qpn,
             state: QpState::RST,
-            service: context.st(),
+            service,
+            reliable: matches!(service, ServiceType::RC | ServiceType::XRC),
             pd: context.pd(),
+            receive_cq: context.cqn_rcv(),
             uar: context.uar_page(),
             cqe_tag,
             log_mtu: 12,
@@ -94,6 +100,10 @@ impl QueuePair {
 
     pub(crate) fn state(&self) -> QpState {
         self.state
+    }
+
+    pub(super) fn is_connected(&self) -> bool {
+        self.bth.transport() != Transport::UD
     }
 
     /// The context as QUERY_QP reports it.
@@ -115,14 +125,17 @@ impl QueuePair {
         match (self.state, state) {
             (QpState::INIT, QpState::RTR) => {
                 let mtu = context.mtu().bytes().ok_or("the path MTU is not one of the five sizes")?;
-                if self.service != ServiceType::UD {
-                    self.route = Route::to_peer(&nic.port, &context.primary_address_path())?;
+                if self.is_connected() {
+                    // XRC packets are never recognised early, as they have one more header to take off.
+                    let route =
+                        if self.service == ServiceType::XRC { Route::from_path } else { Route::to_peer };
+                    self.route = route(&nic.port, &context.primary_address_path())?;
                     self.bth.set_dest_qpn(context.remote_qpn());
                 }
                 self.log_mtu = mtu.ilog2() as u8;
                 self.responder.expected = context.next_rcv_psn();
             }
-            (QpState::RTR, QpState::RTS) => self.requester.start(&context),
+            (QpState::RTR, QpState::RTS) => self.requester.start(&context, self.reliable),
             _ => {}
         }
         (self.state, self.context) = (state, context);
@@ -197,8 +210,7 @@ impl QueuePair {
         buffer: &mut WqeBuffer,
     ) {
         around.nic.memory.iommu.serving = self.qpn;
-        let responses = Operation::RDMA_READ_RESPONSE_FIRST.0..=Operation::ATOMIC_ACKNOWLEDGE.0;
-        if responses.contains(&packet.bth().operation().0) && self.service == ServiceType::RC {
+        if packet.is_response() && self.reliable {
             self.take_response(around, packet, buffer);
         } else {
             self.take_request(around, packet);

@@ -35,7 +35,7 @@ impl QueuePair {
     pub(super) fn complete_receive(&mut self, nic: &mut Nic, packet: Packet<'_>, mut cqe: Cqe) {
         if let Some(counter) = self.responder.held.take() {
             nic.complete(
-                self.context.cqn_rcv(),
+                self.receive_cq,
                 self.sign(nic, *cqe.set_solicited(packet.bth().solicited()), counter),
             );
         }
@@ -43,7 +43,7 @@ impl QueuePair {
 
     pub(super) fn fail_held_receive(&mut self, nic: &mut Nic, syndrome: Syndrome) {
         if let Some(counter) = self.responder.held.take() {
-            nic.complete(self.context.cqn_rcv(), self.error_cqe(nic, CqeOpcode::RESP_ERR, counter, syndrome));
+            nic.complete(self.receive_cq, self.error_cqe(nic, CqeOpcode::RESP_ERR, counter, syndrome));
         }
     }
 

@@ -25,6 +25,7 @@ enum Content {
     /// What remains of a read, and whether any of it has been sent.
     Read {
         source: Reth,
+        pd: u32,
         started: bool,
     },
     Atomic(u64),
@@ -60,8 +61,8 @@ impl Replies {
         (self.pending, self.timer) = (None, Timer::Off);
     }
 
-    pub(super) fn owe_read(&mut self, psn: Psn, source: Reth) {
-        self.owe(psn, Content::Read { source, started: false });
+    pub(super) fn owe_read(&mut self, psn: Psn, source: Reth, pd: u32) {
+        self.owe(psn, Content::Read { source, pd, started: false });
     }
 
     pub(super) fn owe_atomic(&mut self, psn: Psn, old: u64) {
@@ -115,7 +116,7 @@ impl QueuePair {
                 .filter(|source| {
                     self.context.rre() && self.packets(source.length()) <= self.responder.expected.since(psn)
                 })
-                .map(|source| Content::Read { source, started: false }),
+                .map(|source| Content::Read { source, pd: self.pd, started: false }),
             Operation::COMPARE_SWAP | Operation::FETCH_ADD => {
                 let mut results = self.responder.replies.results.iter().rev();
                 results.find(|(known, _)| *known == psn).map(|&(_, old)| Content::Atomic(old))
@@ -181,8 +182,8 @@ impl QueuePair {
         answer: Answer,
     ) -> Result<Option<Answer>, Unsent<AccessError>> {
         let aeth = self.aeth(AckKind::ACK, NO_CREDIT_COUNT);
-        let (mut source, started) = match answer.content {
-            Content::Read { source, started } => (source, started),
+        let (mut source, pd, started) = match answer.content {
+            Content::Read { source, pd, started } => (source, pd, started),
             Content::Atomic(old) => {
                 let bth = self.header(Operation::ATOMIC_ACKNOWLEDGE, answer.psn);
                 egress.emit(&mut nic.port, &self.route, bth, Aeth::SIZE + 8, |body| {
@@ -207,7 +208,7 @@ impl QueuePair {
             start.copy_from_slice(header);
             if len > 0 {
                 let (area, offset) =
-                    memory.reach(self.pd, source.rkey(), source.vaddr(), len.into(), Rights::REMOTE_READ)?;
+                    memory.reach(pd, source.rkey(), source.vaddr(), len.into(), Rights::REMOTE_READ)?;
                 area.read(&memory.iommu, offset, payload)?;
             }
             Ok(())
@@ -218,7 +219,7 @@ impl QueuePair {
             .set_length(source.length() - len);
         Ok((!last).then_some(Answer {
             psn: answer.psn.plus(1),
-            content: Content::Read { source, started: true },
+            content: Content::Read { source, pd, started: true },
             ..answer
         }))
     }

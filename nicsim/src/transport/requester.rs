@@ -6,14 +6,14 @@ use hwmodel::Layout;
 use hwmodel::Psn;
 use hwmodel::context::{QpState, Qpc, ServiceType};
 use hwmodel::eqe::EventType;
-use hwmodel::roce::{AtomicEth, IMMEDIATE_BYTES, Operation, Reth, ack_timeout};
+use hwmodel::roce::{AtomicEth, IMMEDIATE_BYTES, Operation, Reth, XrcEth, ack_timeout};
 use hwmodel::uar::RECORD_SEND;
 use hwmodel::wqe::{CTRL_CQ_UPDATE, CTRL_FENCE, CTRL_SOLICITED, SendOpcode};
 
 use super::agenda::{Agenda, Timer};
 use super::egress::{Egress, Unsent};
 use super::qp::{QueuePair, Surroundings};
-use super::send_queue::{Wqe, WqeBuffer, WqeError, blocks, fetches};
+use super::send_queue::{Wqe, WqeBuffer, WqeError, blocks, fetches, is_local};
 use crate::nic::{Nic, Rights};
 use crate::wire::Wire;
 
@@ -74,12 +74,11 @@ pub(super) struct Requester {
 }
 
 impl Requester {
-    pub(super) fn start(&mut self, context: &Qpc) {
+    pub(super) fn start(&mut self, context: &Qpc, reliable: bool) {
         (self.psn, self.unacked) = (context.next_send_psn(), context.next_send_psn());
         let timeout =
             ack_timeout(context.primary_address_path().ack_timeout()).map(|wait| wait.as_nanos() as u64);
-        self.timeout =
-            timeout.filter(|_| context.st() == ServiceType::RC).map_or(Timer::Off, Timer::Starting);
+        self.timeout = timeout.filter(|_| reliable).map_or(Timer::Off, Timer::Starting);
         self.acks_every_message = timeout.is_some_and(|nanos| nanos < PATIENT_TIMEOUT);
     }
 
@@ -202,7 +201,7 @@ impl QueuePair {
             self.send_datagram(around.nic, egress, &wqe)?;
         }
         while self.requester.psn != message.end() {
-            if self.service == ServiceType::RC && self.requester.window_is_full(egress.wire) {
+            if self.reliable && self.requester.window_is_full(egress.wire) {
                 return Ok(false);
             }
             if fetches(message.opcode) {
@@ -216,7 +215,7 @@ impl QueuePair {
             }
         }
         self.requester.unsent -= 1;
-        if self.service != ServiceType::RC || message.packets == 0 {
+        if !self.reliable || message.packets == 0 {
             self.acknowledge_before(around, message.end());
         }
         Ok(true)
@@ -227,7 +226,7 @@ impl QueuePair {
         let (opcode, Requester { fetching, in_flight, .. }) = (wqe.control.opcode(), &self.requester);
         (*fetching > 0 && wqe.control.fm_ce_se() & CTRL_FENCE != 0)
             || (fetches(opcode) && *fetching >= 1 << self.context.log_sra_max())
-            || (opcode == SendOpcode::NOP && !in_flight.is_empty())
+            || (is_local(opcode) && !in_flight.is_empty())
     }
 
     /// Gives the WQE at `next` its sequence numbers.
@@ -237,7 +236,11 @@ impl QueuePair {
         if blocks(wqe.control) > self.requester.posted.wrapping_sub(index) {
             return Err(WqeError::Malformed("it reaches past the doorbell record"));
         }
-        let packets = if opcode == SendOpcode::NOP { 0 } else { self.packets(wqe.len) };
+        let packets = if is_local(opcode) { 0 } else { self.packets(wqe.len) };
+        if opcode == SendOpcode::UMR {
+            let pd = (self.service != ServiceType::REG_UMR).then_some(self.pd);
+            around.nic.memory.change_key(pd, &wqe.key_change()).map_err(WqeError::KeyChange)?;
+        }
         if packets > 1 || fetches(opcode) {
             self.check_long_message(around.nic, wqe)?;
         }
@@ -294,14 +297,19 @@ impl QueuePair {
         let number = psn.since(message.first);
         let (first, last) = (number == 0, number + 1 == message.packets);
         let writes = matches!(message.opcode, SendOpcode::RDMA_WRITE | SendOpcode::RDMA_WRITE_IMM);
-        let immediate = last && matches!(message.opcode, SendOpcode::SEND_IMM | SendOpcode::RDMA_WRITE_IMM);
+        // A key to invalidate travels as immediate data does.
+        let immediate = last && !matches!(message.opcode, SendOpcode::SEND | SendOpcode::RDMA_WRITE);
 
         // Sends and writes both run first, middle, last, last with immediate, only, only with immediate.
         let position = if last { 2 + 2 * u8::from(first) + u8::from(immediate) } else { u8::from(!first) };
         let base = if writes { Operation::RDMA_WRITE_FIRST } else { Operation::SEND_FIRST };
-        let ack_request =
-            self.service == ServiceType::RC && self.requester.wants_ack(last.then_some(message), egress.wire);
-        let mut bth = self.header(Operation(base.0 + position), psn);
+        let operation = if last && message.opcode == SendOpcode::SEND_INVAL {
+            Operation(Operation::SEND_LAST_WITH_INVALIDATE.0 + u8::from(first))
+        } else {
+            Operation(base.0 + position)
+        };
+        let ack_request = self.reliable && self.requester.wants_ack(last.then_some(message), egress.wire);
+        let mut bth = self.header(operation, psn);
         bth.1.set_ack_request(ack_request);
         bth.1.set_solicited(last && (immediate || !writes) && wqe.control.fm_ce_se() & CTRL_SOLICITED != 0);
 
@@ -313,9 +321,10 @@ impl QueuePair {
             &mut nic.port,
             &self.route,
             bth,
-            headers_len + payload_len,
+            xrc_len(wqe) + headers_len + payload_len,
             #[inline(always)]
             |body| {
+                let body = after_xrc_header(wqe, body);
                 wqe.payload(&nic.memory, self.pd, skip, &mut body[headers_len..])?;
                 if reth_len != 0 {
                     body[..Reth::SIZE].copy_from_slice(&reth(wqe, message, 0).0);
@@ -355,8 +364,8 @@ impl QueuePair {
         };
         let mut bth = self.header(operation, psn);
         bth.1.set_ack_request(true);
-        egress.emit(&mut nic.port, &self.route, bth, header.len(), |body| {
-            body.copy_from_slice(header);
+        egress.emit(&mut nic.port, &self.route, bth, xrc_len(wqe) + header.len(), |body| {
+            after_xrc_header(wqe, body).copy_from_slice(header);
             Ok(())
         })?;
         self.requester.psn = psn.plus(packets);
@@ -377,6 +386,20 @@ impl QueuePair {
         requester.broken = Some(error);
         self.report_broken_wqe(around);
     }
+}
+
+#[inline(always)]
+fn xrc_len(wqe: &Wqe<'_>) -> usize {
+    wqe.xrc_header().map_or(0, |_| XrcEth::SIZE)
+}
+
+/// Writes the header that an XRC request starts with, and returns the rest of the packet.
+#[inline(always)]
+fn after_xrc_header<'a>(wqe: &Wqe<'_>, body: &'a mut [u8]) -> &'a mut [u8] {
+    let Some(header) = wqe.xrc_header() else { return body };
+    let (start, rest) = body.split_at_mut(XrcEth::SIZE);
+    start.copy_from_slice(&header.0);
+    rest
 }
 
 /// The RDMA header for what follows the first `skip` bytes of a message.

@@ -2,11 +2,11 @@
 
 use std::fmt;
 
-use hwmodel::Psn;
 use hwmodel::context::{QpState, ServiceType};
 use hwmodel::cqe::{Cqe, CqeOpcode, Syndrome};
 use hwmodel::eqe::EventType;
 use hwmodel::roce::{AckKind, AtomicEth, NakCode, Operation, Reth};
+use hwmodel::{Mkey, Psn};
 
 use super::packet::{Packet, take, take_immediate};
 use super::qp::{QueuePair, Surroundings};
@@ -83,6 +83,8 @@ struct Position {
     first: bool,
     last: bool,
     immediate: bool,
+    /// What stands in the place of immediate data is a key to invalidate.
+    invalidates: bool,
 }
 
 impl Position {
@@ -93,6 +95,7 @@ impl Position {
             first: matches!(distance, 0 | 4 | 5),
             last: distance >= 2,
             immediate: matches!(distance, 3 | 5),
+            invalidates: false,
         }
     }
 }
@@ -112,7 +115,7 @@ impl QueuePair {
             Operation::SEND_ONLY => self.take_lone_send(around, packet),
             Operation::RDMA_WRITE_ONLY => self.take_lone_write(around, packet),
             Operation(code) if code < Operation::RDMA_READ_REQUEST.0 => self.take_any_data(around, packet),
-            _ => self.take_fetch(around, packet),
+            _ => self.take_rare_request(around, packet),
         }
     }
 
@@ -138,10 +141,32 @@ impl QueuePair {
             None => self.take_send(around.nic, packet, Position::new(code)),
             Some(distance) => self.take_write(around.nic, packet, Position::new(distance)),
         };
+        self.conclude_data(around, packet, outcome);
+    }
+
+    #[inline(never)]
+    fn take_rare_request(&mut self, around: &mut Surroundings<'_>, packet: Packet<'_>) {
+        let first = match packet.bth().operation() {
+            Operation::SEND_ONLY_WITH_INVALIDATE if self.reliable => true,
+            Operation::SEND_LAST_WITH_INVALIDATE if self.reliable => false,
+            _ => return self.take_fetch(around, packet),
+        };
+        let position = Position { first, last: true, immediate: true, invalidates: true };
+        let outcome = self.take_send(around.nic, packet, position);
+        self.conclude_data(around, packet, outcome);
+    }
+
+    #[inline(always)]
+    fn conclude_data(
+        &mut self,
+        around: &mut Surroundings<'_>,
+        packet: Packet<'_>,
+        outcome: Result<(), Refusal>,
+    ) {
         match outcome {
             Ok(()) => {
                 (self.responder.expected, self.responder.nak_sent) = (packet.bth().psn().plus(1), false);
-                if self.service == ServiceType::RC {
+                if self.reliable {
                     self.owe_ack(around.agenda, packet.bth().ack_request());
                 }
             }
@@ -196,7 +221,14 @@ impl QueuePair {
         self.fill_receive(nic, skip, payload)?;
         let received = skip + payload.len() as u32;
         if position.last {
-            let opcode = if position.immediate { CqeOpcode::RESP_SEND_IMM } else { CqeOpcode::RESP_SEND };
+            let opcode = if position.invalidates {
+                nic.memory.invalidate(self.pd, Mkey(immediate))?;
+                CqeOpcode::RESP_SEND_INV
+            } else if position.immediate {
+                CqeOpcode::RESP_SEND_IMM
+            } else {
+                CqeOpcode::RESP_SEND
+            };
             self.complete_receive(
                 nic,
                 packet,
@@ -254,12 +286,10 @@ impl QueuePair {
     }
 
     /// Takes a read or an atomic.
-    #[inline(never)]
+    #[inline(always)]
     fn take_fetch(&mut self, around: &mut Surroundings<'_>, packet: Packet<'_>) {
         let outcome = match packet.bth().operation() {
-            _ if self.service != ServiceType::RC => {
-                Err(Refusal::Invalid("this transport has no such opcode"))
-            }
+            _ if !self.reliable => Err(Refusal::Invalid("this transport has no such opcode")),
             _ if !matches!(self.responder.arriving, Arriving::Nothing) => {
                 Err(Refusal::Invalid("it interrupts the message before it"))
             }
@@ -299,7 +329,7 @@ impl QueuePair {
             )?;
         }
         self.counters(nic).reads += 1;
-        self.responder.replies.owe_read(packet.bth().psn(), source);
+        self.responder.replies.owe_read(packet.bth().psn(), source, self.pd);
         Ok(self.packets(source.length()))
     }
 
@@ -332,7 +362,7 @@ impl QueuePair {
     /// Tells whom the transport's rules say must be told.
     #[cold]
     pub(super) fn refuse(&mut self, around: &mut Surroundings<'_>, packet: Packet<'_>, refusal: Refusal) {
-        let reliable = self.service == ServiceType::RC;
+        let reliable = self.reliable;
         let (operation, psn) = (packet.bth().operation(), packet.bth().psn());
         let why = format_args!("refused {operation} with PSN {psn}: {refusal}");
         let (code, outcome) = match refusal {

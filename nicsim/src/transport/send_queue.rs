@@ -2,20 +2,26 @@
 
 use std::fmt;
 
-use hwmodel::context::ServiceType;
+use hwmodel::context::{Mkc, ServiceType};
 use hwmodel::cqe::Syndrome;
+use hwmodel::roce::XrcEth;
 use hwmodel::wqe::{
     AddressVector, AtomicSegment, BLOCK_BYTES, ControlSegment, INLINE_SEG, InlineSegment, MAX_SEGMENTS,
-    RemoteSegment, SEGMENT_BYTES, SendOpcode,
+    RemoteSegment, SEGMENT_BYTES, SendOpcode, UmrSegment, XrcSegment,
 };
-use hwmodel::{Layout, Qpn};
+use hwmodel::{Layout, Mkey, Qpn};
 
 use super::packet::take;
 use crate::dma::{Area, DmaFault, Iommu};
-use crate::nic::{AccessError, ListError, Memory};
+use crate::nic::{AccessError, KeyChange, ListError, Memory};
 
 /// The longest message, as a logarithm.
 pub(crate) const LOG_MAX_MESSAGE: u8 = 30;
+
+const RC: ServiceType = ServiceType::RC;
+const UC: ServiceType = ServiceType::UC;
+const UD: ServiceType = ServiceType::UD;
+const XRC: ServiceType = ServiceType::XRC;
 
 /// Room for the largest WQE.
 #[repr(align(64))]
@@ -33,6 +39,7 @@ pub(super) enum WqeError {
     Malformed(&'static str),
     TooLong { len: u64, limit: u32 },
     Buffer(ListError),
+    KeyChange(AccessError),
 }
 
 impl WqeError {
@@ -41,6 +48,7 @@ impl WqeError {
             Self::Malformed(_) => Syndrome::LOCAL_QP_OP_ERR,
             Self::TooLong { .. } | Self::Buffer(ListError::TooShort(_)) => Syndrome::LOCAL_LENGTH_ERR,
             Self::Buffer(ListError::Access(_)) => Syndrome::LOCAL_PROT_ERR,
+            Self::KeyChange(_) => Syndrome::MW_BIND_ERR,
         }
     }
 }
@@ -69,6 +77,7 @@ impl fmt::Display for WqeError {
             Self::Malformed(what) => f.write_str(what),
             Self::TooLong { len, limit } => write!(f, "its {len} bytes are more than the limit of {limit}"),
             Self::Buffer(error) => error.fmt(f),
+            Self::KeyChange(error) => error.fmt(f),
         }
     }
 }
@@ -76,6 +85,8 @@ impl fmt::Display for WqeError {
 /// A decoded send WQE.
 pub(super) struct Wqe<'a> {
     pub(super) control: ControlSegment,
+    /// The segment that names an XRC request's shared receive queue. Other transports have none.
+    xrc: &'a [u8],
     /// The segments between the control segment and the data: remote address, atomic operands, address vector.
     operands: &'a [u8],
     /// The payload itself if `inline`, and otherwise a list of data segments.
@@ -96,6 +107,21 @@ impl Wqe<'_> {
 
     pub(super) fn address_vector(&self) -> AddressVector {
         AddressVector::from_prefix(self.operands)
+    }
+
+    /// The header that starts each packet of an XRC request, and nothing for other transports.
+    #[inline(always)]
+    pub(super) fn xrc_header(&self) -> Option<XrcEth> {
+        self.xrc.first_chunk().map(|&segment| *XrcEth::new().set_srqn(XrcSegment(segment).xrc_srqn()))
+    }
+
+    pub(super) fn key_change(&self) -> KeyChange<'_> {
+        KeyChange {
+            key: Mkey(self.control.imm()),
+            control: UmrSegment::from_prefix(self.operands),
+            values: Mkc::from_prefix(self.operands.get(UmrSegment::SIZE..).unwrap_or_default()),
+            translations: self.data,
+        }
     }
 
     /// Copies the payload from byte `skip` on.
@@ -129,6 +155,12 @@ pub(super) fn copy_inline(from: &[u8], into: &mut [u8]) {
 #[inline(always)]
 pub(super) fn blocks(control: ControlSegment) -> u16 {
     u16::from(control.ds()).div_ceil((BLOCK_BYTES / SEGMENT_BYTES) as u16).max(1)
+}
+
+/// Whether this is carried out without a packet.
+#[inline(always)]
+pub(super) fn is_local(opcode: SendOpcode) -> bool {
+    matches!(opcode, SendOpcode::NOP | SendOpcode::UMR)
 }
 
 /// Whether the peer answers this with data.
@@ -192,20 +224,31 @@ impl SendRing {
         }
 
         let operand_bytes = match (control.opcode(), service) {
-            (SendOpcode::SEND | SendOpcode::SEND_IMM, ServiceType::UD) => AddressVector::SIZE,
-            (SendOpcode::SEND | SendOpcode::SEND_IMM | SendOpcode::NOP, _) => 0,
-            (SendOpcode::RDMA_WRITE | SendOpcode::RDMA_WRITE_IMM, ServiceType::RC | ServiceType::UC)
-            | (SendOpcode::RDMA_READ, ServiceType::RC) => RemoteSegment::SIZE,
-            (SendOpcode::ATOMIC_CS | SendOpcode::ATOMIC_FA, ServiceType::RC) => {
+            (SendOpcode::SEND | SendOpcode::SEND_IMM, UD) => AddressVector::SIZE,
+            (SendOpcode::SEND | SendOpcode::SEND_IMM, RC | UC | XRC)
+            | (SendOpcode::SEND_INVAL, RC | XRC)
+            | (SendOpcode::NOP, _) => 0,
+            (SendOpcode::RDMA_WRITE | SendOpcode::RDMA_WRITE_IMM, RC | UC | XRC)
+            | (SendOpcode::RDMA_READ, RC | XRC) => RemoteSegment::SIZE,
+            (SendOpcode::ATOMIC_CS | SendOpcode::ATOMIC_FA, RC | XRC) => {
                 RemoteSegment::SIZE + AtomicSegment::SIZE
+            }
+            (SendOpcode::UMR, RC | UC | XRC | ServiceType::REG_UMR) => UmrSegment::SIZE + Mkc::SIZE,
+            (_, ServiceType::QP0) => {
+                return Err(Malformed("QP0 is a placeholder: there is no subnet management"));
             }
             _ => return Err(Malformed("this transport has no such opcode")),
         };
         let segments =
             buffer.0.as_flattened().get(ControlSegment::SIZE..usize::from(control.ds()) * SEGMENT_BYTES);
-        let (operands, data) = segments
-            .and_then(|segments| segments.split_at_checked(operand_bytes))
+        let xrc_bytes = if service == XRC && !is_local(control.opcode()) { XrcSegment::SIZE } else { 0 };
+        let (headers, data) = segments
+            .and_then(|segments| segments.split_at_checked(xrc_bytes + operand_bytes))
             .ok_or(Malformed("it has too few segments for its opcode"))?;
+        let (xrc, operands) = headers.split_at(xrc_bytes);
+        if control.opcode() == SendOpcode::UMR {
+            return Ok(Wqe { control, xrc, operands, data, inline: true, len: 0 });
+        }
 
         let mut rest = data;
         if let Some(count) = take::<InlineSegment>(&mut rest).map(|segment| segment.byte_count())
@@ -216,11 +259,11 @@ impl SendRing {
             }
             let len = count & !INLINE_SEG;
             let data = rest.get(..len as usize).ok_or(Malformed("its inline data is longer than the WQE"))?;
-            return Ok(Wqe { control, operands, data, inline: true, len });
+            return Ok(Wqe { control, xrc, operands, data, inline: true, len });
         }
         match Memory::list_len(data) {
             len if len > 1 << LOG_MAX_MESSAGE => Err(WqeError::TooLong { len, limit: 1 << LOG_MAX_MESSAGE }),
-            len => Ok(Wqe { control, operands, data, inline: false, len: len as u32 }),
+            len => Ok(Wqe { control, xrc, operands, data, inline: false, len: len as u32 }),
         }
     }
 }
