@@ -22,8 +22,9 @@ impl Capabilities {
         let mut general: HcaCap = query(commands, CapType::GENERAL.current())?;
         general
             .set_cmdif_checksum(0)
-            // Version 1 puts a queue's user index in its completions.
-            .set_cqe_version(most.cqe_version().min(1))
+            // The smallest table of partition keys, and no padding of writes to 128 bytes: as Linux asks on x86.
+            .set_pkey_table_size(0)
+            .set_cache_line_128byte(false)
             .set_log_uar_page_sz(host_page_size().ilog2() as u16 - u16::from(LOG_PAGE_SIZE));
         if host_page_size() > hwmodel::PAGE_SIZE {
             general.set_uar_4k(most.uar_4k());

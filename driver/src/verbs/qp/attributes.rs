@@ -14,7 +14,8 @@ use crate::{Error, Result};
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Attributes {
-    /// What the peer may do, if its key allows. Any change may set it.
+    /// What the peer may do, if its key allows. Any change may set it. Reads and atomics are granted only from
+    /// ready-to-receive on, and only if `responder_reads` is not 0.
     pub access: Option<Access>,
     /// A UD queue pair's key. Any change may set it.
     pub qkey: Option<u32>,
@@ -68,6 +69,27 @@ fn log_reads(reads: Option<u32>) -> u8 {
     reads.unwrap_or(1).next_power_of_two().ilog2() as u8
 }
 
+/// What a connected queue pair lets its peer do.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Grant {
+    pub(super) access: Access,
+    /// Whether the responder has room for reads and atomics. Until then, only writes are granted.
+    pub(super) has_reads: bool,
+}
+
+impl Grant {
+    /// Sets the rights, and returns the mask that says so.
+    pub(super) fn encode(self, device: &Device, transport: Transport, context: &mut Qpc) -> u32 {
+        let atomic = self.has_reads && self.access.contains(Access::ATOMIC) && device.info().atomics;
+        context
+            .set_rwe(self.access.contains(Access::WRITE))
+            .set_rre(self.has_reads && self.access.contains(Access::READ))
+            .set_rae(atomic)
+            .set_atomic_mode(if atomic { ATOMIC_MODE_IB_SPEC } else { 0 });
+        OptParam::RWE.0 | if transport == Transport::Rc { OptParam::RRE.0 | OptParam::RAE.0 } else { 0 }
+    }
+}
+
 impl Attributes {
     /// Refuses what would not fit its field, or what the device does not offer.
     pub(super) fn check(&self, device: &Device) -> Result<()> {
@@ -86,30 +108,6 @@ impl Attributes {
         limits.into_iter().try_for_each(|(what, value, limit)| within(what, value.unwrap_or(0), limit))?;
         self.mtu.map(path_mtu).transpose()?;
         self.path.as_ref().map_or(Ok(()), Path::check)
-    }
-
-    /// Sets what any change may, and returns the mask that says so.
-    pub(super) fn encode_optional(&self, device: &Device, transport: Transport, context: &mut Qpc) -> u32 {
-        match (transport, self.access, self.qkey) {
-            (Transport::Ud, _, Some(qkey)) => {
-                context.set_q_key(qkey);
-                OptParam::Q_KEY.0
-            }
-            (Transport::Uc, Some(access), _) => {
-                context.set_rwe(access.contains(Access::WRITE));
-                OptParam::RWE.0
-            }
-            (Transport::Rc, Some(access), _) => {
-                let atomic = access.contains(Access::ATOMIC) && device.info().atomics;
-                context
-                    .set_rre(access.contains(Access::READ))
-                    .set_rwe(access.contains(Access::WRITE))
-                    .set_rae(atomic)
-                    .set_atomic_mode(if atomic { ATOMIC_MODE_IB_SPEC } else { 0 });
-                OptParam::RRE.0 | OptParam::RWE.0 | OptParam::RAE.0
-            }
-            _ => 0,
-        }
     }
 
     /// Sets what a connected queue pair needs to become ready to receive.

@@ -23,6 +23,7 @@ pub use path::{AddressHandle, Path};
 pub use post::Batch;
 pub use state::{QpInfo, QpState};
 
+use self::attributes::Grant;
 use super::gate::Generation;
 use super::queue::{Doorway, Ledger, ReceiveQueue, ReceiveShape, SendQueue, SendShape, Side};
 use super::{CqHandle, Event, NoProbe, Probe, ProtectionDomain, queue_pages};
@@ -55,6 +56,7 @@ struct Object {
     options: QpOptions,
     /// What creation and every state change say alike.
     context: Qpc,
+    grant: Grant,
     /// The send side, then the receive side.
     sides: [(CqHandle, Arc<Ledger>); 2],
     memory: DmaMemory,
@@ -115,11 +117,11 @@ impl ProtectionDomain {
             .set_pm_state(PM_STATE_MIGRATED)
             .set_pd(self.number())
             .set_cqn_snd(send_cq.number())
-            .set_cqn_rcv(receive_cq.number())
-            .set_dbr_addr(record.iova());
+            .set_cqn_rcv(receive_cq.number());
         let (log_page_size, pages) = queue_pages(&memory);
         let mut new = context;
         new.set_uar_page(send_cq.uar().index())
+            .set_dbr_addr(record.iova())
             .set_log_page_size(log_page_size)
             .set_ts_format((hca.capabilities().roce.qp_ts_format() == ONLY_REAL_TIME_STAMPS).into())
             .set_log_sq_size(send_shape.blocks.ilog2() as u8);
@@ -136,8 +138,9 @@ impl ProtectionDomain {
             .map(|(cq, side)| open(cq, number, side, options));
         let (born, state, options, domain) =
             (Generation::current(), QpState::Reset, options.clone(), self.clone());
+        let (first_psn, grant) = (0, Grant::default());
         let object =
-            Object { born, number, state, first_psn: 0, options, context, sides, memory, record, domain };
+            Object { born, number, state, first_psn, options, context, grant, sides, memory, record, domain };
         let (ring, record) = (object.memory.as_ptr(), object.record.as_ptr());
         let [send_ledger, receive_ledger] = object.ledgers();
         // SAFETY: the memory holds the receive ring and then the send ring, and lives in the same queue pair.

@@ -8,6 +8,7 @@ use hwmodel::cmd::{
 };
 use hwmodel::context::{self, Ads, OptParam, PathMtu};
 
+use super::attributes::Grant;
 use super::{Attributes, Object, QueuePair, Transport};
 use crate::verbs::Access;
 use crate::{Error, Result};
@@ -15,6 +16,7 @@ use crate::{Error, Result};
 /// Ask for an acknowledgement at least every 2^8 packets of a long message.
 const LOG_ACK_REQUEST_PERIOD: u8 = 8;
 const PORT: u8 = 1;
+const LOG_MAX_DATAGRAM: u8 = 12;
 /// Spreads consecutive numbers evenly over the high bits.
 const GOLDEN_RATIO: u64 = 0x9e37_79b9_7f4a_7c15;
 
@@ -80,14 +82,33 @@ impl Object {
     }
 
     /// Every change but those to the reset and error states.
-    fn advance(&self, to: QpState, attributes: &Attributes) -> Result<()> {
+    ///
+    /// Each sends the fields that Linux sends and no others, since no source says which ones firmware ignores.
+    fn advance(&mut self, to: QpState, attributes: &Attributes) -> Result<()> {
         let (hca, device, transport) = (self.domain.hca(), self.domain.device(), self.options.transport);
         attributes.check(device)?;
+        // Only a queue pair that carries traffic can have failed on its own.
+        let active = matches!(self.state, QpState::ReadyToReceive | QpState::ReadyToSend);
+        let from = if active { self.query()?.state } else { self.state };
+
         let mut context = self.context;
-        context
-            .set_primary_address_path(*Ads::new().set_vhca_port_num(PORT))
-            .set_log_ack_req_freq(LOG_ACK_REQUEST_PERIOD);
-        let mut mask = attributes.encode_optional(device, transport, &mut context);
+        context.set_log_ack_req_freq(LOG_ACK_REQUEST_PERIOD);
+        let mut grant = if from == QpState::Reset { Grant::default() } else { self.grant };
+        let opens_responder = (transport, to) == (Transport::Rc, QpState::ReadyToReceive);
+        if opens_responder {
+            grant.has_reads = attributes.responder_reads != Some(0);
+        }
+        grant.access = attributes.access.unwrap_or(grant.access);
+        let mut mask = 0;
+        if transport == Transport::Ud {
+            context.set_mtu(PathMtu::BYTES_4096).set_log_msg_max(LOG_MAX_DATAGRAM);
+            if let Some(qkey) = attributes.qkey {
+                context.set_q_key(qkey);
+                mask = OptParam::Q_KEY.0;
+            }
+        } else if opens_responder || attributes.access.is_some() {
+            mask = grant.encode(device, transport, &mut context);
+        }
         if let (QpState::ReadyToSend, Transport::Rc, Some(delay)) = (to, transport, attributes.rnr_delay) {
             context.set_min_rnr_nak(delay);
             mask |= OptParam::RNR_TIMEOUT.0;
@@ -98,18 +119,19 @@ impl Object {
                     .map(drop)
             };
         }
-        // Only a queue pair that carries traffic can have failed on its own.
-        let active = matches!(self.state, QpState::ReadyToReceive | QpState::ReadyToSend);
-        match (if active { self.query()?.state } else { self.state }, to) {
+        let port = *Ads::new().set_vhca_port_num(PORT);
+        match (from, to) {
             (QpState::Reset, QpState::Init) => {
-                context.set_counter_set_id(device.counter_set());
+                context.set_primary_address_path(port).set_counter_set_id(device.counter_set());
+                if self.options.shared.is_none() && self.options.receive_depth != 0 {
+                    context.set_dbr_addr(self.record.iova());
+                }
                 command!(Rst2initQpIn, 0)
             }
             (QpState::Init, QpState::Init) => command!(Init2initQpIn, mask),
             (QpState::Init, QpState::ReadyToReceive) => {
-                match transport {
-                    Transport::Ud => _ = context.set_mtu(PathMtu::BYTES_4096).set_log_msg_max(12),
-                    _ => attributes.encode_peer(device, self.number, &mut context)?,
+                if transport != Transport::Ud {
+                    attributes.encode_peer(device, self.number, context.set_primary_address_path(port))?;
                 }
                 if transport == Transport::Rc {
                     attributes.encode_responder(&mut context);
@@ -130,7 +152,9 @@ impl Object {
                     format!("a queue pair cannot go from {from:?} to {to:?}; reset it to start again");
                 Err(Error::Invalid { what: "state change", reason })
             }
-        }
+        }?;
+        self.grant = grant;
+        Ok(())
     }
 }
 
