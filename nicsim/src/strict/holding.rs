@@ -8,7 +8,7 @@ use std::ops::Range;
 
 use super::pins::{Pins, Slot};
 use super::second_mapping::SecondMapping;
-use super::{CHUNK, by_address};
+use super::{CHUNK, by_address, valgrind};
 use crate::dma::Transfer;
 
 pub(super) enum Grip {
@@ -45,6 +45,7 @@ impl Holding {
         assert!(self.writable || !transfer.is_write());
         assert!(address >= self.address && address - self.address + transfer.len() <= self.len);
         let within = address % CHUNK..address % CHUNK + transfer.len();
+        let written = transfer.is_write().then_some(transfer.len());
         match (self.taken.get_mut(&(address - within.start)), transfer, &self.grip, pins) {
             (Some(chunk), Transfer::Read(into), ..) => into.copy_from_slice(&chunk[within]),
             (Some(chunk), Transfer::Write(from), ..) => chunk[within].copy_from_slice(from),
@@ -54,6 +55,9 @@ impl Holding {
             }
             // SAFETY: as above.
             (None, transfer, ..) => unsafe { by_address::transfer(address, transfer) }?,
+        }
+        if let Some(len) = written {
+            valgrind::note_written(address, len);
         }
         Ok(())
     }

@@ -11,6 +11,7 @@ mod procfs;
 mod second_mapping;
 #[cfg(test)]
 mod tests;
+mod valgrind;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 

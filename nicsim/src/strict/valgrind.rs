@@ -1,0 +1,27 @@
+//! Tells Valgrind of writes that the kernel makes for the function, which it cannot see.
+
+#![allow(unsafe_code, reason = "Valgrind's requests are sequences of instructions")]
+
+/// Memcheck's request to mark as defined the bytes of a range that the program may use.
+const DEFINE_IF_ADDRESSABLE: usize = 0x4d43_000b;
+
+/// Does nothing unless the process runs under Valgrind, on x86-64 or aarch64.
+pub(super) fn note_written(address: usize, len: usize) {
+    let _request = [DEFINE_IF_ADDRESSABLE, address, len, 0, 0, 0];
+    // SAFETY: the rotations add up to whole turns, and the last instruction changes nothing either.
+    #[cfg(target_arch = "x86_64")]
+    unsafe {
+        std::arch::asm!(
+            "rol rdi, 3", "rol rdi, 13", "rol rdi, 61", "rol rdi, 51", "xchg rbx, rbx",
+            in("rax") _request.as_ptr(), inout("rdx") 0usize => _, options(nostack),
+        );
+    }
+    // SAFETY: as above.
+    #[cfg(target_arch = "aarch64")]
+    unsafe {
+        std::arch::asm!(
+            "ror x12, x12, #3", "ror x12, x12, #13", "ror x12, x12, #51", "ror x12, x12, #61", "orr x10, x10, x10",
+            in("x4") _request.as_ptr(), inout("x3") 0usize => _, options(nostack),
+        );
+    }
+}
