@@ -126,6 +126,10 @@ pub enum Error {
     #[error("completion queue {number:#x} overflowed, and its queue pairs have failed; make it deeper")]
     CompletionQueue { number: u32 },
 
+    /// A listener could not have its TCP address.
+    #[error("cannot listen on {address}: {cause}")]
+    Listen { address: std::net::SocketAddr, cause: io::Error },
+
     /// The address exchange with a peer failed.
     #[error("cannot connect to {peer}: {cause}")]
     Connect { peer: String, cause: ConnectError },

@@ -34,6 +34,8 @@ mod sync;
 pub mod testing;
 mod verbs;
 
+#[doc(hidden)]
+pub use connect::exchange;
 #[cfg(feature = "tokio")]
 pub use connect::tokio;
 pub use connect::{

@@ -23,7 +23,8 @@ pub(crate) use iova::IovaAllocator;
 pub(crate) use origin::{Origin, OwnPages, ProcessLocal, fork_generation};
 #[cfg(feature = "sim")]
 pub(crate) use sim::{VirtualFabric, check_option as check_sim_option};
-pub(crate) use withheld::{Frozen, Withheld};
+pub(crate) use withheld::Frozen;
+pub use withheld::Withheld;
 
 use crate::error::Result;
 use crate::spec::{DeviceSpec, Target};

@@ -5,7 +5,7 @@
 use std::cell::{Cell, UnsafeCell};
 use std::mem::ManuallyDrop;
 use std::ops::Deref;
-use std::os::fd::RawFd;
+use std::os::fd::{AsRawFd, RawFd};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::sync::{PoisonError, RwLock, RwLockWriteGuard};
@@ -95,14 +95,15 @@ impl Frozen {
 }
 
 /// A value whose descriptors a forked child closes. The child does not drop it, and must not use it.
-pub(crate) struct Withheld<T> {
+pub struct Withheld<T> {
     value: ManuallyDrop<T>,
     descriptors: fn(&T) -> Vec<RawFd>,
     origin: Origin,
 }
 
 impl<T> Withheld<T> {
-    pub(crate) fn open<E>(
+    /// Makes the value while no thread forks.
+    pub fn open<E>(
         open: impl FnOnce() -> Result<T, E>,
         descriptors: fn(&T) -> Vec<RawFd>,
     ) -> Result<Self, E> {
@@ -125,8 +126,15 @@ impl<T> Withheld<T> {
     }
 
     /// Whether this is the process that made the value.
-    pub(crate) fn is_local(&self) -> bool {
+    pub fn is_local(&self) -> bool {
         self.origin.is_this_process()
+    }
+}
+
+impl<T: AsRawFd> Withheld<T> {
+    /// As [`open`](Self::open), for a value that is one descriptor.
+    pub fn descriptor<E>(open: impl FnOnce() -> Result<T, E>) -> Result<Self, E> {
+        Self::open(open, |value| vec![value.as_raw_fd()])
     }
 }
 

@@ -29,6 +29,21 @@ pub struct Endpoint {
     mac: Mac,
 }
 
+/// What follows from two endpoints, as one of them sees it.
+#[derive(Clone, Copy, Debug)]
+pub struct Terms {
+    /// The way to the peer.
+    pub path: Path,
+    /// The smaller MTU.
+    pub mtu: u32,
+    /// The most outstanding reads that both devices allow.
+    pub max_reads: u8,
+    /// The first sequence number that it sends.
+    pub send_psn: u32,
+    /// The first that it expects.
+    pub receive_psn: u32,
+}
+
 fn invalid(reason: String) -> Error {
     Error::Invalid { what: "endpoint", reason }
 }
@@ -116,6 +131,47 @@ impl Endpoint {
         Ok(endpoint)
     }
 
+    pub(super) fn on(
+        device: &Device,
+        transport: Transport,
+        queue_pair: u32,
+        first_psn: u32,
+        qkey: u32,
+    ) -> Self {
+        let port = device.hca().port();
+        Self {
+            transport,
+            link_layer: port.link_layer(),
+            max_reads: device.info().max_reads as u8,
+            queue_pair: queue_pair & INDEX_MASK,
+            first_psn: first_psn & INDEX_MASK,
+            qkey,
+            mtu: port.mtu() as u16,
+            lid: port.lid(),
+            gid: port.gid(),
+            mac: port.mac(),
+        }
+    }
+
+    pub(super) fn terms(&self, device: &Device, peer: &Self) -> Result<Terms> {
+        if peer.transport != self.transport {
+            return Err(invalid(format!(
+                "it is {:?}, and this queue pair is {:?}",
+                peer.transport, self.transport
+            )));
+        }
+        let mut path = peer.path_from(device)?;
+        path.loopback = self.transport == Transport::Rc
+            && (peer.gid, peer.lid, peer.mac) == (self.gid, self.lid, self.mac);
+        Ok(Terms {
+            path,
+            mtu: self.mtu.min(peer.mtu).into(),
+            max_reads: self.max_reads.min(peer.max_reads),
+            send_psn: self.first_psn,
+            receive_psn: peer.first_psn,
+        })
+    }
+
     fn path_from(&self, device: &Device) -> Result<Path> {
         let own = device.hca().port().link_layer();
         if own != self.link_layer {
@@ -142,19 +198,15 @@ impl TryFrom<Vec<u8>> for Endpoint {
 impl<P> QueuePair<P> {
     /// What a peer needs to connect to this queue pair, until it is [reset](Self::reset).
     pub fn endpoint(&self) -> Endpoint {
-        let (port, options) = (self.domain().hca().port(), self.options());
-        Endpoint {
-            transport: options.transport,
-            link_layer: port.link_layer(),
-            max_reads: self.domain().device().info().max_reads as u8,
-            queue_pair: self.number(),
-            first_psn: self.first_psn(),
-            qkey: options.qkey,
-            mtu: options.mtu.unwrap_or(port.mtu()) as u16,
-            lid: port.lid(),
-            gid: port.gid(),
-            mac: port.mac(),
-        }
+        let options = self.options();
+        let own = Endpoint::on(
+            self.domain().device(),
+            options.transport,
+            self.number(),
+            self.first_psn(),
+            options.qkey,
+        );
+        Endpoint { mtu: options.mtu.map_or(own.mtu, |mtu| mtu as u16), ..own }
     }
 
     /// Connects to `peer`, with the smaller of the two MTUs. The peer must do the same with this one's endpoint.
@@ -163,22 +215,14 @@ impl<P> QueuePair<P> {
     /// [`handshake`](Self::handshake) has no such gap. RC queue pairs of one device connect by force-loopback.
     pub fn connect(&mut self, peer: &Endpoint) -> Result<()> {
         let own = self.endpoint();
-        if peer.transport != own.transport {
-            return Err(invalid(format!(
-                "it is {:?}, and this queue pair is {:?}",
-                peer.transport, own.transport
-            )));
-        }
-        let mut path = peer.path_from(self.domain().device())?;
-        path.loopback =
-            own.transport == Transport::Rc && (peer.gid, peer.lid, peer.mac) == (own.gid, own.lid, own.mac);
-        let reads = Some(own.max_reads.min(peer.max_reads).into());
+        let terms = own.terms(self.domain().device(), peer)?;
+        let reads = Some(terms.max_reads.into());
         let attributes = Attributes {
-            path: Some(path),
+            path: Some(terms.path),
             remote_queue_pair: Some(peer.queue_pair),
-            mtu: Some(own.mtu.min(peer.mtu).into()),
-            receive_psn: Some(peer.first_psn),
-            send_psn: Some(own.first_psn),
+            mtu: Some(terms.mtu),
+            receive_psn: Some(terms.receive_psn),
+            send_psn: Some(terms.send_psn),
             responder_reads: reads,
             initiator_reads: reads,
             ..self.options().attributes()

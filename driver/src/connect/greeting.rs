@@ -67,25 +67,26 @@ pub(super) fn check_private_data(private: &[u8]) -> Result<()> {
     within("private data length", private.len(), MAX_PRIVATE_DATA)
 }
 
-pub(super) fn greeting(own: &Endpoint, private: &[u8]) -> Result<Vec<u8>> {
+/// The bytes of a greeting.
+pub fn greeting(own: &Endpoint, private: &[u8]) -> Result<Vec<u8>> {
     check_private_data(private).map(|()| frame(GREETING, &own.to_bytes(), private))
 }
 
 /// A reason that is too long is cut short.
-pub(super) fn rejection(reason: &str) -> Vec<u8> {
+pub fn rejection(reason: &str) -> Vec<u8> {
     frame(REJECTION, &[], &reason.as_bytes()[..reason.floor_char_boundary(MAX_PRIVATE_DATA)])
 }
 
 /// A greeting that is arriving in pieces. It asks for no byte past the greeting's end.
 #[derive(Default)]
-pub(super) struct Reader {
+pub struct Reader {
     bytes: Vec<u8>,
     filled: usize,
 }
 
 impl Reader {
     /// Where the next bytes go, or `None` once the greeting is whole. Nonsense is refused at its first wrong byte.
-    pub(super) fn room(&mut self) -> Result<Option<&mut [u8]>, ConnectError> {
+    pub fn room(&mut self) -> Result<Option<&mut [u8]>, ConnectError> {
         let read = &self.bytes[..self.filled];
         let magic = &read[..read.len().min(GREETING.len())];
         if !GREETING.starts_with(magic) && magic != REJECTION {
@@ -110,13 +111,13 @@ impl Reader {
     }
 
     /// Notes that a read put `count` bytes in the room. None means that the peer has hung up.
-    pub(super) fn advance(&mut self, count: usize) -> Result<(), ConnectError> {
+    pub fn advance(&mut self, count: usize) -> Result<(), ConnectError> {
         self.filled += count;
         if count == 0 { Err(ConnectError::Closed) } else { Ok(()) }
     }
 
     /// The endpoint and the private data of a whole greeting.
-    pub(super) fn finish(self) -> Result<(Endpoint, Vec<u8>)> {
+    pub fn finish(self) -> Result<(Endpoint, Vec<u8>)> {
         let (endpoint, private) = self.bytes[HEADER_BYTES..].split_at(Endpoint::BYTES);
         Ok((Endpoint::from_bytes(endpoint)?, private.to_vec()))
     }

@@ -3,6 +3,7 @@
 mod connection;
 mod connector;
 mod endpoint;
+pub mod exchange;
 mod failed;
 mod goodbye;
 mod greeting;

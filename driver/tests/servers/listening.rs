@@ -35,7 +35,7 @@ macro_rules! expect {
 
 impl Server {
     fn new(options: &HubOptions) -> Self {
-        let fabric = Fabric::new();
+        let fabric = fabric();
         let [near, far] = fabric.domains().unwrap();
         let receives = near.pool(RECEIVES, 64).unwrap();
         Self { listener: Listener::bind(&near, ANY_PORT, &receives, options).unwrap(), receives, far, fabric }
@@ -279,7 +279,7 @@ fn an_idle_client_that_is_killed_is_noticed_and_a_live_one_is_kept() {
 
 #[test]
 fn bad_options_are_refused_before_any_client_comes() {
-    let domain = Fabric::new().domain().unwrap();
+    let domain = fabric().domain().unwrap();
     let (info, pool) = (domain.device().info(), domain.pool(1, 8).unwrap());
     let cases = [
         (small().max_connections(u32::MAX), info.max_completions.to_string()),
@@ -295,4 +295,39 @@ fn bad_options_are_refused_before_any_client_comes() {
     assert_says(Listener::bind(&domain, ANY_PORT, &too_many, &small()).unwrap_err(), &limit);
     assert_says(Listener::bind(&domain, "no port", &pool, &small()).unwrap_err(), "cannot listen");
     assert_eq!(pool.available(), 1);
+}
+
+#[test]
+fn a_taken_address_is_named() {
+    let server = Server::new(&small());
+    let address = server.listener.local_addr();
+    let error = Listener::bind(&server.far, address, &server.far.pool(1, 64).unwrap(), &small()).unwrap_err();
+    assert_says(error, &format!("cannot listen on {address}: Address already in use"));
+}
+
+#[test]
+#[expect(unsafe_code, reason = "forks")]
+fn a_forked_child_keeps_no_socket_open() {
+    let mut server = Server::new(&small());
+    let (address, client) = (server.listener.local_addr(), server.dial());
+    let _undecided = expect!(server, Notice::Applied(applicant) => applicant);
+    // SAFETY: the child makes only system calls.
+    let child = unsafe {
+        match libc::fork() {
+            0 => libc::_exit(libc::sleep(2 * PATIENCE.as_secs() as u32) as i32),
+            child => child,
+        }
+    };
+    assert!(child > 0);
+
+    drop(server.listener);
+    let outcome = client.join().unwrap();
+    let start = Instant::now();
+    while std::net::TcpListener::bind(address).is_err() && start.elapsed() < PATIENCE {
+        thread::sleep(Duration::from_millis(1));
+    }
+    // SAFETY: the child is this test's own, and has not been waited for.
+    unsafe { (libc::kill(child, libc::SIGKILL), libc::waitpid(child, std::ptr::null_mut(), 0)) };
+    assert_says(outcome.unwrap_err(), "it hung up");
+    assert!(start.elapsed() < PATIENCE, "the child kept the port");
 }

@@ -16,6 +16,12 @@ pub fn assert_says(error: impl std::fmt::Display, words: &str) {
     assert!(error.to_string().contains(words), "{error} does not say {words:?}");
 }
 
+/// `BAREVERBS_TEST_STRICT` moves the tests that use this to `sim:strict`.
+pub fn fabric() -> Fabric {
+    let fabric = Fabric::new();
+    if std::env::var_os("BAREVERBS_TEST_STRICT").is_some() { fabric.options("strict") } else { fabric }
+}
+
 pub fn small() -> HubOptions {
     HubOptions::default().max_connections(16)
 }
@@ -56,7 +62,7 @@ pub struct Sides {
 
 impl Sides {
     pub fn new(options: &HubOptions) -> Self {
-        let domains: [_; 2] = Fabric::new().domains().unwrap();
+        let domains: [_; 2] = fabric().domains().unwrap();
         let receives = domains.each_ref().map(|domain| domain.pool(8, 64).unwrap());
         let connector = Connector::new(&domains[0], &receives[0], options).unwrap();
         let listener = Listener::bind(&domains[1], ANY_PORT, &receives[1], options).unwrap();

@@ -8,11 +8,12 @@ use vmm_sys_util::epoll::{ControlOperation, Epoll, EpollEvent, EventSet};
 use vmm_sys_util::timerfd::TimerFd;
 
 /// The token of descriptors that are looked at whether or not they are ready.
-pub(super) const ANONYMOUS: u64 = 0;
+pub const ANONYMOUS: u64 = 0;
 
 const EVENTS_AT_ONCE: usize = 64;
 
-pub(super) struct Bell {
+/// Readable when one of its sources is ready, or its alarm has rung.
+pub struct Bell {
     epoll: Epoll,
     timer: TimerFd,
     /// When the timer rings, or rang.
@@ -20,23 +21,34 @@ pub(super) struct Bell {
 }
 
 impl Bell {
-    pub(super) fn new() -> io::Result<Self> {
+    /// With no sources and no alarm.
+    pub fn new() -> io::Result<Self> {
         let bell = Self { epoll: Epoll::new()?, timer: TimerFd::new()?, alarm: None };
         bell.watch(&bell.timer, ANONYMOUS).map(|()| bell)
     }
 
-    pub(super) fn watch(&self, source: &impl AsRawFd, token: u64) -> io::Result<()> {
-        self.epoll.ctl(ControlOperation::Add, source.as_raw_fd(), EpollEvent::new(EventSet::IN, token))
+    /// Gives `token` for as long as `source` is readable.
+    pub fn watch(&self, source: &impl AsRawFd, token: u64) -> io::Result<()> {
+        self.add(source, EventSet::IN, token)
+    }
+
+    /// Gives `token` once each time that `source` becomes readable or writable.
+    pub fn watch_changes(&self, source: &impl AsRawFd, token: u64) -> io::Result<()> {
+        self.add(source, EventSet::IN | EventSet::OUT | EventSet::EDGE_TRIGGERED, token)
+    }
+
+    fn add(&self, source: &impl AsRawFd, events: EventSet, token: u64) -> io::Result<()> {
+        self.epoll.ctl(ControlOperation::Add, source.as_raw_fd(), EpollEvent::new(events, token))
     }
 
     /// Closing would not be enough: a child process that is being started holds a copy of every descriptor.
-    pub(super) fn forget(&self, source: &impl AsRawFd) {
+    pub fn forget(&self, source: &impl AsRawFd) {
         // It fails only if the source was not watched.
         _ = self.epoll.ctl(ControlOperation::Delete, source.as_raw_fd(), EpollEvent::default());
     }
 
     /// Sleeps up to `timeout`, and gives the tokens of some sources that are readable.
-    pub(super) fn wait(&self, timeout: Duration) -> io::Result<impl Iterator<Item = u64> + use<>> {
+    pub fn wait(&self, timeout: Duration) -> io::Result<impl Iterator<Item = u64> + use<>> {
         let mut events = [EpollEvent::default(); EVENTS_AT_ONCE];
         let milliseconds = timeout.as_micros().div_ceil(1000).try_into().unwrap_or(i32::MAX);
         let count = match self.epoll.wait(milliseconds, &mut events) {
@@ -47,7 +59,7 @@ impl Bell {
     }
 
     /// Makes sure that the descriptor is readable by `deadline`. It may be readable sooner, once.
-    pub(super) fn ring_by(&mut self, deadline: Instant) {
+    pub fn ring_by(&mut self, deadline: Instant) {
         if self.alarm.is_none_or(|alarm| deadline < alarm) {
             // A time of zero would stop the timer.
             self.set(deadline.saturating_duration_since(Instant::now()).max(Duration::from_nanos(1)));
@@ -56,7 +68,7 @@ impl Bell {
     }
 
     /// Silences a timer whose time has come.
-    pub(super) fn hush(&mut self, now: Instant) {
+    pub fn hush(&mut self, now: Instant) {
         if self.alarm.take_if(|alarm| *alarm <= now).is_some() {
             self.set(Duration::ZERO);
         }

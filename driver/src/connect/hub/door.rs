@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 
 use super::bell::{ANONYMOUS, Bell};
 use super::{Applicant, HubOptions, PeerId};
+use crate::bus::Withheld;
 use crate::connect::greeting::{READY, Reader, rejection};
 use crate::{ConnectError, Result};
 
@@ -33,14 +34,14 @@ enum Stage {
 }
 
 struct Visitor {
-    stream: TcpStream,
+    stream: Withheld<TcpStream>,
     address: SocketAddr,
     arrived: Instant,
     stage: Stage,
 }
 
 pub(super) struct Door {
-    socket: TcpListener,
+    socket: Withheld<TcpListener>,
     paused_until: Option<Instant>,
     /// When sockets were last served, if any was ready. One may be ready still, which an edge would not tell.
     busy_at: Option<Instant>,
@@ -64,10 +65,10 @@ fn let_the_kernel_queue(socket: &TcpListener, timeout: Duration) {
 }
 
 impl Door {
-    pub(super) fn new(socket: TcpListener, options: &HubOptions, bell: &Bell) -> io::Result<Self> {
+    pub(super) fn new(socket: Withheld<TcpListener>, options: &HubOptions, bell: &Bell) -> io::Result<Self> {
         socket.set_nonblocking(true)?;
         let_the_kernel_queue(&socket, options.timeout);
-        bell.watch(&socket, SOCKET)?;
+        bell.watch(&*socket, SOCKET)?;
         let (capacity, timeout) = (options.max_handshakes, options.timeout);
         let (paused_until, busy_at, visitors) = Default::default();
         Ok(Self { socket, paused_until, busy_at, visitors, capacity, timeout })
@@ -90,7 +91,7 @@ impl Door {
             outcomes.push(self.turn_away(id, "the address exchange took too long", bell));
         }
         if self.paused_until.take_if(|until| *until <= now).is_some() {
-            bell.watch(&self.socket, SOCKET)?;
+            bell.watch(&*self.socket, SOCKET)?;
         }
         Ok(outcomes)
     }
@@ -121,10 +122,12 @@ impl Door {
     }
 
     fn admit_one(&mut self, bell: &Bell, now: Instant) -> io::Result<PeerId> {
-        let (stream, address) = self.socket.accept()?;
+        let stream = Withheld::descriptor(|| self.socket.accept().map(|(stream, _)| stream))?;
+        // It has none if it was reset while it waited.
+        let address = stream.peer_addr().map_err(|_| ErrorKind::ConnectionAborted)?;
         let id = PeerId::next();
         stream.set_nonblocking(true)?;
-        bell.watch(&stream, id.0)?;
+        bell.watch(&*stream, id.0)?;
         let stage = Stage::Greeting(Reader::default());
         let visitor = Visitor { stream, address, arrived: now, stage };
         self.visitors.insert(id, visitor);
@@ -142,7 +145,7 @@ impl Door {
                 self.turn_away(id, "the listener is busy, and this client was slow", bell)
             })),
             None => {
-                bell.forget(&self.socket);
+                bell.forget(&*self.socket);
                 self.paused_until = Some(now + PAUSE);
             }
         }
@@ -168,29 +171,27 @@ impl Door {
         let visitor = self.visitors.get_mut(&id).ok_or(ConnectError::Closed)?;
         visitor.stage = Stage::Confirming;
         // Nothing was sent before, so the socket has room.
-        visitor.stream.write_all(&[greeting, &[READY]].concat()).map_err(ConnectError::from_socket)
+        (&*visitor.stream).write_all(&[greeting, &[READY]].concat()).map_err(ConnectError::from_socket)
     }
 
     pub(super) fn turn_away(&mut self, id: PeerId, reason: &str, bell: &Bell) -> Outcome {
         if let Some(visitor) = self.visitors.get_mut(&id).filter(|it| !matches!(it.stage, Stage::Confirming))
         {
             // One that has gone needs no reason.
-            _ = visitor.stream.write_all(&rejection(reason));
+            _ = (&*visitor.stream).write_all(&rejection(reason));
         }
         self.release(id, bell);
         Outcome::Gone(id)
     }
 
-    /// Closes a visitor's socket, if it still has one.
-    pub(super) fn release(&mut self, id: PeerId, bell: &Bell) {
-        if let Some(visitor) = self.visitors.remove(&id) {
-            bell.forget(&visitor.stream);
-        }
+    /// Gives up a visitor's socket, if it still has one.
+    pub(super) fn release(&mut self, id: PeerId, bell: &Bell) -> Option<Withheld<TcpStream>> {
+        self.visitors.remove(&id).map(|visitor| visitor.stream).inspect(|stream| bell.forget(&**stream))
     }
 
     /// Stops listening, and turns away all who have not been accepted.
     pub(super) fn close(mut self, bell: &Bell) -> Vec<Outcome> {
-        bell.forget(&self.socket);
+        bell.forget(&*self.socket);
         let ids: Vec<_> = self.visitors.keys().copied().collect();
         let mut last_word = |id| match self.hear(id, bell) {
             Some(confirmed @ Outcome::Confirmed(_)) => confirmed,
@@ -205,7 +206,7 @@ impl Visitor {
     fn hear(&mut self, id: PeerId) -> Result<Option<Outcome>> {
         let address = self.address;
         let failed = |cause: ConnectError| cause.with(address);
-        let mut read = |room: &mut [u8]| match self.stream.read(room) {
+        let read = |room: &mut [u8]| match (&*self.stream).read(room) {
             Err(error) if error.kind() == ErrorKind::WouldBlock => Ok(None),
             result => result.map(Some).map_err(|error| failed(ConnectError::from_socket(error))),
         };

@@ -8,18 +8,21 @@ mod door;
 mod notice;
 mod options;
 mod peers;
+mod reception;
 
 use std::net::{SocketAddr, TcpListener, ToSocketAddrs};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::{Duration, Instant};
 
-use bell::{ANONYMOUS, Bell};
+pub use bell::{ANONYMOUS, Bell};
 use door::{Door, Outcome};
 pub use notice::{Applicant, Notice, PeerId};
 pub use options::HubOptions;
 use peers::Peers;
+pub use reception::{Arrival, Reception};
 
 use super::greeting::greeting;
+use crate::bus::Withheld;
 use crate::{Channel, ConnectError, Departure, Error, Pool, ProtectionDomain, QueuePair, Result};
 
 /// How often a hub that is busy with messages looks at its sockets and deadlines.
@@ -64,9 +67,15 @@ impl Hub {
     }
 
     pub(super) fn listen(&mut self, address: impl ToSocketAddrs, options: &HubOptions) -> Result<SocketAddr> {
-        let open = |socket: TcpListener| Ok((socket.local_addr()?, Door::new(socket, options, &self.bell)?));
-        let (address, door) =
-            TcpListener::bind(address).and_then(open).map_err(Error::system("listen on that address"))?;
+        let open = |address| {
+            let socket = Withheld::descriptor(|| TcpListener::bind(address))?;
+            Ok((socket.local_addr()?, Door::new(socket, options, &self.bell)?))
+        };
+        let mut outcome = Err(Error::Invalid { what: "address", reason: "it names none".to_owned() });
+        for address in address.to_socket_addrs().map_err(Error::system("listen on that address"))? {
+            outcome = outcome.or_else(|_| open(address).map_err(|cause| Error::Listen { address, cause }));
+        }
+        let (address, door) = outcome?;
         self.door = Some(door);
         Ok(address)
     }
@@ -137,7 +146,7 @@ impl Hub {
         self.bell.wait(timeout).map(drop).map_err(Error::system("wait on a listener"))
     }
 
-    /// A forked child shares the sockets and the descriptor with its parent, and must leave them alone.
+    /// A forked child has closed the sockets and shares the descriptor with its parent, so it must leave them alone.
     fn is_own(&self) -> bool {
         !matches!(self.domain.device().check(), Err(Error::Inherited))
     }
