@@ -94,6 +94,22 @@ impl DeviceSpec {
         Ok(self)
     }
 
+    /// Whether an option is set, by its key in a device string: `vlan`, `name` or `strict`.
+    pub fn has_option(&self, key: &str) -> bool {
+        let key = split_option(key).0;
+        self.options().any(|option| split_option(&option).0 == key)
+    }
+
+    /// As they stand in a device string.
+    fn options(&self) -> impl Iterator<Item = String> {
+        let model_options = match &self.target {
+            Target::Sim(options) => options.as_slice(),
+            Target::Pci(_) => &[],
+        };
+        let timeout = self.timeout.map(|timeout| format!("timeout={timeout:?}"));
+        model_options.iter().cloned().chain(self.network.words()).chain(timeout)
+    }
+
     /// The function's address, unless it is simulated.
     pub fn pci_address(&self) -> Option<PciAddress> {
         match self.target {
@@ -129,8 +145,7 @@ impl DeviceSpec {
     }
 
     fn apply(&mut self, option: &str) -> Result<(), String> {
-        let (key, text) = option.split_once('=').unwrap_or((option, ""));
-        let (key, text) = (key.trim().to_ascii_lowercase().replace('_', "-"), text.trim());
+        let (key, text) = split_option(option);
         let in_option = |expected| format!("option `{option}` needs {expected}");
         if key == "timeout" {
             self.timeout = Some(value::duration(text).map_err(in_option)?);
@@ -146,6 +161,12 @@ impl DeviceSpec {
     }
 }
 
+/// The key in its usual spelling, and the value.
+fn split_option(option: &str) -> (String, &str) {
+    let (key, text) = option.split_once('=').unwrap_or((option, ""));
+    (key.trim().to_ascii_lowercase().replace('_', "-"), text.trim())
+}
+
 impl FromStr for DeviceSpec {
     type Err = Error;
 
@@ -156,13 +177,11 @@ impl FromStr for DeviceSpec {
 
 impl fmt::Display for DeviceSpec {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (mut text, mut separator, mut options) = match &self.target {
-            Target::Sim(model_options) => ("sim".to_owned(), ':', model_options.clone()),
-            Target::Pci(address) => (address.to_string(), ',', Vec::new()),
+        let (mut text, mut separator) = match &self.target {
+            Target::Sim(_) => ("sim".to_owned(), ':'),
+            Target::Pci(address) => (address.to_string(), ','),
         };
-        options.extend(self.network.words());
-        options.extend(self.timeout.map(|timeout| format!("timeout={timeout:?}")));
-        for option in options {
+        for option in self.options() {
             text.push(std::mem::replace(&mut separator, ','));
             text.push_str(&option);
         }
@@ -185,6 +204,14 @@ mod tests {
         {
             assert_eq!(text.parse::<DeviceSpec>().unwrap().to_string(), text);
         }
+    }
+
+    #[test]
+    #[cfg(feature = "sim")]
+    fn an_option_is_found_by_its_key_and_not_in_a_value() {
+        let spec: DeviceSpec = "sim:strict, NAME = a,vlan=3,pcap=x:udp=y".parse().unwrap();
+        assert!(["strict", "name", "VLAN", "pcap"].iter().all(|key| spec.has_option(key)));
+        assert!(!["udp", "ip", "a", "sim"].iter().any(|key| spec.has_option(key)));
     }
 
     #[test]

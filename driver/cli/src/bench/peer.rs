@@ -21,7 +21,7 @@ pub enum OwnPeer {
 
 impl OwnPeer {
     pub fn start(domain: &ProtectionDomain, spec: &DeviceSpec) -> Outcome<(Self, Control)> {
-        if has_option(spec, &["udp", "unix", "tap"]) {
+        if ["udp", "unix", "tap"].iter().any(|key| spec.has_option(key)) {
             return Err(Failure::usage(
                 "a link has two ends: run one side with --listen and the other with --connect",
             ));
@@ -86,15 +86,7 @@ pub fn serve_parent(spec: &DeviceSpec) -> Outcome {
 
 /// Whether opening `spec` twice would ask for the same function, or for two with one address.
 pub fn names_one_function(spec: &DeviceSpec) -> bool {
-    spec.pci_address().is_some() || has_option(spec, &["ip", "address"])
-}
-
-fn has_option(spec: &DeviceSpec, keys: &[&str]) -> bool {
-    let options = spec.to_string().to_lowercase();
-    options
-        .split([':', ','])
-        .filter_map(|option| option.split_once('='))
-        .any(|(key, _)| keys.contains(&key.trim()))
+    spec.pci_address().is_some() || spec.has_option("ip") || spec.has_option("address")
 }
 
 fn ends_soon(child: &mut Child) -> bool {
