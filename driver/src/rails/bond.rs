@@ -13,7 +13,7 @@ use super::engine::{Engine, Machine, Ready};
 use super::memory::{Source, Spares};
 use super::options::{Interface, check_weight, invalid};
 use super::protocol::card::{Port, RailCard};
-use super::protocol::{Delivery, Limits, Protocol};
+use super::protocol::{Delivery, Limits, Posting, Protocol};
 use super::provider::{OpenRail, Rails, Watch};
 use super::topology::Topology;
 use super::{Address, BondError, BondOptions, Message, Peer, Rail, RailStatus, Result};
@@ -101,7 +101,7 @@ impl Bond {
         let recall = Recall(self, peer);
         // SAFETY: the wait ends when the message is taken or the session is over, and each of those drops the source
         // under the lock. So does the recall.
-        let (mut post, mut count) = (posting(peer, unsafe { Source::borrowed(message) }), None);
+        let (mut post, mut count) = (self.posting(peer, unsafe { Source::borrowed(message) }, true), None);
         let result = self.engine.until(|machine: &mut Machine| {
             if count.is_none() {
                 count = post(machine)?;
@@ -115,7 +115,12 @@ impl Bond {
     /// Queues a `Vec<u8>` or an `Arc<Vec<u8>>` without copying it. It waits only while 64 messages to the peer are
     /// outstanding. [`flush`](Self::flush) says whether they arrived.
     pub fn post(&self, peer: &Peer, message: impl Into<Arc<Vec<u8>>>) -> Result<()> {
-        self.engine.until(posting(peer, Source::owned(message.into()))).map(drop)
+        self.engine.until(self.posting(peer, Source::shared(message.into()), false)).map(drop)
+    }
+
+    /// As [`post`](Self::post), but copies the bytes. It is the quickest way to send a short message.
+    pub fn post_copy(&self, peer: &Peer, message: &[u8]) -> Result<()> {
+        self.engine.until(self.posting(peer, message, false)).map(drop)
     }
 
     /// Waits until the peer's bond has taken all that has been posted so far.
@@ -137,7 +142,7 @@ impl Bond {
 
     /// [`post`](Self::post), on any async runtime. If it is cancelled, the message was not queued.
     pub async fn post_async(&self, peer: &Peer, message: impl Into<Arc<Vec<u8>>>) -> Result<()> {
-        self.engine.until_async(posting(peer, Source::owned(message.into()))).await.map(drop)
+        self.engine.until_async(self.posting(peer, Source::shared(message.into()), false)).await.map(drop)
     }
 
     /// [`flush`](Self::flush), on any async runtime. Cancelling it changes nothing.
@@ -206,6 +211,24 @@ impl Bond {
         self.alter_rail(name, |rail| rail.weight = weight)
     }
 
+    /// Gives the count of messages that have been posted, this one included.
+    #[inline(always)]
+    fn posting(
+        &self,
+        peer: &Peer,
+        message: impl AsRef<[u8]> + Into<Source>,
+        awaited: bool,
+    ) -> impl Ready<u64> {
+        let (len, mut message) = (message.as_ref().len(), Some(message));
+        #[inline(always)]
+        move |machine: &mut Machine| {
+            let room = machine.has_room(peer, len)?;
+            let Some(message) = message.take_if(|_| room) else { return Ok(None) };
+            let posting = Posting { node: machine.net().topology.here(), awaited };
+            Ok(Some(machine.post(peer, message, posting, || self.engine.now())))
+        }
+    }
+
     fn alter_rail(&self, name: &str, alter: impl FnOnce(&mut RailCard)) -> Result<()> {
         self.engine.change(|machine| {
             position(machine, name).map(|index| machine.change_rails(|rails| alter(&mut rails[index])))
@@ -222,23 +245,18 @@ fn position(machine: &Machine, name: &str) -> Result<usize> {
     }
 }
 
-/// Gives the count of messages that have been posted, this one included.
-fn posting(peer: &Peer, source: Source) -> impl Ready<u64> {
-    let (len, mut source) = (source.as_ref().len(), Some(source));
-    move |machine: &mut Machine| {
-        let (room, node) = (machine.has_room(peer, len)?, machine.net().topology.here());
-        Ok(source.take_if(|_| room).map(|source| machine.post(peer, source, node)))
-    }
-}
-
 fn flushing(peer: &Peer) -> impl Ready<()> {
     let count = peer.posted();
-    move |machine: &mut Machine| match peer.has_taken(count)? {
-        true => Ok(Some(())),
-        false => machine.has_room(peer, 0).map(|_| None),
+    move |machine: &mut Machine| {
+        if peer.has_taken(count)? {
+            return Ok(Some(()));
+        }
+        machine.hurry(peer, count);
+        machine.has_room(peer, 0).map(|_| None)
     }
 }
 
+#[inline(always)]
 fn receiving(machine: &mut Machine) -> Result<Option<Message>> {
     match machine.receive() {
         None => Ok(None),

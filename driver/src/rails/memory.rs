@@ -7,6 +7,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use memmap2::MmapMut;
 
+use super::protocol::frame::Bytes;
 use super::protocol::net::RailId;
 use crate::raw::{self, MemoryKey, Rights, Segment};
 use crate::{Access, ProtectionDomain, QueuePair, Refusal, Remote, Request};
@@ -14,40 +15,58 @@ use crate::{Access, ProtectionDomain, QueuePair, Refusal, Remote, Request};
 /// A message that is being sent.
 pub struct Source {
     keys: Vec<MemoryKey>,
-    bytes: *const [u8],
-    _owner: Option<Arc<Vec<u8>>>,
+    holding: Holding,
 }
 
-// SAFETY: it stands for a shared slice of bytes.
+enum Holding {
+    Shared(Arc<Vec<u8>>),
+    /// Only one that is too short to be exposed lies inline, and so can move.
+    Copied(Bytes),
+    Borrowed(*const [u8]),
+}
+
+// SAFETY: the pointer stands for a shared slice of bytes.
 unsafe impl Send for Source {}
 
+impl From<&[u8]> for Source {
+    #[inline]
+    fn from(bytes: &[u8]) -> Self {
+        Self { keys: Vec::new(), holding: Holding::Copied(Bytes::from(bytes)) }
+    }
+}
+
 impl Source {
-    pub fn owned(owner: Arc<Vec<u8>>) -> Self {
-        Self { keys: Vec::new(), bytes: owner.as_slice(), _owner: Some(owner) }
+    pub fn shared(owner: Arc<Vec<u8>>) -> Self {
+        Self { keys: Vec::new(), holding: Holding::Shared(owner) }
     }
 
     /// # Safety
     ///
     /// The source must be dropped before the borrow ends.
     pub unsafe fn borrowed(bytes: &[u8]) -> Self {
-        Self { keys: Vec::new(), bytes, _owner: None }
+        Self { keys: Vec::new(), holding: Holding::Borrowed(bytes) }
     }
 
     pub fn expose(&mut self, domain: &ProtectionDomain) -> Option<Remote> {
-        let rights = Rights::LOCAL_READ.with_remote(Access::READ);
+        let (bytes, rights) = (self.as_ref(), Rights::LOCAL_READ.with_remote(Access::READ));
         // SAFETY: the bytes outlive the key, which cannot write, and they are behind shared references only.
-        let key = unsafe { domain.register_cached(self.bytes.cast_mut().cast(), self.bytes.len(), rights) };
+        let key = unsafe { domain.register_cached(bytes.as_ptr().cast_mut(), bytes.len(), rights) };
         let key = key.inspect_err(note_copying).ok()?;
-        let remote = Remote::new(key.address(), self.bytes.len() as u64, key.key());
+        let remote = Remote::new(key.address(), bytes.len() as u64, key.key());
         self.keys.push(key);
         Some(remote)
     }
 }
 
 impl AsRef<[u8]> for Source {
+    #[inline]
     fn as_ref(&self) -> &[u8] {
-        // SAFETY: the bytes are owned, or borrowed for longer than `self` lives.
-        unsafe { &*self.bytes }
+        match &self.holding {
+            Holding::Shared(bytes) => bytes,
+            Holding::Copied(bytes) => bytes,
+            // SAFETY: the bytes are borrowed for longer than `self` lives.
+            Holding::Borrowed(bytes) => unsafe { &**bytes },
+        }
     }
 }
 

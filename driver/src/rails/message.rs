@@ -6,7 +6,7 @@ use std::ops::Deref;
 use super::Peer;
 use super::memory::{Pages, Target};
 use super::protocol::Body;
-use super::protocol::frame::SMALL_START;
+use super::protocol::frame;
 
 /// A whole message from a peer. It dereferences to its bytes, and a large one's memory is used again once it is dropped.
 pub struct Message {
@@ -15,11 +15,12 @@ pub struct Message {
 }
 
 enum Bytes {
-    Frame(Vec<u8>),
+    Frame(frame::Bytes),
     Pages(Pages),
 }
 
 impl Message {
+    #[inline(always)]
     pub(super) fn new(peer: Peer, body: Body<Target>) -> Self {
         let bytes = match body {
             Body::Small(frame) => Bytes::Frame(frame),
@@ -29,6 +30,7 @@ impl Message {
     }
 
     /// Who sent it.
+    #[inline]
     pub fn peer(&self) -> &Peer {
         &self.peer
     }
@@ -37,9 +39,10 @@ impl Message {
 impl Deref for Message {
     type Target = [u8];
 
+    #[inline]
     fn deref(&self) -> &[u8] {
         match &self.bytes {
-            Bytes::Frame(frame) => &frame[SMALL_START..],
+            Bytes::Frame(frame) => frame::message_in(frame),
             Bytes::Pages(pages) => pages,
         }
     }

@@ -33,6 +33,7 @@ mod provider;
 #[cfg(test)]
 mod simulation;
 mod status;
+mod table;
 mod topology;
 
 pub use bond::Bond;

@@ -47,6 +47,7 @@ impl Topology {
 
     /// The place in the list of the calling thread's node.
     #[expect(unsafe_code, reason = "a system call")]
+    #[inline]
     pub fn here(&self) -> usize {
         if self.nodes.len() < 2 {
             return 0;

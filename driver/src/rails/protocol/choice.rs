@@ -1,6 +1,6 @@
 //! Which rail takes the next message, and which the next stripe.
 
-use super::path::{Link, Path};
+use super::path::{Link, PATIENT_FRAMES, Path};
 
 /// The messages that may be on their way over one link.
 const LINK_CREDITS: usize = 32;
@@ -28,14 +28,36 @@ pub fn turn_cost(path: &Path, bytes: usize) -> u64 {
     bytes as u64 * 256 / u64::from(path.weight)
 }
 
+#[inline]
+fn has_credit(link: &Link) -> bool {
+    !link.full && link.messages.len() < LINK_CREDITS
+}
+
+#[inline(always)]
 pub fn for_message(paths: &[Path], distance: impl Fn(&Path) -> u32) -> Option<usize> {
-    let has_credit = |link: &Link| !link.full && link.messages.len() < LINK_CREDITS;
+    match paths {
+        // One rail, alone or with fallbacks, leaves nothing to weigh.
+        [first, rest @ ..]
+            if let Some(link) = first.usable_link()
+                && rest.iter().all(|other| other.rank() > first.rank()) =>
+        {
+            has_credit(link).then_some(0)
+        }
+        _ => weigh_for_message(paths, distance),
+    }
+}
+
+#[inline(never)]
+fn weigh_for_message(paths: &[Path], distance: impl Fn(&Path) -> u32) -> Option<usize> {
     if let Some((index, link)) = by_weight(paths, |path| path.message_turn) {
         return has_credit(link).then_some(index);
     }
+    // Credits come back in batches, so a smaller difference says nothing about a rail.
     eligible(paths)
         .filter(|(_, _, link)| has_credit(link))
-        .min_by_key(|(_, path, link)| (distance(path), link.messages.len(), path.message_turn))
+        .min_by_key(|(_, path, link)| {
+            (distance(path), link.messages.len() / PATIENT_FRAMES, path.message_turn)
+        })
         .map(|(index, ..)| index)
 }
 

@@ -1,5 +1,9 @@
 //! The frames that cross a link. Numbers are big-endian, and nothing that is read is trusted.
+//!
+//! A frame begins with its kind and a receipt. One that is too short for that is *bare*: it is nothing but a message,
+//! the next in sequence after the last one on its link, and so costs the wire what a plain send would.
 
+pub use super::bytes::Bytes;
 use super::card::Card;
 use super::net::RailId;
 use crate::Remote;
@@ -8,10 +12,25 @@ use crate::Remote;
 pub const EAGER_LIMIT: usize = 4096;
 /// What a frame needs besides a message or a chunk.
 pub const OVERHEAD: usize = 64;
+/// The kind and the receipt.
+const HEADER: usize = 25;
 /// Where the message starts in a [`Frame::Small`].
-pub const SMALL_START: usize = 33;
+const SMALL_START: usize = HEADER + 8;
+/// The bit of the kind that holds [`Receipt::patient`].
+const PATIENT: u8 = 0x80;
 
-/// What every frame says about its sender.
+#[inline]
+pub fn is_bare(frame: &[u8]) -> bool {
+    frame.len() < HEADER
+}
+
+/// The message in a bare frame or a [`Frame::Small`].
+#[inline]
+pub fn message_in(frame: &[u8]) -> &[u8] {
+    if is_bare(frame) { frame } else { &frame[SMALL_START..] }
+}
+
+/// What every frame but a bare one says about its sender.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Receipt {
     /// The frames that it has had on this link, apart from acknowledgements.
@@ -20,6 +39,8 @@ pub struct Receipt {
     pub taken: u64,
     /// The messages that its application has received. Each gives the other side a credit.
     pub consumed: u64,
+    /// Nobody there is waiting for the answer to this frame. The same goes for every bare frame.
+    pub patient: bool,
 }
 
 /// A part of a large message.
@@ -85,13 +106,13 @@ pub enum Frame<'a> {
 
 impl<'a> Frame<'a> {
     /// Puts the frame in `head`, except for the bytes that it returns.
+    #[inline(always)]
     pub fn write(&self, receipt: Receipt, head: &mut Vec<u8>) -> &'a [u8] {
         head.clear();
         let mut start = |kind: u8, words: &[u64]| {
-            head.push(kind);
-            for word in [receipt.seen, receipt.taken, receipt.consumed].iter().chain(words) {
-                head.extend_from_slice(&word.to_be_bytes());
-            }
+            head.push(if receipt.patient { kind | PATIENT } else { kind });
+            head.extend([receipt.seen, receipt.taken, receipt.consumed].map(u64::to_be_bytes).as_flattened());
+            words.iter().for_each(|word| head.extend(word.to_be_bytes()));
         };
         match *self {
             Self::Ack => start(0, &[]),
@@ -125,7 +146,7 @@ impl<'a> Frame<'a> {
     pub fn parse(bytes: &'a [u8]) -> Option<(Receipt, Self)> {
         let mut reader = Reader(bytes);
         let ([kind], [seen, taken, consumed]) = (reader.array()?, reader.words()?);
-        let frame = match kind {
+        let frame = match kind & !PATIENT {
             0 => Self::Ack,
             1 => Self::Ping,
             2 => Self::Bye,
@@ -155,7 +176,7 @@ impl<'a> Frame<'a> {
             }
             _ => return None,
         };
-        Some((Receipt { seen, taken, consumed }, frame))
+        Some((Receipt { seen, taken, consumed, patient: kind & PATIENT != 0 }, frame))
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use super::frame::Stripe;
+use super::frame::{Bytes, Stripe};
 use super::net::{Net, RailId};
 use super::{Body, CREDITS, Violation};
 use crate::Remote;
@@ -20,7 +20,7 @@ pub struct Pull<T> {
 
 pub enum Arrival<T> {
     /// The whole frame.
-    Small(Vec<u8>),
+    Small(Bytes),
     Large(Pull<T>),
 }
 
@@ -47,6 +47,16 @@ pub struct Inbound<T> {
 impl<T> Inbound<T> {
     pub fn new() -> Self {
         Self { slots: VecDeque::new(), taken: 0, consumed: 0, admitted: 0, held: 0, unassigned: 0 }
+    }
+
+    /// Takes a small message that needs no slot: its turn has come, it has a credit, and none waits behind it.
+    #[inline]
+    pub fn take_at_once(&mut self, sequence: u64) -> bool {
+        let may = sequence == self.taken && sequence < self.consumed + CREDITS && self.slots.is_empty();
+        if may {
+            (self.taken, self.admitted) = (sequence + 1, sequence + 1);
+        }
+        may
     }
 
     /// Whether this message has come before.

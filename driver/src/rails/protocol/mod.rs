@@ -1,8 +1,9 @@
 //! The bond's protocol: a state machine that is handed events and the time, and acts only through a [`Net`].
 //!
-//! A session numbers its messages, and sends each over any link. Every frame carries a receipt, so a link that
+//! A session numbers its messages, and sends each over any link. Every frame is answered by a receipt, so a link that
 //! falls silent is noticed, closed and dialled afresh, while what it had not delivered goes over another.
 
+mod bytes;
 pub mod card;
 mod choice;
 pub mod frame;
@@ -16,9 +17,10 @@ use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
 use self::card::{Card, Port, RailCard};
-use self::frame::{Frame, Hello, Receipt};
+use self::frame::{Bytes, Frame, Hello, Receipt};
 use self::net::{Event, LinkId, Net};
 use self::session::Session;
+use super::table::Table;
 use super::{BondError, Cause, Peer, RailStatus};
 
 /// The messages that a peer may send ahead of this side's application.
@@ -43,9 +45,18 @@ impl Limits {
     }
 }
 
+/// What a sender says about its message.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Posting {
+    /// The NUMA node of its thread.
+    pub node: usize,
+    /// It is going to wait until the message has been taken.
+    pub awaited: bool,
+}
+
 pub enum Body<T> {
     /// The whole frame.
-    Small(Vec<u8>),
+    Small(Bytes),
     Large(T, usize),
 }
 
@@ -73,10 +84,12 @@ struct Stray {
 struct Site<N: Net> {
     net: N,
     now: Duration,
+    /// No session or stray has work before this.
+    due: Duration,
     card: Card,
     limits: Limits,
     /// The session of each link.
-    routes: BTreeMap<LinkId, u64>,
+    routes: Table<LinkId, u64>,
     strays: BTreeMap<LinkId, Stray>,
     inbox: VecDeque<Delivery<N::Target>>,
     /// How many of those are departures.
@@ -89,20 +102,22 @@ struct Site<N: Net> {
 
 impl<N: Net> Site<N> {
     fn close(&mut self, link: LinkId) {
-        self.routes.remove(&link);
+        self.routes.remove(link);
         self.strays.remove(&link);
         self.net.close(link);
     }
 
     fn keep_as_stray(&mut self, link: LinkId, awaits_goodbye: bool) {
-        self.routes.remove(&link);
-        self.strays.insert(link, Stray { expires: self.now + self.limits.probe_timeout(), awaits_goodbye });
+        self.routes.remove(link);
+        let expires = self.now + self.limits.probe_timeout();
+        self.strays.insert(link, Stray { expires, awaits_goodbye });
+        self.due = self.due.min(expires);
     }
 }
 
 pub struct Protocol<N: Net> {
     site: Site<N>,
-    sessions: BTreeMap<u64, Session<N>>,
+    sessions: Table<u64, Session<N>>,
     last_number: u64,
 }
 
@@ -113,9 +128,10 @@ impl<N: Net> Protocol<N> {
         let site = Site {
             net,
             now: Duration::ZERO,
+            due: Duration::MAX,
             card: Card { bond, version: 1, max_message, window, rails: Vec::new() },
             limits,
-            routes: BTreeMap::new(),
+            routes: Table::new(),
             strays: BTreeMap::new(),
             inbox: VecDeque::new(),
             departures: 0,
@@ -123,7 +139,7 @@ impl<N: Net> Protocol<N> {
             #[cfg(test)]
             keeps_duplicates: false,
         };
-        Self { site, sessions: BTreeMap::new(), last_number: bond >> 1 }
+        Self { site, sessions: Table::new(), last_number: bond >> 1 }
     }
 
     #[cfg(test)]
@@ -137,6 +153,15 @@ impl<N: Net> Protocol<N> {
 
     pub fn card(&self) -> &Card {
         &self.site.card
+    }
+
+    pub fn now(&self) -> Duration {
+        self.site.now
+    }
+
+    /// When [`advance`](Self::advance) has work, if no event or call comes first.
+    pub fn due(&self) -> Duration {
+        self.site.due
     }
 
     /// The time of the calls that follow. It must not go back.
@@ -174,7 +199,7 @@ impl<N: Net> Protocol<N> {
     }
 
     fn end(&mut self, number: u64, cause: Cause) {
-        if let Some(session) = self.sessions.remove(&number) {
+        if let Some(session) = self.sessions.remove(number) {
             session.end(&mut self.site, cause);
         }
     }
@@ -189,33 +214,48 @@ impl<N: Net> Protocol<N> {
     }
 
     pub fn status(&self, peer: &Peer) -> Vec<RailStatus> {
-        self.sessions.get(&peer.number()).map_or_else(Vec::new, Session::status)
+        self.sessions.get(peer.number()).map_or_else(Vec::new, Session::status)
     }
 
     /// Whether a message of `len` bytes can be posted now.
+    #[inline(always)]
     pub fn has_room(&self, peer: &Peer, len: usize) -> Result<bool, BondError> {
-        let session = self.sessions.get(&peer.number()).ok_or_else(|| peer.absence())?;
+        let session = self.sessions.get(peer.number()).ok_or_else(|| peer.absence())?;
         if len as u64 > session.card.max_message {
             return Err(BondError::TooLong { len, limit: session.card.max_message });
         }
         Ok(session.outbound.posted() - session.outbound.taken() < CREDITS)
     }
 
-    /// Queues a message for which there is [room](Self::has_room). Returns how many have been posted to the peer.
-    pub fn post(&mut self, peer: &Peer, source: N::Source, node: usize) -> u64 {
-        let session = self.sessions.get_mut(&peer.number()).expect("it had room");
-        session.outbound.push(source, node);
-        session.due = Duration::ZERO;
-        peer.set_posted(session.outbound.posted());
+    /// Takes a message for which there is [room](Self::has_room), and sets the time by `clock`. Returns how many
+    /// have been posted to the peer.
+    #[inline(always)]
+    pub fn post(
+        &mut self,
+        peer: &Peer,
+        message: impl AsRef<[u8]> + Into<N::Source>,
+        posting: Posting,
+        clock: impl FnOnce() -> Duration,
+    ) -> u64 {
+        let session = self.sessions.get_mut(peer.number()).expect("it had room");
+        session.post(&mut self.site, message, posting, clock);
         session.outbound.posted()
     }
 
+    /// Notes that somebody is waiting until the peer has taken the first `count` messages.
+    pub fn hurry(&mut self, peer: &Peer, count: u64) {
+        if let Some(session) = self.sessions.get_mut(peer.number()) {
+            session.hurry(&mut self.site, count);
+        }
+    }
+
+    #[inline(always)]
     pub fn receive(&mut self) -> Option<Delivery<N::Target>> {
         let delivery = self.site.inbox.pop_front()?;
         match &delivery {
             Delivery::Message(peer, body) => {
-                if let Some(session) = self.sessions.get_mut(&peer.number()) {
-                    session.consume(body);
+                if let Some(session) = self.sessions.get_mut(peer.number()) {
+                    session.consume(&mut self.site, body);
                 }
             }
             Delivery::Departure(..) => self.site.departures -= 1,
@@ -223,8 +263,20 @@ impl<N: Net> Protocol<N> {
         Some(delivery)
     }
 
+    #[inline(always)]
     pub fn handle(&mut self, event: Event) {
-        let link = match event {
+        let Event::Frame(link, bytes) = event else { return self.handle_other(&event) };
+        let route = self.site.routes.get_mut(link).copied();
+        let Some(number) = route.or_else(|| self.take_stray_frame(link, &bytes)) else { return };
+        let session = self.sessions.get_mut(number).expect("routes lead to sessions");
+        if let Err(cause) = session.take_frame(&mut self.site, link, bytes) {
+            self.end(number, cause);
+        }
+    }
+
+    #[inline(never)]
+    fn handle_other(&mut self, event: &Event) {
+        let link = match *event {
             Event::Accepted(link) => return self.site.keep_as_stray(link, false),
             Event::Port { rail, up } => {
                 return self.change_rails(|rails| {
@@ -240,27 +292,24 @@ impl<N: Net> Protocol<N> {
             | Event::Room(link)
             | Event::Broken(link) => link,
         };
-        let Some(number) = self.site.routes.get(&link).copied().or_else(|| self.handle_stray(link, &event))
-        else {
-            return;
-        };
-        let session = self.sessions.get_mut(&number).expect("routes lead to sessions");
-        if let Err(cause) = session.handle(&mut self.site, link, event) {
-            self.end(number, cause);
+        match self.site.routes.get(link).and_then(|&number| self.sessions.get_mut(number)) {
+            Some(session) => session.handle(&mut self.site, link, event),
+            None if matches!(event, Event::Broken(_)) && self.site.strays.contains_key(&link) => {
+                self.site.close(link);
+            }
+            None => {}
         }
     }
 
     /// The session that the link now belongs to, if any.
-    fn handle_stray(&mut self, link: LinkId, event: &Event) -> Option<u64> {
+    #[cold]
+    fn take_stray_frame(&mut self, link: LinkId, bytes: &[u8]) -> Option<u64> {
         self.site.strays.get(&link)?;
-        match event {
-            Event::Frame(_, bytes) => match Frame::parse(bytes) {
-                Some((_, Frame::Hello(hello))) => return self.greet(link, hello),
-                Some((_, Frame::Bye)) | None => self.site.close(link),
-                Some(_) => {}
-            },
-            Event::Broken(_) => self.site.close(link),
-            _ => {}
+        match Frame::parse(bytes) {
+            Some((_, Frame::Hello(hello))) => return self.greet(link, hello),
+            None if frame::is_bare(bytes) => {}
+            Some((_, Frame::Bye)) | None => self.site.close(link),
+            Some(_) => {}
         }
         None
     }
@@ -274,7 +323,7 @@ impl<N: Net> Protocol<N> {
             None if to == 0 && has_place => Some(self.start_session(from, card.clone()).number()),
             known => known.filter(|&number| to == 0 || to == number),
         };
-        let Some(session) = number.and_then(|number| self.sessions.get_mut(&number)) else {
+        let Some(session) = number.and_then(|number| self.sessions.get_mut(number)) else {
             Frame::Bye.write(Receipt::default(), &mut self.site.head);
             self.site.net.send(link, &self.site.head, &[]);
             return None;
@@ -288,11 +337,11 @@ impl<N: Net> Protocol<N> {
     /// Runs the timers and sends what can be sent. Returns when to call again, if no event comes first.
     pub fn advance(&mut self) -> Duration {
         let (site, mut ended, mut due) = (&mut self.site, Vec::new(), Duration::MAX);
-        for (&number, session) in &mut self.sessions {
+        for session in self.sessions.values_mut() {
             if session.due <= site.now
                 && let Err(cause) = session.advance(site)
             {
-                ended.push((number, cause));
+                ended.push((session.peer.number(), cause));
             }
             due = due.min(session.due);
         }
@@ -301,6 +350,7 @@ impl<N: Net> Protocol<N> {
         if !strays.is_empty() {
             strays.extract_if(.., |_, stray| stray.expires <= *now).for_each(|(link, _)| net.close(link));
         }
-        strays.values().map(|stray| stray.expires).fold(due, Duration::min)
+        self.site.due = strays.values().map(|stray| stray.expires).fold(due, Duration::min);
+        self.site.due
     }
 }

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use super::frame::Bytes;
 use crate::Remote;
 
 /// One of a bond's own rails. A number is never used twice.
@@ -20,7 +21,7 @@ pub enum Event {
     Opened(LinkId),
     /// Somebody dialled this side.
     Accepted(LinkId),
-    Frame(LinkId, Vec<u8>),
+    Frame(LinkId, Bytes),
     /// The link's oldest read is complete.
     ReadDone(LinkId),
     /// The peer's device refused the key of the link's oldest read, which ends the link.

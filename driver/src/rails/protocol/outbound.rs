@@ -25,6 +25,8 @@ pub struct Outbound<S> {
     /// The bytes of the large messages that have been announced.
     announced: u64,
     again: BTreeSet<u64>,
+    /// Somebody is waiting until this many have been taken.
+    pub awaited: u64,
 }
 
 fn large_bytes<S: AsRef<[u8]>>(message: &Outgoing<S>) -> u64 {
@@ -33,7 +35,15 @@ fn large_bytes<S: AsRef<[u8]>>(message: &Outgoing<S>) -> u64 {
 
 impl<S: AsRef<[u8]>> Outbound<S> {
     pub fn new() -> Self {
-        Self { queue: VecDeque::new(), taken: 0, consumed: 0, fresh: 0, announced: 0, again: BTreeSet::new() }
+        Self {
+            queue: VecDeque::new(),
+            taken: 0,
+            consumed: 0,
+            fresh: 0,
+            announced: 0,
+            again: BTreeSet::new(),
+            awaited: 0,
+        }
     }
 
     pub fn taken(&self) -> u64 {
@@ -50,6 +60,15 @@ impl<S: AsRef<[u8]>> Outbound<S> {
 
     pub fn get(&mut self, sequence: u64) -> Option<&mut Outgoing<S>> {
         self.queue.get_mut(sequence.checked_sub(self.taken)?.try_into().ok()?)
+    }
+
+    pub fn has_unsent(&self) -> bool {
+        self.fresh < self.posted() || !self.again.is_empty()
+    }
+
+    /// Whether a small message that is pushed now would be [next](Self::next).
+    pub fn is_clear(&self) -> bool {
+        !self.has_unsent() && self.fresh < self.consumed + CREDITS
     }
 
     /// The message to send now, given the peer's window for large ones.

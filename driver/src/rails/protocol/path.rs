@@ -20,6 +20,12 @@ const SOUND_HEALTH: u8 = 50;
 /// A rate is forgotten once the rail has been idle for the time of this many stripes.
 const STALE_AFTER_STRIPES: usize = 64;
 
+/// How long a receipt can wait when nobody is waiting for it, and for how many frames.
+const PATIENCE: Duration = Duration::from_micros(50);
+pub const PATIENT_FRAMES: usize = 16;
+/// Any later time will do: the wait only lets an answer from the application carry the receipt.
+pub const SOON: Duration = Duration::from_nanos(1);
+
 /// A stripe that a link is bringing in.
 pub struct Pulling {
     pub stripe: Stripe,
@@ -39,8 +45,15 @@ pub struct Link {
     pub sent: u64,
     pub confirmed: u64,
     pub seen: u64,
-    /// Since when the peer has been owed a receipt.
+    /// When the receipt that the peer is owed must go.
     pub owes: Option<Duration>,
+    /// How many more frames it can wait for.
+    slack: usize,
+    /// The last frame that was sent let the peer take its time.
+    patient: bool,
+    /// The sequence number that a bare frame would have, going out and coming in.
+    pub next_out: u64,
+    pub next_in: u64,
     /// When it last made progress, or began to wait for some.
     pub progress: Duration,
     /// The frame and the sequence number of each message that the peer is not known to have seen.
@@ -65,6 +78,10 @@ impl Link {
             confirmed: 0,
             seen: 0,
             owes: None,
+            slack: PATIENT_FRAMES,
+            patient: false,
+            next_out: 0,
+            next_in: 0,
             progress: now,
             messages: VecDeque::new(),
             pulling: VecDeque::new(),
@@ -86,6 +103,42 @@ impl Link {
     /// When it counts as failed, if it is waiting.
     pub fn expiry(&self, limits: &Limits) -> Duration {
         self.progress + if self.is_up() { limits.timeout } else { limits.probe_timeout() }
+    }
+
+    /// Counts a frame that has come in, and says when its receipt must go.
+    #[inline(always)]
+    pub fn count_frame(&mut self, patient: bool, now: Duration) -> Duration {
+        self.seen += 1;
+        self.slack = if patient { self.slack.saturating_sub(1) } else { 0 };
+        match self.owes {
+            Some(at) if !self.is_pressed() || at <= now => at,
+            _ => *self.owes.insert(now + if self.is_pressed() { SOON } else { PATIENCE }),
+        }
+    }
+
+    /// Whether the next frame must carry a receipt.
+    pub fn is_pressed(&self) -> bool {
+        self.slack == 0
+    }
+
+    pub fn note_receipt_sent(&mut self) {
+        (self.owes, self.slack) = (None, PATIENT_FRAMES);
+    }
+
+    /// Counts a frame that the peer must answer.
+    pub fn note_sent(&mut self, patient: bool, now: Duration) {
+        self.begin_waiting(now);
+        (self.sent, self.patient) = (self.sent + 1, patient);
+    }
+
+    pub fn note_refusal(&mut self, now: Duration) {
+        self.begin_waiting(now);
+        self.full = true;
+    }
+
+    /// Whether the peer is taking its time over the receipt for one of the first `awaited` messages.
+    pub fn needs_hurrying(&self, awaited: u64) -> bool {
+        self.patient && self.messages.iter().any(|&(_, sequence)| sequence < awaited)
     }
 
     /// Starts the timeout, unless it is running.

@@ -26,7 +26,7 @@ trait Provider: Send {
     fn dial(&mut self, address: &[u8]) -> Option<LinkId>;
     fn send(&mut self, link: u64, head: &[u8], body: &[u8]) -> bool;
     fn close(&mut self, link: u64);
-    /// Only a `thorough` look need make system calls. True if there was anything to do.
+    /// Only a `thorough` look need make system calls, or go on after a frame. True if there was anything to do.
     fn poll(&mut self, thorough: bool, events: &mut Vec<Event>) -> bool;
     fn as_rdma(&mut self) -> Option<&mut RdmaRail> {
         None
@@ -84,6 +84,7 @@ impl Rails {
         self.provider(id)?.as_rdma()
     }
 
+    #[inline(always)]
     pub fn poll(&mut self, thorough: bool, events: &mut Vec<Event>) -> bool {
         self.open.iter_mut().fold(false, |busy, rail| rail.provider.poll(thorough, events) | busy)
     }
@@ -102,6 +103,7 @@ impl Net for Rails {
         self.provider(rail)?.dial(address)
     }
 
+    #[inline(always)]
     fn send(&mut self, link: LinkId, head: &[u8], body: &[u8]) -> bool {
         self.provider(link.rail).is_some_and(|provider| provider.send(link.serial, head, body))
     }

@@ -3,26 +3,28 @@
 //! The two ends of a link find each other by datagrams on the same port, so a rail needs no other rail, and no TCP,
 //! to come back.
 
-use std::collections::BTreeMap;
 use std::ops::Range;
 
 use super::{Provider, Watch, most_links};
 use crate::rails::memory::Target;
 use crate::rails::protocol::Limits;
-use crate::rails::protocol::frame::{EAGER_LIMIT, OVERHEAD, Reader};
+use crate::rails::protocol::frame::{Bytes, EAGER_LIMIT, OVERHEAD, Reader};
 use crate::rails::protocol::net::{Event, LinkId, RailId};
+use crate::rails::table::Table;
 use crate::{
     Buffer, Channel, Completion, CompletionQueue, Device, DeviceSpec, Endpoint, GRH_LEN, Operation,
     ProtectionDomain, QpOptions, QueuePair, Remote, Request, Result, Status, Transport,
 };
 
-const SEND_DEPTH: u32 = 32;
+const SEND_DEPTH: u32 = 64;
 const RECEIVES: u32 = 48;
 const SEND_BUFFERS: usize = 16;
 const INLINE: usize = 64;
 /// One inline frame in this many is signalled.
-const SIGNAL_EVERY: u32 = 8;
+const SIGNAL_EVERY: u32 = 16;
 const COMPLETIONS_A_POLL: usize = 64;
+/// An empty poll steps a simulated device, and only the next one sees what came of that.
+const MISSES_A_POLL: usize = 2;
 
 /// The id of the datagram queue pair's requests. Links count from 1.
 const DATAGRAM: u64 = 0;
@@ -42,7 +44,9 @@ struct Link {
 
 pub struct RdmaRail {
     id: RailId,
-    links: BTreeMap<u64, Link>,
+    links: Table<u64, Link>,
+    /// The buffer of the last frame, and its link. Offering it again can wait until the frame has been answered.
+    spent: Option<(u64, Buffer)>,
     last_serial: u64,
     most_links: usize,
     options: QpOptions,
@@ -77,7 +81,8 @@ impl RdmaRail {
         let options = queues.max_inline(INLINE as u32).timeout(exponent);
         Ok(Self {
             id,
-            links: BTreeMap::new(),
+            links: Table::new(),
+            spent: None,
             last_serial: 0,
             most_links,
             options,
@@ -98,7 +103,7 @@ impl RdmaRail {
     }
 
     pub fn read(&mut self, serial: u64, target: &mut Target, range: Range<usize>, from: Remote) -> bool {
-        let Some(link) = self.links.get_mut(&serial) else { return false };
+        let Some(link) = self.links.get_mut(serial) else { return false };
         // The peer's device judges the range.
         let from =
             Remote::new(from.address().wrapping_add(range.start as u64), range.len() as u64, from.key());
@@ -142,7 +147,7 @@ impl RdmaRail {
         let result = match kind {
             REQUEST => self.start_link(&sender, Some((number, &endpoint))).map(Event::Accepted),
             REPLY => {
-                let link = self.links.get_mut(&number).filter(|link| !link.connected)?;
+                let link = self.links.get_mut(number).filter(|link| !link.connected)?;
                 link.connected = true;
                 link.pair.connect(&endpoint).map(|()| Event::Opened(LinkId { rail: self.id, serial: number }))
             }
@@ -151,6 +156,7 @@ impl RdmaRail {
         result.inspect_err(|error| tracing::debug!("cannot set up a link: {error}")).ok()
     }
 
+    #[cold]
     fn complete_datagram(&mut self, completion: Completion, events: &mut Vec<Event>) {
         match (completion.operation(), completion.status()) {
             (Operation::Receive, Status::Success) => events.extend(self.take_datagram(completion.data())),
@@ -165,28 +171,58 @@ impl RdmaRail {
         }
     }
 
-    fn complete(&mut self, completion: Completion, events: &mut Vec<Event>) {
+    #[inline(never)]
+    fn restock(&mut self, events: &mut Vec<Event>) {
+        if let Some((serial, buffer)) = self.spent.take()
+            && let Some(link) = self.links.get_mut(serial)
+            && link.pair.receive_with_id(buffer, serial).is_err()
+        {
+            events.push(Event::Broken(LinkId { rail: self.id, serial }));
+        }
+    }
+
+    /// True if it brought a frame.
+    #[inline(always)]
+    fn complete(&mut self, completion: Completion, events: &mut Vec<Event>) -> bool {
         let id = LinkId { rail: self.id, serial: completion.id() };
-        let Some(link) = self.links.get_mut(&id.serial) else { return };
+        let Some(link) = self.links.get_mut(id.serial) else { return false };
         match (completion.operation(), completion.status()) {
             (Operation::Receive, Status::Success) => {
-                events.push(Event::Frame(id, completion.data().to_vec()));
-                let posted =
-                    completion.into_buffer().map(|buffer| link.pair.receive_with_id(buffer, id.serial));
-                events.extend(posted.and_then(Result::err).map(|_| Event::Broken(id)));
+                events.push(Event::Frame(id, Bytes::from(completion.data())));
+                self.spent = completion.into_buffer().map(|buffer| (id.serial, buffer));
+                return true;
             }
             (operation, Status::Success) => {
-                events.extend((operation == Operation::Read).then_some(Event::ReadDone(id)));
-                events.extend(std::mem::take(&mut link.refused).then_some(Event::Room(id)));
-                link.buffers.extend(completion.into_buffer());
+                if operation == Operation::Read {
+                    events.push(Event::ReadDone(id));
+                }
+                if std::mem::take(&mut link.refused) {
+                    events.push(Event::Room(id));
+                }
+                if let Some(buffer) = completion.into_buffer() {
+                    link.buffers.push(buffer);
+                }
             }
             (Operation::Read, Status::RemoteAccess) => events.push(Event::KeyRefused(id)),
             _ => events.push(Event::Broken(id)),
+        }
+        false
+    }
+
+    #[cold]
+    fn take_notices(&mut self, events: &mut Vec<Event>) {
+        while self.notices.try_next().is_some() {}
+        while let Some(event) = self.events.try_next() {
+            use crate::Event::{CompletionQueueFailed, DeviceFailed, PortDown, PortUp};
+            if matches!(event, PortUp | PortDown | DeviceFailed | CompletionQueueFailed { .. }) {
+                events.push(Event::Port { rail: self.id, up: event == PortUp });
+            }
         }
     }
 }
 
 impl Link {
+    #[inline(always)]
     fn post(&mut self, serial: u64, head: &[u8], body: &[u8]) -> Option<()> {
         let len = head.len() + body.len();
         let join = |frame: &mut [u8]| {
@@ -194,10 +230,16 @@ impl Link {
             frame[head.len()..len].copy_from_slice(body);
         };
         if len <= INLINE {
-            let mut frame = [0; INLINE];
-            join(&mut frame);
+            let mut joined;
+            let frame = if head.is_empty() {
+                body
+            } else {
+                joined = [0; INLINE];
+                join(&mut joined);
+                &joined[..len]
+            };
             let signalled = self.frames.is_multiple_of(SIGNAL_EVERY);
-            self.pair.post(Request::send(&frame[..len]).id(serial).signalled(signalled)).ok()?;
+            self.pair.post(Request::send(frame).id(serial).signalled(signalled)).ok()?;
             self.frames = self.frames.wrapping_add(1);
             return Some(());
         }
@@ -222,7 +264,7 @@ impl Provider for RdmaRail {
     }
 
     fn send(&mut self, serial: u64, head: &[u8], body: &[u8]) -> bool {
-        let Some(link) = self.links.get_mut(&serial) else { return false };
+        let Some(link) = self.links.get_mut(serial) else { return false };
         let posted = link.post(serial, head, body).is_some();
         link.refused |= !posted;
         posted
@@ -230,27 +272,30 @@ impl Provider for RdmaRail {
 
     /// Dropping a queue pair stops the device first, or else cuts it off from memory.
     fn close(&mut self, serial: u64) {
-        self.links.remove(&serial);
+        self.links.remove(serial);
     }
 
     fn poll(&mut self, thorough: bool, events: &mut Vec<Event>) -> bool {
         if thorough {
-            while self.notices.try_next().is_some() {}
-            while let Some(event) = self.events.try_next() {
-                use crate::Event::{CompletionQueueFailed, DeviceFailed, PortDown, PortUp};
-                if matches!(event, PortUp | PortDown | DeviceFailed | CompletionQueueFailed { .. }) {
-                    events.push(Event::Port { rail: self.id, up: event == PortUp });
-                }
+            self.take_notices(events);
+        }
+        let (mut completions, mut misses) = (0, 0);
+        while completions < COMPLETIONS_A_POLL && misses < MISSES_A_POLL {
+            if self.spent.is_some() {
+                self.restock(events);
+            }
+            let Some(completion) = self.cq.poll() else {
+                misses += 1;
+                continue;
+            };
+            completions += 1;
+            if completion.id() == DATAGRAM {
+                self.complete_datagram(completion, events);
+            } else if self.complete(completion, events) && !thorough {
+                break;
             }
         }
-        for count in 0..COMPLETIONS_A_POLL {
-            match self.cq.poll() {
-                None => return count > 0,
-                Some(completion) if completion.id() == DATAGRAM => self.complete_datagram(completion, events),
-                Some(completion) => self.complete(completion, events),
-            }
-        }
-        true
+        completions > 0
     }
 
     fn as_rdma(&mut self) -> Option<&mut RdmaRail> {

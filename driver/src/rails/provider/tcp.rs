@@ -9,7 +9,7 @@ use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketFlags, SocketType};
 
 use super::{Provider, Watch, Watched, most_links};
-use crate::rails::protocol::frame::OVERHEAD;
+use crate::rails::protocol::frame::{Bytes, OVERHEAD};
 use crate::rails::protocol::net::{Event, LinkId, RailId};
 use crate::rails::protocol::{Limits, STRIPE};
 use crate::{Error, Result};
@@ -129,7 +129,7 @@ impl Link {
                 return Err(ErrorKind::InvalidData.into());
             }
             let Some((frame, after)) = after.split_at_checked(len) else { break };
-            events.push(Event::Frame(id, frame.to_vec()));
+            events.push(Event::Frame(id, Bytes::from(frame)));
             rest = after;
         }
         self.input.drain(..self.input.len() - rest.len());

@@ -113,7 +113,7 @@ fn a_peer_that_breaks_the_rules_loses_its_session() {
         let body = frame.write(receipt, &mut bytes);
         bytes.extend(body);
         (0..bytes.len()).for_each(|len| drop(Frame::parse(&bytes[..len])));
-        world.nodes[HUB].handle(Event::Frame(LinkId { rail: 0, serial: 1 }, bytes));
+        world.nodes[HUB].handle(Event::Frame(LinkId { rail: 0, serial: 1 }, bytes[..].into()));
         world.run(SECOND);
         assert!(
             matches!(world.departures[..], [Cause::Misbehaved(_), Cause::Left]),

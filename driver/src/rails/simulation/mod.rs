@@ -13,9 +13,9 @@ use std::time::Duration;
 
 use self::wires::{Network, Plug, Source, Target, Wire};
 use super::protocol::card::{Port, RailCard};
-use super::protocol::frame::SMALL_START;
+use super::protocol::frame;
 use super::protocol::net::Event;
-use super::protocol::{Body, Delivery, Limits, Protocol, STRIPE};
+use super::protocol::{Body, Delivery, Limits, Posting, Protocol, STRIPE};
 use super::{BondOptions, Cause, Peer, RailState, RailStatus};
 
 const HUB: usize = 0;
@@ -170,7 +170,7 @@ impl World {
         let flow = self.flows.iter().position(|flow| flow.from == node && flow.peer == *peer).unwrap() ^ 1;
         let expected = self.flows[flow].expected.pop_front();
         let right = match body {
-            Body::Small(frame) => expected == Some(&frame[SMALL_START..]),
+            Body::Small(frame) => expected == Some(frame::message_in(&frame)),
             Body::Large(target, _) => expected == Some(&self.last_target.insert(target).borrow()[..]),
         };
         if !right {
@@ -182,6 +182,12 @@ impl World {
         self.last_delivery = self.now();
     }
 
+    /// As the engine does it: only when there is work.
+    fn advance(&mut self, node: usize) -> Duration {
+        let node = &mut self.nodes[node];
+        if node.due() <= node.now() { node.advance() } else { node.due() }
+    }
+
     /// Lets the applications and the nodes act, and gives the time of the next timer.
     fn act(&mut self) -> Duration {
         for flow in &mut self.flows {
@@ -189,12 +195,13 @@ impl World {
             while let Some(bytes) =
                 flow.unposted.pop_front_if(|_| matches!(node.has_room(&flow.peer, 0), Ok(true)))
             {
-                node.post(&flow.peer, Source(Rc::new(bytes)), 0);
+                let now = node.now();
+                node.post(&flow.peer, Source(Rc::new(bytes)), Posting::default(), || now);
             }
         }
         let mut due = Duration::MAX;
         for node in 0..self.nodes.len() {
-            self.nodes[node].advance();
+            self.advance(node);
             while self.receiving[node]
                 && self.mistake.is_none()
                 && let Some(delivery) = self.nodes[node].receive()
@@ -204,7 +211,7 @@ impl World {
                     Delivery::Departure(_, cause) => self.departures.push(cause),
                 }
             }
-            due = due.min(self.nodes[node].advance());
+            due = due.min(self.advance(node));
         }
         due
     }

@@ -140,7 +140,7 @@ impl Network {
                 Event::Accepted(link)
             }
             Packet::Opened => Event::Opened(link),
-            Packet::Frame(bytes) => Event::Frame(link, bytes),
+            Packet::Frame(bytes) => Event::Frame(link, bytes[..].into()),
             Packet::Data(..) => Event::ReadDone(link),
             Packet::Refusal => Event::KeyRefused(link),
             Packet::Room => Event::Room(link),

@@ -62,7 +62,7 @@ impl<N: Net> Session<N> {
             }
         }
         self.restart_turns();
-        self.due = Duration::ZERO;
+        self.wake(site, Duration::ZERO);
     }
 
     /// A rail that joins is owed nothing for the time that it was away.
@@ -140,10 +140,13 @@ impl<N: Net> Session<N> {
 
     pub(super) fn next_timer(&self, site: &Site<N>, path: &Path) -> Duration {
         match &path.link {
-            // Any later time will do: the wait only lets an answer from the application carry the receipt.
-            Some(Link { owes: Some(since), full: false, .. }) => *since + Duration::from_nanos(1),
-            Some(link) if link.is_waiting() => link.expiry(&site.limits),
-            Some(link) => link.progress + site.limits.probe_interval,
+            Some(link) => {
+                let own = match link.is_waiting() {
+                    true => link.expiry(&site.limits),
+                    false => link.progress + site.limits.probe_interval,
+                };
+                link.owes.filter(|_| link.is_up() && !link.full).map_or(own, |receipt| receipt.min(own))
+            }
             None if self.dials => path.probe_at,
             None => Duration::MAX,
         }

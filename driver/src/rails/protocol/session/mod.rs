@@ -1,6 +1,7 @@
 //! All that a bond knows about one peer.
 
 mod links;
+mod posting;
 mod receiving;
 mod sending;
 
@@ -11,7 +12,7 @@ use super::frame::{Frame, Receipt};
 use super::inbound::Inbound;
 use super::net::{LinkId, Net};
 use super::outbound::Outbound;
-use super::path::Path;
+use super::path::{Path, SOON};
 use super::{Body, CREDITS, Delivery, Site};
 use crate::rails::{Cause, Peer, RailStatus};
 
@@ -48,7 +49,7 @@ impl<N: Net> Session<N> {
             news: false,
             credited: 0,
             cut_off: Some(site.now),
-            due: Duration::ZERO,
+            due: Duration::MAX,
         };
         session.pair_rails(site);
         session
@@ -72,6 +73,14 @@ impl<N: Net> Session<N> {
         Ok(())
     }
 
+    /// Has [`advance`](Self::advance) called no later than `at`.
+    #[inline(always)]
+    fn wake(&mut self, site: &mut Site<N>, at: Duration) {
+        if at < self.due {
+            (self.due, site.due) = (at, site.due.min(at));
+        }
+    }
+
     fn deliver(&mut self, site: &mut Site<N>) -> Result<(), Cause> {
         self.inbound.admit(&mut site.net, site.card.window).map_err(Cause::NoMemory)?;
         while let Some(body) = self.inbound.take() {
@@ -82,11 +91,15 @@ impl<N: Net> Session<N> {
     }
 
     /// Notes that the application has received a message.
-    pub fn consume(&mut self, body: &Body<N::Target>) {
+    #[inline(always)]
+    pub fn consume(&mut self, site: &mut Site<N>, body: &Body<N::Target>) {
         self.inbound.consume(body);
-        self.news |= self.inbound.consumed - self.credited >= CREDITS / 4;
-        if self.news || matches!(body, Body::Large(..)) {
-            self.due = Duration::ZERO;
+        if self.inbound.consumed - self.credited >= CREDITS / 4 {
+            self.news = true;
+            self.wake(site, site.now + SOON);
+        }
+        if matches!(body, Body::Large(..)) {
+            self.wake(site, Duration::ZERO);
         }
     }
 
@@ -95,7 +108,7 @@ impl<N: Net> Session<N> {
     }
 
     fn receipt(&self) -> Receipt {
-        Receipt { seen: 0, taken: self.inbound.taken, consumed: self.inbound.consumed }
+        Receipt { taken: self.inbound.taken, consumed: self.inbound.consumed, ..Receipt::default() }
     }
 
     /// Says goodbye, and stops every read before its target goes.

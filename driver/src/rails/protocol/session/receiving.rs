@@ -6,21 +6,20 @@ use super::Session;
 use super::links::Loss;
 use crate::rails::Cause;
 use crate::rails::protocol::choice::LINK_STRIPES;
-use crate::rails::protocol::frame::{EAGER_LIMIT, Frame, Receipt, Stripe};
+use crate::rails::protocol::frame::{self, Bytes, EAGER_LIMIT, Frame, Receipt, Stripe};
 use crate::rails::protocol::inbound::Arrival;
 use crate::rails::protocol::net::{Event, LinkId, Net};
 use crate::rails::protocol::path::{Link, Pulling};
-use crate::rails::protocol::{Site, Violation};
+use crate::rails::protocol::{Body, Delivery, Site, Violation};
 
 impl<N: Net> Session<N> {
-    /// An error ends the session.
-    pub fn handle(&mut self, site: &mut Site<N>, id: LinkId, event: Event) -> Result<(), Cause> {
-        let Some(index) = self.path_of(id) else { return Ok(()) };
-        self.due = Duration::ZERO;
+    /// Any event but a frame.
+    pub fn handle(&mut self, site: &mut Site<N>, id: LinkId, event: &Event) {
+        let Some(index) = self.path_of(id) else { return };
+        self.wake(site, Duration::ZERO);
         match event {
             Event::Opened(_) => self.link(index).open = true,
             Event::Room(_) => self.link(index).full = false,
-            Event::Frame(_, bytes) => self.take_frame(site, index, bytes)?,
             Event::ReadDone(_) => _ = self.finish_stripe(site, index, |pulling| pulling.direct),
             Event::KeyRefused(_) => {
                 // The fault is the key's and not the rail's. The message can still come in chunks.
@@ -33,17 +32,40 @@ impl<N: Net> Session<N> {
                 self.lose(site, index, Loss::BadKey);
             }
             Event::Broken(_) => self.lose(site, index, Loss::Error),
-            Event::Accepted(_) | Event::Port { .. } => {}
+            Event::Accepted(_) | Event::Frame(..) | Event::Port { .. } => {}
         }
-        Ok(())
     }
 
-    fn link(&mut self, index: usize) -> &mut Link {
+    pub(super) fn link(&mut self, index: usize) -> &mut Link {
         self.paths[index].link.as_mut().expect("the event was for this link")
     }
 
-    fn take_frame(&mut self, site: &mut Site<N>, index: usize, bytes: Vec<u8>) -> Result<(), Cause> {
-        let (receipt, frame) = Frame::parse(&bytes).ok_or(Violation("it sent a malformed frame"))?;
+    /// An error ends the session.
+    #[inline(always)]
+    pub fn take_frame(&mut self, site: &mut Site<N>, id: LinkId, bytes: Bytes) -> Result<(), Cause> {
+        let Some(index) = self.path_of(id) else { return Ok(()) };
+        let link = self.link(index);
+        let sequence = if frame::is_bare(&bytes) && link.is_up() {
+            let (sequence, due) = (link.next_in, link.count_frame(true, site.now));
+            self.wake(site, due);
+            sequence
+        } else {
+            let Some(sequence) = self.read_frame(site, index, &bytes)? else { return Ok(()) };
+            sequence
+        };
+        self.link(index).next_in = sequence.wrapping_add(1);
+        self.paths[index].status.received_bytes += frame::message_in(&bytes).len() as u64;
+        if self.inbound.take_at_once(sequence) {
+            site.inbox.push_back(Delivery::Message(self.peer.clone(), Body::Small(bytes)));
+            return Ok(());
+        }
+        self.arrive(site, sequence, Arrival::Small(bytes))
+    }
+
+    /// Acts on a frame with a header. If it holds a small message, that is left, and its sequence number returned.
+    #[inline(never)]
+    fn read_frame(&mut self, site: &mut Site<N>, index: usize, bytes: &[u8]) -> Result<Option<u64>, Cause> {
+        let (receipt, frame) = Frame::parse(bytes).ok_or(Violation("it sent a malformed frame"))?;
         match &frame {
             Frame::Hello(hello) if self.remote != 0 && hello.from != self.remote => return Err(Cause::Left),
             Frame::Hello(hello) => (self.remote, self.link(index).probe) = (hello.from, hello.probe),
@@ -57,9 +79,12 @@ impl<N: Net> Session<N> {
         self.settle(receipt)?;
         self.confirm(site, index, receipt.seen)?;
         if !matches!(frame, Frame::Ack) {
-            let link = self.link(index);
-            link.seen += 1;
-            link.owes.get_or_insert(site.now);
+            let due = self.link(index).count_frame(receipt.patient, site.now);
+            self.wake(site, due);
+        }
+        // A receipt makes work only for messages that are waiting.
+        if !matches!(frame, Frame::Ack | Frame::Small { .. }) || self.outbound.has_unsent() {
+            self.wake(site, Duration::ZERO);
         }
         match frame {
             Frame::Ack | Frame::Ping | Frame::Bye => {}
@@ -71,15 +96,13 @@ impl<N: Net> Session<N> {
                     self.lose(site, lost, if bad_key { Loss::BadKey } else { Loss::Replaced });
                 }
             }
-            Frame::Small { sequence, bytes: message } => {
-                self.paths[index].status.received_bytes += message.len() as u64;
-                self.arrive(site, sequence, Arrival::Small(bytes))?;
-            }
+            Frame::Small { sequence, .. } => return Ok(Some(sequence)),
             Frame::Large { len, .. } if len <= EAGER_LIMIT || len as u64 > site.card.max_message => {
                 return Err(Violation("it announced a message of a length that is not allowed").into());
             }
             Frame::Large { sequence, len, keys } => {
-                self.arrive(site, sequence, Arrival::large(sequence, len, keys))?
+                self.link(index).next_in = sequence.wrapping_add(1);
+                self.arrive(site, sequence, Arrival::large(sequence, len, keys))?;
             }
             Frame::Fetch(_) if self.link(index).fetches.len() == LINK_STRIPES => {
                 return Err(Violation("it asked for too many stripes at once").into());
@@ -93,7 +116,7 @@ impl<N: Net> Session<N> {
                 N::fill(target.ok_or(Violation("it sent a stripe that was not asked for"))?, offset, bytes);
             }
         }
-        Ok(())
+        Ok(None)
     }
 
     fn settle(&mut self, receipt: Receipt) -> Result<(), Violation> {
@@ -102,7 +125,7 @@ impl<N: Net> Session<N> {
         Ok(())
     }
 
-    fn confirm(&mut self, site: &Site<N>, index: usize, seen: u64) -> Result<(), Violation> {
+    fn confirm(&mut self, site: &mut Site<N>, index: usize, seen: u64) -> Result<(), Violation> {
         let link = self.link(index);
         if seen > link.sent {
             return Err(Violation("it acknowledged a frame that was never sent"));
@@ -111,6 +134,8 @@ impl<N: Net> Session<N> {
             let was_up = link.is_up();
             (link.confirmed, link.progress) = (seen, site.now);
             while link.messages.pop_front_if(|(frame, _)| *frame <= seen).is_some() {}
+            let idle_at = site.now + site.limits.probe_interval;
+            self.wake(site, if was_up { idle_at } else { Duration::ZERO });
             if !was_up {
                 self.paths[index].came_up(site.now);
                 self.restart_turns();
@@ -121,6 +146,7 @@ impl<N: Net> Session<N> {
         Ok(())
     }
 
+    #[inline(never)]
     fn arrive(
         &mut self,
         site: &mut Site<N>,
@@ -131,12 +157,12 @@ impl<N: Net> Session<N> {
         if let (true, true, Arrival::Small(frame)) =
             (site.keeps_duplicates, self.inbound.has(sequence), &arrival)
         {
-            use crate::rails::protocol::{Body, Delivery};
             site.inbox.push_back(Delivery::Message(self.peer.clone(), Body::Small(frame.clone())));
         }
         if !self.inbound.has(sequence) {
             self.inbound.insert(sequence, arrival)?;
         }
+        self.wake(site, Duration::ZERO);
         // At once, since a goodbye may be the next frame.
         self.deliver(site)
     }

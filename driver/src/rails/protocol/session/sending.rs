@@ -1,8 +1,8 @@
-//! What a session puts on its links.
+//! What a session puts on its links besides messages.
 
 use super::Session;
 use crate::rails::protocol::choice::{self, turn_cost};
-use crate::rails::protocol::frame::{EAGER_LIMIT, Frame, Hello, Receipt, Stripe};
+use crate::rails::protocol::frame::{Frame, Hello, Receipt, Stripe};
 use crate::rails::protocol::net::Net;
 use crate::rails::protocol::path::{Path, Pulling};
 use crate::rails::protocol::{STRIPE, Site, Violation};
@@ -11,17 +11,16 @@ use crate::rails::protocol::{STRIPE, Site, Violation};
 fn transmit<N: Net>(site: &mut Site<N>, path: &mut Path, receipt: Receipt, frame: &Frame) -> bool {
     let Some(link) = path.link.as_mut().filter(|link| link.open && !link.full) else { return false };
     let body = frame.write(Receipt { seen: link.seen, ..receipt }, &mut site.head);
-    let (sent, counts) = (site.net.send(link.id, &site.head, body), !matches!(frame, Frame::Ack));
-    if counts || !sent {
-        link.begin_waiting(site.now);
+    if !site.net.send(link.id, &site.head, body) {
+        link.note_refusal(site.now);
+        return false;
     }
-    link.full = !sent;
-    if sent {
-        link.owes = None;
-        link.sent += u64::from(counts);
-        path.status.sent_bytes += body.len() as u64;
+    link.note_receipt_sent();
+    if !matches!(frame, Frame::Ack) {
+        link.note_sent(false, site.now);
     }
-    sent
+    path.status.sent_bytes += body.len() as u64;
+    true
 }
 
 impl<N: Net> Session<N> {
@@ -31,35 +30,8 @@ impl<N: Net> Session<N> {
     }
 
     /// Notes that the newest receipt is on a link that will answer for it.
-    fn told(&mut self) {
+    pub(super) fn told(&mut self) {
         (self.news, self.credited) = (false, self.inbound.consumed);
-    }
-
-    pub(super) fn send_messages(&mut self, site: &mut Site<N>) {
-        let receipt = self.receipt();
-        while let Some(sequence) = self.outbound.next(self.card.window) {
-            let message = self.outbound.get(sequence).expect("it is next");
-            let distance = |path: &Path| site.net.distance(path.local, message.node);
-            let Some(index) = choice::for_message(&self.paths, distance) else { return };
-            let frame = match message.source.as_ref().len() {
-                ..=EAGER_LIMIT => Frame::Small { sequence, bytes: message.source.as_ref() },
-                len => {
-                    let mut key =
-                        |path: &Path| Some((path.local, site.net.expose(path.local, &mut message.source)?));
-                    let keys =
-                        message.keys.get_or_insert_with(|| self.paths.iter().filter_map(&mut key).collect());
-                    Frame::Large { sequence, len, keys: keys.clone() }
-                }
-            };
-            let path = &mut self.paths[index];
-            if transmit(site, path, receipt, &frame) {
-                path.message_turn += turn_cost(path, 1);
-                let link = path.link.as_mut().expect("it took the frame");
-                link.messages.push_back((link.sent, sequence));
-                self.outbound.mark_sent(sequence);
-                self.told();
-            }
-        }
     }
 
     pub(super) fn pull_stripes(&mut self, site: &mut Site<N>) {
@@ -111,9 +83,10 @@ impl<N: Net> Session<N> {
             self.send_card(site, index);
             self.send_chunks(site, index)?;
             let Some(link) = self.paths[index].up_link() else { continue };
-            if !link.is_waiting() && site.now >= link.progress + site.limits.probe_interval {
+            let is_idle = !link.is_waiting() && site.now >= link.progress + site.limits.probe_interval;
+            if is_idle || link.needs_hurrying(self.outbound.awaited) {
                 self.send(site, index, &Frame::Ping);
-            } else if link.owes.is_some_and(|since| since < site.now) {
+            } else if link.owes.is_some_and(|at| at <= site.now) {
                 self.send(site, index, &Frame::Ack);
             }
         }

@@ -1,0 +1,154 @@
+//! How a session sends messages: at once if nothing is in the way, and otherwise from its queue.
+
+use std::time::Duration;
+
+use super::Session;
+use crate::rails::protocol::choice::{self, turn_cost};
+use crate::rails::protocol::frame::{self, EAGER_LIMIT, Frame, Receipt};
+use crate::rails::protocol::net::Net;
+use crate::rails::protocol::path::{Link, Path};
+use crate::rails::protocol::{Posting, Site};
+
+/// How a link took a message.
+#[derive(Clone, Copy)]
+struct Sent {
+    sequence: u64,
+    /// The bytes of it that were in the frame.
+    len: usize,
+    patient: bool,
+    bare: bool,
+}
+
+/// What the frame of a message can tell the peer.
+#[derive(Clone, Copy)]
+struct Tidings {
+    receipt: Receipt,
+    /// The peer may be waiting for that receipt.
+    news: bool,
+}
+
+#[inline(always)]
+fn offer_small<N: Net>(
+    site: &mut Site<N>,
+    link: &Link,
+    Tidings { receipt, news }: Tidings,
+    (sequence, bytes): (u64, &[u8]),
+) -> Option<Sent> {
+    if receipt.patient && frame::is_bare(bytes) && sequence == link.next_out && !news && !link.is_pressed() {
+        let sent = Sent { sequence, len: bytes.len(), patient: true, bare: true };
+        return site.net.send(link.id, &[], bytes).then_some(sent);
+    }
+    offer(site, link, receipt, (sequence, &Frame::Small { sequence, bytes }))
+}
+
+#[inline(always)]
+fn offer<N: Net>(
+    site: &mut Site<N>,
+    link: &Link,
+    receipt: Receipt,
+    (sequence, frame): (u64, &Frame),
+) -> Option<Sent> {
+    let body = frame.write(Receipt { seen: link.seen, ..receipt }, &mut site.head);
+    let sent = Sent { sequence, len: body.len(), patient: receipt.patient, bare: false };
+    site.net.send(link.id, &site.head, body).then_some(sent)
+}
+
+impl<N: Net> Session<N> {
+    #[inline(always)]
+    fn tidings(&self, sequence: u64) -> Tidings {
+        Tidings {
+            receipt: Receipt { patient: sequence >= self.outbound.awaited, ..self.receipt() },
+            news: self.news,
+        }
+    }
+
+    /// The frame goes first. The clock and the books can be seen to while it is under way.
+    #[inline(always)]
+    pub fn post(
+        &mut self,
+        site: &mut Site<N>,
+        message: impl AsRef<[u8]> + Into<N::Source>,
+        Posting { node, awaited }: Posting,
+        clock: impl FnOnce() -> Duration,
+    ) {
+        let (sequence, bytes) = (self.outbound.posted(), message.as_ref());
+        if awaited {
+            self.outbound.awaited = sequence + 1;
+        }
+        let mut sent = None;
+        if bytes.len() <= EAGER_LIMIT
+            && self.outbound.is_clear()
+            && let Some(index) = choice::for_message(&self.paths, |path| site.net.distance(path.local, node))
+            && let Some(link) = &self.paths[index].link
+        {
+            sent =
+                offer_small(site, link, self.tidings(sequence), (sequence, bytes)).map(|sent| (index, sent));
+        }
+        site.now = clock();
+        self.outbound.push(message.into(), node);
+        self.peer.set_posted(sequence + 1);
+        match sent {
+            Some((index, sent)) => self.note_message(site, index, sent),
+            None => self.wake(site, Duration::ZERO),
+        }
+        if awaited {
+            self.hurry(site, sequence + 1);
+        }
+    }
+
+    /// Asks for prompt receipts for the first `count` messages.
+    pub fn hurry(&mut self, site: &mut Site<N>, count: u64) {
+        self.outbound.awaited = self.outbound.awaited.max(count);
+        if self.paths.iter().filter_map(Path::up_link).any(|link| !link.full && link.needs_hurrying(count)) {
+            self.wake(site, Duration::ZERO);
+        }
+    }
+
+    pub(super) fn send_messages(&mut self, site: &mut Site<N>) {
+        while let Some(sequence) = self.outbound.next(self.card.window) {
+            let tidings = self.tidings(sequence);
+            let message = self.outbound.get(sequence).expect("it is next");
+            let distance = |path: &Path| site.net.distance(path.local, message.node);
+            let Some(index) = choice::for_message(&self.paths, distance) else { return };
+            let link = self.paths[index].link.as_ref().expect("it was chosen");
+            let sent = match message.source.as_ref().len() {
+                ..=EAGER_LIMIT => offer_small(site, link, tidings, (sequence, message.source.as_ref())),
+                len => {
+                    let mut key =
+                        |path: &Path| Some((path.local, site.net.expose(path.local, &mut message.source)?));
+                    let keys =
+                        message.keys.get_or_insert_with(|| self.paths.iter().filter_map(&mut key).collect());
+                    let frame = Frame::Large { sequence, len, keys: keys.clone() };
+                    offer(site, link, Receipt { patient: false, ..tidings.receipt }, (sequence, &frame))
+                }
+            };
+            match sent {
+                Some(sent) => self.note_message(site, index, sent),
+                None => self.link(index).note_refusal(site.now),
+            }
+        }
+    }
+
+    #[inline]
+    fn note_message(
+        &mut self,
+        site: &mut Site<N>,
+        index: usize,
+        Sent { sequence, len, patient, bare }: Sent,
+    ) {
+        let path = &mut self.paths[index];
+        path.message_turn += turn_cost(path, 1);
+        path.status.sent_bytes += len as u64;
+        let link = self.link(index);
+        link.note_sent(patient, site.now);
+        link.messages.push_back((link.sent, sequence));
+        link.next_out = sequence + 1;
+        let expiry = link.expiry(&site.limits);
+        if !bare {
+            link.note_receipt_sent();
+            self.told();
+        }
+        self.outbound.mark_sent(sequence);
+        self.wake(site, expiry);
+    }
+}
