@@ -5,17 +5,14 @@
 //! The cache-line time is taken before and after every run. Runs are compared only with runs at the same
 //! placement of the two CPUs, and one during which the placement changed is set aside.
 
-use std::error::Error;
 use std::net::TcpListener;
 use std::process::{Command, ExitCode, Stdio};
 use std::time::{Duration, Instant};
 use std::{env, fs, thread};
 
 use bareverbs_benches::cache_line::{allowed_cpus, crossing_ns};
+use bareverbs_benches::command::{Bareverbs, Result, main_of, stdout_of};
 use bareverbs_benches::statistics::{placements, quantile};
-use serde_json::Value;
-
-type Result<T> = std::result::Result<T, Box<dyn Error>>;
 
 const DEFAULT_SECONDS: u64 = 60;
 const PATIENCE: Duration = Duration::from_secs(10);
@@ -85,13 +82,7 @@ struct Run {
 }
 
 fn main() -> ExitCode {
-    // `cargo test --all-targets` runs this too, but only `cargo bench` passes --bench.
-    if !env::args().any(|argument| argument == "--bench") {
-        return ExitCode::SUCCESS;
-    }
-    compare()
-        .inspect_err(|error| eprintln!("error: {error}"))
-        .map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
+    main_of(compare)
 }
 
 fn compare() -> Result<()> {
@@ -111,7 +102,7 @@ fn compare() -> Result<()> {
     for (tool, package) in [("ucx_perftest", "ucx-utils"), ("fi_pingpong", "libfabric-bin")] {
         Command::new(tool).arg("-h").output().map_err(|_| format!("{tool} is missing; install {package}"))?;
     }
-    let bareverbs = build_command()?;
+    let bareverbs = Bareverbs::build()?;
 
     let (started, mut runs) = (Instant::now(), Vec::new());
     for round in 0.. {
@@ -140,23 +131,11 @@ fn compare() -> Result<()> {
     Ok(())
 }
 
-/// Builds the command for release, and returns its path.
-fn build_command() -> Result<String> {
-    let mut cargo = Command::new(env!("CARGO"));
-    cargo.args(["build", "--release", "-p", "bareverbs-cli", "--message-format=json-render-diagnostics"]);
-    let messages = stdout_of(cargo.stderr(Stdio::inherit()))?;
-    let executable =
-        |line| Some(serde_json::from_str::<Value>(line).ok()?["executable"].as_str()?.to_owned());
-    Ok(messages.lines().find_map(executable).ok_or("cargo built no executable")?)
-}
-
-fn run_bareverbs(program: &str, case: &Case, [client, server]: [usize; 2]) -> Result<f64> {
+fn run_bareverbs(bareverbs: &Bareverbs, case: &Case, [client, server]: [usize; 2]) -> Result<f64> {
     let Case { test, size, iters, .. } = case;
-    let arguments =
-        format!("bench {test} --device sim --size {size} --iters {iters} --cpus {client},{server} --json");
-    let report: Value = serde_json::from_str(&stdout_of(Command::new(program).args(arguments.split(' ')))?)?;
-    let number = |key| report[key].as_f64().ok_or_else(|| format!("no {key} in {report}"));
-    Ok(case.figure(number("p50_ns")?, number("msgs_per_s")?))
+    let report =
+        bareverbs.bench(&format!("{test} --size {size} --iters {iters} --cpus {client},{server}"), None)?;
+    Ok(case.figure(report.number("p50_ns")?, report.number("msgs_per_s")?))
 }
 
 fn run_ucx(case: &Case, [client_cpu, server_cpu]: [usize; 2]) -> Result<f64> {
@@ -222,14 +201,6 @@ fn await_listener(port: u16) -> Result<()> {
         thread::sleep(Duration::from_millis(2));
     }
     Ok(())
-}
-
-fn stdout_of(command: &mut Command) -> Result<String> {
-    let output = command.output()?;
-    if !output.status.success() {
-        return Err(format!("{command:?} failed: {}", String::from_utf8_lossy(&output.stderr)).into());
-    }
-    Ok(String::from_utf8(output.stdout)?)
 }
 
 fn print_table(cases: &[&Case], runs: &[Run]) {

@@ -1,4 +1,5 @@
 //! Instruction counts, and side-by-side runs against peers.
 
 pub mod cache_line;
+pub mod command;
 pub mod statistics;

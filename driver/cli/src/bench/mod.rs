@@ -80,7 +80,7 @@ pub struct Args {
     #[arg(long, value_name = "A,B", value_parser = units::parse_cpus)]
     cpus: Option<[usize; 2]>,
     /// Run the send tests through a bond: of N rails on `sim`, or of the rails in a TOML file
-    #[arg(long, value_name = "N|FILE", conflicts_with_all = ["depth", "batch", "qps", "threads", "cpus"])]
+    #[arg(long, value_name = "N|FILE", conflicts_with_all = ["depth", "batch", "qps", "threads"])]
     rails: Option<String>,
     #[command(flatten)]
     wire: WireArgs,

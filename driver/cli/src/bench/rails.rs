@@ -12,8 +12,9 @@ use super::control::Control;
 use super::meter::Meter;
 use super::pattern::Pattern;
 use super::peer::OwnPeer;
-use super::plan::{self, Plan, Test, Verb};
+use super::plan::{self, MAX_INLINE, Plan, Test, Verb};
 use super::report::{Printer, Report, Tally};
+use super::side::Role;
 use crate::failure::{Failure, Outcome};
 use crate::output;
 
@@ -34,6 +35,14 @@ pub struct RailReport {
     resends: u64,
     failures: u64,
     joins: u64,
+}
+
+/// What the server saw of one test.
+#[derive(Default, Serialize, Deserialize)]
+struct Seen {
+    tally: Tally,
+    longest_pause_ns: Option<u64>,
+    rails: Vec<RailReport>,
 }
 
 impl From<RailStatus> for RailReport {
@@ -85,7 +94,7 @@ fn options(args: &Args, rails: &str, spec: &DeviceSpec) -> Outcome<BondOptions> 
     };
     let (side, mut count) = (if args.own_peer || args.listen.is_some() { "peer" } else { "rail" }, 0);
     options.map_devices(|mut spec| {
-        if spec.pci_address().is_none() && !spec.to_string().contains("name=") {
+        if spec.pci_address().is_none() && !spec.has_option("name") {
             spec = spec.option(&format!("name={side}{count}"))?;
         }
         count += 1;
@@ -120,16 +129,46 @@ impl<'a> Sender<'a> {
         Self { bond, peer, plan, buffers: (0..count).map(|_| Arc::new(vec![1; plan.size])).collect() }
     }
 
+    #[inline]
     fn post(&mut self, number: u64) -> Outcome {
+        let index = if self.plan.verify { self.compose(number)? } else { 0 };
+        let buffer = &self.buffers[index];
+        Ok(match self.plan.size {
+            ..=MAX_INLINE => self.bond.post_copy(self.peer, buffer),
+            _ => self.bond.post(self.peer, buffer.clone()),
+        }?)
+    }
+
+    /// Puts a message's pattern in a buffer, and says which.
+    fn compose(&mut self, number: u64) -> Outcome<usize> {
         let index = number as usize % self.buffers.len();
         let buffer = &mut self.buffers[index];
-        if self.plan.verify {
-            if Arc::strong_count(buffer) > 1 {
-                self.bond.flush(self.peer)?;
-            }
-            Pattern::of_message(self.plan.contents_of(number)).fill(Arc::make_mut(buffer).as_mut_slice());
+        if Arc::strong_count(buffer) > 1 {
+            self.bond.flush(self.peer)?;
         }
-        Ok(self.bond.post(self.peer, buffer.clone())?)
+        Pattern::of_message(self.plan.contents_of(number)).fill(Arc::make_mut(buffer).as_mut_slice());
+        Ok(index)
+    }
+
+    /// Posts to the meter's limit, and returns the count. As on a bare queue pair, the clock is read just after each
+    /// post, while the message is under way.
+    fn measure(&mut self, meter: &mut Meter, tally: &mut Tally) -> Outcome<u64> {
+        let (mut began, mut done) = (Instant::now(), 0);
+        self.post(1)?;
+        loop {
+            done += 1;
+            if self.plan.test == Test::SendLat {
+                check(self.plan, done, &self.bond.receive()?, tally);
+            }
+            let again = meter.left_after(done) > 0;
+            if again {
+                self.post(done + 1)?;
+            }
+            began = meter.sample(began, done);
+            if !again {
+                return Ok(done);
+            }
+        }
     }
 }
 
@@ -148,21 +187,15 @@ fn drive(bond: &Bond, mut control: Control, plans: &[Plan], printer: &mut Printe
         {
             std::thread::sleep(Duration::from_millis(1));
         }
-        let (mut sender, mut tally, mut count) = (Sender::new(bond, &peer, &plan), Tally::default(), 0);
-        let (mut meter, mut began) = (Meter::start(plan.test, plan.limit, true)?, Instant::now());
-        while meter.left_after(count) > 0 {
-            count += 1;
-            sender.post(count)?;
-            if plan.test == Test::SendLat {
-                check(&plan, count, &bond.receive()?, &mut tally);
-            }
-            began = meter.sample(began, count);
-        }
+        plan.pin(Role::Client, 0)?;
+        let (mut sender, mut tally) = (Sender::new(bond, &peer, &plan), Tally::default());
+        let mut meter = Meter::start(plan.test, plan.limit, true)?;
+        let count = sender.measure(&mut meter, &mut tally)?;
         bond.flush(&peer)?;
         let timing = meter.finish(count);
         bond.send(&peer, last_message(&plan))?;
 
-        let (theirs, mut rails): (Tally, Vec<RailReport>) = control.receive()?;
+        let Seen { tally: theirs, longest_pause_ns, mut rails } = control.receive()?;
         for own in bond.status(&peer)? {
             for rail in rails.iter_mut().filter(|rail| rail.name == own.name) {
                 rail.resends = rail.resends.saturating_add(own.resends);
@@ -170,7 +203,7 @@ fn drive(bond: &Bond, mut control: Control, plans: &[Plan], printer: &mut Printe
         }
         bond.disconnect(&peer)?;
         let mut report = Report::new(&plan, &timing, [tally, theirs]);
-        report.rails = rails;
+        (report.longest_pause_ns, report.rails) = (longest_pause_ns, rails);
         control.send(&report)?;
         printer.print(&plan, &report)?;
     }
@@ -184,10 +217,10 @@ fn serve(bond: &Bond, mut control: Control, mut print: impl FnMut(&Plan, &Report
         }
         control.send(&bond.address()?.to_bytes())?;
         while let Some(plan) = control.receive::<Option<Plan>>()? {
+            plan.pin(Role::Server, 0)?;
             control.send(&())?;
-            let (peer, tally) = answer(bond, &plan)?;
-            let rails: Vec<_> = bond.status(&peer)?.into_iter().map(RailReport::from).collect();
-            control.send(&(tally, rails))?;
+            let (peer, seen) = answer(bond, &plan)?;
+            control.send(&seen)?;
             print(&plan, &control.receive()?)?;
             // The client has said goodbye, and the notice of that must not reach the next test.
             bond.disconnect(&peer)?;
@@ -199,21 +232,26 @@ fn serve(bond: &Bond, mut control: Control, mut print: impl FnMut(&Plan, &Report
 }
 
 /// The server's part in one test.
-fn answer(bond: &Bond, plan: &Plan) -> Outcome<(Peer, Tally)> {
+fn answer(bond: &Bond, plan: &Plan) -> Outcome<(Peer, Seen)> {
     let first = bond.receive_timeout(Duration::from_secs(120))?;
-    let (mut message, mut tally) =
-        (first.ok_or_else(|| Failure::new("no rail reached the client"))?, Tally::default());
-    let peer = message.peer().clone();
+    let mut message = first.ok_or_else(|| Failure::new("no rail reached the client"))?;
+    let (peer, mut seen, mut arrived) = (message.peer().clone(), Seen::default(), Instant::now());
     let answers = plan.test == Test::SendLat && message.len() == plan.size;
     let mut sender = answers.then(|| Sender::new(bond, &peer, plan));
     for number in 1.. {
         if *message == *last_message(plan) {
             break;
         }
-        check(plan, number, &message, &mut tally);
-        sender.as_mut().map_or(Ok(()), |sender| sender.post(number))?;
+        check(plan, number, &message, &mut seen.tally);
+        if let Some(sender) = &mut sender {
+            sender.post(number)?;
+        } else {
+            let before = std::mem::replace(&mut arrived, Instant::now());
+            seen.longest_pause_ns = seen.longest_pause_ns.max(Some((arrived - before).as_nanos() as u64));
+        }
         drop(message);
         message = bond.receive()?;
     }
-    Ok((peer, tally))
+    seen.rails = bond.status(&peer)?.into_iter().map(RailReport::from).collect();
+    Ok((peer, seen))
 }

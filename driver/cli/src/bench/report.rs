@@ -36,6 +36,9 @@ pub struct Report {
     verified: Option<u64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     mismatches: Option<u64>,
+    /// The longest time between two messages of a stream through a bond, as the server received them.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub longest_pause_ns: Option<u64>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub rails: Vec<RailReport>,
 }
@@ -66,6 +69,7 @@ impl Report {
             threads: plan.threads,
             verified: plan.verify.then_some(checked.saturating_sub(wrong)),
             mismatches: plan.verify.then_some(wrong),
+            longest_pause_ns: None,
             rails: Vec::new(),
         }
     }
@@ -139,6 +143,9 @@ impl Printer {
             row("TEST", cells.iter().map(|(title, _)| *title))?;
         }
         row(&report.test.to_string(), cells.iter().map(|(_, value)| value.as_str()))?;
+        if let Some(pause) = report.longest_pause_ns {
+            output::line(format_args!("  longest pause in delivery: {}", units::time(pause)))?;
+        }
         report.rails.iter().try_for_each(output::line)
     }
 
