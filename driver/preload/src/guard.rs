@@ -1,11 +1,13 @@
 //! The edge of every exported function: errors become `errno` values, and panics stop here.
 //!
-//! A thread that is cancelled must not unwind through these functions, or the process aborts. So blocking calls wait
-//! outside them.
+//! A thread that is cancelled must not unwind through these functions, or the process aborts. So they hold
+//! cancellation off, and blocking calls wait outside them.
 
 use std::ffi::c_int;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::{io, ptr};
+use std::{fmt, io, ptr};
+
+use bareverbs::{Error, Refusal};
 
 /// A positive `errno` value.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -16,6 +18,19 @@ pub type Result<T = (), E = Errno> = std::result::Result<T, E>;
 impl Errno {
     pub const INVALID: Self = Self(libc::EINVAL);
     pub const UNSUPPORTED: Self = Self(libc::EOPNOTSUPP);
+    pub const NO_ROOM: Self = Self(libc::ENOMEM);
+    /// A forked child used an object of its parent's.
+    pub const INHERITED: Self = Self(libc::EPERM);
+
+    /// `EINVAL`, with its reason in the log.
+    #[cold]
+    pub fn invalid(reason: impl fmt::Display) -> Self {
+        _ = catch(|| {
+            tracing::info!("{reason}");
+            Ok(())
+        });
+        Self::INVALID
+    }
 
     pub fn last() -> Self {
         io::Error::last_os_error().into()
@@ -41,9 +56,68 @@ impl From<io::Error> for Errno {
     }
 }
 
+impl From<Refusal> for Errno {
+    #[cold]
+    fn from(refusal: Refusal) -> Self {
+        match refusal {
+            Refusal::QueueFull { .. } => Self::NO_ROOM,
+            Refusal::Inherited => Self::INHERITED,
+            _ => Self::invalid(refusal),
+        }
+    }
+}
+
+/// The number cannot carry the reason, so that is logged. Programs probe limits by passing them, which is no news.
+impl From<Error> for Errno {
+    #[cold]
+    fn from(error: Error) -> Self {
+        let errno = match &error {
+            Error::Refused(refusal) => return (*refusal).into(),
+            Error::Invalid { what, .. } if what.starts_with("number of") => libc::ENOMEM,
+            Error::Limit { .. } | Error::Invalid { .. } | Error::Command { .. } => {
+                return Self::invalid(error);
+            }
+            Error::Inherited => return Self::INHERITED,
+            Error::Unpinnable { .. } => {
+                tracing::info!("{error}");
+                return Self(libc::EFAULT);
+            }
+            Error::LockedMemory { .. } | Error::TooManyMappings { .. } | Error::AddressSpaceFull { .. } => {
+                libc::ENOMEM
+            }
+            Error::NodePermission { .. } => libc::EACCES,
+            Error::Busy { .. } => libc::EBUSY,
+            Error::Host(_) | Error::NotBound { .. } | Error::NoIommu { .. } | Error::GroupShared { .. } => {
+                libc::ENODEV
+            }
+            Error::System { cause, .. } => cause.raw_os_error().unwrap_or(libc::EIO),
+            _ => libc::EIO,
+        };
+        tracing::warn!("{error}");
+        Self(errno)
+    }
+}
+
+unsafe extern "C" {
+    fn pthread_setcancelstate(state: c_int, previous: *mut c_int) -> c_int;
+}
+
+const PTHREAD_CANCEL_DISABLE: c_int = 1;
+
 /// Runs `work`. If it fails, sets `errno`; a panic is `EIO`.
-#[inline]
 pub fn catch<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+    let mut state = 0;
+    // SAFETY: it changes only this thread's state.
+    unsafe { pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &raw mut state) };
+    let result = catch_quickly(work);
+    // SAFETY: likewise. A deferred cancellation waits for the next cancellation point.
+    unsafe { pthread_setcancelstate(state, &raw mut state) };
+    result
+}
+
+/// As [`catch`], for posts and polls, which reach no cancellation point.
+#[inline(always)]
+pub fn catch_quickly<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
     catch_unwind(AssertUnwindSafe(work)).unwrap_or(Err(Errno(libc::EIO))).inspect_err(|errno| _ = errno.set())
 }
 

@@ -55,6 +55,11 @@ impl Model {
         MODELS.iter().copied().find(|model| vendor_id == MELLANOX && model.device_id == device_id)
     }
 
+    /// Its PCI device id.
+    pub fn device_id(self) -> u16 {
+        self.device_id
+    }
+
     /// The product's name, such as `ConnectX-6 Dx`.
     pub fn name(self) -> &'static str {
         self.name

@@ -65,6 +65,19 @@ impl Event {
     }
 }
 
+fn subscribe(hca: &Hca, handler: impl Fn(Event) + Send + Sync + 'static) -> Result<Subscription> {
+    hca.subscribe(Topic::Async, move |event| match event {
+        hca::Event::Entry(entry) => Event::decode(entry).into_iter().for_each(&handler),
+        hca::Event::Failed => handler(Event::DeviceFailed),
+    })
+}
+
+/// Keeps up the calls that [`Device::on_event`] asked for. One that is under way at the drop still finishes.
+#[must_use = "the calls end when this is dropped"]
+pub struct EventHook {
+    _subscription: Subscription,
+}
+
 /// Those who hear a device's events.
 pub(super) struct Audience {
     members: Arc<Mutex<Members>>,
@@ -82,13 +95,7 @@ impl Audience {
     pub(super) fn new(hca: &Hca) -> Result<Self> {
         let members = Arc::<Mutex<Members>>::default();
         let heard_by = members.clone();
-        let subscription = hca.subscribe(Topic::Async, move |event| {
-            let event = match event {
-                hca::Event::Entry(entry) => Event::decode(entry),
-                hca::Event::Failed => Some(Event::DeviceFailed),
-            };
-            event.into_iter().for_each(|event| lock(&heard_by).tell(event));
-        })?;
+        let subscription = subscribe(hca, move |event| lock(&heard_by).tell(event))?;
         Ok(Self { members, _subscription: subscription })
     }
 }
@@ -114,6 +121,12 @@ impl Device {
         members.channels.push(channel.downgrade());
         // A failure in between was announced before the channel was there to hear it.
         self.check().map(|()| channel)
+    }
+
+    /// Calls `handler` with every event from now on, on a thread of the driver's. It must not block or panic.
+    pub fn on_event(&self, handler: impl Fn(Event) + Send + Sync + 'static) -> Result<EventHook> {
+        self.check()?;
+        Ok(EventHook { _subscription: subscribe(self.hca(), handler)? })
     }
 
     /// A channel for the notices of any number of [completion queues](Self::completion_queue_on).

@@ -12,6 +12,7 @@
 //! | `ibv_post_recv` | [`QueuePair::receive_raw`](crate::QueuePair::receive_raw) |
 //! | `ibv_post_srq_recv` | [`SharedReceiveQueue::receive_raw`](crate::SharedReceiveQueue::receive_raw) |
 //! | `ibv_poll_cq` | [`poll`](crate::CompletionQueue::poll) |
+//! | `ibv_get_cq_event`, `ibv_get_async_event` | [`completion_queue_calling`](crate::Device::completion_queue_calling), [`on_event`](crate::Device::on_event) |
 //!
 //! A raw request differs from a safe one in four ways. If it is unsignalled, only its failure is reported. It is
 //! never signalled unasked. Its lengths are judged by the device. A reset or a drop discards its completion.
@@ -23,6 +24,7 @@
 //! and if the device is to write to it nothing may read it either. A shared receive lasts until its completion, or
 //! until its queue and all that queue's queue pairs are dropped.
 
+pub use super::events::EventHook;
 pub use super::memory::{MemoryKey, Rights, Segment};
 pub use super::qp::{Attributes, Path};
 pub use crate::memory::page_size;

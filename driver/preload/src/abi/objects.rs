@@ -97,8 +97,7 @@ c_structs! {
         read_sl: function!((*mut ibv_cq_ex) -> u8),
         read_dlid_path_bits: function!((*mut ibv_cq_ex) -> u8),
         read_completion_ts: function!((*mut ibv_cq_ex) -> u64),
-        read_cvlan: Absent, read_flow_tag: Absent, read_tm_info: Absent,
-        read_completion_wallclock_ns: function!((*mut ibv_cq_ex) -> u64),
+        read_cvlan: Absent, read_flow_tag: Absent, read_tm_info: Absent, read_completion_wallclock_ns: Absent,
     }
 
     struct ibv_srq {

@@ -13,6 +13,7 @@ pub use completion::{Completion, GRH_LEN, Operation, Source, Status};
 use poll::Poller;
 use ring::Ring;
 use routes::Mailbox;
+use wait::Notify;
 pub(super) use wait::Wakeup;
 
 use super::queue::Ledger;
@@ -49,16 +50,27 @@ impl Device {
     /// As [`completion_queue`](Self::completion_queue), but each time it is [armed](CompletionQueue::arm) it sends
     /// its [number](CompletionQueue::number) to `channel` once.
     pub fn completion_queue_on(&self, depth: u32, channel: &Channel<u32>) -> Result<CompletionQueue> {
-        CompletionQueue::new(self, depth, Some(channel.clone()))
+        let channel = channel.clone();
+        self.completion_queue_calling(depth, move |number| channel.send(number))
+    }
+
+    /// As [`completion_queue_on`](Self::completion_queue_on), but the number goes to `notify`, which must not block
+    /// or panic. It runs on a thread of the driver's, or on one that resets or drops a queue pair.
+    pub fn completion_queue_calling(
+        &self,
+        depth: u32,
+        notify: impl Fn(u32) + Send + Sync + 'static,
+    ) -> Result<CompletionQueue> {
+        CompletionQueue::new(self, depth, Some(Box::new(notify)))
     }
 }
 
 impl CompletionQueue {
-    fn new(device: &Device, depth: u32, channel: Option<Channel<u32>>) -> Result<Self> {
+    fn new(device: &Device, depth: u32, notify: Option<Notify>) -> Result<Self> {
         at_least_one("completion queue depth", depth as usize)?;
         within("completion queue depth", depth, device.info().max_completions)?;
         let ring = Ring::new(device, depth)?;
-        let wakeup = Arc::new(Wakeup::new(ring.number, channel));
+        let wakeup = Arc::new(Wakeup::new(ring.number, notify));
         let events = device.watch(ring.number, &wakeup)?;
         let shared = Shared { _events: events, wakeup, mailbox: Mailbox::new(), ring };
         Ok(Self { poller: Poller::new(CqHandle(Arc::new(shared))), probe: NoProbe })

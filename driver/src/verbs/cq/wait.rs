@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use super::{Completion, CompletionQueue};
 use crate::sync::lock;
-use crate::verbs::{Channel, Probe};
+use crate::verbs::Probe;
 use crate::{Error, Result};
 
 /// Covers a round trip to a peer that is running.
@@ -18,6 +18,9 @@ const YIELD: Duration = Duration::from_micros(500);
 const NAP: Duration = Duration::from_millis(100);
 const POLLS_PER_CLOCK_READ: u32 = 32;
 
+/// Delivers the notice of an armed queue, given its number.
+pub(super) type Notify = Box<dyn Fn(u32) + Send + Sync>;
+
 /// What the event thread tells a queue's owner.
 pub(in crate::verbs) struct Wakeup {
     number: u32,
@@ -26,15 +29,15 @@ pub(in crate::verbs) struct Wakeup {
     broken: AtomicBool,
     /// Whether the owner armed the queue for its channel, and not only to sleep.
     channel_armed: AtomicBool,
-    channel: Option<Channel<u32>>,
+    notify: Option<Notify>,
     wakes: Mutex<u64>,
     woken: Condvar,
 }
 
 impl Wakeup {
-    pub(super) fn new(number: u32, channel: Option<Channel<u32>>) -> Self {
+    pub(super) fn new(number: u32, notify: Option<Notify>) -> Self {
         let (sequence, broken, channel_armed, wakes, woken) = Default::default();
-        Self { number, sequence, broken, channel_armed, channel, wakes, woken }
+        Self { number, sequence, broken, channel_armed, notify, wakes, woken }
     }
 
     /// The device raised the event that the queue was armed for.
@@ -52,8 +55,8 @@ impl Wakeup {
     pub(in crate::verbs) fn wake(&self) {
         *lock(&self.wakes) += 1;
         self.woken.notify_all();
-        if let Some(channel) = self.channel.as_ref().filter(|_| self.channel_armed.swap(false, SeqCst)) {
-            channel.send(self.number);
+        if let Some(notify) = self.notify.as_ref().filter(|_| self.channel_armed.swap(false, SeqCst)) {
+            notify(self.number);
         }
     }
 }

@@ -66,6 +66,12 @@ impl<P: Probe> QueuePair<P> {
         Batch { start: self.send.counter(), queue: &mut self.send, probe: &mut self.probe }
     }
 
+    /// Whether the send queue has room for this many more requests, for a batch that must go whole or not at all.
+    #[inline]
+    pub fn has_room_for(&self, requests: usize) -> bool {
+        self.send.has_room_for(requests)
+    }
+
     /// Asks whether the peer is alive, with a write of no bytes that its program never sees.
     ///
     /// If it is dead, a completion of [`Operation::Ping`](crate::Operation::Ping) fails and the queue pair flushes.

@@ -298,6 +298,16 @@ impl SendQueue {
         Ok(len)
     }
 
+    /// Whether the next `requests` slots are vacant.
+    #[inline]
+    pub(in crate::verbs) fn has_room_for(&self, requests: usize) -> bool {
+        // SAFETY: the slots are the ledger's.
+        let slots = std::iter::successors(Some(unsafe { self.slot.as_ref() }), |slot| unsafe {
+            Some(slot.next().as_ref())
+        });
+        requests <= self.shape.depth as usize && slots.take(requests).all(|slot| slot.tag().is_vacant())
+    }
+
     /// Where the next request will start.
     #[inline(always)]
     pub(in crate::verbs) fn counter(&self) -> Counter {

@@ -1,0 +1,208 @@
+//! Posting lists of requests and receives.
+
+use std::ffi::c_int;
+use std::mem::MaybeUninit;
+use std::{ptr, slice};
+
+use bareverbs::raw::{Data, Segment};
+use bareverbs::{Batch, Probe, QueuePair, Refusal, Remote, Request};
+
+use super::address::Ah;
+use super::probed::with_queue;
+use super::qp::Qp;
+use super::srq::Srq;
+use crate::abi::*;
+use crate::guard::{self, Errno, Result};
+
+/// More than any queue pair's `max_send_sge`.
+const MOST_PIECES: usize = 32;
+
+/// What a queue pair makes of its requests.
+#[derive(Clone, Copy)]
+pub struct Sending {
+    pub datagrams: bool,
+    pub max_sge: usize,
+    /// Added to every request's.
+    flags: u32,
+}
+
+impl Sending {
+    pub fn new(init: &ibv_qp_init_attr, cap: &ibv_qp_cap) -> Self {
+        Self {
+            datagrams: init.qp_type == IBV_QPT_UD,
+            max_sge: (cap.max_send_sge as usize).min(MOST_PIECES),
+            flags: if init.sq_sig_all == 0 { 0 } else { IBV_SEND_SIGNALED },
+        }
+    }
+}
+
+/// # Safety
+///
+/// `list` has `count` entries, if that is between 1 and `most`.
+#[inline(always)]
+unsafe fn segments<'a>(list: *const ibv_sge, count: c_int, most: usize) -> Result<&'a [Segment]> {
+    match count as usize {
+        0 => Ok(&[]),
+        // SAFETY: by the caller's promise; a `Segment` is laid out as an `ibv_sge` is.
+        count if count <= most => Ok(unsafe { slice::from_raw_parts(list.cast(), count) }),
+        _ => Err(Errno::invalid(format_args!(
+            "a list cannot have {count} entries; the queue's limit is {most}"
+        ))),
+    }
+}
+
+/// The bytes that an entry of an inline request names.
+///
+/// # Safety
+///
+/// They are readable.
+#[inline(always)]
+pub unsafe fn bytes_at<'a>(address: usize, len: usize) -> &'a [u8] {
+    // SAFETY: by the caller's promise. An empty entry may have any address.
+    if len == 0 { &[] } else { unsafe { slice::from_raw_parts(ptr::with_exposed_provenance(address), len) } }
+}
+
+/// # Safety
+///
+/// `wr` is as `ibv_post_send` asks.
+#[inline(always)]
+unsafe fn post_one<P: Probe>(batch: &mut Batch<'_, P>, sending: Sending, wr: &ibv_send_wr) -> Result {
+    // SAFETY: by the caller's promise, which also makes the opcode choose the right member of the union.
+    unsafe {
+        let (list, flags) =
+            (segments(wr.sg_list, wr.num_sge, sending.max_sge)?, wr.send_flags | sending.flags);
+        let mut pieces = [const { MaybeUninit::uninit() }; MOST_PIECES];
+        // Only sends and writes can be inline, and on the others the flag means nothing.
+        let data = if flags & IBV_SEND_INLINE != 0 && wr.opcode <= IBV_WR_SEND_WITH_IMM {
+            for (piece, segment) in pieces.iter_mut().zip(list) {
+                piece.write(bytes_at(segment.address as usize, segment.len as usize));
+            }
+            Data::Inline(pieces[..list.len()].assume_init_ref())
+        } else {
+            Data::Gather(list)
+        };
+        // The device judges lengths.
+        let rdma = || Remote::new(wr.wr.rdma.remote_addr, 0, wr.wr.rdma.rkey);
+        let word = || Remote::new(wr.wr.atomic.remote_addr, 0, wr.wr.atomic.rkey);
+        let mut request = match wr.opcode {
+            IBV_WR_RDMA_WRITE => Request::write(data, rdma()),
+            IBV_WR_RDMA_WRITE_WITH_IMM => Request::write(data, rdma()).immediate(u32::from_be(wr.imm_data)),
+            IBV_WR_SEND => Request::send(data),
+            IBV_WR_SEND_WITH_IMM => Request::send(data).immediate(u32::from_be(wr.imm_data)),
+            IBV_WR_RDMA_READ => Request::read(data, rdma()),
+            IBV_WR_ATOMIC_CMP_AND_SWP => {
+                Request::compare_swap(data, word(), wr.wr.atomic.compare_add, wr.wr.atomic.swap)
+            }
+            IBV_WR_ATOMIC_FETCH_AND_ADD => Request::fetch_add(data, word(), wr.wr.atomic.compare_add),
+            opcode => return Err(Errno::invalid(format_args!("opcode {opcode} is not supported"))),
+        };
+        if sending.datagrams && matches!(wr.opcode, IBV_WR_SEND | IBV_WR_SEND_WITH_IMM) {
+            let DatagramTarget { ah, remote_qpn, remote_qkey } = wr.wr.ud;
+            request = request.to(&Ah::of(ah)?.0, remote_qpn, remote_qkey);
+        }
+        if flags & IBV_SEND_FENCE != 0 {
+            request = request.fence();
+        }
+        if flags & IBV_SEND_SOLICITED != 0
+            && (IBV_WR_RDMA_WRITE_WITH_IMM..=IBV_WR_SEND_WITH_IMM).contains(&wr.opcode)
+        {
+            request = request.solicited();
+        }
+        Ok(batch.post_raw(request.id(wr.wr_id).signalled(flags & IBV_SEND_SIGNALED != 0))?)
+    }
+}
+
+/// Posts the list with one doorbell. After a failure, `wr` is the first request that was not posted.
+///
+/// # Safety
+///
+/// The list is as `ibv_post_send` asks.
+#[inline(always)]
+pub unsafe fn post_list<P: Probe>(
+    pair: &mut QueuePair<P>,
+    sending: Sending,
+    wr: &mut *mut ibv_send_wr,
+) -> Result {
+    let mut batch = pair.batch();
+    // SAFETY: by the caller's promise.
+    while let Some(request) = unsafe { wr.as_ref() } {
+        // SAFETY: likewise.
+        unsafe { post_one(&mut batch, sending, request) }?;
+        *wr = request.next;
+    }
+    Ok(())
+}
+
+/// Runs `post`, which moves along the list, and reports where it stopped.
+///
+/// # Safety
+///
+/// `bad` is null or writable.
+#[inline(always)]
+unsafe fn reporting<W>(mut wr: *mut W, bad: *mut *mut W, post: impl FnOnce(&mut *mut W) -> Result) -> c_int {
+    let Err(errno) = guard::catch_quickly(|| post(&mut wr)) else { return 0 };
+    if !bad.is_null() {
+        // SAFETY: by the caller's promise.
+        unsafe { bad.write(wr) };
+    }
+    errno.0
+}
+
+pub unsafe extern "C" fn post_send(
+    qp: *mut ibv_qp,
+    wr: *mut ibv_send_wr,
+    bad: *mut *mut ibv_send_wr,
+) -> c_int {
+    // SAFETY: the caller's contract.
+    unsafe {
+        let qp = Qp::at(qp.cast());
+        reporting(wr, bad, |wr| {
+            with_queue!(&mut qp.queues.lock()?.pair, |pair| post_list(pair, qp.sending, wr))
+        })
+    }
+}
+
+/// # Safety
+///
+/// The list is as `ibv_post_recv` asks.
+#[inline(always)]
+unsafe fn offer_list(
+    wr: &mut *mut ibv_recv_wr,
+    mut offer: impl FnMut(u64, &[Segment]) -> Result<(), Refusal>,
+) -> Result {
+    // SAFETY: by the caller's promise.
+    while let Some(receive) = unsafe { wr.as_ref() } {
+        // SAFETY: likewise. The driver checks the count, but for its sign.
+        offer(receive.wr_id, unsafe { segments(receive.sg_list, receive.num_sge, c_int::MAX as usize) }?)?;
+        *wr = receive.next;
+    }
+    Ok(())
+}
+
+pub unsafe extern "C" fn post_recv(
+    qp: *mut ibv_qp,
+    wr: *mut ibv_recv_wr,
+    bad: *mut *mut ibv_recv_wr,
+) -> c_int {
+    // SAFETY: the caller's contract.
+    unsafe {
+        reporting(wr, bad, |wr| {
+            let mut queues = Qp::at(qp.cast()).queues.lock()?;
+            with_queue!(&mut queues.pair, |pair| offer_list(wr, |id, list| pair.receive_raw(id, list)))
+        })
+    }
+}
+
+pub unsafe extern "C" fn post_srq_recv(
+    srq: *mut ibv_srq,
+    wr: *mut ibv_recv_wr,
+    bad: *mut *mut ibv_recv_wr,
+) -> c_int {
+    // SAFETY: the caller's contract.
+    unsafe {
+        reporting(wr, bad, |wr| {
+            let mut queue = Srq::at(srq).queue.lock()?;
+            with_queue!(&mut *queue, |queue| offer_list(wr, |id, list| queue.receive_raw(id, list)))
+        })
+    }
+}

@@ -1,0 +1,30 @@
+# shellcheck shell=bash disable=SC2154 # lib.sh sets the variables
+# The programs that come with libibverbs.
+
+need ibv_devinfo ibv_devices ibv_{rc,uc,ud,srq}_pingpong
+
+describes_two_devices() {
+    "$bareverbs" run --device sim --device sim:ib -- ibv_devinfo -v | tee "$scratch/devinfo"
+    [[ $(awk '/^hca_id|^\t\t\t(state|link_layer):/ { print $2 }' "$scratch/devinfo" | xargs) == \
+        'bv0 PORT_ACTIVE Ethernet bv1 PORT_ACTIVE InfiniBand' ]]
+    grep -E 'GID\[ *0\]:\s+::ffff:127\..*RoCE v2' "$scratch/devinfo"
+    "$bareverbs" run -- ibv_devices | grep -E 'bv0\s+[0-9a-f]{6}fffe'
+}
+check ibv_devinfo describes_two_devices
+
+# pingpong DEVICE KIND ARG...
+pingpong() {
+    check "ibv_$2_pingpong ${*:3} on $1" both_ends "$1" '^100 iters in' "ibv_$2_pingpong" -g 0 -n 100 -c "${@:3}"
+}
+
+for kind in rc uc ud srq; do
+    pingpong sim $kind
+    pingpong sim $kind -e
+    pingpong sim:ib $kind
+    pingpong sim:strict $kind -e
+done
+pingpong sim rc -N
+pingpong sim rc -N -s 1
+pingpong sim rc -s 100000 -m 4096
+check 'ibv_rc_pingpong -t on sim' both_ends sim '^Average receive completion clock cycles = [1-9]' \
+    ibv_rc_pingpong -g 0 -n 100 -t
