@@ -81,7 +81,7 @@ fn functions() -> &'static Functions {
 }
 
 /// Threads that `work` starts will take none of the signals that the program expects on its own.
-fn with_signals_blocked<T>(work: impl FnOnce() -> T) -> T {
+pub fn with_signals_blocked<T>(work: impl FnOnce() -> T) -> T {
     struct Restore(libc::sigset_t);
     impl Drop for Restore {
         fn drop(&mut self) {

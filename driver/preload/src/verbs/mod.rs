@@ -23,9 +23,10 @@ mod srq;
 pub use channel::{ibv_create_comp_channel, ibv_destroy_comp_channel};
 pub use context::{device_of, ibv_open_device, learn_neighbour};
 pub use cq::{ibv_create_cq, ibv_destroy_cq};
-pub use device::{ibv_free_device_list, ibv_get_device_list};
+pub use device::{ibv_free_device_list, ibv_get_device_list, with_signals_blocked};
+pub use lock::lock;
 pub use memory::ibv_alloc_pd;
-pub use modify::ibv_modify_qp;
+pub use modify::{ibv_modify_qp, mtu_code};
 pub use qp::{create_qp_ex, ibv_destroy_qp};
 pub use srq::{ibv_create_srq, ibv_destroy_srq};
 
