@@ -17,6 +17,8 @@ pub(super) const LOG_MAX_QUEUE: u8 = 15;
 pub(super) const LOG_MAX_CQ: u8 = 22;
 pub(super) const LOG_MAX_EQ: u8 = 22;
 pub(super) const LOG_MAX_RECEIVE_WQE: u8 = 9;
+/// In force until a driver asks for more.
+const LOG_DEFAULT_QPS: u8 = 17;
 /// UARs can be as far apart as 64 KiB host pages.
 const MAX_LOG_UAR_PAGE: u16 = 4;
 /// Drivers space their send doorbells by this, even without BlueFlame.
@@ -59,7 +61,7 @@ fn maximum(port: &Port) -> HcaCap {
 
 /// The capabilities in force before the driver sets any. Linux never sets `cqe_version`, and expects it to be 1.
 pub(super) fn initial(port: &Port) -> HcaCap {
-    *maximum(port).set_log_uar_page_sz(0)
+    *maximum(port).set_log_uar_page_sz(0).set_log_max_qp(LOG_DEFAULT_QPS)
 }
 
 fn roce() -> RoceCap {
@@ -106,6 +108,7 @@ impl Executor<'_> {
                 require!(wanted.log_uar_page_sz() <= MAX_LOG_UAR_PAGE, "UAR pages can be 64 KiB at most");
                 self.firmware
                     .caps
+                    .set_log_max_qp(wanted.log_max_qp())
                     .set_cqe_version(wanted.cqe_version())
                     .set_log_uar_page_sz(wanted.log_uar_page_sz());
             }

@@ -26,6 +26,7 @@ impl Executor<'_> {
         Ok(*AllocUarOut::new().set_uar(add(&mut self.firmware.uars, "UAR", drop)?))
     }
 
+    /// Queues do not hold their UAR: when a process exits, Linux frees it before them.
     pub(super) fn dealloc_uar(&mut self, command: DeallocUarIn, _: &[u8]) -> Outcome {
         remove(&mut self.firmware.uars, "UAR", command.uar()).and(DONE)
     }
@@ -40,14 +41,11 @@ impl Executor<'_> {
         let ring = queue_buffer(pages, context.log_page_size(), context.page_offset(), len)?;
         let subscriptions = u64::from_be_bytes(command.event_bitmask().as_chunks().0[0]);
         let eqn = add(&mut self.nic.eqs, "EQ", |_| EventQueue::new(ring, &context, subscriptions))?;
-        self.firmware.uars.retain(context.uar_page());
         Ok(*CreateEqOut::new().set_eq_number(eqn as u8))
     }
 
     pub(super) fn destroy_eq(&mut self, command: DestroyEqIn, _: &[u8]) -> Outcome {
-        let eq = remove(&mut self.nic.eqs, "EQ", command.eq_number().into())?;
-        self.firmware.uars.release(eq.uar);
-        DONE
+        remove(&mut self.nic.eqs, "EQ", command.eq_number().into()).and(DONE)
     }
 
     pub(super) fn create_cq(&mut self, command: CreateCqIn, pages: &[u8]) -> Outcome<CreateCqOut> {
@@ -59,7 +57,6 @@ impl Executor<'_> {
         let (ring, record) = (umems.buffer(&place, len)?, umems.record(&place)?);
         let cqn = add(&mut self.nic.cqs, "CQ", |_| CompletionQueue::new(ring, record, &context))?;
         umems.hold(Queue::Cq(cqn), &place);
-        self.firmware.uars.retain(context.uar_page());
         self.nic.eqs.retain(context.c_eqn_or_apu_element());
         Ok(*CreateCqOut::new().set_cqn(cqn))
     }
@@ -79,7 +76,6 @@ impl Executor<'_> {
     pub(super) fn destroy_cq(&mut self, command: DestroyCqIn, _: &[u8]) -> Outcome {
         let cq = remove(&mut self.nic.cqs, "CQ", command.cqn())?;
         self.firmware.umems.release(Queue::Cq(command.cqn()));
-        self.firmware.uars.release(cq.uar);
         self.nic.eqs.release(cq.eqn);
         DONE
     }

@@ -20,7 +20,6 @@ const DEFAULT_COUNTERS: u8 = 0;
 /// The objects that a queue pair keeps from being destroyed.
 struct Uses {
     pd: Option<u32>,
-    uar: Option<u32>,
     xrcd: Option<u32>,
     rmp: Option<u32>,
     cqs: [u32; 2],
@@ -31,7 +30,6 @@ impl Uses {
         let xrc = context.st() == ServiceType::XRC;
         Self {
             pd: (context.st() != ServiceType::REG_UMR).then(|| context.pd()),
-            uar: (!context.no_sq()).then(|| context.uar_page()),
             xrcd: xrc.then(|| context.xrcd()),
             rmp: (!xrc && context.rq_type() == RqType::SHARED).then(|| context.srqn_rmpn_xrqn()),
             cqs: [context.cqn_snd(), context.cqn_rcv()],
@@ -74,7 +72,6 @@ impl Executor<'_> {
         self.firmware.umems.hold(Queue::Qp(qpn), &place);
         let uses = Uses::of(&context);
         uses.pd.into_iter().for_each(|pd| self.nic.memory.pds.retain(pd));
-        uses.uar.into_iter().for_each(|uar| self.firmware.uars.retain(uar));
         uses.xrcd.into_iter().for_each(|xrcd| self.firmware.xrcds.retain(xrcd));
         uses.rmp.into_iter().for_each(|rmpn| self.nic.srqs.retain(rmpn));
         uses.cqs.into_iter().for_each(|cqn| self.nic.cqs.retain(cqn));
@@ -86,6 +83,10 @@ impl Executor<'_> {
 
     fn check_new_qp(&mut self, context: &Qpc) -> Outcome<()> {
         no_reserved_bits(context, 0)?;
+        let limit = 1 << self.firmware.caps.log_max_qp();
+        if self.engine.qps.len() >= limit {
+            refuse!(Status::LIM_ERR, "the function has the {limit} QPs that log_max_qp allows");
+        }
         match context.st() {
             ServiceType::RC | ServiceType::UC | ServiceType::UD | ServiceType::REG_UMR => {}
             ServiceType::XRC => require!(context.rq_type() != RqType::OWN, "an XRC QP has no receive queue"),
@@ -100,9 +101,11 @@ impl Executor<'_> {
         require!(context.cs_req() == 0 && context.cs_res() == 0, "scatter to CQE is not offered");
         at_most("log_sq_size", context.log_sq_size(), LOG_MAX_QUEUE)?;
         at_most("log_rq_stride", context.log_rq_stride(), LOG_MAX_RECEIVE_WQE - LOG_STRIDE_UNIT)?;
+        if !context.no_sq() {
+            find(&mut self.firmware.uars, "UAR", context.uar_page())?;
+        }
         let uses = Uses::of(context);
         uses.pd.map(|pd| find(&mut self.nic.memory.pds, "PD", pd)).transpose()?;
-        uses.uar.map(|uar| find(&mut self.firmware.uars, "UAR", uar)).transpose()?;
         uses.xrcd.map(|xrcd| find(&mut self.firmware.xrcds, "XRC domain", xrcd)).transpose()?;
         uses.cqs.into_iter().try_for_each(|cqn| find(&mut self.nic.cqs, "CQ", cqn).map(drop))
     }
@@ -112,7 +115,6 @@ impl Executor<'_> {
         let uses = Uses::of(&remove(&mut self.engine.qps, "QP", command.qpn().0)?.context);
         self.firmware.umems.release(Queue::Qp(command.qpn().0));
         uses.pd.into_iter().for_each(|pd| self.nic.memory.pds.release(pd));
-        uses.uar.into_iter().for_each(|uar| self.firmware.uars.release(uar));
         uses.xrcd.into_iter().for_each(|xrcd| self.firmware.xrcds.release(xrcd));
         uses.rmp.into_iter().for_each(|rmpn| self.nic.srqs.release(rmpn));
         uses.cqs.into_iter().for_each(|cqn| self.nic.cqs.release(cqn));

@@ -24,7 +24,7 @@ pub(crate) struct CompletionQueue {
     log_size: u8,
     stride: u64,
     ignore_overrun: bool,
-    pub(crate) uar: u32,
+    uar: u32,
     pub(crate) eqn: u32,
     producer: u32,
     /// The consumer index when the record was last read.

@@ -13,7 +13,7 @@ pub(crate) struct EventQueue {
     ring: Area,
     log_size: u8,
     ignore_overrun: bool,
-    pub(crate) uar: u32,
+    uar: u32,
     vector: u16,
     /// One bit for each type of asynchronous event that the queue takes.
     subscriptions: u64,

@@ -30,7 +30,8 @@ use crate::fault::Injector;
 
 /// Logarithms of how many of each object a function can have.
 pub(crate) mod log_limit {
-    pub(crate) const QPS: u8 = 17;
+    /// Linux 5.10 warns of a card with fewer.
+    pub(crate) const QPS: u8 = 18;
     pub(crate) const CQS: u8 = 17;
     pub(crate) const EQS: u8 = 6;
     pub(crate) const KEYS: u8 = 22;

@@ -1,10 +1,13 @@
 //! Mistakes in commands get firmware's status, and an explanation.
 
+use hwmodel::caps::{CapType, HcaCap};
 use hwmodel::cmd::*;
 use hwmodel::cmdq::DeliveryStatus;
-use hwmodel::{Iova, Qpn, pci};
+use hwmodel::context::Eqc;
+use hwmodel::eqe::{Eqe, EventType};
+use hwmodel::{Iova, Layout, Qpn, pci};
 
-use crate::driver::{COMMANDS, Driver, FIRMWARE_PAGES, MEMORY_BYTES};
+use crate::driver::{COMMANDS, Driver, FIRMWARE_PAGES, MEMORY_BYTES, SPARE};
 
 fn header(opcode: Opcode) -> [u8; 16] {
     CommandIn::new().set_opcode(opcode).0
@@ -91,6 +94,66 @@ fn an_object_in_use_cannot_be_destroyed() {
     driver.run(DestroyQpIn::new().set_qpn(driver.qpn), &[]).unwrap();
     driver.run(&destroy_cq, &[]).unwrap();
     assert_eq!(driver.run(&destroy_cq, &[]), Err(Status::BAD_RES_ERR));
+}
+
+/// Linux does this when a process exits.
+#[test]
+fn a_uar_can_be_freed_before_its_queues() {
+    let mut driver = Driver::open(1);
+    driver.run(DeallocUarIn::new().set_uar(driver.uar), &[]).unwrap();
+    driver.run(DestroyQpIn::new().set_qpn(driver.qpn), &[]).unwrap();
+    driver.run(DestroyCqIn::new().set_cqn(driver.cqn), &[]).unwrap();
+}
+
+/// Linux polls for that command, and has forgotten it by the time that it reads the queue.
+#[test]
+fn the_command_that_makes_the_command_eq_gets_no_event() {
+    let mut driver = Driver::open(1);
+    let mut subscriptions = [0; 32];
+    subscriptions[..8].copy_from_slice(&(1u64 << EventType::CMD.0).to_be_bytes());
+    let context = *Eqc::new().set_log_eq_size(4).set_uar_page(driver.uar);
+    let command = *CreateEqIn::new().set_eq_context_entry(context).set_event_bitmask(subscriptions);
+    driver.run(&command, &SPARE.to_be_bytes()).unwrap();
+    assert_eq!(Eqe::from_prefix(driver.bytes(SPARE, 64)), Eqe::new());
+    driver.run(&NopIn::new(), &[]).unwrap();
+    assert_eq!(
+        Eqe::from_prefix(driver.bytes(SPARE, 64)),
+        *Eqe::new().set_kind(EventType::CMD).set_command_slots(1)
+    );
+}
+
+#[test]
+fn the_capabilities_that_linux_never_sets_start_as_it_expects() {
+    let mut driver = Driver::open(1);
+    driver.run(QueryHcaCapIn::new().set_op_mod(CapType::GENERAL.current()), &[]).unwrap();
+    let caps = HcaCap::from_prefix(driver.output_list());
+    assert_eq!((caps.cqe_version(), caps.log_bf_reg_size(), caps.bf()), (1, 9, false));
+}
+
+/// Linux 5.10 asks for 18, and warns if it cannot have that.
+#[test]
+fn the_driver_chooses_the_limit_on_queue_pairs() {
+    let set = |log_max_qp| {
+        let mut driver = Driver::attach(1);
+        driver.run(&EnableHcaIn::new(), &[]).unwrap();
+        driver.run(&SetHcaCapIn::new(), &HcaCap::new().set_log_max_qp(log_max_qp).0).map(|_| driver)
+    };
+    assert!(set(18).is_ok() && set(19).is_err());
+    let mut driver = set(0).unwrap().initialise();
+    let second = *CreateQpIn::new().set_qpc(driver.qp_context());
+    assert_eq!(driver.run(&second, &SPARE.to_be_bytes()), Err(Status::LIM_ERR));
+}
+
+#[test]
+fn the_host_can_announce_its_services_and_nothing_else() {
+    let (mut driver, connection_manager, subnet_manager) = (Driver::open(1), 1 << 16, 1 << 1);
+    let mut announce = |bit| {
+        let context = *HcaVportContext::new().set_cap_mask1(u32::MAX).set_cap_mask1_field_select(bit);
+        driver.run(ModifyHcaVportContextIn::new().set_hca_vport_context(context), &[]).err()
+    };
+    assert_eq!([connection_manager, subnet_manager].map(&mut announce), [None, Some(Status::BAD_PARAM_ERR)]);
+    driver.submit(&header(Opcode::QUERY_HCA_VPORT_CONTEXT), |entry| entry.set_output_length(0x210));
+    assert_eq!(HcaVportContext::from_prefix(driver.output_list()).cap_mask1(), connection_manager);
 }
 
 #[test]

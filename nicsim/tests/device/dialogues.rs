@@ -52,7 +52,7 @@ fn wait(driver: &mut Driver) -> Duration {
     end - start
 }
 
-fn remote(peer: &Driver) -> [u8; 16] {
+pub fn remote(peer: &Driver) -> [u8; 16] {
     RemoteSegment::new().set_rkey(peer.key).set_raddr(DATA).0
 }
 

@@ -6,7 +6,9 @@ use std::net::Ipv4Addr;
 
 use hwmodel::cmd::*;
 use hwmodel::cmdq::{CommandEntry, ENTRY_KIND_PCIE, MailboxBlock};
-use hwmodel::context::{ACCESS_MODE_PA, ANY_QPN, Ads, Cqc, Eqc, Mkc, PM_STATE_MIGRATED, PathMtu, Qpc};
+use hwmodel::context::{
+    ACCESS_MODE_PA, ANY_QPN, Ads, Cqc, Eqc, Mkc, PM_STATE_MIGRATED, PathMtu, Qpc, RqType,
+};
 use hwmodel::cqe::{Cqe, CqeOpcode, ErrorCqe, Syndrome};
 use hwmodel::wqe::{CTRL_CQ_UPDATE, ControlSegment, DataSegment, SendOpcode};
 use hwmodel::{Iova, Layout, Mkey, Psn, Qpn, init_seg, pci, uar};
@@ -20,6 +22,8 @@ const EQ: u64 = 0x3000;
 const CQ: u64 = 0x4000;
 const QP: u64 = 0x5000;
 pub const RECORDS: u64 = 0x6000;
+/// A page that nothing uses.
+pub const SPARE: u64 = 0x7000;
 /// The one key covers the 16 KiB from here.
 pub const DATA: u64 = 0x8000;
 pub const FIRMWARE_PAGES: u64 = 0x10000;
@@ -41,6 +45,7 @@ pub struct Driver {
     pub cqn: u32,
     pub key: Mkey,
     pub qpn: Qpn,
+    send_ring: u64,
     sends: u16,
     receives: u16,
     polled: u32,
@@ -57,13 +62,32 @@ impl Driver {
         function.config_write(pci::COMMAND, &(pci::COMMAND_MEMORY | pci::COMMAND_MASTER).to_le_bytes());
         function.bar_write(init_seg::CMDQ_ADDR_L_SZ, &(COMMANDS as u32).to_be_bytes());
         let (wire, key, qpn) = Default::default();
-        Self { function, wire, memory, pd: 0, uar: 0, cqn: 0, key, qpn, sends: 0, receives: 0, polled: 0 }
+        Self {
+            function,
+            wire,
+            memory,
+            pd: 0,
+            uar: 0,
+            cqn: 0,
+            key,
+            qpn,
+            send_ring: SEND_RING,
+            sends: 0,
+            receives: 0,
+            polled: 0,
+        }
     }
 
     /// An initialised function with one of everything, and its RC queue pair in reset.
     pub fn open(lid: u8) -> Self {
         let mut this = Self::attach(lid);
         this.run(&EnableHcaIn::new(), &[]).unwrap();
+        this.initialise()
+    }
+
+    /// The rest of [`open`](Self::open), for a function that is enabled.
+    pub fn initialise(self) -> Self {
+        let mut this = self;
         this.run(SetIssiIn::new().set_current_issi(1), &[]).unwrap();
         let count =
             this.run(QueryPagesIn::new().set_op_mod(PageStage::INIT.0), &[]).unwrap().num_pages() as u32;
@@ -96,7 +120,15 @@ impl Driver {
         (a, b)
     }
 
-    fn connect(&mut self, lid: u16, peer: Qpn) {
+    /// Replaces the queue pair, which must have been idle, with one whose context `change` has had its way with.
+    pub fn remake(&mut self, change: impl FnOnce(&mut Qpc) -> &mut Qpc) {
+        self.run(DestroyQpIn::new().set_qpn(self.qpn), &[]).unwrap();
+        let context = *change(&mut self.qp_context());
+        self.send_ring = if context.rq_type() == RqType::OWN { SEND_RING } else { QP };
+        self.qpn = self.run(CreateQpIn::new().set_qpc(context), &QP.to_be_bytes()).unwrap().qpn();
+    }
+
+    pub fn connect(&mut self, lid: u16, peer: Qpn) {
         let mut qp = self.qp_context();
         qp.set_primary_address_path(*Ads::new().set_vhca_port_num(1).set_rlid(lid).set_ack_timeout(14));
         qp.set_rre(true).set_rwe(true).set_rae(true).set_mtu(PathMtu::BYTES_256).set_log_msg_max(30);
@@ -143,11 +175,16 @@ impl Driver {
         let mut input = [command.as_bytes(), tail].concat();
         input[..2].copy_from_slice(&C::OPCODE.0.to_be_bytes());
         let entry = self.submit(&input, |entry| entry.set_output_length(C::Output::SIZE as u32 + 256));
-        let output = [&entry.output_inline()[..], self.bytes(MAILBOXES[1], 512)].concat();
+        let output = [&entry.output_inline()[..], self.output_list()].concat();
         match CommandOut::from_prefix(&output).status() {
             Status::OK => Ok(C::Output::from_prefix(&output)),
             status => Err(status),
         }
+    }
+
+    /// What follows the first 16 bytes of the last command's output.
+    pub fn output_list(&mut self) -> &[u8] {
+        self.bytes(MAILBOXES[1], 512)
     }
 
     /// Submits an input in an entry that `change` has had its way with, and returns the entry afterwards.
@@ -177,7 +214,7 @@ impl Driver {
         self.write(RECORDS, &u32::from(self.receives).to_be_bytes());
     }
 
-    /// Posts a signalled WQE of one block, and lets the function send.
+    /// Posts a signalled WQE, which must not wrap, and lets the function send.
     pub fn post(&mut self, opcode: SendOpcode, segments: &[[u8; 16]]) {
         self.post_changed(opcode, segments, |control| control);
     }
@@ -191,9 +228,9 @@ impl Driver {
         let mut control =
             *ControlSegment::new().set_opcode(opcode).set_qpn(self.qpn).set_wqe_index(self.sends);
         let control = *change(control.set_ds(1 + segments.len() as u8).set_fm_ce_se(CTRL_CQ_UPDATE));
-        let at = SEND_RING + u64::from(self.sends % (1 << LOG_DEPTH)) * 64;
+        let at = self.send_ring + u64::from(self.sends % (1 << LOG_DEPTH)) * 64;
         self.write(at, &[&control.0, segments.as_flattened()].concat());
-        self.sends += 1;
+        self.sends += (1 + segments.len() as u16).div_ceil(4);
         self.ring(self.sends);
     }
 
@@ -205,10 +242,14 @@ impl Driver {
         self.function.transmit(&mut self.wire);
     }
 
+    pub fn cqe(&mut self, index: u32) -> Cqe {
+        Cqe::from_prefix(self.bytes(CQ + u64::from(index % (1 << LOG_DEPTH)) * 64, 64))
+    }
+
     /// The new completions: the length of each success, and the syndrome of each failure. They stay unconsumed.
     pub fn completions(&mut self) -> Vec<Result<u32, Syndrome>> {
         let next = || {
-            let cqe = Cqe::from_prefix(self.bytes(CQ + u64::from(self.polled % (1 << LOG_DEPTH)) * 64, 64));
+            let cqe = self.cqe(self.polled);
             (cqe.opcode() != CqeOpcode::INVALID && cqe.owner() == (self.polled >> LOG_DEPTH & 1 == 1)).then(
                 || {
                     self.polled += 1;

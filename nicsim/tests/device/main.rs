@@ -3,4 +3,6 @@
 mod commands;
 mod dialogues;
 mod driver;
+mod keys;
 mod queues;
+mod transports;

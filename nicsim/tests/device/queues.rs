@@ -1,12 +1,13 @@
 //! Mistakes in WQEs and doorbell records get a card's error, and an explanation.
 
-use hwmodel::cmd::QueryQpIn;
-use hwmodel::context::QpState;
-use hwmodel::cqe::Syndrome;
+use hwmodel::cmd::{MODIFY_CQ_RESIZE, ModifyCqIn, QueryQpIn, Status};
+use hwmodel::context::{CQE_STRIDE_128, Cqc, QpState};
+use hwmodel::cqe::{Cqe, CqeOpcode, Syndrome};
 use hwmodel::wqe::{ControlSegment, DataSegment, INLINE_SEG, SendOpcode};
+use hwmodel::{Layout, uar};
 
 use crate::dialogues::settle;
-use crate::driver::{DATA, Driver};
+use crate::driver::{DATA, Driver, SPARE};
 
 fn state(driver: &mut Driver) -> QpState {
     driver.run(QueryQpIn::new().set_qpn(driver.qpn), &[]).unwrap().qpc().state()
@@ -75,4 +76,32 @@ fn a_completion_queue_that_overruns_overwrites_nothing_and_fails_its_queue_pairs
     a.function.transmit(&mut a.wire);
     a.assert_explained("overran its 16 entries");
     assert_eq!((a.completions().len(), state(&mut a)), (16, QpState::ERR));
+}
+
+#[test]
+fn a_resized_completion_queue_marks_the_old_ring_and_goes_on_in_the_new() {
+    let (mut a, _) = Driver::pair();
+    (0..4).for_each(|_| a.post(SendOpcode::NOP, &[]));
+    let mut resize = |log_size| {
+        let context = *Cqc::new().set_log_cq_size(log_size).set_cqe_sz(CQE_STRIDE_128);
+        let command = *ModifyCqIn::new().set_op_mod(MODIFY_CQ_RESIZE).set_cqn(a.cqn).set_cq_context(context);
+        a.run(&command, &SPARE.to_be_bytes()).err()
+    };
+    assert_eq!([2, 3].map(&mut resize), [Some(Status::BAD_SIZE_OUTS_CQES_ERR), None]);
+    a.post(SendOpcode::NOP, &[]);
+    assert_eq!(a.cqe(4).opcode(), CqeOpcode::RESIZE_CQ);
+    let next = Cqe::from_prefix(a.bytes(SPARE + 5 * 128 + 64, 64));
+    assert_eq!((next.qpn(), next.wqe_counter()), (a.qpn, 4));
+}
+
+/// Linux spreads its queue pairs over all of them.
+#[test]
+fn both_halves_of_all_four_send_registers_are_doorbells() {
+    let mut driver = Driver::open(1);
+    let control = ControlSegment::new().set_qpn(driver.qpn).0;
+    for half in 0..8 {
+        let register = u64::from(driver.uar) * 4096 + uar::SEND_DOORBELL + half * 256;
+        driver.function.bar_write(register, &control[..8]);
+        driver.assert_explained("a doorbell in state RST");
+    }
 }

@@ -5,6 +5,7 @@ The arguments name the tests to run, as `test_cq.CQTest.test_resize_cq`. Without
 
 import faulthandler
 import importlib
+import random
 import sys
 import time
 import unittest
@@ -41,6 +42,7 @@ def main() -> None:
     found = {test.id().removeprefix(PACKAGE): test for test in flatten(loader.loadTestsFromModule(package))}
     for name in chosen or list(found):
         faulthandler.dump_traceback_later(TEST_SECONDS, exit=True)
+        random.seed(name)
         start = time.monotonic()
         verdict, reason = outcome(found.pop(name)) if name in found else ("absent", "")
         print(f"{verdict}\t{name}\t{time.monotonic() - start:.1f}\t{reason}", flush=True)

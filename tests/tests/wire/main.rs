@@ -3,6 +3,8 @@
 mod capture;
 mod faults;
 mod links;
+mod linux_mlx5;
+mod puppet;
 mod soft_roce;
 
 use std::path::PathBuf;

@@ -1,4 +1,4 @@
-"""Runs in the guest: does on Soft-RoCE what the host asks over TCP, one line at a time. The host judges."""
+"""Runs in the guest: does on its RDMA device what the host asks over TCP, a line at a time. The host judges."""
 
 import socket
 import sys
@@ -7,7 +7,7 @@ from ipaddress import IPv6Address
 from pyverbs import enums
 from pyverbs.addr import AH, GID, AHAttr, GlobalRoute
 from pyverbs.cq import CQ
-from pyverbs.device import Context
+from pyverbs.device import Context, get_device_list
 from pyverbs.mr import MR
 from pyverbs.pd import PD
 from pyverbs.qp import QP, QPAttr, QPCap, QPInitAttr
@@ -25,30 +25,34 @@ class Puppet:
     """One queue pair at a time, and one buffer. Each method is a command, whose arguments arrive as text."""
 
     def __init__(self) -> None:
-        self.context = Context(name="rxe0")
+        self.context = Context(name=get_device_list()[0].name.decode())
         self.domain = PD(self.context)
         self.cq = CQ(self.context, 16)
         self.memory = MR(self.domain, 1 << 20, ACCESS)
 
-    def open(self, transport: str, ours: str, theirs: str, peer: str, psn: str, qkey: str) -> str:
-        """Connects a new queue pair between two GIDs. Both directions start at one sequence number."""
+    def gid(self) -> str:
+        return str(self.context.query_gid(1, 0).gid)
+
+    def open(self, transport: str, ours: str, theirs: str, *numbers: str) -> str:
+        """Connects a new queue pair between two GIDs, or to a LID. Both directions start at one PSN."""
+        lid, mtu, peer, psn, qkey = map(int, numbers)
         index = next(
             i for i in range(16) if IPv6Address(self.context.query_gid(1, i).gid) == IPv6Address(ours)
         )
         digits = IPv6Address(theirs).packed.hex(":", 2)
         route = GlobalRoute(dgid=GID(digits), sgid_index=index, hop_limit=64)
-        path = AHAttr(is_global=1, gr=route, port_num=1)
+        path = AHAttr(dlid=lid, port_num=1) if lid else AHAttr(is_global=1, gr=route, port_num=1)
         kind = getattr(enums, f"IBV_QPT_{transport}")
         self.qp = QP(self.domain, QPInitAttr(qp_type=kind, scq=self.cq, rcq=self.cq, cap=QPCap()))
-        state = QPAttr(path_mtu=enums.IBV_MTU_1024)
-        state.ah_attr, state.dest_qp_num, state.qkey = path, int(peer), int(qkey)
-        state.rq_psn = state.sq_psn = int(psn)
+        state = QPAttr(path_mtu=getattr(enums, f"IBV_MTU_{mtu}"))
+        state.ah_attr, state.dest_qp_num, state.qkey = path, peer, qkey
+        state.rq_psn = state.sq_psn = psn
         state.qp_access_flags = ACCESS
         state.max_rd_atomic = state.max_dest_rd_atomic = 16
         state.timeout, state.retry_cnt, state.rnr_retry, state.min_rnr_timer = 16, 7, 7, 12
         self.qp.to_rts(state)
-        self.destination = (AH(self.domain, attr=path), int(peer), int(qkey)) if transport == "UD" else None
-        return f"{self.qp.qp_num} {self.memory.buf} {self.memory.rkey}"
+        self.destination = (AH(self.domain, attr=path), peer, qkey) if transport == "UD" else None
+        return f"{self.qp.qp_num} {self.memory.buf} {self.memory.rkey} {self.context.query_port(1).lid}"
 
     def put(self, digits: str) -> None:
         self.memory.write(bytes.fromhex(digits), len(digits) // 2)
