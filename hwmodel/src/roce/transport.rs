@@ -13,6 +13,8 @@ constants! {
     pub const GRH_BYTES: usize = 40 => Linux "IB_GRH_BYTES";
     /// The queue pair number of general management datagrams.
     pub const GENERAL_SERVICES_QPN: Qpn = Qpn(1) => Linux "be32_to_cpu(IB_QP1)";
+    /// The extended reliable transport, which Linux's headers do not name.
+    pub const XRC_TRANSPORT: Transport = Transport(5) => Unconfirmed "second-hand; no source at hand states it";
     /// The default partition, with full membership.
     pub const DEFAULT_PKEY: u16 = 0xffff => Linux "IB_DEFAULT_PKEY_FULL";
     /// [`Aeth::code`] of an acknowledgement that gives no credit count.
@@ -58,7 +60,7 @@ layout! {
     }
 
     /// The XRC extended header, which comes first in each request.
-    pub struct XrcEth[4] = Unconfirmed "the InfiniBand specification" {
+    pub struct XrcEth[4] = Unconfirmed "second-hand; no source at hand states it" {
         srqn: u32 = 0x8, 24;
     }
 
@@ -75,8 +77,6 @@ open_enum! {
         RC = 0 as "RC >> 5",
         UC = 1 as "UC >> 5",
         UD = 3 as "UD >> 5",
-        /// Linux does not name it, and only the place after its CNP is checked.
-        XRC = 5 as "CNP / IB_OPCODE_UC + 1",
     }
 
     /// The low five bits of an opcode.

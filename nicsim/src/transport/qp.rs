@@ -5,7 +5,7 @@ use std::fmt;
 use hwmodel::context::{QpState, Qpc, ServiceType};
 use hwmodel::cqe::{Cqe, CqeOpcode, ErrorCqe, Syndrome};
 use hwmodel::eqe::EventType;
-use hwmodel::roce::{Bth, DEFAULT_PKEY, Operation, Transport};
+use hwmodel::roce::{Bth, DEFAULT_PKEY, Operation, Transport, XRC_TRANSPORT};
 use hwmodel::{Psn, Qpn};
 
 use super::agenda::{Agenda, Listed};
@@ -72,7 +72,7 @@ impl QueuePair {
         let (service, transport) = match context.st() {
             ServiceType::RC => (ServiceType::RC, Transport::RC),
             ServiceType::UC => (ServiceType::UC, Transport::UC),
-            ServiceType::XRC => (ServiceType::XRC, Transport::XRC),
+            ServiceType::XRC => (ServiceType::XRC, XRC_TRANSPORT),
             ServiceType::UD | ServiceType::QP1 => (ServiceType::UD, Transport::UD),
             // No packet is for these.
             other => (other, Transport::UD),
