@@ -6,6 +6,7 @@ mod devices;
 mod doctor;
 mod failure;
 mod logging;
+mod manual;
 mod output;
 mod run;
 mod selftest;
@@ -16,7 +17,7 @@ mod wire;
 
 use std::process::ExitCode;
 
-use clap::{ArgAction, Parser, Subcommand};
+use clap::{ArgAction, CommandFactory, Parser, Subcommand};
 
 /// RDMA with no kernel RDMA stack: a ConnectX (mlx5) driver for VFIO and for a software device.
 #[derive(Parser)]
@@ -52,6 +53,10 @@ enum Command {
     Unbind(bind::UnbindArgs),
     /// Work with the simulated device
     Sim(sim::Args),
+    /// Print a shell's completions for this command
+    Completions(manual::CompletionsArgs),
+    /// Write this command's man pages
+    Man(manual::ManArgs),
 }
 
 #[global_allocator]
@@ -64,12 +69,14 @@ fn main() -> ExitCode {
     failure::exit_code(logging::start(cli.verbose, provokes_errors).and_then(|()| match cli.command {
         Command::Bench(args) => bench::run(&args),
         Command::Profile(args) => bench::profile::run(&args),
-        Command::Run(args) => run::run(&args),
+        Command::Run(args) => run::run(&args, cli.verbose),
         Command::Devices(args) => devices::run(&args),
         Command::Doctor(args) => doctor::run(&args),
         Command::Selftest(args) => selftest::run(&args),
         Command::Bind(args) => bind::bind(&args),
         Command::Unbind(args) => bind::unbind(&args),
         Command::Sim(args) => sim::run(&args),
+        Command::Completions(args) => manual::completions(&args, Cli::command()),
+        Command::Man(args) => manual::man(&args, Cli::command()),
     }))
 }

@@ -20,8 +20,13 @@ use bareverbs::DeviceSpec;
 use clap::ValueHint;
 
 use crate::failure::Outcome;
+use crate::logging;
+
+const AFTER_HELP: &str = "The program replaces this command, so its exit code is the command's. That is 126 if it \
+    cannot be run, and 127 if it is not found. The options also reach the processes that it starts.";
 
 #[derive(clap::Args)]
+#[command(after_help = AFTER_HELP)]
 pub struct Args {
     /// `sim`, `sim:` with options, or a PCI address; repeat it for bv1, bv2 and so on [default: $BAREVERBS_DEVICE, or sim]
     #[arg(long = "device", value_name = "D")]
@@ -46,7 +51,7 @@ pub struct Args {
     command: Vec<OsString>,
 }
 
-pub fn run(args: &Args) -> Outcome {
+pub fn run(args: &Args, verbosity: u8) -> Outcome {
     let (name, arguments) = args.command.split_first().expect("clap requires a program");
     let mut command = Command::new(name);
     command.args(arguments);
@@ -63,6 +68,9 @@ pub fn run(args: &Args) -> Outcome {
         command.env(variables::PROFILE, profile);
     }
     middleware::set_defaults(&mut command);
+    if verbosity > 0 {
+        command.env(logging::VARIABLE, logging::level(verbosity).to_string());
+    }
     if args.legacy_fork {
         command.env(variables::LEGACY_FORK, "1");
     }

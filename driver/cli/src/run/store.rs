@@ -37,20 +37,23 @@ pub fn keep_library(name: &str, bytes: &[u8]) -> Outcome<PathBuf> {
     in_first_folder("keep the C verbs library", |folder| {
         allows_code(folder)?;
         let path = folder.join(name);
-        if fs::symlink_metadata(&path).is_ok_and(|found| is_own(&found) && found.is_file())
-            && fs::read(&path).is_ok_and(|found| found == bytes)
-        {
-            // Cleaners of temporary folders go by age.
-            let _ = File::open(&path).and_then(|file| file.set_modified(SystemTime::now()));
-            return Ok(path);
-        }
-        // A rename shows other runs the whole file or none, and leaves alone a copy that is loaded.
-        let mut fresh = tempfile::NamedTempFile::new_in(folder)?;
-        fresh.write_all(bytes)?;
-        fresh.as_file().set_permissions(Permissions::from_mode(MODE))?;
-        fresh.persist(&path)?;
-        Ok(path)
+        keep(&path, bytes).map(|()| path)
     })
+}
+
+fn keep(path: &Path, bytes: &[u8]) -> io::Result<()> {
+    if fs::symlink_metadata(path).is_ok_and(|found| is_own(&found) && found.is_file())
+        && fs::read(path).is_ok_and(|found| found == bytes)
+    {
+        // Cleaners of temporary folders go by age.
+        let _ = File::open(path).and_then(|file| file.set_modified(SystemTime::now()));
+        return Ok(());
+    }
+    // A rename shows other runs the whole file or none, and leaves alone a copy that is loaded.
+    let mut fresh = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(path))?;
+    fresh.write_all(bytes)?;
+    fresh.as_file().set_permissions(Permissions::from_mode(MODE))?;
+    Ok(fresh.persist(path).map(drop)?)
 }
 
 /// Gives a [plain] path that leads to `target`.
@@ -139,4 +142,41 @@ fn guarded(folder: &Path) -> io::Result<()> {
         }
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_folder_that_others_could_change_is_refused() {
+        let parent = tempfile::tempdir().unwrap();
+        let attempt = |path: &str, mode| {
+            fs::set_permissions(parent.path().join(path), Permissions::from_mode(mode)).unwrap();
+            own_folder(parent.path(), "cache/ours").map_err(|error| error.to_string())
+        };
+        assert!(attempt("", 0o700).unwrap().ends_with("cache/ours"));
+        assert!(attempt("", 0o777).unwrap_err().contains("another user"));
+        assert!(attempt("", 0o1777).is_ok());
+        assert!(attempt("cache", 0o775).unwrap_err().contains("another user"));
+        assert!(attempt("cache", 0o755).is_ok());
+        assert!(attempt("cache/ours", 0o1777).unwrap_err().contains("another user"));
+    }
+
+    #[test]
+    fn a_file_that_is_damaged_or_a_link_is_replaced() {
+        let folder = tempfile::tempdir().unwrap();
+        let (path, elsewhere) = (folder.path().join("library"), folder.path().join("elsewhere"));
+        let inode = || keep(&path, b"code").and_then(|()| fs::symlink_metadata(&path)).unwrap().ino();
+        assert_eq!(inode(), inode());
+
+        fs::write(&path, b"evil").unwrap();
+        inode();
+        assert_eq!(fs::read(&path).unwrap(), b"code");
+
+        fs::rename(&path, &elsewhere).unwrap();
+        os::unix::fs::symlink(&elsewhere, &path).unwrap();
+        inode();
+        assert!(!path.is_symlink());
+    }
 }
