@@ -3,9 +3,7 @@
 use std::fmt;
 use std::hash::{BuildHasher, RandomState};
 use std::net::{SocketAddr, ToSocketAddrs};
-use std::sync::Arc;
-use std::sync::atomic::AtomicU32;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, mpsc};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
@@ -14,7 +12,8 @@ use super::memory::{Source, Spares};
 use super::options::{Interface, check_weight, invalid};
 use super::protocol::card::{Port, RailCard};
 use super::protocol::{Delivery, Limits, Posting, Protocol};
-use super::provider::{OpenRail, Rails, Watch};
+use super::provider::{Rails, Watch};
+use super::reopening::{Opener, retire};
 use super::topology::Topology;
 use super::{Address, BondError, BondOptions, Message, Peer, Rail, RailStatus, Result};
 use crate::Error;
@@ -30,7 +29,7 @@ pub struct Bond {
     primary: Option<SocketAddr>,
     limits: Limits,
     host: Host,
-    last_rail: AtomicU32,
+    opener: Opener,
 }
 
 impl Bond {
@@ -47,8 +46,8 @@ impl Bond {
         let machine = Protocol::new(net, RandomState::new().hash_one(std::process::id()), limits);
         let (listener, primary) = listen.map(|address| watch.listener(address)).transpose()?.unzip();
         let engine = Arc::new(Engine::new(machine, watch));
-        let mut bond =
-            Self { engine, thread: None, primary, limits, host: host.clone(), last_rail: 0.into() };
+        let opener = Opener::new(&engine, limits);
+        let mut bond = Self { engine, thread: None, primary, limits, host: host.clone(), opener };
         for rail in rails {
             bond.add_rail(rail)?;
         }
@@ -77,10 +76,31 @@ impl Bond {
     /// Connects to a bond whose rails are known. It returns when the first is up, or fails at the deadline.
     pub fn connect_to(&self, address: &Address) -> Result<Peer> {
         let peer = self.engine.change(|machine| machine.connect(address.0.clone()))??;
-        self.engine.until(|machine: &mut Machine| match peer.is_established() {
-            true => Ok(Some(peer.clone())),
-            false => machine.has_room(&peer, 0).map(|_| None),
-        })
+        self.engine.until(joining(&peer)).map(|()| peer)
+    }
+
+    /// [`connect`](Self::connect), on any async runtime. A short-lived thread resolves the name and asks for the rails.
+    pub async fn connect_async(&self, primary: impl ToSocketAddrs + Send + 'static) -> Result<Peer> {
+        let ((answer, answered), deadline) = (mpsc::channel(), self.limits.deadline);
+        let engine = self.engine.inspect(|_| Arc::downgrade(&self.engine))?;
+        let discover = move || {
+            _ = answer.send(Address::discover(primary, deadline));
+            // Any change wakes those who wait.
+            engine.upgrade().map(|engine| engine.change(|_| ()))
+        };
+        let thread = thread::Builder::new().name("bareverbs-ask".into());
+        thread.spawn(discover).map_err(Error::system("start a thread to learn a peer's rails"))?;
+        let address = self.engine.until_async(move |_: &mut Machine| answered.try_recv().ok().transpose());
+        self.connect_to_async(&address.await?).await
+    }
+
+    /// [`connect_to`](Self::connect_to), on any async runtime. If it is cancelled, no session is left.
+    pub async fn connect_to_async(&self, address: &Address) -> Result<Peer> {
+        let peer = self.engine.change(|machine| machine.connect(address.0.clone()))??;
+        let hang_up = HangUp(self, &peer);
+        self.engine.until_async(joining(&peer)).await?;
+        std::mem::forget(hang_up);
+        Ok(peer)
     }
 
     /// Says goodbye to a peer. The delivery of what it has not taken yet is unknown.
@@ -91,14 +111,8 @@ impl Bond {
     /// Sends a message, and waits until the peer's bond has taken it. A large one is read from where it lies.
     #[expect(unsafe_code, reason = "lends borrowed bytes to the bond")]
     pub fn send(&self, peer: &Peer, message: &[u8]) -> Result<()> {
-        /// Takes the bytes back if the wait panics.
-        struct Recall<'a>(&'a Bond, &'a Peer);
-        impl Drop for Recall<'_> {
-            fn drop(&mut self) {
-                _ = self.0.engine.inspect(|machine| machine.disconnect(self.1));
-            }
-        }
-        let recall = Recall(self, peer);
+        // It takes the bytes back if the wait panics.
+        let recall = HangUp(self, peer);
         // SAFETY: the wait ends when the message is taken or the session is over, and each of those drops the source
         // under the lock. So does the recall.
         let (mut post, mut count) = (self.posting(peer, unsafe { Source::borrowed(message) }, true), None);
@@ -165,16 +179,19 @@ impl Bond {
         let name = |machine: &mut Machine| {
             rail.name_among(&machine.card().rails.iter().map(|rail| rail.name.clone()).collect::<Vec<_>>())
         };
-        let (id, expected) = (self.last_rail.fetch_add(1, Relaxed), self.engine.inspect(name)??);
+        let expected = self.engine.inspect(name)??;
         let node = rail.numa_node.or_else(|| match &rail.interface {
             Interface::Device(spec) => self.host.function(spec.pci_address()?).ok()?.numa_node(),
             Interface::Tcp(_) => None,
         });
         // A card can take seconds to start, and traffic goes on meanwhile.
-        let open = OpenRail::open(id, rail, node, &self.limits, &self.engine.watch)
+        let open = self
+            .opener
+            .open(rail, node)
             .map_err(|cause| BondError::Rail { name: expected, cause: Box::new(cause) })?;
         self.engine.change(|machine| {
             let (name, address, &Rail { priority, weight, .. }) = (name(machine)?, open.address(), rail);
+            let id = open.id;
             machine.net().open.push(open);
             let card = RailCard {
                 id,
@@ -194,8 +211,9 @@ impl Bond {
     pub fn remove_rail(&self, name: &str) -> Result<()> {
         let removed = self.engine.change(|machine| {
             let index = position(machine, name)?;
+            let id = machine.card().rails[index].id;
             machine.change_rails(|rails| drop(rails.remove(index)));
-            Ok(machine.net().open.remove(index))
+            Ok(retire(machine, id))
         });
         removed?.map(drop)
     }
@@ -236,12 +254,30 @@ impl Bond {
     }
 }
 
-/// The place of a rail, which is the same on the card and among the open rails.
+/// Ends a session unless it is forgotten.
+struct HangUp<'a>(&'a Bond, &'a Peer);
+
+impl Drop for HangUp<'_> {
+    fn drop(&mut self) {
+        _ = self.0.engine.inspect(|machine| machine.disconnect(self.1));
+        // Others may be waiting for that peer. This comes second, since it runs what may have just panicked.
+        _ = self.0.engine.change(|_| ());
+    }
+}
+
+/// The place of a rail on the card.
 fn position(machine: &Machine, name: &str) -> Result<usize> {
     let names: Vec<_> = machine.card().rails.iter().map(|rail| &rail.name).collect();
     match names.iter().position(|own| own.eq_ignore_ascii_case(name)) {
         Some(index) => Ok(index),
         None => invalid("rail name", format!("{name:?} is none of {names:?}")),
+    }
+}
+
+fn joining(peer: &Peer) -> impl Ready<()> {
+    move |machine: &mut Machine| match peer.is_established() {
+        true => Ok(Some(())),
+        false => machine.has_room(peer, 0).map(|_| None),
     }
 }
 

@@ -14,7 +14,7 @@ use crate::{Access, ProtectionDomain, QueuePair, Refusal, Remote, Request};
 
 /// A message that is being sent.
 pub struct Source {
-    keys: Vec<MemoryKey>,
+    keys: Vec<(RailId, MemoryKey)>,
     holding: Holding,
 }
 
@@ -47,14 +47,18 @@ impl Source {
         Self { keys: Vec::new(), holding: Holding::Borrowed(bytes) }
     }
 
-    pub fn expose(&mut self, domain: &ProtectionDomain) -> Option<Remote> {
+    pub fn expose(&mut self, rail: RailId, domain: &ProtectionDomain) -> Option<Remote> {
         let (bytes, rights) = (self.as_ref(), Rights::LOCAL_READ.with_remote(Access::READ));
         // SAFETY: the bytes outlive the key, which cannot write, and they are behind shared references only.
         let key = unsafe { domain.register_cached(bytes.as_ptr().cast_mut(), bytes.len(), rights) };
         let key = key.inspect_err(note_copying).ok()?;
         let remote = Remote::new(key.address(), bytes.len() as u64, key.key());
-        self.keys.push(key);
+        self.keys.push((rail, key));
         Some(remote)
+    }
+
+    pub fn forget(&mut self, rail: RailId) {
+        self.keys.retain(|(own, _)| *own != rail);
     }
 }
 
@@ -88,11 +92,12 @@ impl Spares {
 
     pub fn target(&self, len: usize) -> Option<Target> {
         let mut maps = self.maps.lock().unwrap_or_else(PoisonError::into_inner);
-        let map = match maps.iter().rposition(|map| map.len() >= len && map.len() / 2 <= len) {
+        let mut map = match maps.iter().rposition(|map| map.len() >= len && map.len() / 2 <= len) {
             Some(index) => maps.remove(index),
             None => MmapMut::map_anon(len).ok()?,
         };
-        Some(Target { keys: Vec::new(), pages: Pages { map: Some(map), len, home: self.clone() } })
+        let start = map.as_mut_ptr();
+        Some(Target { keys: Vec::new(), start, pages: Pages { map: Some(map), len, home: self.clone() } })
     }
 }
 
@@ -102,12 +107,6 @@ pub struct Pages {
     map: Option<MmapMut>,
     len: usize,
     home: Spares,
-}
-
-impl Pages {
-    fn map(&mut self) -> &mut MmapMut {
-        self.map.as_mut().expect("it has not been dropped")
-    }
 }
 
 impl Deref for Pages {
@@ -134,8 +133,13 @@ impl Drop for Pages {
 pub struct Target {
     /// None where the registration failed.
     keys: Vec<(RailId, Option<MemoryKey>)>,
+    /// Taken once, since no reference to the bytes may be made while a device writes to them.
+    start: *mut u8,
     pages: Pages,
 }
+
+// SAFETY: the pointer is to pages that it owns.
+unsafe impl Send for Target {}
 
 impl Target {
     fn key(&self, rail: RailId) -> Option<&Option<MemoryKey>> {
@@ -144,12 +148,16 @@ impl Target {
 
     pub fn prepare(&mut self, rail: RailId, domain: &ProtectionDomain) -> bool {
         if self.key(rail).is_none() {
-            let (start, len) = (self.pages.map().as_mut_ptr(), self.pages.len);
             // SAFETY: the pages outlive the key, which gives peers no rights.
-            let key = unsafe { domain.register_cached(start, len, Rights::LOCAL_WRITE) };
+            let key = unsafe { domain.register_cached(self.start, self.pages.len, Rights::LOCAL_WRITE) };
             self.keys.push((rail, key.inspect_err(note_copying).ok()));
         }
         matches!(self.key(rail), Some(Some(_)))
+    }
+
+    /// The rail must have no read posted.
+    pub fn forget(&mut self, rail: RailId) {
+        self.keys.retain(|(own, _)| *own != rail);
     }
 
     /// Posts a read of `from` into `range`, on a queue pair of a rail that is prepared.
@@ -170,9 +178,7 @@ impl Target {
     pub fn fill(&mut self, offset: usize, bytes: &[u8]) {
         assert!(offset.checked_add(bytes.len()).is_some_and(|end| end <= self.pages.len));
         // SAFETY: the range lies in the mapping, and no read is posted for it.
-        unsafe {
-            self.pages.map().as_mut_ptr().add(offset).copy_from_nonoverlapping(bytes.as_ptr(), bytes.len())
-        };
+        unsafe { self.start.add(offset).copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
     }
 
     pub fn finish(self) -> Pages {

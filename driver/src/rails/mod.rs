@@ -30,6 +30,7 @@ mod options;
 mod peer;
 mod protocol;
 mod provider;
+mod reopening;
 #[cfg(test)]
 mod simulation;
 mod status;

@@ -112,7 +112,8 @@ impl FromStr for Rail {
             return Ok(Self::device(text.parse()?));
         }
         let address = address.trim();
-        match address.parse().or_else(|_| address.parse().map(|ip: IpAddr| SocketAddr::new(ip, 0))) {
+        let bare = address.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')).unwrap_or(address);
+        match address.parse().or_else(|_| bare.parse().map(|ip: IpAddr| SocketAddr::new(ip, 0))) {
             Ok(address) => Ok(Self::tcp(address)),
             Err(_) => invalid(
                 "rail",

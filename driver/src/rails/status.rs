@@ -47,6 +47,6 @@ pub struct RailStatus {
     pub failures: u64,
     /// How often it has come up.
     pub joins: u64,
-    /// The probes that this end has started. Only the end that connected starts any.
+    /// The probes that this end has started. As a rule only the end that connected starts any.
     pub probes: u64,
 }

@@ -120,6 +120,13 @@ impl<T> Inbound<T> {
         }
     }
 
+    pub fn targets(&mut self) -> impl Iterator<Item = &mut T> {
+        self.slots.iter_mut().filter_map(|slot| match slot {
+            Some(Arrival::Large(pull)) => pull.target.as_mut(),
+            _ => None,
+        })
+    }
+
     /// The earliest part that no link is bringing, and the bytes in all such parts.
     pub fn wanted(&self) -> Option<(Stripe, usize)> {
         if self.unassigned == 0 {

@@ -19,6 +19,7 @@ use std::time::Duration;
 use self::card::{Card, Port, RailCard};
 use self::frame::{Bytes, Frame, Hello, Receipt};
 use self::net::{Event, LinkId, Net};
+pub use self::path::FIRST_BACKOFF;
 use self::session::Session;
 use super::table::Table;
 use super::{BondError, Cause, Peer, RailStatus};
@@ -176,6 +177,23 @@ impl<N: Net> Protocol<N> {
         self.sessions.values_mut().for_each(|session| session.pair_rails(&mut self.site));
     }
 
+    /// Visits every message that may have keys.
+    pub fn visit_memory(
+        &mut self,
+        mut source: impl FnMut(&mut N::Source),
+        mut target: impl FnMut(&mut N::Target),
+    ) {
+        for session in self.sessions.values_mut() {
+            session.outbound.sources().for_each(&mut source);
+            session.inbound.targets().for_each(&mut target);
+        }
+        for delivery in &mut self.site.inbox {
+            if let Delivery::Message(_, Body::Large(whole, _)) = delivery {
+                target(whole);
+            }
+        }
+    }
+
     pub fn connect(&mut self, card: Card) -> Result<Peer, BondError> {
         if self.sessions.len() >= self.site.limits.max_peers {
             return Err(BondError::TooManyPeers { limit: self.site.limits.max_peers });
@@ -289,6 +307,7 @@ impl<N: Net> Protocol<N> {
             | Event::Frame(link, _)
             | Event::ReadDone(link)
             | Event::KeyRefused(link)
+            | Event::PeerRefused(link)
             | Event::Room(link)
             | Event::Broken(link) => link,
         };
@@ -315,6 +334,14 @@ impl<N: Net> Protocol<N> {
     }
 
     fn greet(&mut self, link: LinkId, Hello { bond, from, to, card, .. }: Hello) -> Option<u64> {
+        if let Some(session) =
+            self.sessions.get_mut(to).filter(|session| session.dials && session.remote == from)
+        {
+            // The peer only has news of a rail. This side dials it.
+            session.learn(&mut self.site, card);
+            self.site.close(link);
+            return None;
+        }
         let known = self.sessions.values().find(|session| !session.dials && session.remote == from);
         // The last messages of a peer that has left take up its place until they are received.
         let has_place = self.sessions.len() + self.site.departures < self.site.limits.max_peers;

@@ -26,6 +26,8 @@ pub enum Event {
     ReadDone(LinkId),
     /// The peer's device refused the key of the link's oldest read, which ends the link.
     KeyRefused(LinkId),
+    /// This side's device refused a key of the peer's, which ends the link too.
+    PeerRefused(LinkId),
     /// A link that refused a frame or a read may take one now.
     Room(LinkId),
     Broken(LinkId),

@@ -71,6 +71,10 @@ impl<S: AsRef<[u8]>> Outbound<S> {
         !self.has_unsent() && self.fresh < self.consumed + CREDITS
     }
 
+    pub fn sources(&mut self) -> impl Iterator<Item = &mut S> {
+        self.queue.iter_mut().map(|message| &mut message.source)
+    }
+
     /// The message to send now, given the peer's window for large ones.
     pub fn next(&self, window: u64) -> Option<u64> {
         self.again.first().copied().or_else(|| {

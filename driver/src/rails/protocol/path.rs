@@ -158,6 +158,8 @@ pub struct Path {
     pub weight: u8,
     pub draining: bool,
     pub link: Option<Link>,
+    /// It has never been up at these addresses, which the peer may not know.
+    pub is_new: bool,
     /// The news of its last link's loss, until another rail has taken it.
     pub obituary: Option<Frame<'static>>,
     pub probe_at: Duration,
@@ -182,6 +184,7 @@ impl Path {
             weight: 1,
             draining: false,
             link: None,
+            is_new: true,
             obituary: None,
             probe_at: Duration::ZERO,
             backoff: FIRST_BACKOFF,
@@ -209,6 +212,7 @@ impl Path {
 
     pub fn came_up(&mut self, now: Duration) {
         (self.backoff, self.healed_at, self.rate) = (FIRST_BACKOFF, now, None);
+        self.is_new = false;
         self.status.joins += 1;
     }
 
@@ -218,8 +222,8 @@ impl Path {
     }
 
     pub fn heal(&mut self, now: Duration) {
-        if now >= self.healed_at + Duration::from_secs(1) {
-            self.healed_at = now;
+        while self.status.health < FULL_HEALTH && now >= self.healed_at + Duration::from_secs(1) {
+            self.healed_at += Duration::from_secs(1);
             self.status.health = FULL_HEALTH.min(self.status.health + HEALTH_STEP);
         }
     }

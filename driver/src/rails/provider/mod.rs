@@ -33,6 +33,9 @@ trait Provider: Send {
     }
 }
 
+/// Called, with the bond locked, when a rail will not work again until its device is reopened.
+pub type Alarm = Box<dyn FnOnce() + Send>;
+
 /// A peer has one link on a rail, and may be dialling the next.
 fn most_links(limits: &Limits) -> usize {
     2 * limits.max_peers
@@ -52,9 +55,12 @@ impl OpenRail {
         node: Option<u32>,
         limits: &Limits,
         watch: &Arc<Watch>,
+        alarm: Alarm,
     ) -> Result<Self> {
         let (provider, longest_body): (Box<dyn Provider>, _) = match &rail.interface {
-            Interface::Device(spec) => (Box::new(RdmaRail::open(id, spec, limits, watch)?), EAGER_LIMIT),
+            Interface::Device(spec) => {
+                (Box::new(RdmaRail::open(id, spec, limits, watch, alarm)?), EAGER_LIMIT)
+            }
             Interface::Tcp(address) => (Box::new(TcpRail::open(id, *address, limits, watch)?), STRIPE),
         };
         Ok(Self { id, node, longest_body, provider })
@@ -119,7 +125,7 @@ impl Net for Rails {
     }
 
     fn expose(&mut self, rail: RailId, source: &mut Source) -> Option<Remote> {
-        source.expose(self.rdma(rail)?.domain())
+        source.expose(rail, self.rdma(rail)?.domain())
     }
 
     fn allocate(&mut self, len: usize) -> Option<Target> {

@@ -5,7 +5,7 @@
 
 use std::ops::Range;
 
-use super::{Provider, Watch, most_links};
+use super::{Alarm, Provider, Watch, most_links};
 use crate::rails::memory::Target;
 use crate::rails::protocol::Limits;
 use crate::rails::protocol::frame::{Bytes, EAGER_LIMIT, OVERHEAD, Reader};
@@ -54,10 +54,11 @@ pub struct RdmaRail {
     cq: CompletionQueue,
     notices: Channel<u32>,
     events: Channel<crate::Event>,
+    alarm: Option<Alarm>,
 }
 
 impl RdmaRail {
-    pub fn open(id: RailId, spec: &DeviceSpec, limits: &Limits, watch: &Watch) -> Result<Self> {
+    pub fn open(id: RailId, spec: &DeviceSpec, limits: &Limits, watch: &Watch, alarm: Alarm) -> Result<Self> {
         let device = Device::open(spec)?;
         let (domain, notices, events) =
             (device.protection_domain()?, device.completion_channel()?, device.events()?);
@@ -90,7 +91,15 @@ impl RdmaRail {
             cq,
             notices,
             events,
+            alarm: Some(alarm),
         })
+    }
+
+    fn fail(&mut self, events: &mut Vec<Event>) {
+        if let Some(alarm) = self.alarm.take() {
+            events.push(Event::Port { rail: self.id, up: false });
+            alarm();
+        }
     }
 
     pub fn domain(&self) -> &ProtectionDomain {
@@ -160,6 +169,7 @@ impl RdmaRail {
     fn complete_datagram(&mut self, completion: Completion, events: &mut Vec<Event>) {
         match (completion.operation(), completion.status()) {
             (Operation::Receive, Status::Success) => events.extend(self.take_datagram(completion.data())),
+            (Operation::Receive, Status::Flushed) => self.fail(events),
             (_, Status::Success | Status::Flushed) => {}
             // If this fails, so do the probes.
             _ => _ = self.datagrams.activate(),
@@ -204,6 +214,10 @@ impl RdmaRail {
                 }
             }
             (Operation::Read, Status::RemoteAccess) => events.push(Event::KeyRefused(id)),
+            // With no error before it, a flush means that this device has refused a request of the peer's.
+            (_, Status::Flushed) if link.pair.domain().device().check().is_ok() => {
+                events.push(Event::PeerRefused(id))
+            }
             _ => events.push(Event::Broken(id)),
         }
         false
@@ -214,8 +228,10 @@ impl RdmaRail {
         while self.notices.try_next().is_some() {}
         while let Some(event) = self.events.try_next() {
             use crate::Event::{CompletionQueueFailed, DeviceFailed, PortDown, PortUp};
-            if matches!(event, PortUp | PortDown | DeviceFailed | CompletionQueueFailed { .. }) {
-                events.push(Event::Port { rail: self.id, up: event == PortUp });
+            match event {
+                PortUp | PortDown => events.push(Event::Port { rail: self.id, up: event == PortUp }),
+                DeviceFailed | CompletionQueueFailed { .. } => self.fail(events),
+                _ => {}
             }
         }
     }

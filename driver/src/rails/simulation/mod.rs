@@ -2,6 +2,7 @@
 
 mod behaviour;
 mod cases;
+mod recovery;
 mod seeded;
 mod wires;
 
@@ -66,8 +67,14 @@ impl World {
     /// Connected, with every rail up.
     fn with_limits(rails: usize, limits: &[Limits]) -> Self {
         let network = Rc::new(RefCell::new(Network::default()));
-        let wire =
-            Wire { deaf: [false; 3], delay: MS / 100, bytes_per_second: 5e8, copies: false, distance: 10 };
+        let wire = Wire {
+            deaf: [false; 3],
+            delay: MS / 100,
+            bytes_per_second: 5e8,
+            copies: false,
+            distance: 10,
+            longest: usize::MAX,
+        };
         network.borrow_mut().wires = vec![wire; rails];
         let node =
             |(limits, number): (&Limits, u64)| Protocol::new(Plug(network.clone()), number << 32, *limits);

@@ -32,6 +32,8 @@ pub struct Wire {
     /// It cannot read, as TCP cannot.
     pub copies: bool,
     pub distance: u32,
+    /// It loses packets that are longer.
+    pub longest: usize,
 }
 
 enum Packet {
@@ -62,6 +64,8 @@ pub struct Network {
     pub wires: Vec<Wire>,
     /// The node and the wire of each rail there has ever been.
     pub rails: Vec<(usize, usize)>,
+    /// The rails at whose address nothing answers any more.
+    unplugged: Vec<RailId>,
     ends: Vec<End>,
     packets: BTreeMap<(Duration, u64), (u64, Packet)>,
     sent: u64,
@@ -102,6 +106,11 @@ impl Network {
         has_room
     }
 
+    pub fn unplug(&mut self, node: usize) {
+        let rails = self.rails.iter().zip(0..).filter(|((own, _), _)| *own == node);
+        self.unplugged.extend(rails.map(|(_, rail): (_, RailId)| rail));
+    }
+
     pub fn open_links(&self) -> usize {
         self.ends.iter().filter(|end| end.open).count()
     }
@@ -117,7 +126,12 @@ impl Network {
         let (link, node, wire) = (LinkId { rail, serial }, self.rails[rail as usize].0, self.wire(rail));
         let end = &mut self.ends[serial as usize];
         end.coming -= 1;
-        end.stalled |= wire.deaf[node];
+        let len = match &packet {
+            Packet::Frame(bytes) => bytes.len(),
+            Packet::Data(.., bytes) => bytes.len(),
+            _ => 0,
+        };
+        end.stalled |= wire.deaf[node] || self.unplugged.contains(&rail) || len > wire.longest;
         if end.stalled {
             self.lost += 1;
             return None;

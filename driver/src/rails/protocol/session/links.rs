@@ -21,6 +21,28 @@ pub enum Loss {
     BadKey,
 }
 
+/// Notices data that is lost again and again on rails that pass their probes, as when a switch drops long frames.
+#[derive(Default)]
+pub struct Setbacks {
+    /// The last message that was lost while it was the oldest, and when that first happened.
+    message: Option<(u64, Duration)>,
+    /// When a stripe was first lost, if none has arrived since.
+    pub stripe: Option<Duration>,
+    /// The longest that either has gone on.
+    pub longest: Duration,
+}
+
+impl Setbacks {
+    fn lost_message(&mut self, sequence: u64, now: Duration) {
+        self.message.take_if(|(last, _)| *last != sequence);
+        self.longest = self.longest.max(now - self.message.get_or_insert((sequence, now)).1);
+    }
+
+    fn lost_stripe(&mut self, now: Duration) {
+        self.longest = self.longest.max(now - *self.stripe.get_or_insert(now));
+    }
+}
+
 impl<N: Net> Session<N> {
     pub fn learn(&mut self, site: &mut Site<N>, card: Card) {
         if card.version > self.card.version {
@@ -37,7 +59,12 @@ impl<N: Net> Session<N> {
             let ids = (self.paths[index].local, self.paths[index].remote);
             if !pairs.iter().any(|(local, remote)| (local.id, remote.id) == ids) {
                 self.lose(site, index, Loss::Removed);
-                self.paths.remove(index);
+                let old = self.paths.remove(index);
+                // A rail that has been reopened keeps its history.
+                if let Some((local, remote)) = pairs.iter().find(|(local, _)| local.name == old.status.name) {
+                    self.paths.insert(index, Path::new(local, remote));
+                    self.paths[index].status = old.status;
+                }
             }
         }
         for (local, remote) in &pairs {
@@ -91,9 +118,13 @@ impl<N: Net> Session<N> {
         site.close(link.id);
         for &(_, sequence) in &link.messages {
             path.status.resends += u64::from(self.outbound.resend(sequence));
+            if sequence == self.outbound.taken() {
+                self.setbacks.lost_message(sequence, site.now);
+            }
         }
         for pulling in link.pulling.iter().rev() {
             self.inbound.unassign(pulling.stripe);
+            self.setbacks.lost_stripe(site.now);
             path.status.resends += 1;
         }
         if link.is_up() {
@@ -115,8 +146,18 @@ impl<N: Net> Session<N> {
         path.backoff = site.limits.probe_interval.min(path.backoff * 2);
     }
 
+    pub(super) fn is_connected(&self) -> bool {
+        self.paths.iter().any(|path| path.up_link().is_some())
+    }
+
+    /// The side that accepted dials only to tell of a new rail, when no other can carry the news.
+    fn probes(&self, path: &Path) -> bool {
+        self.dials || path.is_new && self.peer.is_established() && !self.is_connected()
+    }
+
     pub(super) fn expire_and_probe(&mut self, site: &mut Site<N>) {
         for index in 0..self.paths.len() {
+            let probes = self.probes(&self.paths[index]);
             let path = &mut self.paths[index];
             match &path.link {
                 Some(link) if link.is_waiting() && site.now >= link.expiry(&site.limits) => {
@@ -126,7 +167,7 @@ impl<N: Net> Session<N> {
                     path.heal(site.now);
                     path.forget_stale_rate(site.now);
                 }
-                None if self.dials && site.now >= path.probe_at => {
+                None if probes && site.now >= path.probe_at => {
                     path.status.probes += 1;
                     match site.net.dial(path.local, &path.address) {
                         Some(id) => _ = self.attach(site, index, id),
@@ -147,7 +188,7 @@ impl<N: Net> Session<N> {
                 };
                 link.owes.filter(|_| link.is_up() && !link.full).map_or(own, |receipt| receipt.min(own))
             }
-            None if self.dials => path.probe_at,
+            None if self.probes(path) => path.probe_at,
             None => Duration::MAX,
         }
     }

@@ -7,6 +7,7 @@ mod sending;
 
 use std::time::Duration;
 
+use self::links::Setbacks;
 use super::card::Card;
 use super::frame::{Frame, Receipt};
 use super::inbound::Inbound;
@@ -25,13 +26,14 @@ pub struct Session<N: Net> {
     pub card: Card,
     paths: Vec<Path>,
     pub outbound: Outbound<N::Source>,
-    inbound: Inbound<N::Target>,
+    pub inbound: Inbound<N::Target>,
     /// The peer may be waiting for a receipt that no frame of its own has asked for.
     news: bool,
     /// The credits that it has been given in frames whose loss would be noticed.
     credited: u64,
     /// Since when no rail has been usable.
     cut_off: Option<Duration>,
+    setbacks: Setbacks,
     /// When [`advance`](Self::advance) has work.
     pub due: Duration,
 }
@@ -49,6 +51,7 @@ impl<N: Net> Session<N> {
             news: false,
             credited: 0,
             cut_off: Some(site.now),
+            setbacks: Setbacks::default(),
             due: Duration::MAX,
         };
         session.pair_rails(site);
@@ -66,7 +69,7 @@ impl<N: Net> Session<N> {
         let usable = self.paths.iter().any(|path| path.usable_link().is_some());
         self.cut_off = (!usable).then(|| self.cut_off.unwrap_or(site.now));
         let end = self.cut_off.map_or(Duration::MAX, |since| since.saturating_add(site.limits.deadline));
-        if site.now >= end {
+        if site.now >= end || self.setbacks.longest >= site.limits.deadline {
             return Err(Cause::Unreachable(site.limits.deadline));
         }
         self.due = self.paths.iter().map(|path| self.next_timer(site, path)).fold(end, Duration::min);

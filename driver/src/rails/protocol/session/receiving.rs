@@ -31,6 +31,7 @@ impl<N: Net> Session<N> {
                 }
                 self.lose(site, index, Loss::BadKey);
             }
+            Event::PeerRefused(_) => self.lose(site, index, Loss::BadKey),
             Event::Broken(_) => self.lose(site, index, Loss::Error),
             Event::Accepted(_) | Event::Frame(..) | Event::Port { .. } => {}
         }
@@ -67,6 +68,12 @@ impl<N: Net> Session<N> {
     fn read_frame(&mut self, site: &mut Site<N>, index: usize, bytes: &[u8]) -> Result<Option<u64>, Cause> {
         let (receipt, frame) = Frame::parse(bytes).ok_or(Violation("it sent a malformed frame"))?;
         match &frame {
+            // Another bond may have this address now. If the peer has gone, its other rails will show that.
+            Frame::Bye if self.link(index).seen == 0 && self.is_connected() => {
+                self.lose(site, index, Loss::Error);
+                self.wake(site, Duration::ZERO);
+                return Ok(None);
+            }
             Frame::Hello(hello) if self.remote != 0 && hello.from != self.remote => return Err(Cause::Left),
             Frame::Hello(hello) => (self.remote, self.link(index).probe) = (hello.from, hello.probe),
             Frame::Bye => {
@@ -180,6 +187,7 @@ impl<N: Net> Session<N> {
         self.paths[index].measure(stripe.len, took);
         self.paths[index].status.received_bytes += stripe.len as u64;
         self.inbound.arrived(stripe);
+        self.setbacks.stripe = None;
         Some(())
     }
 }
