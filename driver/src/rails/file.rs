@@ -91,8 +91,13 @@ impl BondOptions {
 }
 
 fn parse(text: &str) -> Parsed<BondOptions> {
-    let table = DeTable::parse(text)
-        .map_err(|error| (error.span().map_or(0, |span| span.start), error.message().to_owned()))?;
+    let table = DeTable::parse(text).map_err(|error| {
+        let span = error.span().unwrap_or_default();
+        // Text that was pasted from a page has spaces and quotes that only look right.
+        let odd = text.get(span.clone()).and_then(|text| text.chars().find(|c| !c.is_ascii()));
+        let hint = odd.map(|c| format!("; retype the character U+{:04X} in plain ASCII", u32::from(c)));
+        (span.start, format!("{}{}", error.message(), hint.unwrap_or_default()))
+    })?;
     let mut options = BondOptions::default();
     for entry in Entry::all(table.get_ref())? {
         options = match entry.key.as_str() {

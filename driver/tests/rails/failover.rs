@@ -1,19 +1,20 @@
 //! Rails that fail under traffic.
 
 use std::time::{Duration, Instant};
-use std::{fs, thread};
 
 use bareverbs::cache;
 use bareverbs::rails::{BondError, Cause, RailState};
 use bareverbs::testing::Fabric;
 
-use crate::support::{LARGE, Pair, function, options, payload, sim, tcp, wait_for, with_sims};
+use crate::support::{LARGE, Pair, function, options, payload, tcp, wait_for, with_sims};
 
 #[test]
-fn flapping_rails_leave_and_rejoin_with_the_cache_on_and_off() {
-    let fabric = Fabric::new();
-    let pair = Pair::sims(&fabric, options(), 2);
-    for limits in [cache::Limits::OFF, cache::limits()] {
+fn flapping_rails_leave_and_rejoin_with_the_cache_on_and_off_and_on_the_strict_model() {
+    for (limits, model) in
+        [(cache::Limits::OFF, "eth"), (cache::limits(), "eth"), (cache::limits(), "strict")]
+    {
+        let fabric = Fabric::new().options(model);
+        let pair = Pair::sims(&fabric, options(), 2);
         cache::set_limits(limits);
         pair.streaming(|| {
             for (name, rail) in [("client0", "rdma0"), ("server1", "rdma1")] {
@@ -47,22 +48,6 @@ fn tcp_takes_over_while_every_rdma_rail_is_down() {
 }
 
 #[test]
-fn a_device_that_dies_is_left_behind() {
-    let fabric = Fabric::new();
-    let server = options().rail(sim(&fabric, "name=sound")).rail(sim(&fabric, "fault=removal@cqe:100"));
-    let pair = Pair::new(with_sims(options(), &fabric, "client", 2), server);
-    pair.streaming(|| {
-        wait_for(|| function_is_gone(&pair));
-        pair.sees_traffic_on("rdma0");
-    });
-
-    fn function_is_gone(pair: &Pair) -> bool {
-        let rail = &pair.client.status(&pair.to_server).unwrap()[1];
-        rail.failures > 0 && rail.probes > rail.joins + 1
-    }
-}
-
-#[test]
 fn the_only_rail_comes_back_or_the_deadline_passes() {
     let (fabric, deadline) = (Fabric::new(), Duration::from_secs(4));
     let client = with_sims(options().deadline(deadline), &fabric, "client", 1);
@@ -82,25 +67,16 @@ fn the_only_rail_comes_back_or_the_deadline_passes() {
 }
 
 #[test]
-fn a_stripe_that_was_held_back_does_not_touch_its_target() {
-    let (fabric, folder) = (Fabric::new(), tempfile::tempdir().unwrap());
-    let faults = folder.path().join("faults.toml");
-    fs::write(&faults, "[[rule]]\naction = 'delay'\ndelay = '2s'\nopcode = 'read'\n").unwrap();
-    let slow = sim(&fabric, &format!("name=slow,faults={}", faults.display()));
-    let client = options().rail(sim(&fabric, "name=fast")).rail(slow);
-    let pair = Pair::new(client, with_sims(options(), &fabric, "server", 2));
-
-    pair.client.send(&pair.to_server, &payload(1, LARGE)).unwrap();
-    let first = pair.server.receive().unwrap();
-    assert!(*first == payload(1, LARGE) && pair.rail("rdma1").resends > 0);
-    let target = first.as_ptr();
-    drop(first);
-
-    pair.server.drain_rail("rdma1", true).unwrap();
-    pair.client.send(&pair.to_server, &payload(2, LARGE)).unwrap();
-    let second = pair.server.receive().unwrap();
-    assert_eq!(second.as_ptr(), target);
-    assert!(function(&fabric, "slow").stats().unwrap().faults.iter().any(|(_, fired)| *fired > 0));
-    thread::sleep(Duration::from_millis(2500));
-    assert!(*second == payload(2, LARGE));
+fn a_known_peer_is_reached_while_its_first_rail_is_down() {
+    let fabric = Fabric::new();
+    let [client, server] =
+        ["client", "server"].map(|side| with_sims(options(), &fabric, side, 2).open().unwrap());
+    let address = server.address().unwrap();
+    function(&fabric, "server0").set_link(false).unwrap();
+    let peer = client.connect_to(&address).unwrap();
+    client.send(&peer, &payload(1, LARGE)).unwrap();
+    assert!(*server.receive().unwrap() == payload(1, LARGE));
+    assert_eq!(client.status(&peer).unwrap()[0].joins, 0);
+    function(&fabric, "server0").set_link(true).unwrap();
+    wait_for(|| client.status(&peer).unwrap()[0].state == RailState::Up);
 }

@@ -4,5 +4,10 @@
 
 mod configuring;
 mod failover;
+mod field;
+mod limits;
+mod processes;
+mod reopening;
 mod support;
+mod switch;
 mod traffic;

@@ -2,6 +2,7 @@
 
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
+use std::task::{Context, Poll, Waker};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -29,9 +30,17 @@ pub fn with_sims(options: BondOptions, fabric: &Fabric, side: &str, count: usize
     (0..count).fold(options, |options, index| options.rail(sim(fabric, &format!("name={side}{index}"))))
 }
 
+pub fn functions(fabric: &Fabric) -> Vec<RunningFunction> {
+    RunningFunction::list(&fabric.spec().strip_prefix("sim:").unwrap().parse().unwrap()).unwrap()
+}
+
 pub fn function(fabric: &Fabric, name: &str) -> RunningFunction {
-    let config = fabric.spec().strip_prefix("sim:").unwrap().parse().unwrap();
-    RunningFunction::list(&config).unwrap().into_iter().find(|function| function.name == name).unwrap()
+    functions(fabric).into_iter().find(|function| function.name == name).unwrap()
+}
+
+/// Polls a future, and then cancels it.
+pub fn poll_once<T>(future: impl Future<Output = T>) -> Poll<T> {
+    std::pin::pin!(future).poll(&mut Context::from_waker(Waker::noop()))
 }
 
 pub fn payload(number: usize, len: usize) -> Vec<u8> {
@@ -68,8 +77,12 @@ impl Pair {
 
     /// Connected, with every rail up.
     pub fn new(client: BondOptions, server: BondOptions) -> Self {
+        Self::at("127.0.0.1:0", client, server)
+    }
+
+    pub fn at(primary: &str, client: BondOptions, server: BondOptions) -> Self {
         let (client, server) =
-            (client.open().unwrap(), server.listen("127.0.0.1:0".parse().unwrap()).open().unwrap());
+            (client.open().unwrap(), server.listen(primary.parse().unwrap()).open().unwrap());
         let to_server = client.connect(server.primary_address().unwrap()).unwrap();
         client.send(&to_server, b"").unwrap();
         let to_client = server.receive().unwrap().peer().clone();

@@ -5,16 +5,19 @@ use std::net::TcpListener;
 use std::thread;
 use std::time::Duration;
 
-use bareverbs::rails::{Address, BondError, Cause};
+use bareverbs::rails::{Address, BondError, Cause, Rail};
 use bareverbs::testing::Fabric;
 
-use crate::support::{LARGE, Pair, options, payload, tcp, with_sims};
+use crate::support::{LARGE, Pair, options, payload, poll_once, sim, tcp, with_sims};
 
 #[test]
 fn every_size_crosses_every_kind_of_rail_both_ways() {
-    for (link_layer, sims, base) in
-        [("eth", 2, options()), ("ib", 1, options()), ("eth", 0, options().rail(tcp()))]
-    {
+    for (link_layer, sims, base) in [
+        ("eth", 2, options()),
+        ("ib", 1, options()),
+        ("strict", 2, options()),
+        ("eth", 0, options().rail(tcp())),
+    ] {
         let pair = Pair::sims(&Fabric::new().options(link_layer), base.window(1 << 20), sims);
         for len in [0, 1, 31, 32, 4096, 4097, (128 << 10) + 1, (2 << 20) + 5] {
             let message = payload(len, len);
@@ -88,6 +91,43 @@ fn connecting_to_the_wrong_thing_says_why() {
     assert!(error.to_string().contains("timed out"), "{error}");
     let bytes = other.address().unwrap().to_bytes();
     assert!((0..bytes.len()).all(|len| Address::from_bytes(&bytes[..len]).is_err()));
+}
+
+#[test]
+fn ipv6_serves_for_the_primary_address_and_for_both_kinds_of_rail() {
+    let fabric = Fabric::new();
+    let mut rails = ["ip=fd00::1", "ip=fd00::2"].map(|ip| options().rail(sim(&fabric, ip)));
+    // A container may have no IPv6 loopback. RoCE needs none.
+    let primary = match TcpListener::bind("[::1]:0") {
+        Ok(_) => {
+            rails = rails.map(|rails| rails.rail("tcp:[::1]".parse::<Rail>().unwrap().priority(0)));
+            "[::1]:0"
+        }
+        Err(_) => "127.0.0.1:0",
+    };
+    let [client, server] = rails;
+    let pair = Pair::at(primary, client, server);
+    pair.streaming(|| pair.rails().iter().for_each(|rail| pair.sees_traffic_on(&rail.name)));
+}
+
+#[tokio::test]
+async fn connecting_can_be_awaited_and_cancelled() {
+    let rails = options().max_peers(1).rail(tcp());
+    let (client, server) =
+        (rails.open().unwrap(), rails.listen("127.0.0.1:0".parse().unwrap()).open().unwrap());
+    let mute = TcpListener::bind("127.0.0.1:0").unwrap();
+    assert!(poll_once(client.connect_async(mute.local_addr().unwrap())).is_pending());
+    let error = client.connect_async("no port").await.unwrap_err();
+    assert!(matches!(error, BondError::Discovery { .. }), "{error}");
+
+    // Each would keep the only place if it were left behind.
+    let gone = options().rail("tcp:127.0.8.3".parse().unwrap()).open().unwrap().address().unwrap();
+    (0..2).for_each(|_| assert!(poll_once(client.connect_to_async(&gone)).is_pending()));
+    let primary = server.primary_address().unwrap();
+    let connecting = tokio::spawn(async move { (client.connect_async(primary).await.unwrap(), client) });
+    let (peer, client) = connecting.await.unwrap();
+    client.post_async(&peer, vec![7]).await.unwrap();
+    assert_eq!(*server.receive_async().await.unwrap(), [7]);
 }
 
 #[tokio::test]
