@@ -2,6 +2,8 @@
 
 mod behaviour;
 mod cases;
+#[cfg(feature = "sim")]
+mod devices;
 mod recovery;
 mod seeded;
 mod wires;
@@ -36,6 +38,8 @@ struct Flow {
     /// The sender's handle to the receiver.
     peer: Peer,
     unposted: VecDeque<&'static [u8]>,
+    /// Whether its sender says that it waits for each message.
+    awaited: bool,
     expected: VecDeque<&'static [u8]>,
     delivered: u64,
 }
@@ -104,7 +108,7 @@ impl World {
             let accepted = world.nodes[HUB].peers().pop().unwrap();
             for (from, peer) in [(client, hub), (HUB, accepted)] {
                 let (unposted, expected) = Default::default();
-                world.flows.push(Flow { from, peer, unposted, expected, delivered: 0 });
+                world.flows.push(Flow { from, peer, awaited: false, unposted, expected, delivered: 0 });
             }
         }
         world
@@ -124,6 +128,13 @@ impl World {
         let (name, address, port) = (wire.to_string(), id.to_be_bytes().into(), Port::default());
         let card = RailCard { id, name, address, priority: 0, weight: 1, draining: false, port };
         self.nodes[node].change_rails(|rails| rails.push(card));
+    }
+
+    /// Nothing answers at its address afterwards.
+    fn remove_rail(&mut self, node: usize, wire: usize) {
+        let id = self.rail(node, wire).unwrap().id;
+        self.network().unplugged.push(id);
+        self.nodes[node].change_rails(|rails| rails.retain(|rail| rail.id != id));
     }
 
     fn rail(&self, node: usize, wire: usize) -> Option<&RailCard> {
@@ -203,7 +214,12 @@ impl World {
                 flow.unposted.pop_front_if(|_| matches!(node.has_room(&flow.peer, 0), Ok(true)))
             {
                 let now = node.now();
-                node.post(&flow.peer, Source(Rc::new(bytes)), Posting::default(), || now);
+                node.post(
+                    &flow.peer,
+                    Source(Rc::new(bytes)),
+                    Posting { node: 0, awaited: flow.awaited },
+                    || now,
+                );
             }
         }
         let mut due = Duration::MAX;

@@ -11,8 +11,7 @@ fn the_only_rail_can_be_replaced_at_either_end() {
         let mut world = World::new(1, 1);
         (0..2).for_each(|flow| world.send(flow, 3, 2 * STRIPE));
         world.run(MS / 2);
-        world.network().unplug(node);
-        world.nodes[node].change_rails(Vec::clear);
+        world.remove_rail(node, 0);
         world.run(SECOND);
         assert!(!world.is_settled());
         world.add_rail(node, 0);

@@ -4,11 +4,12 @@ use std::time::Duration;
 
 use fastrand::Rng;
 
-use super::{MS, SECOND, World, limits};
+use super::{Flow, HUB, MS, SECOND, World, limits};
 use crate::rails::protocol::frame::EAGER_LIMIT;
 use crate::rails::protocol::{Limits, STRIPE};
 
-fn disturb(world: &mut World, rng: &mut Rng) {
+/// Two ends that have both replaced every rail cannot find each other, so only one side replaces its first.
+fn disturb(world: &mut World, rng: &mut Rng, hub_replaces_all: bool) {
     let (node, wire) = (rng.usize(..world.nodes.len()), rng.usize(..world.network().wires.len()));
     let (on, number) = (rng.bool(), rng.u8(1..4));
     match rng.u8(..12) {
@@ -20,10 +21,7 @@ fn disturb(world: &mut World, rng: &mut Rng) {
         5 => world.alter(node, wire, |rail| rail.draining = on),
         6 => world.alter(node, wire, |rail| (rail.weight, rail.priority) = (number, on.into())),
         7 if world.rail(node, wire).is_none() => world.add_rail(node, wire),
-        // A peer learns of new rails only over old ones, so the first stays.
-        7 if wire > 0 => {
-            world.nodes[node].change_rails(|rails| rails.retain(|rail| rail.name != wire.to_string()))
-        }
+        7 if wire > 0 || (node == HUB) == hub_replaces_all => world.remove_rail(node, wire),
         8 => world.receiving[node] = on,
         9 => world.network().spoils_keys = on && number == 1,
         _ => world.cable(node, wire, true),
@@ -43,14 +41,21 @@ fn run(seed: u64, keep_duplicates: bool) -> Result<u64, String> {
     }
     for _ in 0..20 {
         let flow = rng.usize(..world.flows.len());
+        world.flows[flow].awaited = rng.bool();
         match rng.u8(..16) {
             0 => world.send(flow, rng.usize(50..80), 8),
             1..4 => world.send(flow, 1, rng.usize(..3 * STRIPE)),
             4..8 => world.send(flow, 2, EAGER_LIMIT + rng.usize(..2)),
+            // Those under 25 bytes can go with no header.
+            8..12 => (0..rng.usize(..24)).for_each(|_| world.send(flow, 1, rng.usize(..28))),
             _ => world.send(flow, rng.usize(..6), rng.usize(..100)),
         }
         world.run(Duration::from_micros(1 << rng.u32(..9)));
-        disturb(&mut world, &mut rng);
+        if rng.bool() {
+            let Flow { from, ref peer, .. } = world.flows[flow];
+            world.nodes[from].hurry(peer, peer.posted());
+        }
+        disturb(&mut world, &mut rng, seed.is_multiple_of(2));
         world.run(Duration::from_micros(1 << rng.u32(..18)));
     }
 

@@ -65,7 +65,7 @@ pub struct Network {
     /// The node and the wire of each rail there has ever been.
     pub rails: Vec<(usize, usize)>,
     /// The rails at whose address nothing answers any more.
-    unplugged: Vec<RailId>,
+    pub unplugged: Vec<RailId>,
     ends: Vec<End>,
     packets: BTreeMap<(Duration, u64), (u64, Packet)>,
     sent: u64,
@@ -104,11 +104,6 @@ impl Network {
             self.put(from.serial ^ 1, bytes, packet);
         }
         has_room
-    }
-
-    pub fn unplug(&mut self, node: usize) {
-        let rails = self.rails.iter().zip(0..).filter(|((own, _), _)| *own == node);
-        self.unplugged.extend(rails.map(|(_, rail): (_, RailId)| rail));
     }
 
     pub fn open_links(&self) -> usize {
