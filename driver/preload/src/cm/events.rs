@@ -1,0 +1,175 @@
+//! The calls that hand events to the program.
+//!
+//! A thread may be cancelled while it waits for one, and then unwinds through its callers. So they are `C-unwind`,
+//! and hold nothing that needs dropping.
+
+use std::ffi::{CStr, c_char, c_int};
+use std::ptr;
+
+use super::abi::*;
+use super::channel::Event;
+use super::id::{Key, Stage, public};
+use super::manager::{Manager, Shared, with, with_id};
+use crate::abi::IBV_QPS_ERR;
+use crate::guard::{Errno, Result};
+
+unsafe extern "C-unwind" {
+    fn recv(fd: c_int, buffer: *mut u8, len: usize, flags: c_int) -> isize;
+    fn pause() -> c_int;
+}
+
+/// librdmacm's way to return: 0, or -1 and `errno`.
+pub fn conclude(result: Result) -> c_int {
+    result.map_err(Errno::set).map_or(-1, |()| 0)
+}
+
+impl Manager {
+    /// Does what librdmacm does as an event passes through it. A request whose client has gone comes to nothing.
+    fn deliver(&mut self, mut event: Event) -> Result<Option<*mut rdma_cm_event>> {
+        let (key, owner) = (Key(event.public.id), event.owner());
+        let id = self.ids.get_mut(&key).ok_or(Errno::INVALID)?;
+        match event.public.event {
+            RDMA_CM_EVENT_CONNECT_REQUEST => {
+                let (is_open, listener) = (matches!(id.stage, Stage::Requested), &self.ids[&owner]);
+                let channel =
+                    if listener.synchronous { ptr::null_mut() } else { public!(listener => channel) };
+                let context = public!(listener => context);
+                if !is_open || self.assign(key.0, channel).is_err() {
+                    self.remove(key);
+                    return Ok(None);
+                }
+                public!(self.ids[&key] => context = context);
+            }
+            RDMA_CM_EVENT_CONNECT_RESPONSE if !public!(id => qp).is_null() => {
+                (event.public.event, event.public.status) = match id.establish(&self.bell) {
+                    Ok(()) => (RDMA_CM_EVENT_ESTABLISHED, 0),
+                    Err(Errno(errno)) => (RDMA_CM_EVENT_CONNECT_ERROR, -errno),
+                };
+            }
+            RDMA_CM_EVENT_REJECTED => _ = id.advance(&[IBV_QPS_ERR]),
+            _ => {}
+        }
+        let event = Box::into_raw(Box::new(event)).cast();
+        self.lent.insert(event, owner);
+        Ok(Some(event))
+    }
+
+    /// The next event, or else the descriptor on which to wait for one.
+    fn next_event(&mut self, channel: *mut rdma_event_channel) -> Result<Result<*mut rdma_cm_event, c_int>> {
+        let channel = self.channels.get(&channel).ok_or(Errno(libc::EBADF))?.clone();
+        while let Some(event) = channel.pop() {
+            if let Some(event) = self.deliver(event)? {
+                return Ok(Ok(event));
+            }
+        }
+        Ok(Err(channel.fd()))
+    }
+}
+
+/// It blocks, restarts after a signal and is cancelled as a read of the channel's descriptor would be.
+pub fn wait(channel: *mut rdma_event_channel) -> Result<*mut rdma_cm_event> {
+    let mut has_waited = false;
+    loop {
+        let fd = match with(|manager| manager.next_event(channel)) {
+            Ok(Ok(event)) => return Ok(event),
+            Ok(Err(fd)) => fd,
+            Err(Errno(libc::EBADF)) if has_waited => break,
+            Err(errno) => return Err(errno),
+        };
+        let mut byte = 0u8;
+        // SAFETY: the pointer is to one local byte.
+        match unsafe { recv(fd, &raw mut byte, 1, libc::MSG_PEEK) } {
+            0 => break,
+            1 => has_waited = true,
+            // SAFETY: libc gives the address of this thread's own `errno`.
+            _ => match unsafe { *libc::__errno_location() } {
+                libc::ECONNRESET => break,
+                errno => return Err(Errno(errno)),
+            },
+        }
+    }
+    // Another thread has destroyed the channel. On Linux this one goes on waiting, and programs exit counting on that.
+    loop {
+        // SAFETY: it has no arguments.
+        unsafe { pause() };
+    }
+}
+
+/// Acknowledges the event that an id has kept from its last synchronous call, if there is one.
+pub fn release(id: *mut rdma_cm_id) -> Result {
+    let event = with_id(id, |id, _| {
+        let event = public!(id => event);
+        public!(id => event = ptr::null_mut());
+        Ok(event)
+    })?;
+    if !event.is_null() {
+        rdma_ack_cm_event(event);
+    }
+    Ok(())
+}
+
+/// What a synchronous call reports of its event.
+pub fn outcome(event: &rdma_cm_event) -> Result {
+    match event.event {
+        RDMA_CM_EVENT_REJECTED => Err(Errno(libc::ECONNREFUSED)),
+        _ => Errno(event.status.abs()).unless(event.status == 0),
+    }
+}
+
+/// If the id is synchronous, waits for the event that ends the call, and keeps it in the id.
+pub fn complete(id: *mut rdma_cm_id) -> Result {
+    let Some(channel) = with_id(id, |id, _| Ok(id.synchronous.then(|| public!(id => channel))))? else {
+        return Ok(());
+    };
+    release(id)?;
+    let event = wait(channel)?;
+    with_id(id, |id, _| {
+        public!(id => event = event);
+        // SAFETY: it has not been acknowledged.
+        outcome(unsafe { &*event })
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn rdma_create_event_channel() -> *mut rdma_event_channel {
+    with(|manager| Ok(manager.open_channel()?.public())).unwrap_or(ptr::null_mut())
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn rdma_destroy_event_channel(channel: *mut rdma_event_channel) {
+    _ = with(|manager| Ok(manager.channels.remove(&channel).is_some()));
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C-unwind" fn rdma_get_cm_event(
+    channel: *mut rdma_event_channel,
+    event: *mut *mut rdma_cm_event,
+) -> c_int {
+    let next = Errno::INVALID.unless(!event.is_null()).and_then(|()| wait(channel));
+    // SAFETY: the caller's contract.
+    conclude(next.map(|next| unsafe { event.write(next) }))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn rdma_ack_cm_event(event: *mut rdma_cm_event) -> c_int {
+    conclude(with(|manager| {
+        manager.lent.remove(&event).ok_or(Errno::INVALID)?;
+        // SAFETY: `deliver` made the box, and it was lent until now.
+        drop(unsafe { Box::from_raw(event.cast::<Event>()) });
+        Shared::get().map(|shared| shared.acknowledged.notify_all())
+    }))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn rdma_event_str(event: u32) -> *const c_char {
+    macro_rules! names {
+        ($($name:ident)*) => { [$(concat!("RDMA_CM_EVENT_", stringify!($name), "\0")),*] };
+    }
+    const UNKNOWN: &CStr = c"UNKNOWN EVENT";
+    let names = names! {
+        ADDR_RESOLVED ADDR_ERROR ROUTE_RESOLVED ROUTE_ERROR CONNECT_REQUEST CONNECT_RESPONSE CONNECT_ERROR UNREACHABLE
+        REJECTED ESTABLISHED DISCONNECTED DEVICE_REMOVAL MULTICAST_JOIN MULTICAST_ERROR ADDR_CHANGE TIMEWAIT_EXIT
+        ADDRINFO_RESOLVED ADDRINFO_ERROR
+    };
+    names.get(event as usize).map_or(UNKNOWN.as_ptr(), |name| name.as_ptr().cast())
+}

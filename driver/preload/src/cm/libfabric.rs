@@ -1,0 +1,81 @@
+//! What libfabric's verbs provider is told of the loopback interface, which it would otherwise never use.
+//!
+//! It may use loopback if there is no other interface, or if `FI_VERBS_IFACE` names it. Other callers are told the truth.
+
+use std::ffi::{CStr, c_int, c_void};
+use std::net::IpAddr;
+use std::os::unix::ffi::OsStrExt;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::{iter, mem, ptr};
+
+use libc::ifaddrs;
+
+use super::addresses;
+
+const LOOPBACK: u32 = libc::IFF_LOOPBACK as u32;
+
+static USES_LOOPBACK: AtomicBool = AtomicBool::new(false);
+
+/// Whether the nearest caller outside this library, and outside a sanitizer's wrapper, is libfabric.
+fn is_the_caller() -> bool {
+    let file_of = |address: *const c_void| {
+        // SAFETY: zeroes are a valid answer, whose name is that of a library with a frame on this stack.
+        unsafe {
+            let mut found: libc::Dl_info = mem::zeroed();
+            let is_named = libc::dladdr(address, &raw mut found) != 0 && !found.dli_fname.is_null();
+            let path = if is_named { CStr::from_ptr(found.dli_fname).to_bytes() } else { b"" };
+            path.rsplit(|&byte| byte == b'/').next().unwrap_or(path)
+        }
+    };
+    let mut frames = [ptr::null_mut(); 24];
+    // SAFETY: the array has the room that is stated.
+    let count = unsafe { libc::backtrace(frames.as_mut_ptr(), frames.len() as c_int) };
+    let own = file_of(is_the_caller as *const c_void);
+    let mut files = frames[..count as usize].iter().map(|&frame| file_of(frame));
+    let caller = files.find(|&file| file != own && !file.starts_with(b"libasan"));
+    caller.is_some_and(|file| file.starts_with(b"libfabric") || file.starts_with(b"libverbs-fi"))
+}
+
+/// libfabric binds to localhost to mean any device. If it were given one, it would name itself to other hosts by that
+/// address.
+pub fn means_any_device(ip: IpAddr) -> bool {
+    ip == addresses::localhost(ip) && !USES_LOOPBACK.load(Relaxed) && is_the_caller()
+}
+
+/// # Safety
+///
+/// `list` came from `getifaddrs`.
+unsafe fn offer_loopback(list: *mut ifaddrs) {
+    // SAFETY: the caller's contract.
+    unsafe {
+        let entries =
+            iter::successors(ptr::NonNull::new(list), |entry| ptr::NonNull::new(entry.as_ref().ifa_next));
+        let usable = entries.map(|entry| entry.as_ptr()).filter(|&entry| {
+            (*entry).ifa_flags & libc::IFF_UP as u32 != 0 && addresses::read((*entry).ifa_addr).is_ok()
+        });
+        let (loopback, others): (Vec<_>, Vec<_>) =
+            usable.partition(|&entry| (*entry).ifa_flags & LOOPBACK != 0);
+        let is_asked_for = std::env::var_os("FI_VERBS_IFACE").is_some_and(|name| {
+            loopback.iter().any(|&entry| CStr::from_ptr((*entry).ifa_name).to_bytes() == name.as_bytes())
+        });
+        if (others.is_empty() || is_asked_for) && is_the_caller() {
+            USES_LOOPBACK.store(true, Relaxed);
+            loopback.into_iter().for_each(|entry| (*entry).ifa_flags &= !LOOPBACK);
+        }
+    }
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn getifaddrs(list: *mut *mut ifaddrs) -> c_int {
+    // SAFETY: the next function of this name is the C library's, which has this signature.
+    unsafe {
+        let next: unsafe extern "C" fn(*mut *mut ifaddrs) -> c_int =
+            mem::transmute(libc::dlsym(libc::RTLD_NEXT, c"getifaddrs".as_ptr()));
+        let status = next(list);
+        if status == 0 {
+            offer_loopback(*list);
+        }
+        status
+    }
+}

@@ -1,0 +1,225 @@
+//! The process's ids, channels and events under one lock, and the thread that serves their sockets.
+
+use std::collections::HashMap;
+use std::os::fd::{AsFd, AsRawFd};
+use std::sync::atomic::AtomicPtr;
+use std::sync::atomic::Ordering::{AcqRel, Acquire};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+use std::{io, ptr, thread};
+
+use bareverbs::exchange::{self, ANONYMOUS, Arrival, Bell, Withheld};
+
+use super::abi::*;
+use super::adapter::Adapters;
+use super::channel::{Channel, Event};
+use super::id::{Id, Key, Stage, public};
+use super::message::{Kind, Message};
+use super::socket::Socket;
+use crate::guard::{Errno, Result, catch};
+use crate::verbs::{lock, with_signals_blocked};
+
+/// The most requests that wait for a listener's program to take them, each with a socket.
+const BACKLOG: usize = 1024;
+
+pub struct Manager {
+    pub ids: HashMap<Key, Id>,
+    pub channels: HashMap<*mut rdma_event_channel, Arc<Channel>>,
+    /// Those that the program has taken and not acknowledged.
+    pub lent: HashMap<*mut rdma_cm_event, Key>,
+    pub adapters: Adapters,
+    pub bell: Bell,
+    has_thread: bool,
+}
+
+// SAFETY: its pointers lead to objects that belong to no one thread.
+unsafe impl Send for Manager {}
+
+pub struct Shared {
+    manager: Mutex<Manager>,
+    pub acknowledged: Condvar,
+    maker: Withheld<()>,
+}
+
+/// Runs `work` under the lock.
+pub fn with<T>(work: impl FnOnce(&mut Manager) -> Result<T>) -> Result<T> {
+    catch(|| work(&mut Shared::get()?.lock()))
+}
+
+pub fn with_id<T>(id: *mut rdma_cm_id, work: impl FnOnce(&mut Id, &mut Bell) -> Result<T>) -> Result<T> {
+    with(|manager| work(manager.ids.get_mut(&Key(id)).ok_or(Errno::INHERITED)?, &mut manager.bell))
+}
+
+/// Runs `work` under the lock, once the program has acknowledged all the events of `id`.
+pub fn when_acknowledged(id: *mut rdma_cm_id, work: impl FnOnce(&mut Manager) -> Result) -> Result {
+    catch(|| {
+        let shared = Shared::get()?;
+        let is_lent = |manager: &mut Manager| manager.lent.values().any(|&owner| owner == Key(id));
+        work(
+            &mut shared
+                .acknowledged
+                .wait_while(shared.lock(), is_lent)
+                .unwrap_or_else(PoisonError::into_inner),
+        )
+    })
+}
+
+impl Shared {
+    /// A forked child, whose copies of the sockets are closed, starts afresh and never touches its parent's.
+    pub fn get() -> Result<&'static Self> {
+        static CURRENT: AtomicPtr<Shared> = AtomicPtr::new(ptr::null_mut());
+        loop {
+            let current = CURRENT.load(Acquire);
+            // SAFETY: what it points to is never freed.
+            if let Some(shared) = unsafe { current.as_ref() }.filter(|shared| shared.maker.is_local()) {
+                return Ok(shared);
+            }
+            let (ids, channels, lent, adapters, has_thread) = Default::default();
+            let manager =
+                Mutex::new(Manager { ids, channels, lent, adapters, bell: Bell::new()?, has_thread });
+            let maker = Withheld::open(|| io::Result::Ok(()), |()| Vec::new())?;
+            let fresh = Box::into_raw(Box::new(Self { manager, acknowledged: Condvar::new(), maker }));
+            if CURRENT.compare_exchange(current, fresh, AcqRel, Acquire).is_err() {
+                // SAFETY: no other thread saw it.
+                drop(unsafe { Box::from_raw(fresh) });
+            }
+        }
+    }
+
+    fn lock(&self) -> MutexGuard<'_, Manager> {
+        lock(&self.manager)
+    }
+
+    fn run(&self) -> ! {
+        let mut bell =
+            libc::pollfd { fd: self.lock().bell.as_fd().as_raw_fd(), events: libc::POLLIN, revents: 0 };
+        loop {
+            // SAFETY: the pointer is to one local.
+            unsafe { libc::poll(&raw mut bell, 1, -1) };
+            if let Err(Errno(errno)) = catch(|| self.lock().serve()) {
+                // The likely cause is a program that closes descriptors which are not its own.
+                tracing::warn!("rdma_cm cannot serve its sockets: {}", io::Error::from_raw_os_error(errno));
+                thread::sleep(Duration::from_secs(1));
+            }
+        }
+    }
+}
+
+impl Manager {
+    /// One that is not known can only have come from before a fork.
+    pub fn id(&mut self, id: *mut rdma_cm_id) -> Result<&mut Id> {
+        self.ids.get_mut(&Key(id)).ok_or(Errno::INHERITED)
+    }
+
+    pub fn start_thread(&mut self) -> Result {
+        if !self.has_thread {
+            let shared = Shared::get()?;
+            with_signals_blocked(|| {
+                thread::Builder::new().name("bareverbs-cm".into()).spawn(|| shared.run())
+            })?;
+            self.has_thread = true;
+        }
+        Ok(())
+    }
+
+    /// A new channel for the program.
+    pub fn open_channel(&mut self) -> Result<Arc<Channel>> {
+        Ok(Channel::new().inspect(|channel| _ = self.channels.insert(channel.public(), channel.clone()))?)
+    }
+
+    /// Moves an id and its waiting events to `channel`, or if that is null to one of its own.
+    pub fn assign(&mut self, id: *mut rdma_cm_id, channel: *mut rdma_event_channel) -> Result {
+        let synchronous = channel.is_null();
+        Errno::INVALID.unless(!(self.id(id)?.synchronous && synchronous))?;
+        let new = match synchronous {
+            true => self.open_channel()?,
+            false => self.channels.get(&channel).ok_or(Errno::INVALID)?.clone(),
+        };
+        let events = self.detach(Key(id));
+        let id = self.id(id)?;
+        public!(id => channel = new.public());
+        (id.channel, id.synchronous) = (Some(new), synchronous);
+        events.into_iter().for_each(|event| id.post(event));
+        Ok(())
+    }
+
+    /// Takes an id off its channel, and gives the events that were waiting there.
+    fn detach(&mut self, key: Key) -> Vec<Event> {
+        let Some(id) = self.ids.get_mut(&key) else { return Vec::new() };
+        let Some(channel) = id.channel.take() else { return Vec::new() };
+        if id.synchronous {
+            self.channels.remove(&channel.public());
+        }
+        channel.withdraw(|event| event.owner() == key).into()
+    }
+
+    /// Ends all that an id does, with the requests that the program has not yet been told of.
+    pub fn silence(&mut self, key: Key) {
+        for event in self.detach(key).into_iter().filter(|event| event.public.id != key.0) {
+            self.remove(Key(event.public.id));
+        }
+        self.ids.get_mut(&key).into_iter().for_each(|id| id.close(Stage::Done, &self.bell));
+    }
+
+    pub fn remove(&mut self, key: Key) {
+        self.silence(key);
+        self.ids.remove(&key);
+    }
+
+    fn serve(&mut self) -> Result {
+        for token in self.bell.wait(Duration::ZERO)? {
+            let key = Key(ptr::without_provenance_mut(token as usize));
+            match self.ids.get_mut(&key) {
+                Some(Id { stage: Stage::Listening(reception), key, .. }) => {
+                    let listener = *key;
+                    reception.arrivals()?.into_iter().for_each(|arrival| _ = self.admit(listener, arrival));
+                }
+                Some(id) => id.serve(&mut self.bell),
+                None if token == ANONYMOUS => self.keep_time(),
+                None => {}
+            }
+        }
+        Ok(())
+    }
+
+    fn keep_time(&mut self) {
+        let now = Instant::now();
+        self.bell.hush(now);
+        for id in self.ids.values_mut() {
+            if id.deadline.take_if(|deadline| *deadline <= now).is_some() {
+                id.expire(&mut self.bell);
+            }
+            id.deadline.into_iter().for_each(|deadline| self.bell.ring_by(deadline));
+        }
+    }
+
+    /// Makes an id for a client, and tells its listener. If this fails the socket is closed, which rejects the client.
+    fn admit(&mut self, listener: Key, Arrival { stream, endpoint, private }: Arrival) -> Result {
+        let listener = &self.ids[&listener];
+        let (socket, space) = (Socket::new(stream)?, public!(listener => ps));
+        let mut id = Id::new(space, public!(listener => qp_type))?;
+        let reaches = |adapter: &super::adapter::Adapter| {
+            listener.adapter.is_none_or(|own| own.context == adapter.context)
+                && exchange::terms(adapter.device(), &adapter.endpoint(id.transport()), &endpoint).is_ok()
+        };
+        let adapter = self.adapters.choose(&[socket.local()?.ip()], reaches);
+        let request = Message::from_bytes(&private, id.is_datagram())
+            .filter(|message| (message.kind, message.space) == (Kind::Request, space));
+        let (Ok(adapter), Some(request)) = (adapter, request) else {
+            let reason = "this is an rdma_cm listener, for clients of its own port space and link layer";
+            return Ok(socket.send(&exchange::rejection(reason))?);
+        };
+        let waiting = listener.channel.as_ref().map_or(0, |channel| channel.count(listener.key));
+        Errno(libc::EBUSY).unless(waiting < BACKLOG)?;
+
+        self.bell.watch_changes(&socket, id.token())?;
+        (id.options, id.stage) = (listener.options, Stage::Requested);
+        id.attach(adapter);
+        id.adopt(socket, listener.source()?.port())?;
+        let mut event = id.meet(endpoint, request, RDMA_CM_EVENT_CONNECT_REQUEST)?;
+        event.public.listen_id = listener.key.0;
+        listener.post(event);
+        self.ids.insert(id.key, id);
+        Ok(())
+    }
+}
