@@ -5,6 +5,8 @@
 
 use std::ffi::c_int;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::{fmt, io, ptr};
 
 use bareverbs::{Error, Refusal};
@@ -104,21 +106,44 @@ unsafe extern "C" {
 
 const PTHREAD_CANCEL_DISABLE: c_int = 1;
 
-/// Runs `work`. If it fails, sets `errno`; a panic is `EIO`.
-pub fn catch<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
-    let mut state = 0;
-    // SAFETY: it changes only this thread's state.
-    unsafe { pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &raw mut state) };
-    let result = catch_quickly(work);
-    // SAFETY: likewise. A deferred cancellation waits for the next cancellation point.
-    unsafe { pthread_setcancelstate(state, &raw mut state) };
-    result
+/// Whether the process has a simulated function.
+static SIMULATING: AtomicBool = AtomicBool::new(false);
+
+pub fn note_simulation() {
+    SIMULATING.store(true, Relaxed);
 }
 
-/// As [`catch`], for posts and polls, which reach no cancellation point.
+/// Runs `work`. If it fails, sets `errno`; a panic is `EIO`.
+pub fn catch<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+    catch_if(true, work)
+}
+
+/// As [`catch`], for what rings a doorbell or polls. That reaches no cancellation point, except inside nicsim, which
+/// may then write to a link, a capture or the log.
+#[inline(always)]
+pub fn catch_doorbell<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+    catch_if(SIMULATING.load(Relaxed), work)
+}
+
+/// As [`catch`], for what only writes to memory.
 #[inline(always)]
 pub fn catch_quickly<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
-    catch_unwind(AssertUnwindSafe(work)).unwrap_or(Err(Errno(libc::EIO))).inspect_err(|errno| _ = errno.set())
+    catch_if(false, work)
+}
+
+#[inline(always)]
+fn catch_if<T>(may_be_cancelled: bool, work: impl FnOnce() -> Result<T>) -> Result<T> {
+    let mut state = 0;
+    if may_be_cancelled {
+        // SAFETY: it changes only this thread's state.
+        unsafe { pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &raw mut state) };
+    }
+    let result = catch_unwind(AssertUnwindSafe(work)).unwrap_or(Err(Errno(libc::EIO)));
+    if may_be_cancelled {
+        // SAFETY: likewise. A deferred cancellation waits for the next cancellation point.
+        unsafe { pthread_setcancelstate(state, &raw mut state) };
+    }
+    result.inspect_err(|errno| _ = errno.set())
 }
 
 /// For functions that return 0, or the `errno` value.

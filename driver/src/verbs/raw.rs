@@ -12,6 +12,7 @@
 //! | `ibv_post_recv` | [`QueuePair::receive_raw`](crate::QueuePair::receive_raw) |
 //! | `ibv_post_srq_recv` | [`SharedReceiveQueue::receive_raw`](crate::SharedReceiveQueue::receive_raw) |
 //! | `ibv_poll_cq` | [`poll`](crate::CompletionQueue::poll) |
+//! | `ibv_req_notify_cq` | [`rearm`](crate::CompletionQueue::rearm) |
 //! | `ibv_get_cq_event`, `ibv_get_async_event` | [`completion_queue_calling`](crate::Device::completion_queue_calling), [`on_event`](crate::Device::on_event) |
 //!
 //! A raw request differs from a safe one in four ways. If it is unsignalled, only its failure is reported. It is

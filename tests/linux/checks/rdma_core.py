@@ -1,10 +1,11 @@
-"""Runs in the guest: Debian's rdma-core tests, unmodified, with one line of outcome each. The host judges.
+"""Runs Debian's rdma-core tests, unmodified, with one line of outcome each. The caller judges.
 
 The arguments name the tests to run, as `test_cq.CQTest.test_resize_cq`. Without any, all run.
 """
 
 import faulthandler
 import importlib
+import os
 import random
 import sys
 import time
@@ -12,7 +13,7 @@ import unittest
 from collections.abc import Iterator
 from pathlib import Path
 
-TESTS = Path("/usr/share/doc/rdma-core/tests")
+TESTS = Path(os.environ.get("RDMA_CORE_TESTS", "/usr/share/doc/rdma-core/tests"))
 PACKAGE = f"{TESTS.name}."
 # A test that takes longer has hung. The process then prints its stack and exits, even from inside a C call.
 TEST_SECONDS = 240

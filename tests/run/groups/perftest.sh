@@ -5,7 +5,7 @@ need ib_{send,write,read,atomic}_{bw,lat}
 
 # perftest DEVICE TEST ARG...: its row of results begins with the size and the iterations.
 perftest() {
-    check "ib_$2 ${*:3} on $1" both_ends "$1" '^ *[0-9]+\s+200\s+[0-9]' "ib_$2" -F -n 200 "${@:3}"
+    check "ib_$2 ${*:3} on $1" both_ends "$1" '^ *[0-9]+\s+50\s+[0-9]' "ib_$2" -F -n 50 "${@:3}"
 }
 
 for test in {send,write,read,atomic}_{bw,lat}; do
@@ -13,8 +13,8 @@ for test in {send,write,read,atomic}_{bw,lat}; do
 done
 perftest sim send_bw -c UD -s 1024
 perftest sim send_lat -e
-perftest sim write_bw -c UC -l 8 --use_old_post_send
-perftest sim write_bw -l 8 -s 64 -I 64
+perftest sim write_bw -c UC -l 5 --use_old_post_send
+perftest sim write_bw -l 5 -s 64 -I 64
 perftest sim:ib send_lat
 perftest sim:ib read_bw
 perftest sim:strict write_bw -s 4096

@@ -149,7 +149,7 @@ fn atomic(rkey: u32, remote_addr: u64, compare_add: u64, swap: u64) -> SendTarge
 
 unsafe extern "C" fn wr_complete(qp: *mut ibv_qp_ex) -> c_int {
     // SAFETY: the caller's contract: it has started. The list is one that `ibv_post_send` would take.
-    let posted = guard::catch_quickly(|| unsafe {
+    let posted = guard::catch_doorbell(|| unsafe {
         let qp = Qp::at(qp);
         let Queues { pair, builder: Builder { requests, outcome, .. }, .. } = &mut *qp.queues.resume()?;
         (*outcome)?;

@@ -2,7 +2,9 @@
 
 use std::cell::UnsafeCell;
 use std::ffi::c_int;
+use std::fs::File;
 use std::mem::offset_of;
+use std::os::fd::AsRawFd;
 use std::sync::Arc;
 
 use bareverbs::{Device, Gid, Mac};
@@ -19,6 +21,8 @@ use crate::guard::{self, Errno, Result};
 pub struct Context {
     c: UnsafeCell<verbs_context>,
     born: u32,
+    /// Stands for the kernel's descriptor, which programs may duplicate or flag.
+    _commands: File,
     pub objects: Objects,
     pub events: Events,
     pub function: Arc<Function>,
@@ -78,6 +82,7 @@ pub unsafe extern "C" fn ibv_open_device(device: *mut ibv_device) -> *mut ibv_co
         // SAFETY: the caller's contract.
         let function = unsafe { Function::of(device) }?;
         let events = Events::new(&function.device)?;
+        let commands = File::open("/dev/null")?;
         let ops = ibv_context_ops {
             _compat_query_device: Some(query::ibv_query_device),
             _compat_query_port: Some(query::ibv_query_port),
@@ -91,7 +96,7 @@ pub unsafe extern "C" fn ibv_open_device(device: *mut ibv_device) -> *mut ibv_co
         let context = ibv_context {
             device,
             ops,
-            cmd_fd: -1,
+            cmd_fd: commands.as_raw_fd(),
             async_fd: events.inbox.descriptor(),
             num_comp_vectors: 1,
             abi_compat: usize::MAX,
@@ -107,7 +112,14 @@ pub unsafe extern "C" fn ibv_open_device(device: *mut ibv_device) -> *mut ibv_co
             context,
             ..Default::default()
         });
-        let context = Context { c, born: generation(), objects: Objects::default(), events, function };
+        let context = Context {
+            c,
+            born: generation(),
+            _commands: commands,
+            objects: Objects::default(),
+            events,
+            function,
+        };
         Ok(Box::leak(Box::new(context)).as_c())
     })
 }

@@ -93,11 +93,7 @@ pub unsafe extern "C" fn req_notify_cq(cq: *mut ibv_cq, solicited_only: c_int) -
     guard::status(|| {
         // SAFETY: the caller's contract.
         let mut poller = unsafe { Cq::at(cq.cast()) }.poller.lock()?;
-        Ok(with_queue!(&mut poller.queue, |queue| if solicited_only == 0 {
-            queue.arm()
-        } else {
-            queue.arm_solicited()
-        })?)
+        Ok(with_queue!(&mut poller.queue, |queue| queue.rearm(solicited_only != 0))?)
     })
 }
 

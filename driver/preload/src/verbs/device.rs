@@ -115,6 +115,9 @@ impl Function {
             return Ok(function.clone());
         }
         let (device, profile) = with_signals_blocked(|| settings::open(index))?;
+        if device.spec().pci_address().is_none() {
+            guard::note_simulation();
+        }
         let function = Self { profile, port: device.port()?, device, neighbours: Mutex::default() };
         Ok(started[index].insert(Arc::new(function)).clone())
     }

@@ -86,7 +86,7 @@ impl Poller {
 }
 
 pub unsafe extern "C" fn poll_cq(cq: *mut ibv_cq, most: c_int, entries: *mut ibv_wc) -> c_int {
-    let polled = guard::catch_quickly(|| {
+    let polled = guard::catch_doorbell(|| {
         // SAFETY: the caller's contract.
         let mut poller = unsafe { Cq::at(cq.cast()) }.poller.lock()?;
         let mut count = 0;
@@ -104,7 +104,7 @@ pub unsafe extern "C" fn poll_cq(cq: *mut ibv_cq, most: c_int, entries: *mut ibv
 
 #[inline(always)]
 fn found(poll: impl FnOnce() -> Result<bool>) -> c_int {
-    guard::catch_quickly(poll).map_or_else(|errno| errno.0, |found| if found { 0 } else { EMPTY })
+    guard::catch_doorbell(poll).map_or_else(|errno| errno.0, |found| if found { 0 } else { EMPTY })
 }
 
 unsafe extern "C" fn start_poll(cq: *mut ibv_cq_ex, attributes: *mut ibv_poll_cq_attr) -> c_int {

@@ -133,14 +133,14 @@ pub unsafe fn post_list<P: Probe>(
     Ok(())
 }
 
-/// Runs `post`, which moves along the list, and reports where it stopped.
+/// What a post returns, when it has stopped at `wr`.
 ///
 /// # Safety
 ///
 /// `bad` is null or writable.
 #[inline(always)]
-unsafe fn reporting<W>(mut wr: *mut W, bad: *mut *mut W, post: impl FnOnce(&mut *mut W) -> Result) -> c_int {
-    let Err(errno) = guard::catch_quickly(|| post(&mut wr)) else { return 0 };
+unsafe fn report<W>(outcome: Result, wr: *mut W, bad: *mut *mut W) -> c_int {
+    let Err(errno) = outcome else { return 0 };
     if !bad.is_null() {
         // SAFETY: by the caller's promise.
         unsafe { bad.write(wr) };
@@ -150,15 +150,16 @@ unsafe fn reporting<W>(mut wr: *mut W, bad: *mut *mut W, post: impl FnOnce(&mut 
 
 pub unsafe extern "C" fn post_send(
     qp: *mut ibv_qp,
-    wr: *mut ibv_send_wr,
+    mut wr: *mut ibv_send_wr,
     bad: *mut *mut ibv_send_wr,
 ) -> c_int {
     // SAFETY: the caller's contract.
     unsafe {
         let qp = Qp::at(qp.cast());
-        reporting(wr, bad, |wr| {
-            with_queue!(&mut qp.queues.lock()?.pair, |pair| post_list(pair, qp.sending, wr))
-        })
+        let outcome = guard::catch_doorbell(|| {
+            with_queue!(&mut qp.queues.lock()?.pair, |pair| post_list(pair, qp.sending, &mut wr))
+        });
+        report(outcome, wr, bad)
     }
 }
 
@@ -181,28 +182,30 @@ unsafe fn offer_list(
 
 pub unsafe extern "C" fn post_recv(
     qp: *mut ibv_qp,
-    wr: *mut ibv_recv_wr,
+    mut wr: *mut ibv_recv_wr,
     bad: *mut *mut ibv_recv_wr,
 ) -> c_int {
     // SAFETY: the caller's contract.
     unsafe {
-        reporting(wr, bad, |wr| {
+        let outcome = guard::catch_quickly(|| {
             let mut queues = Qp::at(qp.cast()).queues.lock()?;
-            with_queue!(&mut queues.pair, |pair| offer_list(wr, |id, list| pair.receive_raw(id, list)))
-        })
+            with_queue!(&mut queues.pair, |pair| offer_list(&mut wr, |id, list| pair.receive_raw(id, list)))
+        });
+        report(outcome, wr, bad)
     }
 }
 
 pub unsafe extern "C" fn post_srq_recv(
     srq: *mut ibv_srq,
-    wr: *mut ibv_recv_wr,
+    mut wr: *mut ibv_recv_wr,
     bad: *mut *mut ibv_recv_wr,
 ) -> c_int {
     // SAFETY: the caller's contract.
     unsafe {
-        reporting(wr, bad, |wr| {
+        let outcome = guard::catch_quickly(|| {
             let mut queue = Srq::at(srq).queue.lock()?;
-            with_queue!(&mut *queue, |queue| offer_list(wr, |id, list| queue.receive_raw(id, list)))
-        })
+            with_queue!(&mut *queue, |queue| offer_list(&mut wr, |id, list| queue.receive_raw(id, list)))
+        });
+        report(outcome, wr, bad)
     }
 }

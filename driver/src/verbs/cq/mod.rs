@@ -27,6 +27,8 @@ use crate::hca::{Subscription, Uar};
 /// once; if it overflows, the device gives it up, and [`wait`](Self::wait) says so.
 pub struct CompletionQueue<P = NoProbe> {
     poller: Poller,
+    /// The count of events and the position, at the last [`rearm`](Self::rearm).
+    rearmed: (u32, u32),
     probe: P,
 }
 
@@ -73,7 +75,7 @@ impl CompletionQueue {
         let wakeup = Arc::new(Wakeup::new(ring.number, notify));
         let events = device.watch(ring.number, &wakeup)?;
         let shared = Shared { _events: events, wakeup, mailbox: Mailbox::new(), ring };
-        Ok(Self { poller: Poller::new(CqHandle(Arc::new(shared))), probe: NoProbe })
+        Ok(Self { poller: Poller::new(CqHandle(Arc::new(shared))), rearmed: (0, 0), probe: NoProbe })
     }
 }
 
@@ -90,7 +92,7 @@ impl<P> CompletionQueue<P> {
 
     /// Hands the queue to `probe` to watch.
     pub fn with_probe<Q: Probe>(self, probe: Q) -> CompletionQueue<Q> {
-        CompletionQueue { poller: self.poller, probe }
+        CompletionQueue { poller: self.poller, rearmed: self.rearmed, probe }
     }
 
     /// The queue's probe.

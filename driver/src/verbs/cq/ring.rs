@@ -86,6 +86,11 @@ impl Ring {
         }
     }
 
+    /// Whether the entry at `position` is still to be polled, when that at `next` is the next.
+    pub(super) fn is_ahead(&self, position: u32, next: u32) -> bool {
+        position.wrapping_sub(next) & INDEX_MASK <= self.entries
+    }
+
     /// Asks for an event at the first entry from `position` on. `sequence` counts the events so far.
     pub(super) fn arm(&self, sequence: u32, solicited_only: bool, position: u32) {
         let word = cq_arm_word(sequence, solicited_only, position);

@@ -110,7 +110,7 @@ impl<P: Probe> CompletionQueue<P> {
             return None;
         }
         let seen = *lock(&self.wakeup().wakes);
-        self.arm_device(false);
+        self.arm_device(false, self.poller.position());
         let completion = self.poll();
         if completion.is_none() {
             let wakeup = self.wakeup();
@@ -143,22 +143,37 @@ impl<P> CompletionQueue<P> {
     /// Asks for one notice on the queue's channel, at the next completion. Poll until the queue is empty after
     /// arming it and before sleeping. A failure of the device or the queue sends the notice too.
     pub fn arm(&mut self) -> Result<()> {
-        self.arm_channel(false)
+        self.arm_channel(false, self.poller.position())
     }
 
     /// As [`arm`](Self::arm), for the next failure or [solicited](crate::Request::solicited) receive only.
     pub fn arm_solicited(&mut self) -> Result<()> {
-        self.arm_channel(true)
+        self.arm_channel(true, self.poller.position())
     }
 
-    fn arm_channel(&mut self, solicited_only: bool) -> Result<()> {
+    /// Arms as `ibv_req_notify_cq` does, which programs call between a notice and their poll: what was waiting
+    /// since before the last notice does not raise another.
+    pub fn rearm(&mut self, solicited_only: bool) -> Result<()> {
+        self.check()?;
+        let (sequence, (armed_in, armed_at)) = (self.wakeup().sequence.load(SeqCst), self.rearmed);
+        let (ring, next) = (&self.as_ref().0.ring, self.poller.position());
+        let from = match ring.is_ahead(armed_at, next) {
+            true if sequence == armed_in => armed_at,
+            true => ring.written(),
+            false => next,
+        };
+        self.rearmed = (sequence, from);
+        self.arm_channel(solicited_only, from)
+    }
+
+    fn arm_channel(&mut self, solicited_only: bool, from: u32) -> Result<()> {
         self.wakeup().channel_armed.store(true, SeqCst);
         self.check()?;
-        self.arm_device(solicited_only);
+        self.arm_device(solicited_only, from);
         Ok(())
     }
 
-    fn arm_device(&mut self, solicited_only: bool) {
-        self.as_ref().0.ring.arm(self.wakeup().sequence.load(SeqCst), solicited_only, self.poller.position());
+    fn arm_device(&mut self, solicited_only: bool, from: u32) {
+        self.as_ref().0.ring.arm(self.wakeup().sequence.load(SeqCst), solicited_only, from);
     }
 }

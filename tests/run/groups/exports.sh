@@ -1,0 +1,25 @@
+# shellcheck shell=bash disable=SC2154 # lib.sh sets the variables
+# A function that the library does not export falls into the installed one, which would crash on our objects.
+
+need cc nm
+
+# The public functions of a shared library.
+functions() {
+    nm --dynamic --defined-only "$1" | awk '$2 == "T" && !/PRIVATE/ { sub(/@.*/, "", $3); print $3 }' | sort -u
+}
+
+# covers LIBRARY PATTERN: we export all its functions but those that match, which take no object.
+covers() {
+    local ours theirs
+    # shellcheck disable=SC2016 # the program expands it
+    ours=$(functions "$("$bareverbs" run -- sh -c 'grep -om1 "/.*preload.*" /proc/$$/maps')")
+    theirs=$(functions "$(cc -print-file-name="$1")")
+    echo "$(wc -l <<<"$theirs") functions in $1; missing from ours:"
+    (($(wc -l <<<"$theirs") > 50))
+    if comm -13 - <(echo "$theirs") <<<"$ours" | grep -Evx "$2"; then return 1; fi
+}
+
+names='ibv_(event_type|node_type|port_state|wc_status|wr_opcode)_str'
+rates='ibv_rate_to_(mbps|mult)|(mbps|mult)_to_ibv_rate'
+internals='ibv_copy_.*_kern|ibv_(get_sysfs_path|read_sysfs_file|register_driver|(do|dont)fork_range)'
+check 'the exports of libibverbs' covers libibverbs.so "$names|$rates|$internals"

@@ -1,0 +1,113 @@
+/* What the example programs leave out: the ibv_wr_* rules, replies to datagrams, and newer ways to register. */
+
+#include <arpa/inet.h>
+#include <dlfcn.h>
+
+#include "rig.h"
+
+static void build_sends(struct ibv_qp_ex *qp, int count, uint64_t id, char *bytes, size_t length)
+{
+    ibv_wr_start(qp);
+    for (int i = 0; i < count; i++) {
+        qp->wr_id = id + i, qp->wr_flags = IBV_SEND_SIGNALED;
+        ibv_wr_send(qp);
+        ibv_wr_set_inline_data(qp, bytes, length);
+    }
+}
+
+static void lists_go_whole_or_not_at_all(void)
+{
+    struct rig rig = make_rig(IBV_QPT_RC);
+    struct ibv_qp_ex *qp = ibv_qp_to_qp_ex(rig.from);
+    char word[] = "kept";
+    build_sends(qp, 2, 10, word, sizeof word);
+    ibv_wr_abort(qp);
+    build_sends(qp, 2, 20, word, sizeof word);
+    ibv_wr_send(qp);
+    ibv_wr_set_inline_data(qp, rig.bytes, BYTES);
+    EXPECT(ibv_wr_complete(qp) == EINVAL);
+
+    build_sends(qp, 2, 30, word, sizeof word);
+    strcpy(word, "lost");
+    offer(&rig, rig.from);
+    EXPECT(!ibv_wr_complete(qp));
+    build_sends(qp, DEPTH - 1, 40, word, sizeof word);
+    EXPECT(ibv_wr_complete(qp) == ENOMEM);
+
+    for (unsigned i = 0; i < 2; i++) {
+        offer(&rig, rig.to);
+        EXPECT(completion(rig.send_cq).wr_id == 30 + i && completion(rig.recv_cq).byte_len == sizeof word);
+        EXPECT(!strcmp(rig.bytes + BYTES / 2, "kept"));
+    }
+    deliver(&rig, 0);
+    EXPECT(completion(rig.recv_cq).byte_len == 8);
+}
+
+static void a_datagram_can_be_answered(void)
+{
+    struct rig rig = make_rig(IBV_QPT_UD);
+    struct ibv_send_wr wr = {.opcode = IBV_WR_SEND_WITH_IMM, .imm_data = htonl(0x01020304)}, *bad;
+    EXPECT(ibv_post_send(rig.from, &wr, &bad) == EINVAL);
+    wr.wr.ud.ah = ibv_create_ah(rig.pd, &rig.self), wr.wr.ud.remote_qpn = rig.to->qp_num, wr.wr.ud.remote_qkey = QKEY;
+    offer(&rig, rig.to);
+    EXPECT(request(&rig, rig.from, wr) == IBV_WC_SUCCESS);
+    struct ibv_wc wc = completion(rig.recv_cq);
+    EXPECT(wc.wc_flags == (IBV_WC_GRH | IBV_WC_WITH_IMM) && wc.imm_data == wr.imm_data && wc.byte_len == 48);
+
+    EXPECT((wr.wr.ud.ah = ibv_create_ah_from_wc(rig.pd, &wc, (struct ibv_grh *)(rig.bytes + BYTES / 2), 1)));
+    wr.wr.ud.remote_qpn = wc.src_qp;
+    offer(&rig, rig.from);
+    EXPECT(request(&rig, rig.to, wr) == IBV_WC_SUCCESS && completion(rig.recv_cq).qp_num == rig.from->qp_num);
+}
+
+static enum ibv_wc_status write_to(struct rig *rig, uint64_t address, uint32_t key)
+{
+    return request(rig, rig->from, (struct ibv_send_wr){.opcode = IBV_WR_RDMA_WRITE, .wr.rdma = {address, key}});
+}
+
+/* The installed header may be too old to declare these. */
+static void buffers_and_chosen_addresses(void)
+{
+    void *(*alloc_buf)(struct ibv_pd *, size_t, void **) = dlsym(RTLD_DEFAULT, "ibv_alloc_buf");
+    struct ibv_mr *(*reg_buf)(struct ibv_pd *, void *, void *, size_t, int) = dlsym(RTLD_DEFAULT, "ibv_reg_buf_mr");
+    void (*free_buf)(void *) = dlsym(RTLD_DEFAULT, "ibv_free_buf");
+    struct rig rig = make_rig(IBV_QPT_RC);
+    void *buf;
+    char *bytes = alloc_buf(rig.pd, BYTES, &buf);
+    FAILS(reg_buf(rig.pd, buf, bytes + 1, 1 << 20, ALL_ACCESS), NULL, EINVAL);
+    struct ibv_mr *mr = reg_buf(rig.pd, buf, bytes, BYTES, ALL_ACCESS);
+    struct ibv_mr *moved = ibv_reg_mr_iova(rig.pd, bytes, BYTES, 1 << 20, ALL_ACCESS);
+    strcpy(rig.bytes, "written");
+    EXPECT(mr && write_to(&rig, (uintptr_t)bytes, mr->rkey) == IBV_WC_SUCCESS && !strcmp(bytes, "written"));
+    EXPECT(moved && write_to(&rig, (1 << 20) + 8, moved->rkey) == IBV_WC_SUCCESS && !strcmp(bytes + 8, "written"));
+    EXPECT(!ibv_dereg_mr(mr) && !ibv_dereg_mr(moved));
+    free_buf(buf);
+}
+
+/* Two opens share a function, and a close takes away the keys that were left. */
+static void a_close_ends_access(void)
+{
+    struct rig near = make_rig(IBV_QPT_RC), far = make_rig(IBV_QPT_RC);
+    EXPECT(!memcmp(&near.self.grh.dgid, &far.self.grh.dgid, sizeof(union ibv_gid)));
+    struct ibv_qp_attr attr = {.qp_state = IBV_QPS_RESET};
+    EXPECT(!ibv_modify_qp(near.from, &attr, IBV_QP_STATE) && !ibv_modify_qp(far.to, &attr, IBV_QP_STATE));
+    bring_up(&near, near.from, far.to->qp_num);
+    bring_up(&far, far.to, near.from->qp_num);
+    uint32_t key = far.mr->rkey;
+    strcpy(near.bytes, "before");
+    EXPECT(write_to(&near, (uintptr_t)far.bytes, key) == IBV_WC_SUCCESS && !ibv_close_device(far.context));
+    strcpy(near.bytes, "after");
+    struct ibv_sge data = range(&near, 0, 8);
+    struct ibv_send_wr wr = {.sg_list = &data, .num_sge = 1, .wr.rdma = {(uintptr_t)far.bytes, key}}, *bad;
+    EXPECT(!ibv_post_send(near.from, &wr, &bad));
+    usleep(100000);
+    EXPECT(!strcmp(far.bytes, "before"));
+}
+
+int main(void)
+{
+    lists_go_whole_or_not_at_all();
+    a_datagram_can_be_answered();
+    buffers_and_chosen_addresses();
+    a_close_ends_access();
+}
