@@ -1,6 +1,7 @@
 //! libibverbs and librdmacm over the bareverbs driver, as a library for `LD_PRELOAD`.
 //!
-//! Its symbols have no versions, so they stand in for those of any rdma-core. Nothing runs until a program calls one.
+//! Its symbols have no versions, so they stand in for those of any rdma-core. No device is opened until a program
+//! asks for it.
 //!
 //! # Safety
 //!

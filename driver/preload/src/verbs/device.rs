@@ -14,14 +14,29 @@ use crate::guard::{self, Errno, Result};
 use crate::settings::{self, Profile};
 
 #[repr(C)]
-struct Listed {
+pub struct Listed {
     c: ibv_device,
     /// Providers look here for a pointer of their own, to tell whether the device is theirs.
     not_a_provider: [usize; 16],
     index: usize,
+    /// Known from the first open.
+    pub link_layer: OnceLock<LinkLayer>,
 }
 
 static LISTED: OnceLock<Vec<Listed>> = OnceLock::new();
+
+/// The device of this name, once the program has listed them. It neither locks nor allocates.
+pub fn listed(name: &[u8]) -> Option<&'static Listed> {
+    LISTED.get()?.iter().find(|device| {
+        device
+            .c
+            .name
+            .iter()
+            .map(|byte| byte.to_ne_bytes()[0])
+            .take_while(|&byte| byte != 0)
+            .eq(name.iter().copied())
+    })
+}
 
 /// Fills a zeroed C string.
 pub fn write_text(field: &mut [c_char], text: &str) {
@@ -38,7 +53,7 @@ impl Listed {
         write_text(&mut c.dev_name, &name);
         write_text(&mut c.dev_path, &format!("/sys/class/infiniband_verbs/{name}"));
         write_text(&mut c.ibdev_path, &format!("/sys/class/infiniband/{name}"));
-        Self { c, not_a_provider: [0; _], index }
+        Self { c, not_a_provider: [0; _], index, link_layer: OnceLock::new() }
     }
 }
 
@@ -108,7 +123,8 @@ impl Function {
     /// `device` is null, or from the list.
     pub unsafe fn of(device: *mut ibv_device) -> Result<Arc<Self>> {
         // SAFETY: by the caller's promise.
-        let index = unsafe { device.cast::<Listed>().as_ref() }.ok_or(Errno::INVALID)?.index;
+        let &Listed { index, ref link_layer, .. } =
+            unsafe { device.cast::<Listed>().as_ref() }.ok_or(Errno::INVALID)?;
         let mut started = lock(functions());
         started.resize(settings::devices().len(), None);
         if let Some(function) = &started[index] {
@@ -119,6 +135,7 @@ impl Function {
             guard::note_simulation();
         }
         let function = Self { profile, port: device.port()?, device, neighbours: Mutex::default() };
+        link_layer.get_or_init(|| function.port.link_layer);
         Ok(started[index].insert(Arc::new(function)).clone())
     }
 

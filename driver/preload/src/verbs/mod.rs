@@ -23,7 +23,7 @@ mod srq;
 pub use channel::{ibv_create_comp_channel, ibv_destroy_comp_channel};
 pub use context::{device_of, ibv_open_device, learn_neighbour};
 pub use cq::{ibv_create_cq, ibv_destroy_cq};
-pub use device::{ibv_free_device_list, ibv_get_device_list, with_signals_blocked};
+pub use device::{ibv_free_device_list, ibv_get_device_list, listed, with_signals_blocked};
 pub use lock::lock;
 pub use memory::ibv_alloc_pd;
 pub use modify::{ibv_modify_qp, mtu_code};

@@ -1,1 +1,0 @@
-//! The device files that programs look for.
