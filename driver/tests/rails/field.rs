@@ -93,6 +93,7 @@ fn cut(mut trigger: impl FnMut(&Frame) -> bool + Send + 'static, lost: fn(&Frame
         client.drain_rail("rdma1", false).unwrap();
     }
 
+    #[expect(clippy::mutable_key_type, reason = "a peer is hashed by its number, which never changes")]
     let mut counts = HashMap::new();
     for _ in 0..2 * 21 {
         let got = server.receive().unwrap();

@@ -1,6 +1,5 @@
 //! Many peers, and receivers that fall behind.
 
-use std::collections::HashSet;
 use std::sync::Arc;
 use std::task::Poll;
 
@@ -25,10 +24,11 @@ fn a_server_answers_all_its_peers_and_refuses_one_more_until_one_leaves() {
     for (number, (client, peer)) in sessions.iter().enumerate() {
         client.post(peer, payload(number, 20_000)).unwrap();
     }
-    let mut heard = HashSet::new();
+    let mut heard = Vec::new();
     for _ in 0..PEERS {
         let message = server.receive().unwrap();
-        assert!(heard.insert(message.peer().clone()));
+        assert!(!heard.contains(message.peer()));
+        heard.push(message.peer().clone());
         server.post(message.peer(), message.to_vec()).unwrap();
     }
     for (client, _) in &sessions {
