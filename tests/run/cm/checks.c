@@ -102,6 +102,11 @@ static void rejections_say_why(void)
 	OK(rdma_destroy_id(expect(listener->channel, RDMA_CM_EVENT_CONNECT_REQUEST, 0)));
 	expect(client->channel, RDMA_CM_EVENT_REJECTED, CONSUMER);
 
+	client = dial("127.0.0.1", PORT);
+	server = expect(listener->channel, RDMA_CM_EVENT_CONNECT_REQUEST, 0);
+	rdma_destroy_ep(client);
+	CHECK(expect(listener->channel, RDMA_CM_EVENT_REJECTED, GAVE_UP) == server);
+
 	/* A request that was never taken goes with its listener. */
 	struct rdma_event_channel *channel = listener->channel;
 	client = dial("127.0.0.1", PORT);
@@ -144,6 +149,26 @@ static void a_lost_route_is_reported(void)
 	OK(system("ip route del 198.51.100.1"));
 	OK(rdma_connect(id, NULL));
 	expect(id->channel, RDMA_CM_EVENT_UNREACHABLE, -ENETUNREACH);
+}
+
+/* The client has a queue pair of its own, so it is in no hurry to confirm. */
+static void a_packet_can_stand_for_the_confirmation(void)
+{
+	struct rdma_cm_id *listener = listener_on("127.0.0.1", PORT, RDMA_PS_TCP), *server;
+	struct rdma_cm_id *client = route_to("127.0.0.1", PORT, RDMA_PS_TCP);
+
+	rdma_destroy_qp(client);
+	FAILS(rdma_connect(client, NULL), EINVAL);
+	OK(rdma_connect(client, &(struct rdma_conn_param){.qp_num = 77}));
+	server = admit(listener);
+	expect(client->channel, RDMA_CM_EVENT_CONNECT_RESPONSE, 0);
+	OK(rdma_notify(server, IBV_EVENT_COMM_EST));
+	expect(listener->channel, RDMA_CM_EVENT_ESTABLISHED, 0);
+	FAILS(rdma_notify(server, IBV_EVENT_COMM_EST), EISCONN);
+	OK(rdma_establish(client));
+	CHECK(!readable(listener->channel->fd, 50));
+	OK(rdma_destroy_id(client));
+	expect(listener->channel, RDMA_CM_EVENT_DISCONNECTED, 0);
 }
 
 static void both_ends_hear_of_a_disconnection(void)
@@ -252,6 +277,15 @@ static void channels_are_descriptors(void)
 		OK(pthread_join(thread, &outcome));
 		CHECK(outcome == PTHREAD_CANCELED);
 	}
+	/* A waiter outlasts its channel, as programs that exit with one assume. */
+	OK(pthread_create(&thread, NULL, wait_for_event, other));
+	rdma_destroy_event_channel(other);
+	usleep(50000);
+	OK(pthread_cancel(thread));
+	OK(pthread_join(thread, &outcome));
+	CHECK(outcome == PTHREAD_CANCELED);
+
+	other = rdma_create_event_channel();
 	OK(fcntl(first->fd, F_SETFL, O_NONBLOCK));
 	FAILS(rdma_get_cm_event(first, &event), EAGAIN);
 
@@ -329,7 +363,7 @@ static const struct {
 	NAMED(both_ends_hear_of_a_disconnection), NAMED(a_killed_peer_is_a_disconnection),
 	NAMED(a_child_neither_keeps_nor_disturbs), NAMED(strangers_do_not_stall_a_listener),
 	NAMED(channels_are_descriptors),	  NAMED(an_address_chooses_its_device),
-	NAMED(misuse_gets_the_usual_errno),
+	NAMED(misuse_gets_the_usual_errno),	  NAMED(a_packet_can_stand_for_the_confirmation),
 };
 
 int main(int argc, char **argv)

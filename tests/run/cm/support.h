@@ -24,7 +24,7 @@
 #define FAILS(call, code) CHECK((errno = 0, (call) == -1 && errno == (code)))
 
 enum { PORT = 7000, SHIFT = 3142, PATIENCE_MS = 30000 };
-enum { NO_LISTENER = 8, CONSUMER = 28 };
+enum { GAVE_UP = 4, NO_LISTENER = 8, CONSUMER = 28 };
 
 /* The last event that was taken, and its private data. */
 static struct rdma_cm_event last;

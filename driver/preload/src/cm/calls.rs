@@ -15,7 +15,7 @@ use super::{addresses, libfabric};
 use crate::abi::*;
 use crate::guard::{Errno, Result, catch, refuse};
 
-// With no socket to be had, the other rsocket calls of the real library refuse every descriptor themselves.
+// The real rsockets read the private part of an id, and crash. Without `rsocket`, they refuse every descriptor.
 refuse!(minus_one -> c_int:
     rdma_join_multicast, rdma_join_multicast_ex, rdma_leave_multicast, rdma_set_local_ece, rdma_get_remote_ece,
     rdma_resolve_addrinfo, rdma_query_addrinfo, rdma_write_cm_event, rsocket,
@@ -174,8 +174,8 @@ unsafe extern "C" fn rdma_establish(id: *mut rdma_cm_id) -> c_int {
 #[unsafe(no_mangle)]
 extern "C" fn rdma_notify(id: *mut rdma_cm_id, event: u32) -> c_int {
     conclude(with_id(id, |id, _| match (event, &id.stage) {
-        (IBV_EVENT_COMM_EST, Stage::Accepted) => Ok(id.confirm()),
-        (IBV_EVENT_COMM_EST, Stage::Connected) => Err(Errno(libc::EISCONN)),
+        (IBV_EVENT_COMM_EST, Stage::Accepted) => Ok(id.confirm(false)),
+        (IBV_EVENT_COMM_EST, Stage::Connected { .. }) => Err(Errno(libc::EISCONN)),
         _ => Err(Errno::INVALID),
     }))
 }

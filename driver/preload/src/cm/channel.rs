@@ -1,17 +1,13 @@
-//! An event channel: a queue behind a descriptor that is readable exactly while the queue has something.
+//! Events, and the channels in which they wait.
 
 use std::collections::VecDeque;
-use std::io::{Read, Write};
-use std::os::fd::AsRawFd;
-use std::os::unix::net::UnixStream;
-use std::sync::{Arc, Mutex};
-use std::{io, ptr};
-
-use bareverbs::exchange::Withheld;
+use std::ptr;
+use std::sync::Arc;
 
 use super::abi::*;
 use super::id::Key;
-use crate::verbs::lock;
+use crate::guard::Result;
+use crate::verbs::Pollable;
 
 #[repr(C)]
 pub struct Event {
@@ -43,20 +39,14 @@ impl Event {
 #[repr(C)]
 pub struct Channel {
     public: rdma_event_channel,
-    /// The program's end, then the one that rings. Waiters only peek, which an eventfd would not let them do.
-    ends: Withheld<(UnixStream, UnixStream)>,
-    queue: Mutex<VecDeque<Event>>,
+    queue: Pollable<Event>,
 }
 
 impl Channel {
     #[expect(clippy::arc_with_non_send_sync, reason = "it is shared only under the manager's lock")]
-    pub fn new() -> io::Result<Arc<Self>> {
-        let ends = Withheld::open(UnixStream::pair, |(near, far)| vec![near.as_raw_fd(), far.as_raw_fd()])?;
-        Ok(Arc::new(Self {
-            public: rdma_event_channel { fd: ends.0.as_raw_fd() },
-            ends,
-            queue: Mutex::default(),
-        }))
+    pub fn new() -> Result<Arc<Self>> {
+        let queue = Pollable::new()?;
+        Ok(Arc::new(Self { public: rdma_event_channel { fd: queue.descriptor() }, queue }))
     }
 
     pub fn public(&self) -> *mut rdma_event_channel {
@@ -67,34 +57,21 @@ impl Channel {
         self.public.fd
     }
 
-    fn change<T>(&self, change: impl FnOnce(&mut VecDeque<Event>) -> T) -> T {
-        let mut queue = lock(&self.queue);
-        let was_empty = queue.is_empty();
-        let result = change(&mut queue);
-        // Neither can block, and either fails only if the program has closed the descriptor.
-        _ = match (was_empty, queue.is_empty()) {
-            (true, false) => (&self.ends.1).write(&[0]),
-            (false, true) => (&self.ends.0).read(&mut [0]),
-            _ => Ok(0),
-        };
-        result
-    }
-
     pub fn push(&self, event: Event) {
-        self.change(|queue| queue.push_back(event));
+        self.queue.change(|queue| queue.push_back(event));
     }
 
     pub fn pop(&self) -> Option<Event> {
-        self.change(VecDeque::pop_front)
+        self.queue.change(VecDeque::pop_front)
     }
 
     pub fn count(&self, owner: Key) -> usize {
-        lock(&self.queue).iter().filter(|event| event.owner() == owner).count()
+        self.queue.change(|queue| queue.iter().filter(|event| event.owner() == owner).count())
     }
 
     /// Takes back the events that are `chosen`.
     pub fn withdraw(&self, chosen: impl Fn(&Event) -> bool) -> VecDeque<Event> {
-        self.change(|queue| {
+        self.queue.change(|queue| {
             let (taken, kept) = queue.drain(..).partition(chosen);
             *queue = kept;
             taken

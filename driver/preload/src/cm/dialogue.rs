@@ -164,13 +164,13 @@ impl Id {
             self.close(Stage::Done, bell);
         })?;
         self.say(&self.compose(Kind::Ready, 0, Offer::default(), 0, &[])?);
-        self.stage = Stage::Connected;
+        self.stage = Stage::Connected { confirmed: true };
         Ok(())
     }
 
     /// The server learns that the client is ready, from a message or from a packet.
-    pub fn confirm(&mut self) {
-        (self.stage, self.deadline) = (Stage::Connected, None);
+    pub fn confirm(&mut self, by_message: bool) {
+        (self.stage, self.deadline) = (Stage::Connected { confirmed: by_message }, None);
         self.report(RDMA_CM_EVENT_ESTABLISHED, 0);
     }
 
@@ -186,7 +186,7 @@ impl Id {
             | Stage::RouteResolved => {
                 return Err(Errno::INVALID);
             }
-            Stage::Accepted | Stage::Replied | Stage::Connected => self.part(bell),
+            Stage::Accepted | Stage::Replied | Stage::Connected { .. } => self.part(bell),
             _ => {}
         }
         Ok(())
@@ -216,7 +216,7 @@ impl Id {
                 | Stage::Replied
                 | Stage::Requested
                 | Stage::Accepted
-                | Stage::Connected => {
+                | Stage::Connected { .. } => {
                     let Some((endpoint, bytes)) = socket.receive()? else { break };
                     let message = Message::from_bytes(&bytes, self.is_datagram()).ok_or(Silence::Refused)?;
                     self.hear(endpoint, message, bell)?;
@@ -239,9 +239,10 @@ impl Id {
                 self.post(event.map_err(|_| Silence::Refused)?);
                 (self.stage, self.deadline) = (Stage::Replied, None);
             }
-            (Kind::Ready, Stage::Accepted) => self.confirm(),
-            // `rdma_notify` was there first.
-            (Kind::Ready, Stage::Connected) => {}
+            (Kind::Ready, Stage::Accepted) => self.confirm(true),
+            (Kind::Ready, Stage::Connected { confirmed: false }) => {
+                self.stage = Stage::Connected { confirmed: true }
+            }
             (Kind::Rejection, Stage::AwaitingReply | Stage::Replied | Stage::Accepted) => {
                 self.rejected(message.reason, message.private, bell);
             }
@@ -271,7 +272,7 @@ impl Id {
 
     fn end(&mut self, silence: Silence, bell: &mut Bell) {
         match (&self.stage, silence) {
-            (Stage::Connected, _) => self.part(bell),
+            (Stage::Connected { .. }, _) => self.part(bell),
             // A datagram service is not told what becomes of a client.
             (Stage::Requested, _) if self.is_datagram() => self.close(Stage::Requested, bell),
             (_, Silence::Failed(error)) => {

@@ -12,9 +12,9 @@ use super::id::{Key, Stage, public};
 use super::manager::{Manager, Shared, with, with_id};
 use crate::abi::IBV_QPS_ERR;
 use crate::guard::{Errno, Result};
+use crate::verbs::peek;
 
 unsafe extern "C-unwind" {
-    fn recv(fd: c_int, buffer: *mut u8, len: usize, flags: c_int) -> isize;
     fn pause() -> c_int;
 }
 
@@ -54,41 +54,41 @@ impl Manager {
         Ok(Some(event))
     }
 
-    /// The next event, or else the descriptor on which to wait for one.
-    fn next_event(&mut self, channel: *mut rdma_event_channel) -> Result<Result<*mut rdma_cm_event, c_int>> {
-        let channel = self.channels.get(&channel).ok_or(Errno(libc::EBADF))?.clone();
+    fn next(&mut self, channel: *mut rdma_event_channel) -> Result<Next> {
+        if self.retired.contains(&channel) {
+            return Ok(Next::Never);
+        }
+        let channel = self.channels.get(&channel).ok_or(Errno::INHERITED)?.clone();
         while let Some(event) = channel.pop() {
             if let Some(event) = self.deliver(event)? {
-                return Ok(Ok(event));
+                return Ok(Next::Event(event));
             }
         }
-        Ok(Err(channel.fd()))
+        Ok(Next::WaitOn(channel.fd()))
     }
 }
 
-/// It blocks, restarts after a signal and is cancelled as a read of the channel's descriptor would be.
+#[derive(Clone, Copy)]
+enum Next {
+    Event(*mut rdma_cm_event),
+    WaitOn(c_int),
+    /// Another thread has destroyed the channel. On Linux a waiter goes on waiting, and programs exit counting on that.
+    Never,
+}
+
 pub fn wait(channel: *mut rdma_event_channel) -> Result<*mut rdma_cm_event> {
-    let mut has_waited = false;
+    let mut failure = None;
     loop {
-        let fd = match with(|manager| manager.next_event(channel)) {
-            Ok(Ok(event)) => return Ok(event),
-            Ok(Err(fd)) => fd,
-            Err(Errno(libc::EBADF)) if has_waited => break,
-            Err(errno) => return Err(errno),
-        };
-        let mut byte = 0u8;
-        // SAFETY: the pointer is to one local byte.
-        match unsafe { recv(fd, &raw mut byte, 1, libc::MSG_PEEK) } {
-            0 => break,
-            1 => has_waited = true,
-            // SAFETY: libc gives the address of this thread's own `errno`.
-            _ => match unsafe { *libc::__errno_location() } {
-                libc::ECONNRESET => break,
-                errno => return Err(Errno(errno)),
+        match (with(|manager| manager.next(channel))?, failure) {
+            (Next::Event(event), _) => return Ok(event),
+            (Next::Never, _) => break,
+            (Next::WaitOn(_), Some(errno)) => return Err(errno),
+            (Next::WaitOn(fd), None) => match peek(fd) {
+                0 => break,
+                peeked => failure = (peeked < 0).then(Errno::last),
             },
         }
     }
-    // Another thread has destroyed the channel. On Linux this one goes on waiting, and programs exit counting on that.
     loop {
         // SAFETY: it has no arguments.
         unsafe { pause() };
@@ -137,7 +137,7 @@ extern "C" fn rdma_create_event_channel() -> *mut rdma_event_channel {
 
 #[unsafe(no_mangle)]
 extern "C" fn rdma_destroy_event_channel(channel: *mut rdma_event_channel) {
-    _ = with(|manager| Ok(manager.channels.remove(&channel).is_some()));
+    _ = with(|manager| Ok(manager.channels.remove(&channel).is_some() && manager.retired.insert(channel)));
 }
 
 #[unsafe(no_mangle)]

@@ -36,7 +36,10 @@ pub enum Stage {
     /// The server is to accept or reject.
     Requested,
     Accepted,
-    Connected,
+    /// `rdma_notify` may have come before the client's confirmation.
+    Connected {
+        confirmed: bool,
+    },
     Disconnected,
     /// It was rejected or failed, or has resolved a datagram service.
     Done,

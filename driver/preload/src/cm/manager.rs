@@ -1,6 +1,6 @@
 //! The process's ids, channels and events under one lock, and the thread that serves their sockets.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::os::fd::{AsFd, AsRawFd};
 use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::{AcqRel, Acquire};
@@ -25,6 +25,8 @@ const BACKLOG: usize = 1024;
 pub struct Manager {
     pub ids: HashMap<Key, Id>,
     pub channels: HashMap<*mut rdma_event_channel, Arc<Channel>>,
+    /// Where the channels were that the program has destroyed.
+    pub retired: HashSet<*mut rdma_event_channel>,
     /// Those that the program has taken and not acknowledged.
     pub lent: HashMap<*mut rdma_cm_event, Key>,
     pub adapters: Adapters,
@@ -74,9 +76,16 @@ impl Shared {
             if let Some(shared) = unsafe { current.as_ref() }.filter(|shared| shared.maker.is_local()) {
                 return Ok(shared);
             }
-            let (ids, channels, lent, adapters, has_thread) = Default::default();
-            let manager =
-                Mutex::new(Manager { ids, channels, lent, adapters, bell: Bell::new()?, has_thread });
+            let (ids, channels, retired, lent, adapters, has_thread) = Default::default();
+            let manager = Mutex::new(Manager {
+                ids,
+                channels,
+                retired,
+                lent,
+                adapters,
+                bell: Bell::new()?,
+                has_thread,
+            });
             let maker = Withheld::open(|| io::Result::Ok(()), |()| Vec::new())?;
             let fresh = Box::into_raw(Box::new(Self { manager, acknowledged: Condvar::new(), maker }));
             if CURRENT.compare_exchange(current, fresh, AcqRel, Acquire).is_err() {
@@ -124,7 +133,10 @@ impl Manager {
 
     /// A new channel for the program.
     pub fn open_channel(&mut self) -> Result<Arc<Channel>> {
-        Ok(Channel::new().inspect(|channel| _ = self.channels.insert(channel.public(), channel.clone()))?)
+        let channel = Channel::new()?;
+        self.retired.remove(&channel.public());
+        self.channels.insert(channel.public(), channel.clone());
+        Ok(channel)
     }
 
     /// Moves an id and its waiting events to `channel`, or if that is null to one of its own.

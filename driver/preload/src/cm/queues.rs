@@ -63,9 +63,10 @@ unsafe fn create_qp(id: *mut rdma_cm_id, asked: &mut ibv_qp_init_attr_ex) -> Res
                 (&mut asked.send_cq, asked.cap.max_send_wr, &mut (*id).send_cq_channel, &mut (*id).send_cq),
                 (&mut asked.recv_cq, asked.cap.max_recv_wr, &mut (*id).recv_cq_channel, &mut (*id).recv_cq),
             ];
-            for (named, depth, channel, cq) in sides.into_iter().filter(|(named, ..)| named.is_null()) {
+            for (named, depth, channel, cq) in sides.into_iter().filter(|side| side.0.is_null() && side.1 > 0)
+            {
                 *channel = made(verbs::ibv_create_comp_channel((*id).verbs))?;
-                *cq = made(verbs::ibv_create_cq((*id).verbs, depth.max(1) as c_int, id.cast(), *channel, 0))?;
+                *cq = made(verbs::ibv_create_cq((*id).verbs, depth as c_int, id.cast(), *channel, 0))?;
                 *named = *cq;
             }
             let qp = made(verbs::create_qp_ex((*id).verbs, asked))?;

@@ -29,8 +29,11 @@ impl From<io::Error> for Silence {
 
 impl From<ConnectError> for Silence {
     fn from(error: ConnectError) -> Self {
-        tracing::debug!("rdma_cm hears no more from a peer: {error}");
-        if matches!(error, ConnectError::Closed) { Self::Closed } else { Self::Refused }
+        if matches!(error, ConnectError::Closed) {
+            return Self::Closed;
+        }
+        tracing::warn!("rdma_cm cannot connect to a peer: {error}");
+        Self::Refused
     }
 }
 

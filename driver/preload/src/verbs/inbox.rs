@@ -2,22 +2,18 @@
 
 use std::collections::VecDeque;
 use std::ffi::{c_int, c_void};
-use std::os::fd::AsRawFd;
-use std::os::unix::net::UnixStream;
 use std::ptr;
 use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 
 use super::lock::lock;
+use super::pollable::{Pollable, peek};
 use crate::guard::{self, Result};
 
 /// A completion channel, or a context's asynchronous events.
 pub struct Inbox {
-    events: Mutex<VecDeque<(Arc<Source>, u32)>>,
-    /// The program's descriptor. It holds one byte, sent through `bell`, while `events` is not empty.
-    door: UnixStream,
-    bell: UnixStream,
+    events: Pollable<(Arc<Source>, u32)>,
 }
 
 /// An object, as the subject of events in one inbox.
@@ -29,47 +25,19 @@ pub struct Source {
     acknowledged: Condvar,
 }
 
-unsafe extern "C-unwind" {
-    /// Declared again, because cancellation unwinds out of it.
-    #[link_name = "recv"]
-    fn cancellable_recv(socket: c_int, buffer: *mut u8, len: usize, flags: c_int) -> isize;
-}
-
 impl Inbox {
     pub fn new() -> Result<Arc<Self>> {
-        let (door, bell) = UnixStream::pair()?;
-        Ok(Arc::new(Self { events: Mutex::default(), door, bell }))
+        Ok(Arc::new(Self { events: Pollable::new()? }))
     }
 
     pub fn descriptor(&self) -> c_int {
-        self.door.as_raw_fd()
+        self.events.descriptor()
     }
 
-    /// Changes the events, and keeps the descriptor in step.
-    fn change<R>(&self, change: impl FnOnce(&mut VecDeque<(Arc<Source>, u32)>) -> R) -> R {
-        let mut events = lock(&self.events);
-        let was_empty = events.is_empty();
-        let result = change(&mut events);
-        let (mut byte, flags) = (0u8, libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL);
-        // SAFETY: the buffer is one byte. The calls fail only if the program has closed or read its descriptor.
-        unsafe {
-            match (was_empty, events.is_empty()) {
-                (true, false) => _ = libc::send(self.bell.as_raw_fd(), (&raw const byte).cast(), 1, flags),
-                (false, true) => _ = libc::recv(self.descriptor(), (&raw mut byte).cast(), 1, flags),
-                _ => {}
-            }
-        }
-        result
-    }
-
-    /// Takes the next event's element and kind, or sets `errno`.
-    ///
-    /// Like the `read` that it stands for, it obeys `O_NONBLOCK` and `SA_RESTART`, and is a cancellation point. So
-    /// neither it nor its callers may have anything to drop.
+    /// Takes the next event's element and kind, or sets `errno`. Its callers must allow for what [`peek`] does.
     pub fn next(&self) -> Option<(*mut c_void, u32)> {
         loop {
-            // SAFETY: the buffer is one byte.
-            if unsafe { cancellable_recv(self.descriptor(), &mut 0, 1, libc::MSG_PEEK) } < 1 {
+            if peek(self.descriptor()) < 1 {
                 return None;
             }
             let take = |events: &mut VecDeque<(Arc<Source>, u32)>| {
@@ -78,7 +46,7 @@ impl Inbox {
                 Some((source.element.load(Relaxed), kind))
             };
             // Another thread may have been quicker.
-            if let Some(event) = guard::catch(|| Ok(self.change(take))).ok()? {
+            if let Some(event) = guard::catch(|| Ok(self.events.change(take))).ok()? {
                 return Some(event);
             }
         }
@@ -92,11 +60,11 @@ impl Source {
     }
 
     pub fn open<T>(&self, element: *mut T) {
-        self.inbox.change(|_| self.element.store(element.cast(), Relaxed));
+        self.inbox.events.change(|_| self.element.store(element.cast(), Relaxed));
     }
 
     pub fn raise(self: &Arc<Self>, kind: u32) {
-        self.inbox.change(|events| {
+        self.inbox.events.change(|events| {
             if !self.element.load(Relaxed).is_null() {
                 events.push_back((self.clone(), kind));
             }
@@ -111,7 +79,7 @@ impl Source {
 
     /// Withdraws the events that the program has not taken, and allows no more.
     pub fn withdraw(&self) {
-        self.inbox.change(|events| {
+        self.inbox.events.change(|events| {
             self.element.store(ptr::null_mut(), Relaxed);
             events.retain(|(source, _)| !ptr::eq(&**source, self));
         });

@@ -13,6 +13,7 @@ mod memory;
 mod modify;
 mod object;
 mod poll;
+mod pollable;
 mod post;
 mod probed;
 mod qp;
@@ -27,6 +28,7 @@ pub use device::{ibv_free_device_list, ibv_get_device_list, listed, with_signals
 pub use lock::lock;
 pub use memory::ibv_alloc_pd;
 pub use modify::{ibv_modify_qp, mtu_code};
+pub use pollable::{Pollable, peek};
 pub use qp::{create_qp_ex, ibv_destroy_qp};
 pub use srq::{ibv_create_srq, ibv_destroy_srq};
 
