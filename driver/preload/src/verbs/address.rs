@@ -18,6 +18,8 @@ use crate::guard::{self, Errno, Result};
 pub type Ah = Object<ibv_ah, (AddressHandle, Use)>;
 
 const NO_VLAN: u16 = 0xffff;
+/// UCX sets every bit of the word.
+const FLOW_LABEL_MASK: u32 = 0xf_ffff;
 
 /// The path that `attributes` describe. Where they leave the class or the level at 0, the device's options hold.
 pub fn path(function: &Function, attributes: &ibv_ah_attr) -> Result<Path> {
@@ -35,7 +37,7 @@ pub fn path(function: &Function, attributes: &ibv_ah_attr) -> Result<Path> {
     if attributes.port_num != PORT || route.sgid_index != path.gid_index {
         return Err(Errno::invalid("the only port is 1, and its only GID has index 0"));
     }
-    (path.global, path.flow_label) = (global, route.flow_label);
+    (path.global, path.flow_label) = (global, route.flow_label & FLOW_LABEL_MASK);
     for (field, asked) in [
         (&mut path.service_level, attributes.sl),
         (&mut path.traffic_class, route.traffic_class),
@@ -62,7 +64,7 @@ fn reply_route(function: &Function, header: &[u8; GRH_LEN]) -> Result<ibv_global
         let first = u32::from_be_bytes(header.as_chunks().0[0]);
         let addresses = header.as_rchunks().1;
         (route.dgid.raw, route.traffic_class, route.flow_label) =
-            (addresses[0], (first >> 20) as u8, first & 0xf_ffff);
+            (addresses[0], (first >> 20) as u8, first & FLOW_LABEL_MASK);
         addresses[1]
     };
     Errno(libc::ENOENT).unless(destination == own.0).map(|()| route)
