@@ -43,6 +43,11 @@ impl Bareverbs {
         Ok(Self(messages.lines().find_map(executable).ok_or("cargo built no executable")?))
     }
 
+    /// Where it is.
+    pub fn path(&self) -> &str {
+        &self.0
+    }
+
     /// Runs one test on `sim`, under a fault plan if its text is given.
     pub fn bench(&self, arguments: &str, faults: Option<&str>) -> Result<Report> {
         let (mut command, mut plan) = (Command::new(&self.0), NamedTempFile::new()?);

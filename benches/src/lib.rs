@@ -2,4 +2,6 @@
 
 pub mod cache_line;
 pub mod command;
+pub mod pair;
 pub mod statistics;
+pub mod turns;

@@ -9,12 +9,6 @@
 //! library and have not been destroyed. "The caller's contract" in a `SAFETY` comment means that.
 
 #![allow(unsafe_code, reason = "the whole crate is a C interface")]
-#![allow(
-    dead_code,
-    unused_imports,
-    unused_macros,
-    reason = "the layers above the C types are not all here yet"
-)]
 
 mod abi;
 mod cm;

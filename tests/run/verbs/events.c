@@ -1,6 +1,7 @@
 /* Completion and asynchronous events: their descriptors, and how they hold up a destroy. */
 
 #include <pthread.h>
+#include <sys/wait.h>
 
 #include "rig.h"
 
@@ -88,9 +89,37 @@ static void events_reach_only_their_own_context(void)
     EXPECT(!ibv_destroy_qp(rig.to) && !ibv_destroy_srq(srq));
 }
 
+static void set_link(struct rig *rig, const char *bareverbs, const char *state)
+{
+    const uint8_t *ip = rig->self.grh.dgid.raw + 12;
+    char function[16];
+    int status;
+    snprintf(function, sizeof function, "%d.%d.%d.%d", ip[0], ip[1], ip[2], ip[3]);
+    pid_t child = fork();
+    if (!child)
+        _exit(execl(bareverbs, bareverbs, "sim", "link", state, function, NULL));
+    EXPECT(waitpid(child, &status, 0) == child && status == 0);
+}
+
+static void the_port_reports_its_link(const char *bareverbs)
+{
+    struct rig rig = make_rig(IBV_QPT_RC);
+    struct ibv_port_attr port;
+    EXPECT(!ibv_query_port(rig.context, 1, &port));
+    /* Only on Ethernet does the GID name the function. */
+    if (port.link_layer != IBV_LINK_LAYER_ETHERNET)
+        return;
+    set_link(&rig, bareverbs, "down");
+    expect_event(&rig, IBV_EVENT_PORT_ERR, (void *)1);
+    EXPECT(!ibv_query_port(rig.context, 1, &port) && port.state == IBV_PORT_DOWN);
+    set_link(&rig, bareverbs, "up");
+    expect_event(&rig, IBV_EVENT_PORT_ACTIVE, (void *)1);
+}
+
 int main(void)
 {
     one_notice_for_each_arming();
     a_destroy_awaits_notices_that_were_taken_and_drops_the_rest();
     events_reach_only_their_own_context();
+    the_port_reports_its_link(getenv("BAREVERBS"));
 }

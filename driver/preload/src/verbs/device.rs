@@ -79,7 +79,7 @@ fn functions() -> &'static Functions {
     }
     /// A function with no open context is shut down in order, which leaves nothing of it in the fabric.
     extern "C" fn at_exit() {
-        _ = guard::catch(|| Ok(functions().try_lock().map(|mut started| mem::take(&mut *started))));
+        guard::status(|| functions().try_lock().map(|mut started| started.clear()).or(Ok(())));
     }
     static HANDLERS: Once = Once::new();
     // SAFETY: the handlers are sound at any time, and this library is never unloaded.

@@ -141,7 +141,9 @@ pub unsafe extern "C" fn create_qp_ex(_: *mut ibv_context, init: *mut ibv_qp_ini
         let has = |field| (*init).comp_mask & field != 0;
         let known = IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_CREATE_FLAGS | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS;
         Errno::UNSUPPORTED.unless(!has(!known))?;
-        Errno::UNSUPPORTED.unless(!has(IBV_QP_INIT_ATTR_CREATE_FLAGS) || (*init).create_flags == 0)?;
+        let flags = if has(IBV_QP_INIT_ATTR_CREATE_FLAGS) { (*init).create_flags } else { 0 };
+        // With no multicast, none comes back.
+        Errno::UNSUPPORTED.unless(flags & !IBV_QP_CREATE_BLOCK_SELF_MCAST_LB == 0)?;
         let pd = if has(IBV_QP_INIT_ATTR_PD) { (*init).pd } else { ptr::null_mut() };
         let operations = has(IBV_QP_INIT_ATTR_SEND_OPS_FLAGS).then(|| (*init).send_ops_flags);
         create(pd, &mut *init.cast(), operations)
