@@ -50,6 +50,16 @@ layout! {
         eq_number: u8 = 0x58, 8;
     }
 
+    /// Reads an event queue.
+    pub struct QueryEqIn[0x10] = Ifc "query_eq_in" {
+        eq_number: u8 = 0x58, 8;
+    }
+
+    /// The answer to [`QueryEqIn`].
+    pub struct QueryEqOut[0x110] = Ifc "query_eq_out" {
+        eq_context_entry: Eqc = 0x80, 512;
+    }
+
     /// Frees an event queue.
     pub struct DestroyEqIn[0x10] = Ifc "destroy_eq_in" {
         eq_number: u8 = 0x58, 8;
@@ -66,6 +76,16 @@ layout! {
     /// The answer to [`CreateCqIn`].
     pub struct CreateCqOut[0x10] = Ifc "create_cq_out" {
         cqn: u32 = 0x48, 24;
+    }
+
+    /// Reads a completion queue.
+    pub struct QueryCqIn[0x10] = Ifc "query_cq_in" {
+        cqn: u32 = 0x48, 24;
+    }
+
+    /// The answer to [`QueryCqIn`].
+    pub struct QueryCqOut[0x110] = Ifc "query_cq_out" {
+        cq_context: Cqc = 0x80, 512;
     }
 
     /// Changes a completion queue. For a resize, the addresses of the new ring's pages follow.
@@ -94,6 +114,17 @@ layout! {
     /// The answer to [`CreateMkeyIn`].
     pub struct CreateMkeyOut[0x10] = Ifc "create_mkey_out" {
         mkey_index: u32 = 0x48, 24;
+    }
+
+    /// Reads a memory key.
+    pub struct QueryMkeyIn[0x10] = Ifc "query_mkey_in" {
+        mkey_index: u32 = 0x48, 24;
+        pg_access: bool = 0x60, 1;
+    }
+
+    /// The answer to [`QueryMkeyIn`].
+    pub struct QueryMkeyOut[0x130] = Ifc "query_mkey_out" {
+        memory_key_mkey_entry: Mkc = 0x80, 512;
     }
 
     /// Frees a memory key.
@@ -141,11 +172,14 @@ commands! {
     ALLOC_UAR: AllocUarIn => AllocUarOut,
     DEALLOC_UAR: DeallocUarIn => CommandOut,
     CREATE_EQ: CreateEqIn => CreateEqOut,
+    QUERY_EQ: QueryEqIn => QueryEqOut,
     DESTROY_EQ: DestroyEqIn => CommandOut,
     CREATE_CQ: CreateCqIn => CreateCqOut,
+    QUERY_CQ: QueryCqIn => QueryCqOut,
     MODIFY_CQ: ModifyCqIn => CommandOut,
     DESTROY_CQ: DestroyCqIn => CommandOut,
     CREATE_MKEY: CreateMkeyIn => CreateMkeyOut,
+    QUERY_MKEY: QueryMkeyIn => QueryMkeyOut,
     DESTROY_MKEY: DestroyMkeyIn => CommandOut,
     CREATE_RMP: CreateRmpIn => CreateRmpOut,
     MODIFY_RMP: ModifyRmpIn => CommandOut,

@@ -44,6 +44,11 @@ impl Executor<'_> {
         Ok(*CreateEqOut::new().set_eq_number(eqn as u8))
     }
 
+    pub(super) fn query_eq(&mut self, command: QueryEqIn, _: &[u8]) -> Outcome<QueryEqOut> {
+        let eq = find(&mut self.nic.eqs, "EQ", command.eq_number().into())?;
+        Ok(*QueryEqOut::new().set_eq_context_entry(eq.query()))
+    }
+
     pub(super) fn destroy_eq(&mut self, command: DestroyEqIn, _: &[u8]) -> Outcome {
         remove(&mut self.nic.eqs, "EQ", command.eq_number().into()).and(DONE)
     }
@@ -59,6 +64,10 @@ impl Executor<'_> {
         umems.hold(Queue::Cq(cqn), &place);
         self.nic.eqs.retain(context.c_eqn_or_apu_element());
         Ok(*CreateCqOut::new().set_cqn(cqn))
+    }
+
+    pub(super) fn query_cq(&mut self, command: QueryCqIn, _: &[u8]) -> Outcome<QueryCqOut> {
+        Ok(*QueryCqOut::new().set_cq_context(find(&mut self.nic.cqs, "CQ", command.cqn())?.query()))
     }
 
     pub(super) fn resize_cq(&mut self, command: ModifyCqIn, pages: &[u8]) -> Outcome {
@@ -105,6 +114,11 @@ impl Executor<'_> {
         let index = add(&mut self.nic.memory.keys, "key", |_| Key::new(context, area))?;
         self.nic.memory.pds.retain(context.pd());
         Ok(*CreateMkeyOut::new().set_mkey_index(index))
+    }
+
+    pub(super) fn query_key(&mut self, command: QueryMkeyIn, _: &[u8]) -> Outcome<QueryMkeyOut> {
+        let key = find(&mut self.nic.memory.keys, "key", command.mkey_index())?;
+        Ok(*QueryMkeyOut::new().set_memory_key_mkey_entry(key.context()))
     }
 
     pub(super) fn destroy_key(&mut self, command: DestroyMkeyIn, _: &[u8]) -> Outcome {

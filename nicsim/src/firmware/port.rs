@@ -187,12 +187,12 @@ impl Executor<'_> {
         Ok(Reply(*QueryHcaVportGidOut::new().set_gids_num(1), gid.0.to_vec()))
     }
 
+    /// Linux asks an Ethernet port too.
     pub(super) fn query_pkey(
         &mut self,
         command: QueryHcaVportPkeyIn,
         _: &[u8],
     ) -> Outcome<Reply<QueryHcaVportPkeyOut>> {
-        self.infiniband_port()?;
         let pkey = if command.pkey_index() == 0 { DEFAULT_PKEY } else { 0 };
         Ok(Reply(QueryHcaVportPkeyOut::new(), u32::from(pkey).to_be_bytes().to_vec()))
     }

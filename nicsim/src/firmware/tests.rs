@@ -1,4 +1,4 @@
-//! Commands that only other people's drivers send: UMEMs and MADs.
+//! Commands that only other people's drivers send.
 
 use std::net::Ipv4Addr;
 
@@ -77,6 +77,12 @@ fn get(executor: &mut Executor, attribute: u16, port: u32) -> Result<Smp, Status
     packet.set_method(MAD_GET).set_attr_id(attribute).set_attr_mod(port);
     run(executor, MadIfcIn::new().set_port(1).set_mad(packet.0), &[])
         .map(|out| Smp(out.response_mad_packet()))
+}
+
+/// Linux does not register a port that cannot answer this.
+#[test]
+fn an_ethernet_port_has_partition_keys_too() {
+    with_running_function("eth", |executor| assert!(run(executor, &QueryHcaVportPkeyIn::new(), &[]).is_ok()));
 }
 
 #[test]

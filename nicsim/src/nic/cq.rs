@@ -36,6 +36,7 @@ pub(crate) struct CompletionQueue {
     /// The sequence number of the request that raised the last event. A repeat of it is ignored.
     served_sequence: Option<u32>,
     failed: bool,
+    context: Box<Cqc>,
 }
 
 enum Failure {
@@ -66,7 +67,13 @@ impl CompletionQueue {
             arm_sequence: 0,
             served_sequence: None,
             failed: false,
+            context: Box::new(*context),
         }
+    }
+
+    /// The context as QUERY_CQ reports it.
+    pub(crate) fn query(&self) -> Cqc {
+        *{ *self.context }.set_producer_counter(self.producer).set_consumer_counter(self.consumer)
     }
 
     /// Entries written after `index`.
@@ -107,6 +114,8 @@ impl CompletionQueue {
         self.consumer = self.consumer.wrapping_add(1);
         (self.log_size, self.stride) = (context.log_cq_size(), Self::stride(context));
         self.ring = ring.after(self.stride - Cqe::SIZE as u64);
+        self.context.set_log_cq_size(context.log_cq_size()).set_cqe_sz(context.cqe_sz());
+        self.context.set_log_page_size(context.log_page_size()).set_page_offset(context.page_offset());
         Ok(true)
     }
 }

@@ -11,10 +11,7 @@ use crate::dma::{Area, Iommu};
 #[derive(Debug)]
 pub(crate) struct EventQueue {
     ring: Area,
-    log_size: u8,
-    ignore_overrun: bool,
-    uar: u32,
-    vector: u16,
+    context: Eqc,
     /// One bit for each type of asynchronous event that the queue takes.
     subscriptions: u64,
     producer: u32,
@@ -24,17 +21,12 @@ pub(crate) struct EventQueue {
 
 impl EventQueue {
     pub(crate) fn new(ring: Area, context: &Eqc, subscriptions: u64) -> Self {
-        Self {
-            ring,
-            log_size: context.log_eq_size(),
-            ignore_overrun: context.oi(),
-            uar: context.uar_page(),
-            vector: context.intr(),
-            subscriptions,
-            producer: 0,
-            consumer: 0,
-            armed: false,
-        }
+        Self { ring, context: *context, subscriptions, producer: 0, consumer: 0, armed: false }
+    }
+
+    /// The context as QUERY_EQ reports it.
+    pub(crate) fn query(&self) -> Eqc {
+        *{ self.context }.set_producer_counter(self.producer).set_consumer_counter(self.consumer)
     }
 
     fn takes(&self, kind: EventType) -> bool {
@@ -46,8 +38,8 @@ impl EventQueue {
     }
 
     pub(super) fn push(&mut self, iommu: &Iommu, signals: &mut Signals, mut event: Eqe) {
-        let (size, kind) = (1 << self.log_size, event.kind());
-        if self.unread() >= size && !self.ignore_overrun {
+        let (size, kind) = (1 << self.context.log_eq_size(), event.kind());
+        if self.unread() >= size && !self.context.oi() {
             return signals.explain(format_args!("an EQ overran its {size} entries and lost a {kind} event"));
         }
         event.set_owner((self.producer & size != 0).into());
@@ -62,7 +54,7 @@ impl EventQueue {
     fn interrupt_if_due(&mut self, signals: &mut Signals) {
         if self.armed && self.unread() > 0 {
             self.armed = false;
-            signals.interrupts |= 1 << self.vector;
+            signals.interrupts |= 1 << self.context.intr();
         }
     }
 }
@@ -91,7 +83,7 @@ impl Nic {
     /// Takes the word of an EQ doorbell.
     pub(crate) fn update_eq(&mut self, uar: u32, word: u32, arm: bool) {
         let eqn = word >> 24;
-        let Some(eq) = self.eqs.get_mut(eqn).filter(|eq| eq.uar == uar) else {
+        let Some(eq) = self.eqs.get_mut(eqn).filter(|eq| eq.context.uar_page() == uar) else {
             return self.signals.explain(format_args!("UAR {uar:#x} has no EQ {eqn:#x} to update"));
         };
         eq.consumer = word & INDEX_MASK;

@@ -61,7 +61,7 @@ impl Memory {
         // The variant is not compared: it is among the things that change.
         let key = self.keys.get_mut(change.key.index()).ok_or(Denial::NoSuchKey(change.key))?;
         let refused = |why| AccessError::from(Denial::Unchangeable(change.key, why));
-        let (old, range) = (key.details.context, change.range().map_err(refused)?);
+        let (old, range) = (key.context(), change.range().map_err(refused)?);
         let new = change.applied_to(old);
         let known = KeyField::VALUES.iter().fold(0, |mask, (_, bit)| mask | bit);
         let moves = range.is_some() || change.sets(KeyField::START_ADDR) || change.sets(KeyField::LEN);
@@ -89,9 +89,9 @@ impl Memory {
     #[cold]
     pub(crate) fn invalidate(&mut self, pd: u32, key: Mkey) -> Result<(), AccessError> {
         let found = self.keys.get_mut(key.index());
-        let found = found.filter(|found| found.details.context.mkey_7_0() == key.variant());
+        let found = found.filter(|found| found.context().mkey_7_0() == key.variant());
         let found = found.ok_or(Denial::NoSuchKey(key))?;
-        let mut context = found.details.context;
+        let mut context = found.context();
         Err(AccessError::from(match () {
             () if context.pd() != pd => Denial::OtherDomain(key),
             () if ![ANY_QPN, self.iommu.serving].contains(&context.qpn()) => Denial::OtherQueuePair(key),

@@ -47,7 +47,7 @@ pub(crate) struct Key {
 
 #[derive(Debug)]
 pub(super) struct Details {
-    pub(super) context: Mkc,
+    context: Mkc,
     /// The range of another key that a window shows.
     pub(super) window: DataSegment,
 }
@@ -63,6 +63,10 @@ impl Key {
     /// The first address and the length.
     pub(crate) fn span(context: &Mkc) -> (u64, u64) {
         if context.length64() { (0, u64::MAX) } else { (context.start_addr(), context.length()) }
+    }
+
+    pub(crate) fn context(&self) -> Mkc {
+        self.details.context
     }
 
     pub(super) fn set_context(&mut self, context: Mkc) {

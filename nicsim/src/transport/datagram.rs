@@ -65,6 +65,10 @@ impl QueuePair {
         let mut payload = packet.body;
         let Some(deth) = take::<Deth>(&mut payload) else { return false };
         let (opcode, immediate) = match packet.bth().operation() {
+            // In the place of immediate data, QP1 is told the partition.
+            Operation::SEND_ONLY if self.number_on_wire() == GENERAL_SERVICES_QPN => {
+                (CqeOpcode::RESP_SEND, Some(packet.bth().pkey().into()))
+            }
             Operation::SEND_ONLY => (CqeOpcode::RESP_SEND, Some(0)),
             Operation::SEND_ONLY_WITH_IMMEDIATE => (CqeOpcode::RESP_SEND_IMM, take_immediate(&mut payload)),
             _ => return false,

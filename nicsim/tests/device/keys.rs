@@ -1,6 +1,6 @@
 //! Work requests that change memory keys: windows, invalidation and re-registration.
 
-use hwmodel::cmd::{AllocPdIn, DeallocPdIn, DestroyMkeyIn, Status};
+use hwmodel::cmd::{AllocPdIn, DeallocPdIn, DestroyMkeyIn, QueryMkeyIn, Status};
 use hwmodel::context::{ACCESS_MODE_KLMS, ANY_QPN, Mkc, RqType, ServiceType};
 use hwmodel::cqe::{CqeOpcode, Syndrome};
 use hwmodel::wqe::{KeyField, RemoteSegment, SendOpcode, UMR_INLINE, UMR_NEEDS_FREE_KEY, UmrSegment};
@@ -141,6 +141,8 @@ fn a_umr_queue_pair_moves_a_key_and_its_hold_to_another_domain() {
     let key = driver.register(*driver.key_context().set_umr_en(true).set_pd(old)).unwrap();
     change(&mut driver, key, setting(&[KeyField::PD]), *Mkc::new().set_pd(new), &[]);
     assert_eq!(driver.completions(), [Ok(0)]);
+    let queried = driver.run(QueryMkeyIn::new().set_mkey_index(key.index()), &[]).unwrap();
+    assert_eq!(queried.memory_key_mkey_entry().pd(), new);
     let freed = [old, new].map(|pd| driver.run(DeallocPdIn::new().set_pd(pd), &[]).err());
     assert_eq!(freed, [None, Some(Status::BAD_RES_STATE_ERR)]);
 }

@@ -1,6 +1,6 @@
 //! Mistakes in WQEs and doorbell records get a card's error, and an explanation.
 
-use hwmodel::cmd::{MODIFY_CQ_RESIZE, ModifyCqIn, QueryQpIn, Status};
+use hwmodel::cmd::{MODIFY_CQ_RESIZE, ModifyCqIn, QueryCqIn, QueryQpIn, Status};
 use hwmodel::context::{CQE_STRIDE_128, Cqc, QpState};
 use hwmodel::cqe::{Cqe, CqeOpcode, Syndrome};
 use hwmodel::wqe::{ControlSegment, DataSegment, INLINE_SEG, SendOpcode};
@@ -92,6 +92,8 @@ fn a_resized_completion_queue_marks_the_old_ring_and_goes_on_in_the_new() {
     assert_eq!(a.cqe(4).opcode(), CqeOpcode::RESIZE_CQ);
     let next = Cqe::from_prefix(a.bytes(SPARE + 5 * 128 + 64, 64));
     assert_eq!((next.qpn(), next.wqe_counter()), (a.qpn, 4));
+    let context = a.run(QueryCqIn::new().set_cqn(a.cqn), &[]).unwrap().cq_context();
+    assert_eq!((context.log_cq_size(), context.producer_counter()), (3, 6));
 }
 
 /// Linux spreads its queue pairs over all of them.

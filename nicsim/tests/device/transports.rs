@@ -4,7 +4,7 @@ use hwmodel::Qpn;
 use hwmodel::cmd::*;
 use hwmodel::context::{RqType, ServiceType};
 use hwmodel::cqe::Syndrome;
-use hwmodel::roce::GENERAL_SERVICES_QPN;
+use hwmodel::roce::{DEFAULT_PKEY, GENERAL_SERVICES_QPN};
 use hwmodel::wqe::{AddressVector, SendOpcode, XrcSegment};
 
 use crate::dialogues::{remote, settle};
@@ -86,7 +86,11 @@ fn qp1_is_number_1_on_the_wire_and_there_is_one() {
     send_datagram(&mut a, GENERAL_SERVICES_QPN);
     settle(&mut a, &mut b);
     assert_eq!(b.completions(), [Ok(40 + 256)]);
-    assert_eq!((b.cqe(0).source_qpn(), b.cqe(0).slid()), (GENERAL_SERVICES_QPN, 1));
+    let cqe = b.cqe(0);
+    assert_eq!(
+        (cqe.source_qpn(), cqe.slid(), cqe.immediate()),
+        (GENERAL_SERVICES_QPN, 1, DEFAULT_PKEY.into())
+    );
 
     let second = *CreateQpIn::new().set_qpc(*b.qp_context().set_st(ServiceType::QP1));
     assert_eq!(b.run(&second, &SPARE.to_be_bytes()), Err(Status::BAD_PARAM_ERR));
