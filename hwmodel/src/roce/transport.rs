@@ -13,8 +13,8 @@ constants! {
     pub const GRH_BYTES: usize = 40 => Linux "IB_GRH_BYTES";
     /// The queue pair number of general management datagrams.
     pub const GENERAL_SERVICES_QPN: Qpn = Qpn(1) => Linux "be32_to_cpu(IB_QP1)";
-    /// The extended reliable transport, which Linux's headers do not name.
-    pub const XRC_TRANSPORT: Transport = Transport(5) => Unconfirmed "tshark's table of opcodes";
+    /// The [`Transport`] of XRC, which Linux's headers do not name.
+    pub const XRC_TRANSPORT: u8 = 5 => Unconfirmed "tshark's table of opcodes";
     /// The default partition, with full membership.
     pub const DEFAULT_PKEY: u16 = 0xffff => Linux "IB_DEFAULT_PKEY_FULL";
     /// [`Aeth::code`] of an acknowledgement that gives no credit count.

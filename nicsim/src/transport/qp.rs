@@ -72,7 +72,7 @@ impl QueuePair {
         let (service, transport) = match context.st() {
             ServiceType::RC => (ServiceType::RC, Transport::RC),
             ServiceType::UC => (ServiceType::UC, Transport::UC),
-            ServiceType::XRC => (ServiceType::XRC, XRC_TRANSPORT),
+            ServiceType::XRC => (ServiceType::XRC, Transport(XRC_TRANSPORT)),
             ServiceType::UD | ServiceType::QP1 => (ServiceType::UD, Transport::UD),
             // No packet is for these.
             other => (other, Transport::UD),

@@ -152,8 +152,8 @@ fn the_host_can_announce_its_services_and_nothing_else() {
         driver.run(ModifyHcaVportContextIn::new().set_hca_vport_context(context), &[]).err()
     };
     assert_eq!([connection_manager, subnet_manager].map(&mut announce), [None, Some(Status::BAD_PARAM_ERR)]);
-    driver.submit(&header(Opcode::QUERY_HCA_VPORT_CONTEXT), |entry| entry.set_output_length(0x210));
-    assert_eq!(HcaVportContext::from_prefix(driver.output_list()).cap_mask1(), connection_manager);
+    let context = driver.run(&QueryHcaVportContextIn::new(), &[]).unwrap().hca_vport_context();
+    assert_eq!(context.cap_mask1(), connection_manager);
 }
 
 #[test]

@@ -174,7 +174,7 @@ impl Driver {
     pub fn run<C: Command>(&mut self, command: &C, tail: &[u8]) -> Result<C::Output, Status> {
         let mut input = [command.as_bytes(), tail].concat();
         input[..2].copy_from_slice(&C::OPCODE.0.to_be_bytes());
-        let entry = self.submit(&input, |entry| entry.set_output_length(C::Output::SIZE as u32 + 256));
+        let entry = self.submit(&input, |entry| entry.set_output_length(16 + 512));
         let output = [&entry.output_inline()[..], self.output_list()].concat();
         match CommandOut::from_prefix(&output).status() {
             Status::OK => Ok(C::Output::from_prefix(&output)),
