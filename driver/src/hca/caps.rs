@@ -40,11 +40,12 @@ impl Capabilities {
         }
         if general.atomic() {
             // Otherwise a remote atomic and the owner's own would read the same word differently.
-            let mut atomic: AtomicCaps = query(commands, CapType::ATOMIC.current())?;
+            let atomic: AtomicCaps = query(commands, CapType::ATOMIC.current())?;
             if atomic.supported_atomic_req_8b_endianness_mode_1()
                 && atomic.atomic_req_8b_endianness_mode() != 1
             {
-                set(commands, CapType::ATOMIC, atomic.set_atomic_req_8b_endianness_mode(1))?;
+                // Like Linux, send this field alone.
+                set(commands, CapType::ATOMIC, AtomicCaps::new().set_atomic_req_8b_endianness_mode(1))?;
             }
         }
         Ok(general)

@@ -164,8 +164,8 @@ impl CommandQueue {
         if entry.status() != DeliveryStatus::OK {
             return Err(self.function.fail(DeviceFailure::Delivery { opcode, status: entry.status() }));
         }
-        let (inline, rest) = output.split_at_mut(INLINE_BYTES);
-        inline.copy_from_slice(&entry.output_inline());
+        let (inline, rest) = output.split_at_mut(INLINE_BYTES.min(output.len()));
+        inline.copy_from_slice(&entry.output_inline()[..inline.len()]);
         slot.output.read(rest);
         Ok(())
     }
@@ -188,7 +188,7 @@ impl CommandQueue {
             .set_output_length(output.len() as u32)
             .set_output_mailbox(slot.output.fill(
                 self.function.space(),
-                &output[INLINE_BYTES..],
+                output.get(INLINE_BYTES..).unwrap_or_default(),
                 slot.token,
             )?)
             .set_token(slot.token)

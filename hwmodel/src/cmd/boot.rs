@@ -9,11 +9,17 @@ layout! {
         function_id: u16 = 0x50, 16;
     }
 
+    /// The answer to [`EnableHcaIn`], which is shorter than others.
+    pub struct EnableHcaOut[0xc] = Ifc "enable_hca_out" {}
+
     /// The last command.
     pub struct DisableHcaIn[0x10] = Ifc "disable_hca_in" {
         embedded_cpu_function: bool = 0x40, 1;
         function_id: u16 = 0x50, 16;
     }
+
+    /// The answer to [`DisableHcaIn`], which is shorter than others.
+    pub struct DisableHcaOut[0xc] = Ifc "disable_hca_out" {}
 
     /// Asks which interface steps firmware has.
     pub struct QueryIssiIn[0x10] = Ifc "query_issi_in" {}
@@ -107,8 +113,8 @@ layout! {
 }
 
 commands! {
-    ENABLE_HCA: EnableHcaIn => CommandOut,
-    DISABLE_HCA: DisableHcaIn => CommandOut,
+    ENABLE_HCA: EnableHcaIn => EnableHcaOut,
+    DISABLE_HCA: DisableHcaIn => DisableHcaOut,
     QUERY_ISSI: QueryIssiIn => QueryIssiOut,
     SET_ISSI: SetIssiIn => CommandOut,
     QUERY_PAGES: QueryPagesIn => QueryPagesOut,

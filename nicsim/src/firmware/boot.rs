@@ -1,8 +1,8 @@
 //! Commands that take the function from disabled to initialised and back.
 
 use hwmodel::cmd::{
-    DisableHcaIn, EnableHcaIn, InitHcaIn, QueryAdapterIn, QueryAdapterOut, QueryIssiIn, QueryIssiOut,
-    SetIssiIn, Status, TeardownHcaIn, TeardownHcaOut,
+    DisableHcaIn, DisableHcaOut, EnableHcaIn, EnableHcaOut, InitHcaIn, QueryAdapterIn, QueryAdapterOut,
+    QueryIssiIn, QueryIssiOut, SetIssiIn, Status, TeardownHcaIn, TeardownHcaOut,
 };
 
 use super::refusal::{refuse, require};
@@ -16,20 +16,20 @@ const IEEE_VENDOR_ID: u32 = 0x02c9;
 const BOARD: [u8; 16] = *b"nicsim\0\0\0\0\0\0\0\0\0\0";
 
 impl Executor<'_> {
-    pub(super) fn enable(&mut self, command: EnableHcaIn, _: &[u8]) -> Outcome {
+    pub(super) fn enable(&mut self, command: EnableHcaIn, _: &[u8]) -> Outcome<EnableHcaOut> {
         require!(command.function_id() == 0, "the function can enable only itself");
         self.firmware.stage = Stage::Enabled;
-        DONE
+        Ok(EnableHcaOut::new())
     }
 
-    pub(super) fn disable(&mut self, _: DisableHcaIn, _: &[u8]) -> Outcome {
+    pub(super) fn disable(&mut self, _: DisableHcaIn, _: &[u8]) -> Outcome<DisableHcaOut> {
         let held = self.firmware.pages.len();
         if held > 0 {
             refuse!(Status::BAD_SYS_STATE_ERR, "firmware still holds {held} pages; take them back first");
         }
         *self.firmware = Firmware::new(self.nic);
         self.nic.host_endian_atomics = false;
-        DONE
+        Ok(DisableHcaOut::new())
     }
 
     pub(super) fn query_issi(&mut self, _: QueryIssiIn, _: &[u8]) -> Outcome<QueryIssiOut> {

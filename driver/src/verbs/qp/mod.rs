@@ -178,8 +178,10 @@ impl Object {
     /// Ends the device's work on the queue pair, and lets the completion queues hand back what is outstanding.
     fn stop(&mut self) {
         let returned = self.return_shared_receive();
-        // If the device refuses this, it loses all access to memory.
-        self.domain.hca().destroy(QpToRstIn::new().set_qpn(self.number));
+        if self.state != QpState::Reset {
+            // If the device refuses this, it loses all access to memory.
+            self.domain.hca().destroy(QpToRstIn::new().set_qpn(self.number));
+        }
         self.state = QpState::Reset;
         for (cq, ledger) in &self.sides {
             cq.retire(ledger);
