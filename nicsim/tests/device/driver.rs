@@ -17,7 +17,7 @@ use nicsim::{Config, FrameQueue, Function, LinkLayer};
 
 /// Where things are, as IOVAs and as offsets into the memory alike.
 pub const COMMANDS: u64 = 0x1000;
-const MAILBOXES: [u64; 2] = [0x2000, 0x2400];
+pub const MAILBOXES: [u64; 2] = [0x2000, 0x2400];
 const EQ: u64 = 0x3000;
 const CQ: u64 = 0x4000;
 const QP: u64 = 0x5000;

@@ -3,6 +3,7 @@
 mod commands;
 mod dialogues;
 mod driver;
+mod fidelity;
 mod keys;
 mod queues;
 mod transports;

@@ -182,6 +182,8 @@ def parse() -> argparse.Namespace:
         options.nic = ["ib" if options.driver == "mlx5" else "eth"]
     if options.driver == "mlx5" and any(nic.startswith("eth") for nic in options.nic):
         parser.error("Linux's driver needs --nic ib: on Ethernet it wants a netdev, which nicsim lacks")
+    if options.driver == "mlx5" and any("pf" in nic.split(",") for nic in options.nic):
+        parser.error("a PF's port stays down under Linux's driver; use a VF, or --driver none and modprobe")
     if options.trace and options.nic in ([], ["none"]):
         parser.error("--trace covers only the functions of --nic, and there is none")
     options.nic = [nic for nic in options.nic if nic != "none"]
