@@ -19,7 +19,9 @@ def main() -> None:
     sys.path[:0] = [str(folder), str(folder.parent)]
     importlib.import_module("tests").parser.parse_args()
     importlib.import_module("tests.base").RDMATestCase._get_ip_mac = on_loopback
-    result = unittest.TextTestRunner(verbosity=2).run(unittest.defaultTestLoader.loadTestsFromName("tests.test_rdmacm"))
+    result = unittest.TextTestRunner(verbosity=2).run(
+        unittest.defaultTestLoader.loadTestsFromName("tests.test_rdmacm")
+    )
     sys.exit(not result.wasSuccessful() or result.testsRun - len(result.skipped) != PASSES)
 
 

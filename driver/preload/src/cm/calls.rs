@@ -9,7 +9,7 @@ use super::abi::*;
 use super::dialogue::Proposal;
 use super::events::{complete, conclude, release};
 use super::id::{Id, Key, Stage};
-use super::manager::{when_acknowledged, with, with_id};
+use super::manager::{destroy, when_acknowledged, with, with_id};
 use super::message::reason;
 use super::{addresses, libfabric};
 use crate::abi::*;
@@ -54,10 +54,7 @@ pub extern "C" fn rdma_destroy_id(id: *mut rdma_cm_id) -> c_int {
     if release(id).is_err() {
         return 0;
     }
-    conclude(
-        with(|manager| Ok(manager.silence(Key(id))))
-            .and_then(|()| when_acknowledged(id, |manager| Ok(manager.remove(Key(id))))),
-    )
+    conclude(destroy(id))
 }
 
 #[unsafe(no_mangle)]
@@ -174,7 +171,10 @@ unsafe extern "C" fn rdma_establish(id: *mut rdma_cm_id) -> c_int {
 #[unsafe(no_mangle)]
 extern "C" fn rdma_notify(id: *mut rdma_cm_id, event: u32) -> c_int {
     conclude(with_id(id, |id, _| match (event, &id.stage) {
-        (IBV_EVENT_COMM_EST, Stage::Accepted) => Ok(id.confirm(false)),
+        (IBV_EVENT_COMM_EST, Stage::Accepted) => {
+            id.confirm(false);
+            Ok(())
+        }
         (IBV_EVENT_COMM_EST, Stage::Connected { .. }) => Err(Errno(libc::EISCONN)),
         _ => Err(Errno::INVALID),
     }))

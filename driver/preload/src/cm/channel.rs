@@ -1,8 +1,11 @@
 //! Events, and the channels in which they wait.
 
+use std::cell::Cell;
 use std::collections::VecDeque;
 use std::ptr;
 use std::sync::Arc;
+
+use libc::pthread_t;
 
 use super::abi::*;
 use super::id::Key;
@@ -40,13 +43,19 @@ impl Event {
 pub struct Channel {
     public: rdma_event_channel,
     queue: Pollable<Event>,
+    /// The thread that last asked for an event.
+    pub reader: Cell<Option<pthread_t>>,
 }
 
 impl Channel {
     #[expect(clippy::arc_with_non_send_sync, reason = "it is shared only under the manager's lock")]
     pub fn new() -> Result<Arc<Self>> {
         let queue = Pollable::new()?;
-        Ok(Arc::new(Self { public: rdma_event_channel { fd: queue.descriptor() }, queue }))
+        Ok(Arc::new(Self {
+            public: rdma_event_channel { fd: queue.descriptor() },
+            queue,
+            reader: Cell::new(None),
+        }))
     }
 
     pub fn public(&self) -> *mut rdma_event_channel {
@@ -61,7 +70,18 @@ impl Channel {
         self.queue.change(|queue| queue.push_back(event));
     }
 
+    /// Whether another thread reads it, and would block if it found nothing.
+    pub fn can_strand_reader(&self) -> bool {
+        // SAFETY: neither call has preconditions.
+        unsafe {
+            self.reader.get().is_some_and(|reader| reader != libc::pthread_self())
+                && libc::fcntl(self.fd(), libc::F_GETFL) & libc::O_NONBLOCK == 0
+        }
+    }
+
     pub fn pop(&self) -> Option<Event> {
+        // SAFETY: it has no preconditions.
+        self.reader.set(Some(unsafe { libc::pthread_self() }));
         self.queue.change(VecDeque::pop_front)
     }
 

@@ -35,7 +35,10 @@ unsafe extern "C" fn rdma_create_ep(
                 succeeds(rdma_bind_addr(id, info.ai_src_addr))?;
                 (*id).pd = if pd.is_null() { (*id).pd } else { pd };
                 let queues = queues.as_ref().map(|queues| ibv_qp_init_attr { qp_type, ..*queues });
-                return with_id(id, |id, _| Ok(id.queues_of_requests = queues));
+                return with_id(id, |id, _| {
+                    id.queues_of_requests = queues;
+                    Ok(())
+                });
             }
             succeeds(rdma_resolve_addr(id, info.ai_src_addr, info.ai_dst_addr, 0))?;
             succeeds(rdma_resolve_route(id, 0))?;

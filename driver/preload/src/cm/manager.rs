@@ -21,6 +21,7 @@ use crate::verbs::{lock, with_signals_blocked};
 
 /// The most requests that wait for a listener's program to take them, each with a socket.
 const BACKLOG: usize = 1024;
+const MOMENT: Duration = Duration::from_millis(200);
 
 pub struct Manager {
     pub ids: HashMap<Key, Id>,
@@ -63,6 +64,32 @@ pub fn when_acknowledged(id: *mut rdma_cm_id, work: impl FnOnce(&mut Manager) ->
                 .wait_while(shared.lock(), is_lent)
                 .unwrap_or_else(PoisonError::into_inner),
         )
+    })
+}
+
+/// Ends all that an id does, and forgets it once the program has acknowledged its events.
+///
+/// A thread that `poll` has woken for one of those events would block if it were taken back, as rping's does. On busy
+/// cores that thread may not have run yet, so it is given a moment.
+pub fn destroy(id: *mut rdma_cm_id) -> Result {
+    catch(|| {
+        let (shared, key) = (Shared::get()?, Key(id));
+        let mut manager = shared.lock();
+        if let Some(channel) = manager.id(id)?.channel.clone() {
+            let is_awaited = |_: &mut Manager| channel.count(key) > 0 && channel.can_strand_reader();
+            let waited = shared.acknowledged.wait_timeout_while(manager, MOMENT, is_awaited);
+            let (guard, outcome) = waited.unwrap_or_else(PoisonError::into_inner);
+            manager = guard;
+            if outcome.timed_out() {
+                channel.reader.set(None);
+            }
+        }
+        manager.silence(key);
+        Ok(())
+    })?;
+    when_acknowledged(id, |manager| {
+        manager.remove(Key(id));
+        Ok(())
     })
 }
 
@@ -166,7 +193,7 @@ impl Manager {
     }
 
     /// Ends all that an id does, with the requests that the program has not yet been told of.
-    pub fn silence(&mut self, key: Key) {
+    fn silence(&mut self, key: Key) {
         for event in self.detach(key).into_iter().filter(|event| event.public.id != key.0) {
             self.remove(Key(event.public.id));
         }

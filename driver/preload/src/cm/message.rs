@@ -57,6 +57,13 @@ pub struct Offer {
 }
 
 impl Offer {
+    /// In the order in which they are sent.
+    fn fields(&mut self) -> [&mut u8; 6] {
+        let Self { responder_resources, initiator_depth, flow_control, retry_count, rnr_retry_count, srq } =
+            self;
+        [responder_resources, initiator_depth, flow_control, retry_count, rnr_retry_count, srq]
+    }
+
     /// As the receiver's event shows it: what one side initiates, the other responds to.
     pub fn received(self, qp_num: u32) -> rdma_conn_param {
         rdma_conn_param {
@@ -89,41 +96,25 @@ const _: () = assert!(
 
 impl Message {
     pub fn to_bytes(&self) -> Vec<u8> {
-        let Offer { responder_resources, initiator_depth, flow_control, retry_count, rnr_retry_count, srq } =
-            self.offer;
-        let numbers = [
-            responder_resources,
-            initiator_depth,
-            flow_control,
-            retry_count,
-            rnr_retry_count,
-            srq,
-            self.reason,
-        ];
-        [&MAGIC[..], &[self.kind as u8], &(self.space as u16).to_be_bytes(), &numbers, &self.private].concat()
+        let (space, numbers) =
+            ((self.space as u16).to_be_bytes(), { self.offer }.fields().map(|field| *field));
+        [&MAGIC[..], &[self.kind as u8], &space, &numbers, &[self.reason], &self.private].concat()
     }
 
     /// It trusts nothing in `bytes`.
     pub fn from_bytes(bytes: &[u8], datagram: bool) -> Option<Self> {
         let (&[kind, high, low], rest) = bytes.strip_prefix(&MAGIC)?.split_first_chunk()?;
-        let (&numbers, private) = rest.split_first_chunk()?;
-        let [responder_resources, initiator_depth, flow_control, retry_count, rnr_retry_count, srq, reason] =
-            numbers;
+        let (&[numbers @ .., reason], private) = rest.split_first_chunk::<7>()?;
+        let mut offer = Offer::default();
+        offer.fields().into_iter().zip(numbers).for_each(|(field, number)| *field = number);
         let kind = *Kind::ALL.get(usize::from(kind))?;
         let sound = private.len() <= kind.capacity(datagram)
-            && retry_count.max(rnr_retry_count) <= 7
+            && offer.retry_count.max(offer.rnr_retry_count) <= 7
             && (reason != 0) == (kind == Kind::Rejection);
         sound.then(|| Self {
             kind,
             space: u16::from_be_bytes([high, low]).into(),
-            offer: Offer {
-                responder_resources,
-                initiator_depth,
-                flow_control,
-                retry_count,
-                rnr_retry_count,
-                srq,
-            },
+            offer,
             reason,
             private: private.to_vec(),
         })
