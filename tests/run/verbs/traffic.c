@@ -65,6 +65,25 @@ static enum ibv_wc_status write_to(struct rig *rig, uint64_t address, uint32_t k
     return request(rig, rig->from, (struct ibv_send_wr){.opcode = IBV_WR_RDMA_WRITE, .wr.rdma = {address, key}});
 }
 
+/* They free their places when a later request completes, and only one that fails is reported. */
+static void unsignalled_requests_stay_silent(void)
+{
+    struct rig rig = make_rig(IBV_QPT_RC);
+    struct ibv_sge data = range(&rig, 0, 8);
+    struct ibv_send_wr wr[DEPTH], *bad;
+    for (unsigned round = 0; round <= 10; round++) {
+        for (int i = 0; i < DEPTH; i++)
+            wr[i] = (struct ibv_send_wr){.wr_id = round * DEPTH + i, .next = i + 1 < DEPTH ? &wr[i + 1] : NULL};
+        wr[DEPTH - 1].send_flags = IBV_SEND_SIGNALED;
+        if (round == 10)
+            wr[1].sg_list = &data, wr[1].num_sge = 1;
+        EXPECT(!ibv_post_send(rig.from, wr, &bad));
+        struct ibv_wc wc = completion(rig.send_cq);
+        EXPECT(wc.wr_id == wr[round == 10 ? 1 : DEPTH - 1].wr_id);
+        EXPECT(wc.status == (round == 10 ? IBV_WC_REM_ACCESS_ERR : IBV_WC_SUCCESS));
+    }
+}
+
 /* The installed header may be too old to declare these. */
 static void buffers_and_chosen_addresses(void)
 {
@@ -109,5 +128,6 @@ int main(void)
     lists_go_whole_or_not_at_all();
     a_datagram_can_be_answered();
     buffers_and_chosen_addresses();
+    unsignalled_requests_stay_silent();
     a_close_ends_access();
 }
