@@ -3,7 +3,6 @@
 use std::collections::HashMap;
 use std::fmt;
 use std::sync::{Arc, Mutex, Weak};
-use std::thread::{self, ThreadId};
 
 use hwmodel::cmd::{AllocQCounterIn, DeallocQCounterIn};
 
@@ -23,7 +22,7 @@ struct Shared {
     info: DeviceInfo,
     counter_set: u8,
     /// The doorbell page of each thread that has queues.
-    uars: Mutex<HashMap<ThreadId, Weak<Uar>>>,
+    uars: Mutex<HashMap<usize, Weak<Uar>>>,
     audience: Audience,
     hca: Arc<Hca>,
 }
@@ -103,14 +102,17 @@ impl Device {
 
     /// The calling thread's doorbell page. Pages are too few for each queue to have one.
     pub(super) fn thread_uar(&self) -> Result<Arc<Uar>> {
+        // An address tells threads apart. `thread::current` would leave a C program's leak checker a block to report.
+        thread_local!(static MARK: u8 = const { 0 });
+        let thread = MARK.with(|mark| std::ptr::from_ref(mark).addr());
         self.check()?;
         let mut uars = lock(&self.0.uars);
-        if let Some(uar) = uars.get(&thread::current().id()).and_then(Weak::upgrade) {
+        if let Some(uar) = uars.get(&thread).and_then(Weak::upgrade) {
             return Ok(uar);
         }
         let uar = Arc::new(self.hca().uar()?);
         uars.retain(|_, uar| uar.strong_count() > 0);
-        uars.insert(thread::current().id(), Arc::downgrade(&uar));
+        uars.insert(thread, Arc::downgrade(&uar));
         Ok(uar)
     }
 }

@@ -11,8 +11,10 @@ int main(int count, char **words) {
     region = registered(&end, 8192);
     for (char byte = 0; byte < 10; byte++) {
         if (end.peer) memset(region->addr, byte, region->length);
-        transfer(&end, region);
-        MUST(holds_only(region, byte));
+        if (!end.peer) post(&end, region);
+        meet(&end);
+        if (end.peer) post(&end, region);
+        MUST(completion(&end) == IBV_WC_SUCCESS && holds_only(region, byte));
     }
     meet(&end);
     if (strcmp(words[1], "closes") == 0) {

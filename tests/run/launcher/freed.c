@@ -8,7 +8,8 @@ int main(void) {
         memset(region->addr, 1, region->length);
         free(region->addr);
     }
-    transfer(&end, region);
+    post(&end, region);
+    if (end.peer) completion(&end);
     meet(&end);
     return outcome(&end);
 }
