@@ -162,6 +162,7 @@ fn only_the_outermost_run_empties_a_file() {
         format!("sh -c 'echo bareverbs-profile | tee -a frames >>times; \"$BAREVERBS\" run {files} true'");
     let sizes = "stat -c %s frames times";
     assert_eq!(scene.prints(&format!("run {files} {grow}; {sizes}")), "42\n18");
+    assert_eq!(scene.prints(&format!("run --device sim:pcap-append=frames true; {sizes}")), "42\n18");
     assert_eq!(scene.prints(&format!("run {files} true; {sizes}")), "24\n0");
 }
 

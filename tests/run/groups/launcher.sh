@@ -25,6 +25,7 @@ check "a use after free is explained" \
 check "a retry error that the program ignores is explained" \
     says 'nicsim: .*RETRY_EXC.*did not answer' --faults 'black hole, all.toml' -- sh -c "cd / && '$scratch/careless'"
 check "and without the faults there is none" says '^$' -- ./careless
+check "a setgid program gets a warning" says 'chage is setgid' -- chage --help
 
 safe='^sent new data, child has its pages, protection unneeded$'
 marked='^sent new data, child lacks its pages, protection enabled$'

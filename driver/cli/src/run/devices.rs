@@ -4,15 +4,14 @@ use std::env;
 use std::path::Path;
 use std::process::Command;
 
-use bareverbs::DeviceSpec;
 use bareverbs::host::{Host, PciAddress};
+use bareverbs::{Device, DeviceSpec};
 
 use super::{Args, files, variables};
 use crate::failure::{Failure, Outcome};
 use crate::system::can_read_and_write;
 
-/// A capture that the program's processes add to, and that none of them empties.
-const SHARED_CAPTURE: &str = "pcap-append=";
+const DEFAULT_DEVICE: &str = "BAREVERBS_DEVICE";
 
 pub struct Devices {
     /// The variable that passes them on, unless the program is to inherit it as it is.
@@ -28,7 +27,7 @@ impl Devices {
             ([], Some(outer)) => (None, outer.map_err(Failure::usage)?),
             ([], None) => {
                 let device = DeviceSpec::from_env().map_err(Failure::usage)?;
-                ((device != DeviceSpec::sim()).then_some("BAREVERBS_DEVICE"), vec![device])
+                ((device != DeviceSpec::sim()).then_some(DEFAULT_DEVICE), vec![device])
             }
             (named, _) => (Some(variables::DEVICES), named.to_vec()),
         };
@@ -70,11 +69,11 @@ impl Devices {
 
     pub fn export(&self, command: &mut Command) {
         if let Some(variable) = self.variable {
-            let devices: Vec<_> = self.devices.iter().map(ToString::to_string).collect();
+            let devices: Vec<_> = self.devices.iter().map(|device| appending(&device.to_string())).collect();
             command.env(variable, devices.join(variables::SEPARATOR));
         }
         if !self.options.is_empty() {
-            command.env(variables::OPTIONS, &self.options);
+            command.env(variables::OPTIONS, appending(&self.options));
         }
     }
 }
@@ -93,21 +92,25 @@ fn check_card(address: PciAddress) -> Outcome {
     }
 }
 
-/// Opens a simulated device, without the faults that are meant for the program.
-fn rehearse(device: &DeviceSpec) -> Outcome<bareverbs::Device> {
-    let outer = [variables::DEVICES, variables::OPTIONS, "BAREVERBS_DEVICE"].map(env::var);
-    let is_outer =
-        |option| outer.iter().flatten().flat_map(|all| all.split([':', ',', ';'])).any(|o| o == option);
-    let mut rehearsed = DeviceSpec::sim();
+/// Turns each capture in `options` into one that the program's processes add to, and that none of them empties.
+fn appending(options: &str) -> String {
+    let parts = options.split_inclusive([':', ',']);
+    parts
+        .map(|part| part.strip_prefix("pcap=").map_or(part.into(), |file| format!("pcap-append={file}")))
+        .collect()
+}
+
+/// Opens a simulated device, without the faults that are meant for the program, or an outer run's capture.
+fn rehearse(device: &DeviceSpec) -> Outcome<Device> {
+    let outer = [variables::DEVICES, variables::OPTIONS, DEFAULT_DEVICE].map(env::var);
+    let outer: Vec<_> = outer.iter().flatten().flat_map(|all| all.split([':', ',', ';'])).collect();
     let text = device.to_string();
-    for option in variables::options_of(&text) {
-        rehearsed = match option.strip_prefix(SHARED_CAPTURE) {
-            Some(file) if !is_outer(option) => rehearsed.option(&format!("pcap={file}"))?,
-            _ if matches!(variables::key(option).as_str(), "fault" | "faults") => rehearsed,
-            _ => rehearsed.option(option)?,
-        };
-    }
-    Ok(bareverbs::Device::open(&rehearsed.to_string())?)
+    let options = variables::options_of(&text).filter(|option| match variables::key(option).as_str() {
+        "fault" | "faults" => false,
+        "pcap" => !outer.contains(&appending(option).as_str()),
+        _ => true,
+    });
+    Ok(Device::open(&format!("sim:{}", options.collect::<Vec<_>>().join(",")))?)
 }
 
 fn faults(file: &Path) -> Outcome<String> {
@@ -115,7 +118,7 @@ fn faults(file: &Path) -> Outcome<String> {
 }
 
 fn capture(file: &Path) -> Outcome<String> {
-    Ok(format!("{SHARED_CAPTURE}{}", files::as_option(&files::output(file)?)?))
+    Ok(format!("pcap={}", files::as_option(&files::output(file)?)?))
 }
 
 /// Makes the files that a device names mean the same to every process, wherever it works.
@@ -124,10 +127,12 @@ fn with_lasting_paths(device: &DeviceSpec) -> Outcome<DeviceSpec> {
         return Ok(device.clone());
     }
     variables::options_of(&device.to_string()).try_fold(DeviceSpec::sim(), |device, option| {
-        let file = Path::new(option.split_once('=').map_or("", |(_, value)| value.trim()));
+        let (name, value) = option.split_once('=').unwrap_or_default();
+        let file = Path::new(value.trim());
         let option = match variables::key(option).as_str() {
             "faults" => faults(file)?,
-            "pcap" => capture(file)?,
+            "pcap" if name.trim().eq_ignore_ascii_case("pcap") => capture(file)?,
+            "pcap" => appending(&capture(file)?),
             _ if option.contains(variables::SEPARATOR) => {
                 return Err(Failure::usage(format!("under `run`, the option `{option}` cannot hold a `;`")));
             }

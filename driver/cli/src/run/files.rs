@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use super::{store, variables};
 use crate::failure::{Failure, Outcome};
 
-fn failure(verb: &str, file: &Path) -> impl Fn(io::Error) -> Failure {
+fn failure(verb: &str, file: &Path) -> impl Fn(io::Error) -> Failure + use<> {
     let what = format!("cannot {verb} {}", file.display());
     move |error| Failure::new(format!("{what}: {error}"))
 }
@@ -41,27 +41,35 @@ pub fn as_option(file: &Path) -> Outcome<String> {
     }
 }
 
-/// The lasting path of a profile. It refuses a file that holds something else, such as the program.
-pub fn profile(file: &Path) -> Outcome<PathBuf> {
-    let path = output(file)?;
-    let mut start = Vec::new();
-    let read = File::open(&path).and_then(|file| file.take(512).read_to_end(&mut start));
-    if read.is_ok() && !start.is_empty() && !String::from_utf8_lossy(&start).contains(variables::PROFILE_MARK)
-    {
-        let error = io::Error::other("it holds something else; remove it, or choose another name");
-        return Err(failure("write a profile to", file)(error));
-    }
-    Ok(path)
+/// A file that a profile can go to.
+pub struct Profile {
+    path: PathBuf,
+    file: File,
 }
 
-/// Empties the profile, so that the first process with traffic takes it, unless one has it now.
-pub fn start_profile(path: &Path) -> Outcome {
-    let is_outer = std::env::var_os(variables::PROFILE).is_some_and(|outer| outer == path);
-    let started =
-        File::options().append(true).create(true).open(path).and_then(|file| match file.try_lock() {
-            Ok(()) if !is_outer => file.set_len(0),
+impl Profile {
+    /// Refuses a file that holds something else, such as the program.
+    pub fn open(name: &Path) -> Outcome<Self> {
+        let (path, failure) = (output(name)?, failure("write a profile to", name));
+        let file = File::options().read(true).append(true).create(true).open(&path).map_err(&failure)?;
+        let mut start = Vec::new();
+        (&file).take(512).read_to_end(&mut start).map_err(&failure)?;
+        if !start.is_empty() && !String::from_utf8_lossy(&start).contains(variables::PROFILE_MARK) {
+            return Err(failure(io::Error::other(
+                "it holds something else; remove it, or choose another name",
+            )));
+        }
+        Ok(Self { path, file })
+    }
+
+    /// Empties it for the first process with traffic, unless a process or an outer run has it. Gives its lasting path.
+    pub fn start(self) -> Outcome<PathBuf> {
+        let is_outer = std::env::var_os(variables::PROFILE).is_some_and(|outer| outer == self.path);
+        let started = match self.file.try_lock() {
+            Ok(()) if !is_outer => self.file.set_len(0),
             Ok(()) | Err(TryLockError::WouldBlock) => Ok(()),
             Err(TryLockError::Error(error)) => Err(error),
-        });
-    started.map_err(failure("write", path))
+        };
+        started.map_err(failure("write", &self.path)).map(|()| self.path)
+    }
 }

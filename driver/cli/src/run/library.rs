@@ -18,6 +18,10 @@ static EMBEDDED: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/libbareverbs_
 /// Adds the library to `LD_PRELOAD`, in place of an outer run's.
 pub fn preload(command: &mut Command) -> Outcome {
     let file = locate()?;
+    if chosen().is_some() {
+        // An inner run may work in another folder.
+        command.env(VARIABLE, &file);
+    }
     let library = store::plain(&file).map_or_else(|| store::link_to(&file), |plain| Ok(plain.to_owned()))?;
 
     // The user's libraries stay in front: a sanitizer must be first, and a tracer of verbs calls passes them on.
@@ -40,8 +44,12 @@ pub fn preload(command: &mut Command) -> Outcome {
     Ok(())
 }
 
+fn chosen() -> Option<OsString> {
+    env::var_os(VARIABLE).filter(|file| !file.is_empty())
+}
+
 fn locate() -> Outcome<PathBuf> {
-    match env::var_os(VARIABLE).filter(|file| !file.is_empty()) {
+    match chosen() {
         Some(file) => loadable(file.as_ref()).map_err(|error| {
             Failure::new(format!("cannot load {} (from {VARIABLE}): {error}", file.display()))
         }),

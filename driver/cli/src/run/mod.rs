@@ -60,12 +60,11 @@ pub fn run(args: &Args, verbosity: u8) -> Outcome {
     let devices = devices::Devices::of(args)?;
     let program = program::find(name)?;
     library::preload(&mut command)?;
-    let profile = args.profile.as_deref().map(files::profile).transpose()?;
+    let profile = args.profile.as_deref().map(files::Profile::open).transpose()?;
     devices.check()?;
     devices.export(&mut command);
     if let Some(profile) = profile {
-        files::start_profile(&profile)?;
-        command.env(variables::PROFILE, profile);
+        command.env(variables::PROFILE, profile.start()?);
     }
     middleware::set_defaults(&mut command);
     if verbosity > 0 {
