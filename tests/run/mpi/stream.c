@@ -17,7 +17,7 @@
 static const int SIZES[] = {1, 60, 1000, 4099, 8000, 70001, 300000, 1 << 20};
 enum { SIZE_COUNT = sizeof SIZES / sizeof *SIZES };
 
-/* One for each peer and size. The buffers are reused, so UCX keeps them registered across the fork. */
+/* One for each peer and size. The buffers are reused, so UCX may keep them registered across the fork. */
 struct lane {
     int peer, size;
     uint8_t *out, *in;
