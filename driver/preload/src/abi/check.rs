@@ -3,12 +3,19 @@
 use std::io::Write;
 use std::process::{Command, Stdio};
 
+/// Where our part of a struct begins. Newer headers add to the front of `verbs_context`.
+fn start(name: &str) -> &'static str {
+    if name == "verbs_context" { "offsetof(struct verbs_context, query_port)" } else { "0" }
+}
+
 pub fn size(name: &str, oldest: usize, newest: usize) -> String {
-    format!("sizeof(struct {name}) >= {oldest} && sizeof(struct {name}) <= {newest}")
+    let size = format!("sizeof(struct {name}) - {}", start(name));
+    format!("{size} >= {oldest} && {size} <= {newest}")
 }
 
 pub fn field(name: &str, field: &str, offset: usize, size: usize) -> String {
     let field = field.trim_start_matches("r#");
+    let offset = format!("{} + {offset}", start(name));
     format!("offsetof(struct {name}, {field}) == {offset} && sizeof(((struct {name} *)0)->{field}) == {size}")
 }
 
