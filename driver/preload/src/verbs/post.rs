@@ -84,6 +84,15 @@ unsafe fn post_one<P: Probe>(batch: &mut Batch<'_, P>, sending: Sending, wr: &ib
         // The device judges lengths.
         let rdma = || Remote::new(wr.wr.rdma.remote_addr, 0, wr.wr.rdma.rkey);
         let word = || Remote::new(wr.wr.atomic.remote_addr, 0, wr.wr.atomic.rkey);
+        let signalled = flags & IBV_SEND_SIGNALED != 0;
+        // The driver's post is inlined, so each of the two commonest requests gets a copy without the branches.
+        if !sending.datagrams && flags & (IBV_SEND_FENCE | IBV_SEND_SOLICITED) == 0 {
+            if wr.opcode == IBV_WR_RDMA_WRITE {
+                return Ok(batch.post_raw(Request::write(data, rdma()).id(wr.wr_id).signalled(signalled))?);
+            } else if wr.opcode == IBV_WR_SEND {
+                return Ok(batch.post_raw(Request::send(data).id(wr.wr_id).signalled(signalled))?);
+            }
+        }
         let mut request = match wr.opcode {
             IBV_WR_RDMA_WRITE => Request::write(data, rdma()),
             IBV_WR_RDMA_WRITE_WITH_IMM => Request::write(data, rdma()).immediate(u32::from_be(wr.imm_data)),
@@ -108,7 +117,7 @@ unsafe fn post_one<P: Probe>(batch: &mut Batch<'_, P>, sending: Sending, wr: &ib
         {
             request = request.solicited();
         }
-        Ok(batch.post_raw(request.id(wr.wr_id).signalled(flags & IBV_SEND_SIGNALED != 0))?)
+        Ok(batch.post_raw(request.id(wr.wr_id).signalled(signalled))?)
     }
 }
 

@@ -210,6 +210,9 @@ impl Poller {
         let mut status = if failed { Status::of_failure(entry) } else { Status::Success };
         let ledger = self.routes.find(entry.qpn(), side).ok_or("no such queue pair")?;
         self.recent[side as usize] = ledger.into();
+        if side == Side::Send && !failed {
+            pass_silent(ledger, entry);
+        }
         let slot = if side == Side::Send { ledger.oldest() } else { ledger.receive(entry.wqe_counter()) };
         let tag = slot.tag();
         let lead = match side {
@@ -239,6 +242,19 @@ impl Poller {
         }
         let discarded = tag.is_raw() && ledger.is_retired();
         Ok(Some(completion).filter(|_| !discarded && (tag.is_reported() || status != Status::Success)))
+    }
+}
+
+/// Empties the slots of the unsignalled raw requests that come first and that the success in `entry` vouches for.
+#[inline(always)]
+fn pass_silent(ledger: &Ledger, entry: &Cqe) {
+    loop {
+        let slot = ledger.oldest();
+        let tag = slot.tag();
+        if tag.is_vacant() || tag.is_reported() || slot.counter().lead_of(entry) != Greater {
+            return;
+        }
+        drop(complete(ledger, slot, tag, entry, Status::Success, None));
     }
 }
 
