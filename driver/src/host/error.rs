@@ -11,6 +11,7 @@ use super::PciAddress;
 pub enum HostError {
     /// The address names nothing.
     #[error("there is no PCI function at {address}; `bareverbs devices` lists the ones to use")]
+    #[non_exhaustive]
     NoSuchFunction {
         /// The address asked for.
         address: PciAddress,
@@ -19,6 +20,7 @@ pub enum HostError {
     #[error(
         "{address} is no ConnectX (its id is {vendor:04x}:{device:04x}); `bareverbs devices` lists the ones to use"
     )]
+    #[non_exhaustive]
     NotConnectX {
         /// The address asked for.
         address: PciAddress,
@@ -29,6 +31,7 @@ pub enum HostError {
     },
     /// The card is older than ConnectX-5.
     #[error("{address} is a {model}; use a ConnectX-5 or later")]
+    #[non_exhaustive]
     TooOld {
         /// The address asked for.
         address: PciAddress,
@@ -37,6 +40,7 @@ pub enum HostError {
     },
     /// The record that `bind` wrote no longer reads as one.
     #[error("the bind record {} is damaged ({reason}); correct it or remove it", path.display())]
+    #[non_exhaustive]
     BadRecord {
         /// The record's file.
         path: PathBuf,
@@ -45,6 +49,7 @@ pub enum HostError {
     },
     /// A file could not be read or written.
     #[error("cannot {operation} {}: {cause}", path.display())]
+    #[non_exhaustive]
     Io {
         /// What was tried.
         operation: &'static str,

@@ -21,6 +21,7 @@ impl fmt::Display for Holder {
     }
 }
 
+#[doc(hidden)]
 impl Host {
     /// The process that has `group` open. Only root can see other users' processes.
     pub fn group_holder(&self, group: u32) -> Option<Holder> {

@@ -1,5 +1,5 @@
-//! What Linux knows about a PCI function before the driver opens it: sysfs, and the record that
-//! `bareverbs bind` keeps. Nothing here touches a device.
+//! What Linux knows about a PCI function before the driver opens it, for finding cards and for a
+//! bond's choice of rail. Nothing here touches a device.
 
 mod address;
 mod error;
@@ -14,11 +14,14 @@ use std::path::{Path, PathBuf};
 pub use address::{ParsePciAddressError, PciAddress};
 pub use error::HostError;
 pub use function::{PciFunction, PcieLink};
+#[doc(hidden)]
 pub use holder::Holder;
 pub use model::Model;
+#[doc(hidden)]
 pub use record::{BindRecord, InterfaceRecord};
 
 /// The kernel driver that hands a function to user space.
+#[doc(hidden)]
 pub const VFIO_DRIVER: &str = "vfio-pci";
 
 /// A machine, seen through its `/sys`, `/proc`, `/dev` and `/run`.
@@ -39,6 +42,7 @@ impl Host {
     }
 
     /// Where one of the machine's paths, such as `/dev/vfio/vfio`, lies.
+    #[doc(hidden)]
     pub fn path(&self, path: impl AsRef<Path>) -> PathBuf {
         let path = path.as_ref();
         self.root.join(path.strip_prefix("/").unwrap_or(path))
@@ -71,6 +75,7 @@ impl Host {
     }
 
     /// The other members of `function`'s IOMMU group whose drivers keep VFIO from taking the group.
+    #[doc(hidden)]
     pub fn group_blockers(&self, function: &PciFunction) -> Result<Vec<PciFunction>, HostError> {
         let Some(group) = function.iommu_group() else { return Ok(Vec::new()) };
         let mut members = self.functions_in(&format!("/sys/kernel/iommu_groups/{group}/devices"))?;
@@ -79,6 +84,7 @@ impl Host {
     }
 
     /// The device node of an IOMMU group.
+    #[doc(hidden)]
     pub fn group_node(&self, group: u32) -> PathBuf {
         self.path(format!("/dev/vfio/{group}"))
     }

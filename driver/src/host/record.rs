@@ -56,6 +56,7 @@ pub struct InterfaceRecord {
     pub neighbours: BTreeMap<IpAddr, Mac>,
 }
 
+#[doc(hidden)]
 impl Host {
     /// The file that holds the record for `address`.
     pub fn bind_record_path(&self, address: PciAddress) -> PathBuf {

@@ -124,6 +124,7 @@ impl Device {
     }
 
     /// Calls `handler` with every event from now on, on a thread of the driver's. It must not block or panic.
+    #[doc(hidden)]
     pub fn on_event(&self, handler: impl Fn(Event) + Send + Sync + 'static) -> Result<EventHook> {
         self.check()?;
         Ok(EventHook { _subscription: subscribe(self.hca(), handler)? })

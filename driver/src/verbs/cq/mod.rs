@@ -58,6 +58,7 @@ impl Device {
 
     /// As [`completion_queue_on`](Self::completion_queue_on), but the number goes to `notify`, which must not block
     /// or panic. It runs on a thread of the driver's, or on one that resets or drops a queue pair.
+    #[doc(hidden)]
     pub fn completion_queue_calling(
         &self,
         depth: u32,

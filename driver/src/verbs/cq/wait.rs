@@ -153,6 +153,7 @@ impl<P> CompletionQueue<P> {
 
     /// Arms as `ibv_req_notify_cq` does, which programs call between a notice and their poll: what was waiting
     /// since before the last notice does not raise another.
+    #[doc(hidden)]
     pub fn rearm(&mut self, solicited_only: bool) -> Result<()> {
         self.check()?;
         let (sequence, (armed_in, armed_at)) = (self.wakeup().sequence.load(SeqCst), self.rearmed);

@@ -68,6 +68,7 @@ impl<P: Probe> QueuePair<P> {
 
     /// Whether the send queue has room for this many more requests, for a batch that must go whole or not at all.
     #[inline]
+    #[doc(hidden)]
     pub fn has_room_for(&self, requests: usize) -> bool {
         self.send.has_room_for(requests)
     }
