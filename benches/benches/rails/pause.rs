@@ -9,8 +9,8 @@ use crate::{Rig, median, rate_limit, verdict};
 const TIMEOUT_MS: f64 = 250.0;
 const ALLOWANCE_MS: f64 = 10.0;
 /// Counted from the function's start, so that it falls early in the stream.
-const CUT_AT: &str = "200ms";
-const SECONDS_A_RUN: f64 = 0.6;
+const CUT_AT: &str = "300ms";
+const SECONDS_A_RUN: f64 = 0.7;
 
 const SIZES: [&str; 2] = ["8", "1M"];
 /// An action, the function that it strikes, and the time that a bond may take to notice.

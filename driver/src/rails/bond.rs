@@ -7,7 +7,7 @@ use std::sync::{Arc, mpsc};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
-use super::engine::{Engine, Machine, Ready};
+use super::engine::{Engine, Machine, Wait};
 use super::memory::{Source, Spares};
 use super::options::{Interface, check_weight, invalid};
 use super::protocol::card::{Port, RailCard};
@@ -76,7 +76,8 @@ impl Bond {
     /// Connects to a bond whose rails are known. It returns when the first is up, or fails at the deadline.
     pub fn connect_to(&self, address: &Address) -> Result<Peer> {
         let peer = self.engine.change(|machine| machine.connect(address.0.clone()))??;
-        self.engine.until(joining(&peer)).map(|()| peer)
+        self.engine.enter()?.until(joining(&peer))?;
+        Ok(peer)
     }
 
     /// [`connect`](Self::connect), on any async runtime. A short-lived thread resolves the name and asks for the rails.
@@ -90,8 +91,14 @@ impl Bond {
         };
         let thread = thread::Builder::new().name("bareverbs-ask".into());
         thread.spawn(discover).map_err(Error::system("start a thread to learn a peer's rails"))?;
-        let address = self.engine.until_async(move |_: &mut Machine| answered.try_recv().ok().transpose());
-        self.connect_to_async(&address.await?).await
+        let mut address = None;
+        let found = &mut address;
+        let is_found = move |_: &mut Machine| {
+            *found = answered.try_recv().ok().transpose()?;
+            Ok(found.is_some())
+        };
+        self.engine.until_async(is_found).await?;
+        self.connect_to_async(&address.expect("it was found")).await
     }
 
     /// [`connect_to`](Self::connect_to), on any async runtime. If it is cancelled, no session is left.
@@ -115,12 +122,11 @@ impl Bond {
         let recall = HangUp(self, peer);
         // SAFETY: the wait ends when the message is taken or the session is over, and each of those drops the source
         // under the lock. So does the recall.
-        let (mut post, mut count) = (self.posting(peer, unsafe { Source::borrowed(message) }, true), None);
-        let result = self.engine.until(|machine: &mut Machine| {
-            if count.is_none() {
-                count = post(machine)?;
-            }
-            count.map_or(Ok(None), |count| Ok(peer.has_taken(count)?.then_some(())))
+        let source = unsafe { Source::borrowed(message) };
+        let result = self.engine.enter().and_then(|mut call| {
+            call.until(|machine| machine.has_room(peer, message.len()))?;
+            let count = self.queue(&mut call, peer, source, true);
+            call.until(|_| peer.has_taken(count))
         });
         std::mem::forget(recall);
         result
@@ -129,44 +135,51 @@ impl Bond {
     /// Queues a `Vec<u8>` or an `Arc<Vec<u8>>` without copying it. It waits only while 64 messages to the peer are
     /// outstanding. [`flush`](Self::flush) says whether they arrived.
     pub fn post(&self, peer: &Peer, message: impl Into<Arc<Vec<u8>>>) -> Result<()> {
-        self.engine.until(self.posting(peer, Source::shared(message.into()), false)).map(drop)
+        self.post_any(peer, Source::shared(message.into()))
     }
 
     /// As [`post`](Self::post), but copies the bytes. It is the quickest way to send a short message.
     pub fn post_copy(&self, peer: &Peer, message: &[u8]) -> Result<()> {
-        self.engine.until(self.posting(peer, message, false)).map(drop)
+        self.post_any(peer, message)
     }
 
     /// Waits until the peer's bond has taken all that has been posted so far.
     pub fn flush(&self, peer: &Peer) -> Result<()> {
-        self.engine.until(flushing(peer))
+        self.engine.enter()?.until(flushing(peer))
     }
 
     /// Waits for the next message from any peer.
     ///
     /// When a peer leaves or is lost, one call gives [`BondError::Ended`] after its last message. The bond goes on.
     pub fn receive(&self) -> Result<Message> {
-        self.engine.until(receiving)
+        let mut call = self.engine.enter()?;
+        call.until(|machine| Ok(machine.has_delivery()))?;
+        take_delivery(&mut call)
     }
 
     /// As [`receive`](Self::receive), but gives up after `timeout`, which may be zero.
     pub fn receive_timeout(&self, timeout: Duration) -> Result<Option<Message>> {
-        self.engine.wait(timeout, receiving)
+        let (mut call, mut wait) = (self.engine.enter()?, Wait::up_to(timeout));
+        while !call.has_delivery() && call.step(&mut wait) {}
+        call.has_delivery().then(|| take_delivery(&mut call)).transpose()
     }
 
     /// [`post`](Self::post), on any async runtime. If it is cancelled, the message was not queued.
     pub async fn post_async(&self, peer: &Peer, message: impl Into<Arc<Vec<u8>>>) -> Result<()> {
-        self.engine.until_async(self.posting(peer, Source::shared(message.into()), false)).await.map(drop)
+        let message = message.into();
+        let mut call = self.engine.until_async(|machine| machine.has_room(peer, message.len())).await?;
+        self.queue(&mut call, peer, Source::shared(message), false);
+        Ok(())
     }
 
     /// [`flush`](Self::flush), on any async runtime. Cancelling it changes nothing.
     pub async fn flush_async(&self, peer: &Peer) -> Result<()> {
-        self.engine.until_async(flushing(peer)).await
+        self.engine.until_async(flushing(peer)).await.map(drop)
     }
 
     /// [`receive`](Self::receive), on any async runtime. Cancelling it loses no message.
     pub async fn receive_async(&self) -> Result<Message> {
-        self.engine.until_async(receiving).await
+        take_delivery(&mut *self.engine.until_async(|machine| Ok(machine.has_delivery())).await?)
     }
 
     /// Each rail that this bond shares with a peer. The list is empty once the session has ended.
@@ -229,22 +242,25 @@ impl Bond {
         self.alter_rail(name, |rail| rail.weight = weight)
     }
 
-    /// Gives the count of messages that have been posted, this one included.
     #[inline(always)]
-    fn posting(
+    fn post_any(&self, peer: &Peer, message: impl AsRef<[u8]> + Into<Source>) -> Result<()> {
+        let (mut call, len) = (self.engine.enter()?, message.as_ref().len());
+        call.until(|machine| machine.has_room(peer, len))?;
+        self.queue(&mut call, peer, message, false);
+        Ok(())
+    }
+
+    /// Posts a message for which there is room. Gives the count of those posted, this one included.
+    #[inline(always)]
+    fn queue(
         &self,
+        machine: &mut Machine,
         peer: &Peer,
         message: impl AsRef<[u8]> + Into<Source>,
         awaited: bool,
-    ) -> impl Ready<u64> {
-        let (len, mut message) = (message.as_ref().len(), Some(message));
-        #[inline(always)]
-        move |machine: &mut Machine| {
-            let room = machine.has_room(peer, len)?;
-            let Some(message) = message.take_if(|_| room) else { return Ok(None) };
-            let posting = Posting { node: machine.net().topology.here(), awaited };
-            Ok(Some(machine.post(peer, message, posting, || self.engine.now())))
-        }
+    ) -> u64 {
+        let posting = Posting { node: machine.net().topology.here(), awaited };
+        machine.post(peer, message, posting, || self.engine.now())
     }
 
     fn alter_rail(&self, name: &str, alter: impl FnOnce(&mut RailCard)) -> Result<()> {
@@ -274,30 +290,23 @@ fn position(machine: &Machine, name: &str) -> Result<usize> {
     }
 }
 
-fn joining(peer: &Peer) -> impl Ready<()> {
-    move |machine: &mut Machine| match peer.is_established() {
-        true => Ok(Some(())),
-        false => machine.has_room(peer, 0).map(|_| None),
-    }
+fn joining(peer: &Peer) -> impl FnMut(&mut Machine) -> Result<bool> {
+    move |machine| Ok(peer.is_established() || machine.has_room(peer, 0).map(|_| false)?)
 }
 
-fn flushing(peer: &Peer) -> impl Ready<()> {
+fn flushing(peer: &Peer) -> impl FnMut(&mut Machine) -> Result<bool> {
     let count = peer.posted();
-    move |machine: &mut Machine| {
-        if peer.has_taken(count)? {
-            return Ok(Some(()));
-        }
+    move |machine| {
         machine.hurry(peer, count);
-        machine.has_room(peer, 0).map(|_| None)
+        Ok(peer.has_taken(count)? || machine.has_room(peer, 0).map(|_| false)?)
     }
 }
 
 #[inline(always)]
-fn receiving(machine: &mut Machine) -> Result<Option<Message>> {
-    match machine.receive() {
-        None => Ok(None),
-        Some(Delivery::Message(peer, body)) => Ok(Some(Message::new(peer, body))),
-        Some(Delivery::Departure(peer, cause)) => Err(BondError::Ended { peer, cause }),
+fn take_delivery(machine: &mut Machine) -> Result<Message> {
+    match machine.receive().expect("there is a delivery") {
+        Delivery::Message(peer, body) => Ok(Message::new(peer, body)),
+        Delivery::Departure(peer, cause) => Err(BondError::Ended { peer, cause }),
     }
 }
 
@@ -308,8 +317,10 @@ impl Drop for Bond {
         }
         // The goodbye carries the last receipts. It is answered, or given up after the timeout.
         _ = self.engine.change(|machine| machine.peers().iter().for_each(|peer| machine.disconnect(peer)));
-        let parted = |machine: &mut Machine| Ok((!machine.is_parting()).then_some(()));
-        _ = self.engine.wait(self.limits.timeout, parted);
+        if let Ok(mut call) = self.engine.enter() {
+            let mut wait = Wait::up_to(self.limits.timeout);
+            while call.is_parting() && call.step(&mut wait) {}
+        }
         self.engine.stop();
         _ = self.thread.take().map(JoinHandle::join);
     }

@@ -27,6 +27,7 @@ impl Peer {
         Self(Arc::new(Shared { number, ..Shared::default() }))
     }
 
+    #[inline]
     pub(super) fn number(&self) -> u64 {
         self.0.number
     }
@@ -44,6 +45,7 @@ impl Peer {
         self.0.posted.load(Relaxed)
     }
 
+    #[inline]
     pub(super) fn set_posted(&self, count: u64) {
         self.0.posted.store(count, Relaxed);
     }

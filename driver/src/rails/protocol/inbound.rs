@@ -106,6 +106,7 @@ impl<T> Inbound<T> {
         Some(body)
     }
 
+    #[inline]
     pub fn consume(&mut self, body: &Body<T>) {
         self.consumed += 1;
         if let Body::Large(_, len) = body {

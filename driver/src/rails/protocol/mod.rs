@@ -148,6 +148,7 @@ impl<N: Net> Protocol<N> {
         self.site.keeps_duplicates = true;
     }
 
+    #[inline]
     pub fn net(&mut self) -> &mut N {
         &mut self.site.net
     }
@@ -156,16 +157,19 @@ impl<N: Net> Protocol<N> {
         &self.site.card
     }
 
+    #[inline]
     pub fn now(&self) -> Duration {
         self.site.now
     }
 
     /// When [`advance`](Self::advance) has work, if no event or call comes first.
+    #[inline]
     pub fn due(&self) -> Duration {
         self.site.due
     }
 
     /// The time of the calls that follow. It must not go back.
+    #[inline]
     pub fn set_time(&mut self, now: Duration) {
         self.site.now = now;
     }
@@ -265,6 +269,12 @@ impl<N: Net> Protocol<N> {
         if let Some(session) = self.sessions.get_mut(peer.number()) {
             session.hurry(&mut self.site, count);
         }
+    }
+
+    /// Whether there is anything to [receive](Self::receive).
+    #[inline]
+    pub fn has_delivery(&self) -> bool {
+        !self.site.inbox.is_empty()
     }
 
     #[inline(always)]

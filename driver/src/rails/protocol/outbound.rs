@@ -46,14 +46,17 @@ impl<S: AsRef<[u8]>> Outbound<S> {
         }
     }
 
+    #[inline]
     pub fn taken(&self) -> u64 {
         self.taken
     }
 
+    #[inline]
     pub fn posted(&self) -> u64 {
         self.taken + self.queue.len() as u64
     }
 
+    #[inline]
     pub fn push(&mut self, source: S, node: usize) {
         self.queue.push_back(Outgoing { source, node, keys: None });
     }
@@ -62,11 +65,13 @@ impl<S: AsRef<[u8]>> Outbound<S> {
         self.queue.get_mut(sequence.checked_sub(self.taken)?.try_into().ok()?)
     }
 
+    #[inline]
     pub fn has_unsent(&self) -> bool {
         self.fresh < self.posted() || !self.again.is_empty()
     }
 
     /// Whether a small message that is pushed now would be [next](Self::next).
+    #[inline]
     pub fn is_clear(&self) -> bool {
         !self.has_unsent() && self.fresh < self.consumed + CREDITS
     }

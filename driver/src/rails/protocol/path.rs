@@ -92,6 +92,7 @@ impl Link {
     }
 
     /// Whether its hello has been answered.
+    #[inline]
     pub fn is_up(&self) -> bool {
         self.confirmed > 0
     }
@@ -117,6 +118,7 @@ impl Link {
     }
 
     /// Whether the next frame must carry a receipt.
+    #[inline]
     pub fn is_pressed(&self) -> bool {
         self.slack == 0
     }
@@ -196,16 +198,19 @@ impl Path {
         }
     }
 
+    #[inline]
     pub fn up_link(&self) -> Option<&Link> {
         self.link.as_ref().filter(|link| link.is_up())
     }
 
     /// Its link, if that may be given new work.
+    #[inline]
     pub fn usable_link(&self) -> Option<&Link> {
         self.up_link().filter(|_| !self.draining)
     }
 
     /// Only the rails of the lowest rank carry data.
+    #[inline]
     pub fn rank(&self) -> (bool, u8) {
         (self.status.health < SOUND_HEALTH, self.priority)
     }

@@ -19,6 +19,19 @@ use super::protocol::{Limits, STRIPE};
 use super::topology::Topology;
 use crate::{Remote, Result};
 
+/// How often a lingering look polls, all told: for about a microsecond.
+const LINGERING_POLLS: usize = 64;
+
+/// How hard to look for news.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Look {
+    /// It may skip system calls, and stop at the first frame.
+    Quick,
+    /// The same, but it polls for a moment if there is nothing.
+    Lingering,
+    Thorough,
+}
+
 /// What a rail does in its own way. A link goes by its serial number.
 trait Provider: Send {
     /// What peers dial.
@@ -26,8 +39,8 @@ trait Provider: Send {
     fn dial(&mut self, address: &[u8]) -> Option<LinkId>;
     fn send(&mut self, link: u64, head: &[u8], body: &[u8]) -> bool;
     fn close(&mut self, link: u64);
-    /// Only a `thorough` look need make system calls, or go on after a frame. True if there was anything to do.
-    fn poll(&mut self, thorough: bool, events: &mut Vec<Event>) -> bool;
+    /// True if there was anything to do.
+    fn poll(&mut self, look: Look, events: &mut Vec<Event>) -> bool;
     fn as_rdma(&mut self) -> Option<&mut RdmaRail> {
         None
     }
@@ -82,6 +95,7 @@ impl Rails {
         self.open.iter().find(|rail| rail.id == id)
     }
 
+    #[inline]
     fn provider(&mut self, id: RailId) -> Option<&mut Box<dyn Provider>> {
         self.open.iter_mut().find(|rail| rail.id == id).map(|rail| &mut rail.provider)
     }
@@ -91,8 +105,22 @@ impl Rails {
     }
 
     #[inline(always)]
-    pub fn poll(&mut self, thorough: bool, events: &mut Vec<Event>) -> bool {
-        self.open.iter_mut().fold(false, |busy, rail| rail.provider.poll(thorough, events) | busy)
+    pub fn poll(&mut self, look: Look, events: &mut Vec<Event>) -> bool {
+        match &mut self.open[..] {
+            [rail] => rail.provider.poll(look, events),
+            _ => self.poll_each(look, events),
+        }
+    }
+
+    /// No rail may linger at the others' cost.
+    #[inline(never)]
+    fn poll_each(&mut self, look: Look, events: &mut Vec<Event>) -> bool {
+        let (rounds, look) = match look {
+            Look::Lingering => (LINGERING_POLLS / (2 * self.open.len()).max(1), Look::Quick),
+            look => (1, look),
+        };
+        (0..rounds)
+            .any(|_| self.open.iter_mut().fold(false, |busy, rail| rail.provider.poll(look, events) | busy))
     }
 
     /// Has the next completion on any rail wake the [`Watch`].

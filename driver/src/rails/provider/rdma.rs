@@ -5,7 +5,7 @@
 
 use std::ops::Range;
 
-use super::{Alarm, Provider, Watch, most_links};
+use super::{Alarm, LINGERING_POLLS, Look, Provider, Watch, most_links};
 use crate::rails::memory::Target;
 use crate::rails::protocol::Limits;
 use crate::rails::protocol::frame::{Bytes, EAGER_LIMIT, OVERHEAD, Reader};
@@ -291,27 +291,34 @@ impl Provider for RdmaRail {
         self.links.remove(serial);
     }
 
-    fn poll(&mut self, thorough: bool, events: &mut Vec<Event>) -> bool {
-        if thorough {
+    fn poll(&mut self, look: Look, events: &mut Vec<Event>) -> bool {
+        if look == Look::Thorough {
             self.take_notices(events);
         }
-        let (mut completions, mut misses) = (0, 0);
-        while completions < COMPLETIONS_A_POLL && misses < MISSES_A_POLL {
+        let (mut completions, mut misses) =
+            (0, if look == Look::Lingering { LINGERING_POLLS } else { MISSES_A_POLL });
+        while completions < COMPLETIONS_A_POLL {
             if self.spent.is_some() {
                 self.restock(events);
             }
-            let Some(completion) = self.cq.poll() else {
-                misses += 1;
-                continue;
+            let completion = loop {
+                match self.cq.poll() {
+                    Some(completion) => break completion,
+                    None if misses == 1 => return completions > 0,
+                    None => misses -= 1,
+                }
             };
             completions += 1;
             if completion.id() == DATAGRAM {
                 self.complete_datagram(completion, events);
-            } else if self.complete(completion, events) && !thorough {
+            } else if self.complete(completion, events) && look != Look::Thorough {
                 break;
             }
+            if !events.is_empty() {
+                misses = misses.min(MISSES_A_POLL);
+            }
         }
-        completions > 0
+        true
     }
 
     fn as_rdma(&mut self) -> Option<&mut RdmaRail> {

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketFlags, SocketType};
 
-use super::{Provider, Watch, Watched, most_links};
+use super::{Look, Provider, Watch, Watched, most_links};
 use crate::rails::protocol::frame::{Bytes, OVERHEAD};
 use crate::rails::protocol::net::{Event, LinkId, RailId};
 use crate::rails::protocol::{Limits, STRIPE};
@@ -173,7 +173,8 @@ impl Provider for TcpRail {
         self.links.remove(&serial);
     }
 
-    fn poll(&mut self, thorough: bool, events: &mut Vec<Event>) -> bool {
+    fn poll(&mut self, look: Look, events: &mut Vec<Event>) -> bool {
+        let thorough = look == Look::Thorough;
         if !thorough && self.eager_polls == 0 {
             return false;
         }

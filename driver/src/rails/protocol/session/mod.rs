@@ -106,10 +106,12 @@ impl<N: Net> Session<N> {
         }
     }
 
+    #[inline]
     fn path_of(&self, link: LinkId) -> Option<usize> {
         self.paths.iter().position(|path| path.link.as_ref().is_some_and(|own| own.id == link))
     }
 
+    #[inline]
     fn receipt(&self) -> Receipt {
         Receipt { taken: self.inbound.taken, consumed: self.inbound.consumed, ..Receipt::default() }
     }

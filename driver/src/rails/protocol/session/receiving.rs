@@ -37,6 +37,7 @@ impl<N: Net> Session<N> {
         }
     }
 
+    #[inline]
     pub(super) fn link(&mut self, index: usize) -> &mut Link {
         self.paths[index].link.as_mut().expect("the event was for this link")
     }

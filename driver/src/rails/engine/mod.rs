@@ -1,26 +1,24 @@
 //! Who runs the protocol: a thread that is waiting in the bond, or else the bond's own thread.
 
+mod call;
+
 use std::net::TcpListener;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU32};
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock};
 use std::task::{Context, Poll, Waker};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
+pub use self::call::{Call, Wait};
 use super::protocol::Protocol;
 use super::protocol::net::Event;
-use super::provider::{Rails, Watch, Watched};
+use super::provider::{Look, Rails, Watch, Watched};
 use super::{Result, discovery};
 use crate::Error;
 use crate::bus::Origin;
 use crate::sync::lock;
 
-/// How long a caller spins after the last traffic, and how long it goes on by yielding.
-const SPIN: Duration = Duration::from_micros(20);
-const YIELD: Duration = Duration::from_micros(500);
-/// How often a spinning caller polls for each reading of the clock.
-const POLLS_A_TURN: u32 = 32;
 /// How often a busy caller looks at sockets and device events.
 const LOOK_EVERY: Duration = Duration::from_micros(200);
 /// How often the bond's thread checks that the application is still calling.
@@ -76,6 +74,7 @@ impl Engine {
         self.lock().map(|mut state| state.primary = primary)
     }
 
+    #[inline]
     pub fn now(&self) -> Duration {
         self.start.elapsed()
     }
@@ -113,15 +112,15 @@ impl Engine {
                 discovery::answer(listener, state.machine.card());
             }
         }
-        let busy = self.hear(state, thorough);
+        let busy = self.hear(state, if thorough { Look::Thorough } else { Look::Quick });
         self.advance(state);
         busy
     }
 
     /// Takes in what the rails have. True if they had anything.
     #[inline(always)]
-    fn hear(&self, state: &mut State, thorough: bool) -> bool {
-        let busy = state.machine.net().poll(thorough, &mut state.events) || !state.events.is_empty();
+    fn hear(&self, state: &mut State, look: Look) -> bool {
+        let busy = state.machine.net().poll(look, &mut state.events) || !state.events.is_empty();
         if busy {
             // Popping costs less than draining.
             state.events.reverse();
@@ -170,6 +169,11 @@ impl Engine {
         self.thread.get().map(Thread::unpark);
     }
 
+    #[inline(always)]
+    pub fn enter(&self) -> Result<Call<'_>> {
+        Ok(Call::new(self, self.lock()?))
+    }
+
     /// Looks at the machine without running it.
     pub fn inspect<R>(&self, look: impl FnOnce(&mut Machine) -> R) -> Result<R> {
         Ok(look(&mut self.lock()?.machine))
@@ -198,78 +202,23 @@ impl Engine {
         self.rouse(state);
     }
 
-    #[inline(always)]
-    fn attempt<R>(&self, state: &mut State, ready: &mut impl Ready<R>) -> Option<Result<R>> {
-        let result = ready(&mut state.machine).transpose()?;
-        self.push(state);
-        Some(result)
-    }
-
-    /// Runs the machine until `ready` gives a value or an error, or `timeout` has passed.
-    #[inline(always)]
-    pub fn wait<R>(&self, timeout: Duration, mut ready: impl Ready<R>) -> Result<Option<R>> {
-        let (mut state, mut start, mut active) = (self.lock()?, None, Duration::ZERO);
-        loop {
-            if let Some(result) = self.attempt(&mut state, &mut ready) {
-                return result.map(Some);
-            }
-            let busy = self.attend(&mut state);
-            self.rouse(&mut state);
-            if busy || (!timeout.is_zero() && self.spin(&mut state)) || start.is_none() {
-                active = state.machine.now();
-            }
-            if let Some(result) = self.attempt(&mut state, &mut ready) {
-                return result.map(Some);
-            }
-            let now = state.machine.now();
-            let left = timeout.saturating_sub(now - *start.get_or_insert(now));
-            if left.is_zero() {
-                return Ok(None);
-            }
-            state = self.rest(state, now - active, left);
-        }
-    }
-
-    /// Polls for a moment, without reading the clock. True if the rails had anything.
-    #[inline(always)]
-    fn spin(&self, state: &mut State) -> bool {
-        (0..POLLS_A_TURN).any(|_| self.hear(state, false))
-    }
-
-    /// Goes straight on, yields or sleeps, by how long the rails have been `idle`.
-    #[inline(never)]
-    fn rest<'a>(&'a self, mut state: Guard<'a>, idle: Duration, longest: Duration) -> Guard<'a> {
-        if idle >= YIELD {
-            self.hand_over();
-            state.sleepers += 1;
-            state = self.changed.wait_timeout(state, longest).unwrap_or_else(PoisonError::into_inner).0;
-            state.sleepers -= 1;
-        } else if idle >= SPIN || self.contenders.load(Relaxed) > 0 {
-            drop(state);
-            thread::yield_now();
-            state = self.acquire();
-        }
-        state
-    }
-
-    #[inline(always)]
-    pub fn until<R>(&self, ready: impl Ready<R>) -> Result<R> {
-        Ok(self.wait(Duration::MAX, ready)?.expect("no wait lasts that long"))
-    }
-
-    /// As [`until`](Self::until), for any async runtime.
-    pub async fn until_async<R>(&self, mut ready: impl Ready<R>) -> Result<R> {
+    /// As [`Call::until`], for any async runtime.
+    pub async fn until_async(&self, mut ready: impl FnMut(&mut Machine) -> Result<bool>) -> Result<Call<'_>> {
         std::future::poll_fn(|context| self.poll(context, &mut ready)).await
     }
 
-    fn poll<R>(&self, context: &Context, ready: &mut impl Ready<R>) -> Poll<Result<R>> {
-        let state = &mut *self.lock()?;
-        if let Some(result) = self.attempt(state, ready) {
-            return Poll::Ready(result);
+    fn poll(
+        &self,
+        context: &Context,
+        ready: &mut impl FnMut(&mut Machine) -> Result<bool>,
+    ) -> Poll<Result<Call<'_>>> {
+        let mut state = self.lock()?;
+        if ready(&mut state.machine)? {
+            return Poll::Ready(Ok(Call::new(self, state)));
         }
         // Asking may have made work, as a flush does.
         if state.machine.due() <= state.machine.now() {
-            self.rouse(state);
+            self.rouse(&mut state);
         }
         if !state.wakers.iter().any(|waker| waker.will_wake(context.waker())) {
             state.wakers.push(context.waker().clone());
@@ -311,8 +260,3 @@ impl Engine {
         }
     }
 }
-
-/// Gives a value once a wait is over.
-pub trait Ready<R>: FnMut(&mut Machine) -> Result<Option<R>> {}
-
-impl<R, F: FnMut(&mut Machine) -> Result<Option<R>>> Ready<R> for F {}

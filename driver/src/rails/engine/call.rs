@@ -1,0 +1,132 @@
+//! A caller's stay in the bond: it holds the machine, and runs it while it waits.
+
+use std::ops::{Deref, DerefMut};
+use std::sync::PoisonError;
+use std::sync::atomic::Ordering::Relaxed;
+use std::thread;
+use std::time::Duration;
+
+use super::{Engine, Guard, Machine, State};
+use crate::rails::Result;
+use crate::rails::provider::Look;
+
+/// How long a caller spins after the last traffic, and how long it goes on by yielding.
+const SPIN: Duration = Duration::from_micros(20);
+const YIELD: Duration = Duration::from_micros(500);
+
+/// The locked machine. Dropping it sends what the caller has made possible.
+pub struct Call<'a> {
+    engine: &'a Engine,
+    /// None only within [`rest`](Self::rest).
+    state: Option<Guard<'a>>,
+}
+
+/// How far a wait has got.
+pub struct Wait {
+    timeout: Duration,
+    /// When it began, and when the rails last had anything.
+    times: Option<(Duration, Duration)>,
+    /// Its last step ran the machine, so the next may be a rest.
+    ran: bool,
+}
+
+impl Wait {
+    #[inline(always)]
+    pub fn up_to(timeout: Duration) -> Self {
+        Self { timeout, times: None, ran: false }
+    }
+}
+
+impl<'a> Call<'a> {
+    #[inline(always)]
+    pub(super) fn new(engine: &'a Engine, state: Guard<'a>) -> Self {
+        Self { engine, state: Some(state) }
+    }
+
+    #[inline(always)]
+    fn state(&mut self) -> &mut State {
+        self.state.as_mut().expect("it is not resting")
+    }
+
+    /// Runs the machine until `ready` says so, or fails.
+    #[inline(always)]
+    pub fn until(&mut self, mut ready: impl FnMut(&mut Machine) -> Result<bool>) -> Result<()> {
+        let mut wait = Wait::up_to(Duration::MAX);
+        while !ready(self)? {
+            self.step(&mut wait);
+        }
+        Ok(())
+    }
+
+    /// Runs the machine for a moment, or lets others do so. False once the time is up.
+    #[inline(never)]
+    pub fn step(&mut self, wait: &mut Wait) -> bool {
+        if let Some((start, active)) = wait.times
+            && std::mem::take(&mut wait.ran)
+        {
+            let left = wait.timeout.saturating_sub(self.now() - start);
+            if left.is_zero() {
+                return false;
+            } else if self.rest(self.now() - active, left) {
+                return true;
+            }
+        }
+        let (engine, state) = (self.engine, self.state());
+        let busy = engine.attend(state);
+        engine.rouse(state);
+        let now = state.machine.now();
+        let (_, active) = wait.times.get_or_insert((now, now));
+        wait.ran = true;
+        if busy || (!wait.timeout.is_zero() && engine.hear(state, Look::Lingering)) {
+            *active = now;
+        }
+        true
+    }
+
+    /// Yields or sleeps, if the rails have been `idle` for long enough or another thread wants the machine.
+    #[inline(never)]
+    fn rest(&mut self, idle: Duration, longest: Duration) -> bool {
+        let engine = self.engine;
+        let is_due = idle >= SPIN || engine.contenders.load(Relaxed) > 0;
+        let Some(mut state) = self.state.take_if(|_| is_due) else { return false };
+        if idle >= YIELD {
+            engine.hand_over();
+            state.sleepers += 1;
+            state = engine.changed.wait_timeout(state, longest).unwrap_or_else(PoisonError::into_inner).0;
+            state.sleepers -= 1;
+        } else {
+            drop(state);
+            thread::yield_now();
+            state = engine.acquire();
+        }
+        self.state = Some(state);
+        true
+    }
+}
+
+impl Deref for Call<'_> {
+    type Target = Machine;
+
+    #[inline(always)]
+    fn deref(&self) -> &Machine {
+        &self.state.as_ref().expect("it is not resting").machine
+    }
+}
+
+impl DerefMut for Call<'_> {
+    #[inline(always)]
+    fn deref_mut(&mut self) -> &mut Machine {
+        &mut self.state().machine
+    }
+}
+
+impl Drop for Call<'_> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        if let Some(state) = &mut self.state
+            && !thread::panicking()
+        {
+            self.engine.push(state);
+        }
+    }
+}
