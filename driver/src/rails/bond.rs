@@ -152,8 +152,12 @@ impl Bond {
     ///
     /// When a peer leaves or is lost, one call gives [`BondError::Ended`] after its last message. The bond goes on.
     pub fn receive(&self) -> Result<Message> {
-        let mut call = self.engine.enter()?;
-        call.until(|machine| Ok(machine.has_delivery()))?;
+        let (mut call, mut wait) = (self.engine.enter()?, Wait::up_to(Duration::MAX));
+        while !call.has_delivery() {
+            if let Some(message) = call.step_to_message(&mut wait) {
+                return Ok(message);
+            }
+        }
         take_delivery(&mut call)
     }
 

@@ -34,6 +34,31 @@ fn every_size_crosses_every_kind_of_rail_both_ways() {
 }
 
 #[test]
+fn short_messages_with_and_without_a_header_keep_their_order() {
+    const COUNT: usize = 3000;
+    let message = |number: usize| payload(number, if number % 101 == 7 { 5000 } else { number % 29 });
+    for rails in [1, 2] {
+        let pair = Pair::sims(&Fabric::new(), options(), rails);
+        thread::scope(|scope| {
+            scope.spawn(|| {
+                (0..COUNT).for_each(|_| {
+                    pair.server.post_copy(&pair.to_client, &pair.server.receive().unwrap()).unwrap()
+                })
+            });
+            for first in (0..COUNT).step_by(3) {
+                (first..first + 3)
+                    .for_each(|number| pair.client.post_copy(&pair.to_server, &message(number)).unwrap());
+                (first..first + 3)
+                    .for_each(|number| assert_eq!(*pair.client.receive().unwrap(), message(number)));
+            }
+        });
+        pair.client.flush(&pair.to_server).unwrap();
+        let received: u64 = pair.rails().iter().map(|rail| rail.received_bytes).sum();
+        assert!(received >= (0..COUNT).map(|number| message(number).len() as u64).sum());
+    }
+}
+
+#[test]
 fn a_server_hears_each_client_in_order_and_then_its_goodbye() {
     let fabric = Fabric::new();
     let server = with_sims(options(), &fabric, "server", 2).open().unwrap();

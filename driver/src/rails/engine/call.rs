@@ -7,8 +7,11 @@ use std::thread;
 use std::time::Duration;
 
 use super::{Engine, Guard, Machine, State};
-use crate::rails::Result;
+use crate::rails::protocol::Body;
+use crate::rails::protocol::frame::Bytes;
+use crate::rails::protocol::net::Event;
 use crate::rails::provider::Look;
+use crate::rails::{Message, Result};
 
 /// How long a caller spins after the last traffic, and how long it goes on by yielding.
 const SPIN: Duration = Duration::from_micros(20);
@@ -30,7 +33,21 @@ pub struct Wait {
     ran: bool,
 }
 
+/// How the first part of a step ended.
+#[derive(PartialEq, Eq)]
+enum Start {
+    TimeIsUp,
+    /// Something may have changed.
+    Stirred,
+    /// The rails had nothing, and may be polled for a moment.
+    Quiet,
+}
+
 impl Wait {
+    fn note_activity(&mut self, now: Duration) {
+        self.times = self.times.map(|(start, _)| (start, now));
+    }
+
     #[inline(always)]
     pub fn up_to(timeout: Duration) -> Self {
         Self { timeout, times: None, ran: false }
@@ -59,28 +76,73 @@ impl<'a> Call<'a> {
     }
 
     /// Runs the machine for a moment, or lets others do so. False once the time is up.
-    #[inline(never)]
     pub fn step(&mut self, wait: &mut Wait) -> bool {
+        let start = self.start_step(wait);
+        if start == Start::Quiet {
+            self.linger(wait);
+        }
+        start != Start::TimeIsUp
+    }
+
+    /// A [`step`](Self::step) for a receiver. A bare frame on a sole rail goes straight to it, past every queue.
+    #[inline(always)]
+    pub fn step_to_message(&mut self, wait: &mut Wait) -> Option<Message> {
+        if self.start_step(wait) != Start::Quiet {
+            return None;
+        }
+        let State { machine, events, .. } = self.state();
+        let Some(rail) = machine.net().sole_rdma() else {
+            self.linger(wait);
+            return None;
+        };
+        if let Some((link, frame)) = rail.poll_for_bare(events) {
+            let (len, frame) = (frame.len(), Bytes::from(frame));
+            match machine.pass_bare(link, len) {
+                Some(peer) => return Some(Message::new(peer, Body::Small(frame))),
+                None => events.push(Event::Frame(link, frame)),
+            }
+        }
+        if !events.is_empty() {
+            self.digest(wait);
+        }
+        None
+    }
+
+    #[inline(never)]
+    fn start_step(&mut self, wait: &mut Wait) -> Start {
         if let Some((start, active)) = wait.times
             && std::mem::take(&mut wait.ran)
         {
             let left = wait.timeout.saturating_sub(self.now() - start);
             if left.is_zero() {
-                return false;
+                return Start::TimeIsUp;
             } else if self.rest(self.now() - active, left) {
-                return true;
+                return Start::Stirred;
             }
         }
         let (engine, state) = (self.engine, self.state());
         let busy = engine.attend(state);
         engine.rouse(state);
         let now = state.machine.now();
-        let (_, active) = wait.times.get_or_insert((now, now));
+        wait.times.get_or_insert((now, now));
         wait.ran = true;
-        if busy || (!wait.timeout.is_zero() && engine.hear(state, Look::Lingering)) {
-            *active = now;
+        if busy {
+            wait.note_activity(now);
         }
-        true
+        if busy || wait.timeout.is_zero() { Start::Stirred } else { Start::Quiet }
+    }
+
+    #[inline(never)]
+    fn linger(&mut self, wait: &mut Wait) {
+        if self.engine.hear(self.state(), Look::Lingering) {
+            wait.note_activity(self.now());
+        }
+    }
+
+    #[inline(never)]
+    fn digest(&mut self, wait: &mut Wait) {
+        self.engine.digest(self.state());
+        wait.note_activity(self.now());
     }
 
     /// Yields or sleeps, if the rails have been `idle` for long enough or another thread wants the machine.

@@ -122,14 +122,19 @@ impl Engine {
     fn hear(&self, state: &mut State, look: Look) -> bool {
         let busy = state.machine.net().poll(look, &mut state.events) || !state.events.is_empty();
         if busy {
-            // Popping costs less than draining.
-            state.events.reverse();
-            while let Some(event) = state.events.pop() {
-                state.machine.handle(event);
-            }
-            self.announce(state);
+            self.digest(state);
         }
         busy
+    }
+
+    #[inline(always)]
+    fn digest(&self, state: &mut State) {
+        // Popping costs less than draining.
+        state.events.reverse();
+        while let Some(event) = state.events.pop() {
+            state.machine.handle(event);
+        }
+        self.announce(state);
     }
 
     #[inline(always)]

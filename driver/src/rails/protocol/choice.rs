@@ -39,7 +39,7 @@ pub fn for_message(paths: &[Path], distance: impl Fn(&Path) -> u32) -> Option<us
         // One rail, alone or with fallbacks, leaves nothing to weigh.
         [first, rest @ ..]
             if let Some(link) = first.usable_link()
-                && rest.iter().all(|other| other.rank() > first.rank()) =>
+                && (rest.is_empty() || rest.iter().all(|other| other.rank() > first.rank())) =>
         {
             has_credit(link).then_some(0)
         }

@@ -107,11 +107,9 @@ impl<T> Inbound<T> {
     }
 
     #[inline]
-    pub fn consume(&mut self, body: &Body<T>) {
+    pub fn consume(&mut self, held: Option<usize>) {
         self.consumed += 1;
-        if let Body::Large(_, len) = body {
-            self.held -= *len as u64;
-        }
+        self.held -= held.unwrap_or(0) as u64;
     }
 
     pub fn pull(&mut self, sequence: u64) -> Option<&mut Pull<T>> {

@@ -283,12 +283,23 @@ impl<N: Net> Protocol<N> {
         match &delivery {
             Delivery::Message(peer, body) => {
                 if let Some(session) = self.sessions.get_mut(peer.number()) {
-                    session.consume(&mut self.site, body);
+                    let large = if let Body::Large(_, len) = *body { Some(len) } else { None };
+                    session.consume(&mut self.site, large);
                 }
             }
             Delivery::Departure(..) => self.site.departures -= 1,
         }
         Some(delivery)
+    }
+
+    /// A shortcut through [`handle`](Self::handle) and [`receive`](Self::receive) for a bare frame of `len` bytes,
+    /// which the caller keeps. Gives its sender, or changes nothing if anything must come before it.
+    #[inline(always)]
+    pub fn pass_bare(&mut self, link: LinkId, len: usize) -> Option<Peer> {
+        self.site.inbox.is_empty().then_some(())?;
+        let session = self.sessions.get_mut(*self.site.routes.get_mut(link)?)?;
+        session.pass_bare(&mut self.site, link, len)?;
+        Some(session.peer.clone())
     }
 
     #[inline(always)]

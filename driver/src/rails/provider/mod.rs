@@ -112,6 +112,13 @@ impl Rails {
         }
     }
 
+    /// The only rail, if there is no other and it is not TCP.
+    #[inline]
+    pub fn sole_rdma(&mut self) -> Option<&mut RdmaRail> {
+        let [rail] = &mut self.open[..] else { return None };
+        rail.provider.as_rdma()
+    }
+
     /// No rail may linger at the others' cost.
     #[inline(never)]
     fn poll_each(&mut self, look: Look, events: &mut Vec<Event>) -> bool {

@@ -8,7 +8,7 @@ use std::ops::Range;
 use super::{Alarm, LINGERING_POLLS, Look, Provider, Watch, most_links};
 use crate::rails::memory::Target;
 use crate::rails::protocol::Limits;
-use crate::rails::protocol::frame::{Bytes, EAGER_LIMIT, OVERHEAD, Reader};
+use crate::rails::protocol::frame::{self, Bytes, EAGER_LIMIT, OVERHEAD, Reader};
 use crate::rails::protocol::net::{Event, LinkId, RailId};
 use crate::rails::table::Table;
 use crate::{
@@ -40,6 +40,22 @@ struct Link {
     frames: u32,
     /// It has refused something since its last completion.
     refused: bool,
+}
+
+/// What a rail reads of a completion. Passing on the whole would have every field decoded.
+struct Outcome {
+    serial: u64,
+    operation: Operation,
+    status: Status,
+    buffer: Option<Buffer>,
+}
+
+impl From<Completion> for Outcome {
+    #[inline(always)]
+    fn from(completion: Completion) -> Self {
+        let (serial, operation, status) = (completion.id(), completion.operation(), completion.status());
+        Self { serial, operation, status, buffer: completion.into_buffer() }
+    }
 }
 
 pub struct RdmaRail {
@@ -166,16 +182,22 @@ impl RdmaRail {
     }
 
     #[cold]
-    fn complete_datagram(&mut self, completion: Completion, events: &mut Vec<Event>) {
-        match (completion.operation(), completion.status()) {
-            (Operation::Receive, Status::Success) => events.extend(self.take_datagram(completion.data())),
+    fn complete_datagram(
+        &mut self,
+        Outcome { operation, status, buffer, .. }: Outcome,
+        events: &mut Vec<Event>,
+    ) {
+        match (operation, status) {
+            (Operation::Receive, Status::Success) => {
+                events.extend(self.take_datagram(buffer.as_deref().unwrap_or_default()))
+            }
             (Operation::Receive, Status::Flushed) => self.fail(events),
             (_, Status::Success | Status::Flushed) => {}
             // If this fails, so do the probes.
             _ => _ = self.datagrams.activate(),
         }
-        if completion.status() != Status::Flushed
-            && let Some(buffer) = completion.into_buffer()
+        if status != Status::Flushed
+            && let Some(buffer) = buffer
         {
             _ = self.datagrams.receive_with_id(buffer, DATAGRAM);
         }
@@ -191,15 +213,46 @@ impl RdmaRail {
         }
     }
 
-    /// True if it brought a frame.
+    /// Polls for a moment. A bare frame that comes before any other news is returned, and the rest is left in `events`.
     #[inline(always)]
-    fn complete(&mut self, completion: Completion, events: &mut Vec<Event>) -> bool {
-        let id = LinkId { rail: self.id, serial: completion.id() };
-        let Some(link) = self.links.get_mut(id.serial) else { return false };
-        match (completion.operation(), completion.status()) {
+    pub fn poll_for_bare(&mut self, events: &mut Vec<Event>) -> Option<(LinkId, &[u8])> {
+        if self.spent.is_some() {
+            self.restock(events);
+        }
+        for _ in 0..LINGERING_POLLS {
+            let Some(completion) = self.cq.poll() else { continue };
+            match Outcome::from(completion) {
+                Outcome {
+                    serial,
+                    operation: Operation::Receive,
+                    status: Status::Success,
+                    buffer: Some(buffer),
+                } if serial != DATAGRAM && frame::is_bare(&buffer) && events.is_empty() => {
+                    return Some((LinkId { rail: self.id, serial }, &self.spent.insert((serial, buffer)).1));
+                }
+                outcome => _ = self.complete(outcome, events),
+            }
+            if !events.is_empty() {
+                break;
+            }
+        }
+        None
+    }
+
+    /// True if it brought a frame.
+    #[inline(never)]
+    fn complete(&mut self, outcome: Outcome, events: &mut Vec<Event>) -> bool {
+        if outcome.serial == DATAGRAM {
+            self.complete_datagram(outcome, events);
+            return false;
+        }
+        let Outcome { serial, operation, status, buffer } = outcome;
+        let id = LinkId { rail: self.id, serial };
+        let Some(link) = self.links.get_mut(serial) else { return false };
+        match (operation, status) {
             (Operation::Receive, Status::Success) => {
-                events.push(Event::Frame(id, Bytes::from(completion.data())));
-                self.spent = completion.into_buffer().map(|buffer| (id.serial, buffer));
+                events.push(Event::Frame(id, Bytes::from(buffer.as_deref().unwrap_or_default())));
+                self.spent = buffer.map(|buffer| (serial, buffer));
                 return true;
             }
             (operation, Status::Success) => {
@@ -209,7 +262,7 @@ impl RdmaRail {
                 if std::mem::take(&mut link.refused) {
                     events.push(Event::Room(id));
                 }
-                if let Some(buffer) = completion.into_buffer() {
+                if let Some(buffer) = buffer {
                     link.buffers.push(buffer);
                 }
             }
@@ -301,17 +354,15 @@ impl Provider for RdmaRail {
             if self.spent.is_some() {
                 self.restock(events);
             }
-            let completion = loop {
+            let outcome = loop {
                 match self.cq.poll() {
-                    Some(completion) => break completion,
+                    Some(completion) => break Outcome::from(completion),
                     None if misses == 1 => return completions > 0,
                     None => misses -= 1,
                 }
             };
             completions += 1;
-            if completion.id() == DATAGRAM {
-                self.complete_datagram(completion, events);
-            } else if self.complete(completion, events) && look != Look::Thorough {
+            if self.complete(outcome, events) && look != Look::Thorough {
                 break;
             }
             if !events.is_empty() {

@@ -93,15 +93,15 @@ impl<N: Net> Session<N> {
         Ok(())
     }
 
-    /// Notes that the application has received a message.
+    /// Notes that the application has received a message, with its length if it was large.
     #[inline(always)]
-    pub fn consume(&mut self, site: &mut Site<N>, body: &Body<N::Target>) {
-        self.inbound.consume(body);
+    pub fn consume(&mut self, site: &mut Site<N>, large: Option<usize>) {
+        self.inbound.consume(large);
         if self.inbound.consumed - self.credited >= CREDITS / 4 {
             self.news = true;
             self.wake(site, site.now + SOON);
         }
-        if matches!(body, Body::Large(..)) {
+        if large.is_some() {
             self.wake(site, Duration::ZERO);
         }
     }

@@ -64,6 +64,21 @@ impl<N: Net> Session<N> {
         self.arrive(site, sequence, Arrival::Small(bytes))
     }
 
+    /// Counts a bare frame of `len` bytes as taken and received, if its turn has come.
+    #[inline(always)]
+    pub fn pass_bare(&mut self, site: &mut Site<N>, id: LinkId, len: usize) -> Option<()> {
+        let index = self.path_of(id)?;
+        let path = &mut self.paths[index];
+        let link = path.link.as_mut().filter(|link| link.is_up())?;
+        self.inbound.take_at_once(link.next_in).then_some(())?;
+        link.next_in += 1;
+        let due = link.count_frame(true, site.now);
+        path.status.received_bytes += len as u64;
+        self.wake(site, due);
+        self.consume(site, None);
+        Some(())
+    }
+
     /// Acts on a frame with a header. If it holds a small message, that is left, and its sequence number returned.
     #[inline(never)]
     fn read_frame(&mut self, site: &mut Site<N>, index: usize, bytes: &[u8]) -> Result<Option<u64>, Cause> {
