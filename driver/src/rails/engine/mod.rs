@@ -198,6 +198,14 @@ impl Engine {
     /// an answer to carry it.
     #[inline(always)]
     fn push(&self, state: &mut State) {
+        let now = state.machine.now();
+        if state.parked || now >= state.next_look || now >= state.machine.due() {
+            self.catch_up(state);
+        }
+    }
+
+    #[cold]
+    fn catch_up(&self, state: &mut State) {
         if state.machine.now() >= state.next_look {
             // After a pause the rails must be heard first, or their timers would run out unjustly.
             self.attend(state);

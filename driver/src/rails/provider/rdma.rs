@@ -20,8 +20,9 @@ const SEND_DEPTH: u32 = 64;
 const RECEIVES: u32 = 48;
 const SEND_BUFFERS: usize = 16;
 const INLINE: usize = 64;
-/// One inline frame in this many is signalled.
-const SIGNAL_EVERY: u32 = 16;
+/// One inline frame in this many is signalled, or in twice as many if they are bare. The completions then fall in
+/// the round trips that a header slows anyway.
+const SIGNAL_EVERY: u32 = 12;
 const COMPLETIONS_A_POLL: usize = 64;
 /// An empty poll steps a simulated device, and only the next one sees what came of that.
 const MISSES_A_POLL: usize = 2;
@@ -37,7 +38,8 @@ struct Link {
     pair: QueuePair,
     connected: bool,
     buffers: Vec<Buffer>,
-    frames: u32,
+    /// The inline frames since the last that was signalled.
+    unsignalled: u32,
     /// It has refused something since its last completion.
     refused: bool,
 }
@@ -159,8 +161,10 @@ impl RdmaRail {
             peer.queue_pair(),
             peer.qkey(),
         ))?;
-        self.links
-            .insert(serial, Link { pair, connected: request.is_some(), buffers, frames: 0, refused: false });
+        self.links.insert(
+            serial,
+            Link { pair, connected: request.is_some(), buffers, unsignalled: 0, refused: false },
+        );
         Ok(LinkId { rail: self.id, serial })
     }
 
@@ -307,9 +311,10 @@ impl Link {
                 join(&mut joined);
                 &joined[..len]
             };
-            let signalled = self.frames.is_multiple_of(SIGNAL_EVERY);
+            let signalled =
+                self.unsignalled + 1 >= if head.is_empty() { 2 * SIGNAL_EVERY } else { SIGNAL_EVERY };
             self.pair.post(Request::send(frame).id(serial).signalled(signalled)).ok()?;
-            self.frames = self.frames.wrapping_add(1);
+            self.unsignalled = if signalled { 0 } else { self.unsignalled + 1 };
             return Some(());
         }
         let mut buffer = self.buffers.pop()?;
