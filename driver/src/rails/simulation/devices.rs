@@ -8,7 +8,7 @@ use crate::host::Host;
 use crate::rails::memory::{Source, Spares};
 use crate::rails::protocol::card::{Port, RailCard};
 use crate::rails::protocol::{Delivery, Limits, Posting, Protocol, STRIPE};
-use crate::rails::provider::{OpenRail, Rails, Watch};
+use crate::rails::provider::{Look, OpenRail, Rails, Watch};
 use crate::rails::topology::Topology;
 use crate::rails::{Message, RailState, RailStatus};
 use crate::testing::{Action, Fabric, FaultPlan, Rule};
@@ -48,7 +48,7 @@ impl Bench {
                 (due, quiet) = (end, quiet + 1);
                 for machine in &mut self.ends {
                     machine.set_time(self.fabric.now());
-                    if machine.net().poll(true, &mut events) {
+                    if machine.net().poll(Look::Thorough, &mut events) {
                         quiet = 0;
                     }
                     events.drain(..).for_each(|event| machine.handle(event));
