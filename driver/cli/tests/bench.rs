@@ -160,6 +160,9 @@ fn wrong_usage_exits_2_and_says_what_would_do() {
         ("--device mlx5_0", "PCI address"),
         ("--device sim:fabric=a/b", "letters, digits"),
         ("--device sim:udp=127.0.0.1:0,peer=127.0.0.1:9", "--listen"),
+        ("--device sim:virtual", "no other process"),
+        ("--rails 2 --device sim:virtual", "no other process"),
+        ("--rails rails.toml --device sim:ib", "leave out --device"),
         ("--cpus 1", "two CPU numbers"),
         ("--depth 4 --batch 5", "does not fit"),
         ("--qps 8..2", "backwards"),
@@ -256,4 +259,14 @@ fn a_bond_verifies_its_messages_and_reports_each_rail() {
     Fabric::new().run("read-bw --rails 2").expect(2, "send-lat or send-bw");
     Fabric::new().run("--rails 0").expect(2, "1 to 16");
     Fabric::new().run("--rails absent.toml").expect(2, "absent.toml");
+}
+
+#[test]
+fn a_bond_on_one_side_only_is_named_as_the_mistake() {
+    for (server, client) in [("--rails 1", ""), ("", "--rails 1")] {
+        let fabric = Fabric::new();
+        let (server, address) = fabric.listen(&format!("send-lat {server}"));
+        fabric.run(&format!("send-lat --connect {address} {client}")).expect(1, "--rails to both sides");
+        server.end().expect(1, "error:");
+    }
 }

@@ -15,6 +15,7 @@ use crate::tcp;
 const GREETING: &str = "bareverbs bench 2";
 /// How a failure that the other side reported begins.
 pub const PEER_FAILED: &str = "the peer failed";
+pub const GARBLED: &str = "the peer does not speak as `bareverbs bench` does";
 const LONGEST_MESSAGE: u64 = 16 << 10;
 const GREETING_PATIENCE: Duration = Duration::from_secs(10);
 /// Long enough for the peer to pin and fill gigabytes.
@@ -84,7 +85,7 @@ impl Control {
             Ok(Err(reason)) => {
                 Err(Failure::new(format!("{PEER_FAILED}: {}", reason.replace(char::is_control, " "))))
             }
-            Err(_) => Err(Failure::new("the peer does not speak as `bareverbs bench` does")),
+            Err(_) => Err(Failure::new(GARBLED)),
         }
     }
 

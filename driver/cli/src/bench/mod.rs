@@ -94,8 +94,21 @@ pub struct Args {
 
 impl Args {
     fn device(&self) -> Outcome<DeviceSpec> {
-        self.device.clone().map_or_else(DeviceSpec::from_env, Ok).map_err(Failure::usage)
+        self.device
+            .clone()
+            .map_or_else(DeviceSpec::from_env, Ok)
+            .map_err(Failure::usage)
+            .and_then(on_real_time)
     }
+}
+
+fn on_real_time(spec: DeviceSpec) -> Outcome<DeviceSpec> {
+    if spec.has_option("virtual") {
+        return Err(Failure::usage(
+            "a `virtual` function reaches no other process, and cannot be timed; leave it out",
+        ));
+    }
+    Ok(spec)
 }
 
 pub fn run(args: &Args) -> Outcome {

@@ -7,14 +7,14 @@ use bareverbs::DeviceSpec;
 use bareverbs::rails::{Address, Bond, BondOptions, Peer, Rail, RailState, RailStatus};
 use serde::{Deserialize, Serialize};
 
-use super::Args;
-use super::control::Control;
+use super::control::{Control, GARBLED};
 use super::meter::Meter;
 use super::pattern::Pattern;
 use super::peer::OwnPeer;
 use super::plan::{self, MAX_INLINE, Plan, Test, Verb};
 use super::report::{Printer, Report, Tally};
 use super::side::Role;
+use super::{Args, on_real_time};
 use crate::failure::{Failure, Outcome};
 use crate::output;
 
@@ -24,6 +24,7 @@ const DEPTH: u32 = 64;
 const VERIFY_BYTES: usize = 32 << 20;
 /// How long a test waits for the last rails to come up.
 const JOIN_PATIENCE: Duration = Duration::from_secs(2);
+const ONE_SIDED: &str = "give --rails to both sides, or to neither";
 
 /// One rail at the end of a test. Its share is as the server counts it, and its resends are those of both ends.
 #[derive(Serialize, Deserialize)]
@@ -90,6 +91,9 @@ fn options(args: &Args, rails: &str, spec: &DeviceSpec) -> Outcome<BondOptions> 
             (0..count).fold(Bond::options(), |options, _| options.rail(Rail::device(spec.clone())))
         }
         Ok(_) => return Err(Failure::usage("--rails takes 1 to 16 rails on `sim`, or a rail file")),
+        Err(_) if args.device.is_some() => {
+            return Err(Failure::usage("a rail file names its own devices, so leave out --device"));
+        }
         Err(_) => BondOptions::load(rails).map_err(Failure::usage)?,
     };
     let (side, mut count) = (if args.own_peer || args.listen.is_some() { "peer" } else { "rail" }, 0);
@@ -98,7 +102,7 @@ fn options(args: &Args, rails: &str, spec: &DeviceSpec) -> Outcome<BondOptions> 
             spec = spec.option(&format!("name={side}{count}"))?;
         }
         count += 1;
-        args.wire.apply(spec)
+        args.wire.apply(on_real_time(spec)?)
     })
 }
 
@@ -174,7 +178,12 @@ impl<'a> Sender<'a> {
 
 fn drive(bond: &Bond, mut control: Control, plans: &[Plan], printer: &mut Printer) -> Outcome {
     control.send(&"rails")?;
-    let address = Address::from_bytes(&control.receive::<Vec<u8>>()?)?;
+    // A server with no bond cannot read that word.
+    let explain = |failure: Failure| match failure.to_string().ends_with(GARBLED) {
+        true => Failure::new(ONE_SIDED),
+        false => failure,
+    };
+    let address = Address::from_bytes(&control.receive::<Vec<u8>>().map_err(explain)?)?;
     for plan in plans {
         let plan = Plan { depth: if plan.test.is_bandwidth() { DEPTH } else { 1 }, batch: 1, ..*plan };
         control.send(&Some(plan))?;
@@ -213,7 +222,7 @@ fn drive(bond: &Bond, mut control: Control, plans: &[Plan], printer: &mut Printe
 fn serve(bond: &Bond, mut control: Control, mut print: impl FnMut(&Plan, &Report) -> Outcome) -> Outcome {
     let mut tests = || {
         if !control.receive::<String>().is_ok_and(|word| word == "rails") {
-            return Err(Failure::new("give --rails to both sides, or to neither"));
+            return Err(Failure::new(ONE_SIDED));
         }
         control.send(&bond.address()?.to_bytes())?;
         while let Some(plan) = control.receive::<Option<Plan>>()? {
