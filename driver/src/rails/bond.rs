@@ -49,7 +49,7 @@ impl Bond {
         let opener = Opener::new(&engine, limits);
         let mut bond = Self { engine, thread: None, primary, limits, host: host.clone(), opener };
         for rail in rails {
-            bond.add_rail(rail)?;
+            bond.add_rail(rail.clone())?;
         }
         let engine = bond.engine.clone();
         engine.answer_at(listener)?;
@@ -192,7 +192,7 @@ impl Bond {
     }
 
     /// Opens another rail, and returns its name. It joins for each peer that has, or gets, a rail of that name.
-    pub fn add_rail(&self, rail: &Rail) -> Result<String> {
+    pub fn add_rail(&self, rail: Rail) -> Result<String> {
         let name = |machine: &mut Machine| {
             rail.name_among(&machine.card().rails.iter().map(|rail| rail.name.clone()).collect::<Vec<_>>())
         };
@@ -204,10 +204,10 @@ impl Bond {
         // A card can take seconds to start, and traffic goes on meanwhile.
         let open = self
             .opener
-            .open(rail, node)
+            .open(&rail, node)
             .map_err(|cause| BondError::Rail { name: expected, cause: Box::new(cause) })?;
         self.engine.change(|machine| {
-            let (name, address, &Rail { priority, weight, .. }) = (name(machine)?, open.address(), rail);
+            let (name, address, &Rail { priority, weight, .. }) = (name(machine)?, open.address(), &rail);
             let id = open.id;
             machine.net().open.push(open);
             let card = RailCard {
@@ -326,7 +326,12 @@ impl Drop for Bond {
             while call.is_parting() && call.step(&mut wait) {}
         }
         self.engine.stop();
-        _ = self.thread.take().map(JoinHandle::join);
+        // A waker can drop a bond on the bond's own thread.
+        _ = self
+            .thread
+            .take()
+            .filter(|own| own.thread().id() != thread::current().id())
+            .map(JoinHandle::join);
     }
 }
 

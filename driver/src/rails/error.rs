@@ -13,14 +13,17 @@ use super::Peer;
 pub enum BondError {
     /// The session with a peer is over. Its messages that had been taken can still be received.
     #[error("the session with {peer:?} has ended: {cause}")]
+    #[non_exhaustive]
     Ended { peer: Peer, cause: Cause },
 
     /// The session ended with messages outstanding. The first few of them may have arrived, or none.
     #[error("the delivery of {messages} message(s) to {peer:?} is unknown: {cause}")]
+    #[non_exhaustive]
     DeliveryUnknown { peer: Peer, messages: u64, cause: Cause },
 
     /// The peer does not take so long a message. Nothing was sent.
     #[error("a message of {len} bytes exceeds the peer's limit of {limit}; its `max_message` raises that")]
+    #[non_exhaustive]
     TooLong { len: usize, limit: u64 },
 
     /// The peer belongs to another bond.
@@ -29,26 +32,32 @@ pub enum BondError {
 
     /// The bond has all the peers that it was made for.
     #[error("there are {limit} peers already, which is the limit; `max_peers` raises it")]
+    #[non_exhaustive]
     TooManyPeers { limit: usize },
 
     /// The two ends have no rail of the same name.
     #[error("rails are paired by name, but this end has {own:?} and the peer has {peer:?}")]
+    #[non_exhaustive]
     NoCommonRail { own: Vec<String>, peer: Vec<String> },
 
     /// The primary address did not give a list of rails.
     #[error("cannot learn the rails of {address}: {cause}")]
+    #[non_exhaustive]
     Discovery { address: String, cause: io::Error },
 
     /// An option or an argument makes no sense.
     #[error("invalid {what}: {reason}")]
+    #[non_exhaustive]
     Invalid { what: &'static str, reason: String },
 
     /// A rail file cannot be read, or has a mistake.
     #[error("{}{}: {problem}", path.display(), line.map(|line| format!(", line {line}")).unwrap_or_default())]
+    #[non_exhaustive]
     File { path: PathBuf, line: Option<usize>, problem: String },
 
     /// A rail could not be opened.
     #[error("cannot open rail {name}: {cause}")]
+    #[non_exhaustive]
     Rail { name: String, cause: Box<crate::Error> },
 
     /// A system call failed, or the bond came through `fork`.
@@ -74,7 +83,10 @@ pub enum Cause {
     #[error("the peer disconnected, restarted or has no room for another peer")]
     Left,
     /// No rail was usable for as long as the [deadline](super::BondOptions::deadline).
-    #[error("no rail has reached the peer for {0:?}; the option `deadline` allows more")]
+    #[error(
+        "no rail has reached the peer within the `deadline` of {0:?}; check that it runs, and that rails of one name \
+         are of one kind, on one network and not drained"
+    )]
     Unreachable(Duration),
     /// The peer broke the protocol.
     #[error("the peer broke the protocol: {0}")]
@@ -82,4 +94,7 @@ pub enum Cause {
     /// A message of this length could not be given memory.
     #[error("there is no memory for its message of {0} bytes")]
     NoMemory(usize),
+    /// A panic, as from the program's logger, unwound through this side's bond.
+    #[error("a panic interrupted this side's bond")]
+    Panicked,
 }

@@ -109,6 +109,12 @@ impl FromStr for Rail {
     fn from_str(text: &str) -> Result<Self> {
         let (provider, address) = text.split_once(':').unwrap_or((text, ""));
         if !provider.trim().eq_ignore_ascii_case("tcp") {
+            if text.trim().parse::<IpAddr>().is_ok() || text.trim().parse::<SocketAddr>().is_ok() {
+                return invalid(
+                    "rail",
+                    format!("{text:?} is no device; a TCP rail is written tcp:{}", text.trim()),
+                );
+            }
             return Ok(Self::device(text.parse()?));
         }
         let address = address.trim();
@@ -202,6 +208,7 @@ impl BondOptions {
     }
 
     /// Replaces the device of each RDMA rail, as to give the rails of a file a fabric or faults.
+    #[doc(hidden)]
     pub fn map_devices<E>(
         mut self,
         mut map: impl FnMut(DeviceSpec) -> Result<DeviceSpec, E>,

@@ -52,6 +52,10 @@ impl<K: Copy + Ord, V> Table<K, V> {
         Some(self.entries.remove(self.search(key).ok()?).1)
     }
 
+    pub fn last_key(&self) -> Option<K> {
+        self.entries.last().map(|entry| entry.0)
+    }
+
     pub fn values(&self) -> impl Iterator<Item = &V> {
         self.entries.iter().map(|entry| &entry.1)
     }

@@ -56,6 +56,7 @@ fn a_mistake_is_named_with_its_line() {
         ("\"lan\"", "\u{201c}lan\u{201d}", 11, "U+201C"),
         ("device = \"tcp:10.0.0.2\"", "", 9, "needs a `device`"),
         ("tcp:10.0.0.2", "tcp:0.0.0.0", 10, "peers cannot dial"),
+        ("tcp:10.0.0.2", "10.0.0.2", 10, "is written tcp:10.0.0.2"),
         ("\"lan\"", "\"rdma0\"", 11, "already"),
     ] {
         for newline in ["\n", "\r\n"] {
@@ -89,7 +90,7 @@ fn rails_are_added_reweighted_drained_and_removed_under_traffic() {
     let pair = Pair::sims(&fabric, options(), 1);
     pair.streaming(|| {
         for (bond, name) in [(&pair.server, "name=server1"), (&pair.client, "name=client1")] {
-            assert_eq!(bond.add_rail(&sim(&fabric, name)).unwrap(), "rdma1");
+            assert_eq!(bond.add_rail(sim(&fabric, name)).unwrap(), "rdma1");
         }
         pair.sees_traffic_on("rdma1");
         pair.client.reweight_rail("rdma1", 9).unwrap();

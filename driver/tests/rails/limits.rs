@@ -40,7 +40,7 @@ fn a_server_answers_all_its_peers_and_refuses_one_more_until_one_leaves() {
     let error = clients[0].connect_to(&address).unwrap_err();
     assert!(matches!(error, BondError::Ended { cause: Cause::Left, .. }), "{error}");
     let error = server.connect_to(&clients[0].address().unwrap()).unwrap_err();
-    assert!(matches!(error, BondError::TooManyPeers { limit: PEERS }), "{error}");
+    assert!(matches!(error, BondError::TooManyPeers { limit: PEERS, .. }), "{error}");
     clients[0].disconnect(&sessions[0].1).unwrap();
     assert!(matches!(server.receive(), Err(BondError::Ended { .. })));
     clients[0].send(&clients[0].connect_to(&address).unwrap(), b"room").unwrap();

@@ -2,6 +2,7 @@
 
 #![cfg(feature = "sim")]
 
+mod callbacks;
 mod configuring;
 mod failover;
 mod field;

@@ -106,7 +106,7 @@ fn a_fork_under_traffic_leaves_the_parent_its_bond_and_the_child_errors() {
             bond.receive().map(drop),
             bond.status(peer).map(drop),
             bond.disconnect(peer),
-            bond.add_rail(&tcp()).map(drop),
+            bond.add_rail(tcp()).map(drop),
         ];
         assert!(results.iter().all(|result| matches!(result, Err(BondError::Driver(Error::Inherited)))));
         // SAFETY: the child uses the original no more, and exits without dropping it.

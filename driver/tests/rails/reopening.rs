@@ -54,7 +54,7 @@ fn a_rail_that_is_removed_is_closed_at_once_and_can_be_added_again() {
     let pair = Pair::new(with_sims(options(), &fabric, "client", 1), options().rail(only.clone()));
     pair.client.send(&pair.to_server, &payload(1, LARGE)).unwrap();
     pair.server.remove_rail("rdma0").unwrap();
-    pair.server.add_rail(&only).unwrap();
+    pair.server.add_rail(only).unwrap();
     pair.client.send(&pair.to_server, &payload(2, LARGE)).unwrap();
     (1..=2).for_each(|number| assert!(*pair.server.receive().unwrap() == payload(number, LARGE)));
 }

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::thread;
 use std::time::Duration;
 
-use super::{Engine, Guard, Machine, State};
+use super::{Engine, Guard, Machine, State, release};
 use crate::rails::protocol::Body;
 use crate::rails::protocol::frame::Bytes;
 use crate::rails::protocol::net::Event;
@@ -149,15 +149,20 @@ impl<'a> Call<'a> {
     #[inline(never)]
     fn rest(&mut self, idle: Duration, longest: Duration) -> bool {
         let engine = self.engine;
-        let is_due = idle >= SPIN || engine.contenders.load(Relaxed) > 0;
+        let has_woken = !self.state().woken.is_empty();
+        let is_due = idle >= SPIN || has_woken || engine.contenders.load(Relaxed) > 0;
         let Some(mut state) = self.state.take_if(|_| is_due) else { return false };
-        if idle >= YIELD {
+        if idle >= YIELD && !has_woken {
             engine.hand_over();
             state.sleepers += 1;
             state = engine.changed.wait_timeout(state, longest).unwrap_or_else(PoisonError::into_inner).0;
             state.sleepers -= 1;
+            if engine.state.is_poisoned() {
+                drop(state);
+                state = engine.acquire();
+            }
         } else {
-            drop(state);
+            release(state);
             thread::yield_now();
             state = engine.acquire();
         }
@@ -189,6 +194,11 @@ impl Drop for Call<'_> {
             && !thread::panicking()
         {
             self.engine.push(state);
+            if !state.woken.is_empty()
+                && let Some(state) = self.state.take()
+            {
+                release(state);
+            }
         }
     }
 }

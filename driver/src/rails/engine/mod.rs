@@ -3,6 +3,7 @@
 mod call;
 
 use std::net::TcpListener;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock};
@@ -35,6 +36,8 @@ struct State {
     parked: bool,
     sleepers: usize,
     wakers: Vec<Waker>,
+    /// Those that are woken when the lock is released, since a waker may call the bond, or drop it.
+    woken: Vec<Waker>,
     stopping: bool,
 }
 
@@ -53,10 +56,27 @@ pub struct Engine {
     pub origin: Origin,
 }
 
+/// Unlocks a machine that has been run.
+#[inline(always)]
+fn release(state: Guard<'_>) {
+    #[inline(never)]
+    fn wake(mut state: Guard<'_>) {
+        let woken = std::mem::take(&mut state.woken);
+        drop(state);
+        for waker in woken {
+            // The fault is one task's, and the panic hook has reported it.
+            _ = catch_unwind(AssertUnwindSafe(|| waker.wake()));
+        }
+    }
+    if !state.woken.is_empty() {
+        wake(state);
+    }
+}
+
 impl Engine {
     pub fn new(machine: Machine, watch: Arc<Watch>) -> Self {
-        let (primary, events, next_look, parked, sleepers, wakers, stopping) = Default::default();
-        let state = State { machine, primary, events, next_look, parked, sleepers, wakers, stopping };
+        let (primary, events, next_look, parked, sleepers, wakers, woken, stopping) = Default::default();
+        let state = State { machine, primary, events, next_look, parked, sleepers, wakers, woken, stopping };
         let (changed, attended, contenders, thread) = Default::default();
         Self {
             state: state.into(),
@@ -95,9 +115,18 @@ impl Engine {
     #[cold]
     fn contend(&self) -> Guard<'_> {
         self.contenders.fetch_add(1, Relaxed);
-        let state = lock(&self.state);
+        let mut state = lock(&self.state);
         self.contenders.fetch_sub(1, Relaxed);
-        state
+        if !self.state.is_poisoned() {
+            return state;
+        }
+        // A panic may have left frames out of order or reads uncounted, so no session can keep its promises.
+        self.state.clear_poison();
+        state.machine.abandon();
+        self.announce(&mut state);
+        self.rouse(&mut state);
+        release(state);
+        self.acquire()
     }
 
     /// Reads the clock, takes in what the rails have, and acts on both. True if they had anything.
@@ -150,8 +179,8 @@ impl Engine {
         if state.sleepers > 0 {
             self.changed.notify_all();
         }
-        while let Some(waker) = state.wakers.pop() {
-            waker.wake();
+        if !state.wakers.is_empty() {
+            state.woken.append(&mut state.wakers);
         }
     }
 
@@ -186,11 +215,12 @@ impl Engine {
 
     /// Changes the machine in a way that others may be waiting for.
     pub fn change<R>(&self, change: impl FnOnce(&mut Machine) -> R) -> Result<R> {
-        let state = &mut *self.lock()?;
-        self.turn(state, false);
+        let mut state = self.lock()?;
+        self.turn(&mut state, false);
         let result = change(&mut state.machine);
-        self.announce(state);
-        self.push(state);
+        self.announce(&mut state);
+        self.push(&mut state);
+        release(state);
         Ok(result)
     }
 
@@ -251,6 +281,11 @@ impl Engine {
     /// The body of the bond's thread.
     pub fn serve(&self) {
         self.thread.get_or_init(thread::current);
+        // Whoever takes the lock next clears up after a panic.
+        while catch_unwind(AssertUnwindSafe(|| self.run())).is_err() {}
+    }
+
+    fn run(&self) {
         loop {
             while self.attended.swap(false, Relaxed) {
                 thread::park_timeout(NAP);
@@ -258,7 +293,7 @@ impl Engine {
             let Some(mut state) = self.lock().ok().filter(|state| !state.stopping) else { return };
             state.parked = false;
             if self.turn(&mut state, true) || self.turn(&mut state, false) {
-                drop(state);
+                release(state);
                 // A caller that waits for the lock must get it.
                 thread::yield_now();
                 continue;
@@ -267,8 +302,10 @@ impl Engine {
             if !self.turn(&mut state, false) {
                 state.parked = true;
                 let longest = state.machine.due().saturating_sub(self.now());
-                drop(state);
+                release(state);
                 self.watch.sleep(longest);
+            } else {
+                release(state);
             }
         }
     }

@@ -220,6 +220,14 @@ impl<N: Net> Protocol<N> {
         self.end(peer.number(), Cause::Closed);
     }
 
+    /// Ends every session after a panic, which may have cut the end of one short.
+    pub fn abandon(&mut self) {
+        self.peers().iter().for_each(|peer| self.end(peer.number(), Cause::Panicked));
+        while let Some(link) = self.site.routes.last_key() {
+            self.site.close(link);
+        }
+    }
+
     fn end(&mut self, number: u64, cause: Cause) {
         if let Some(session) = self.sessions.remove(number) {
             session.end(&mut self.site, cause);

@@ -118,6 +118,13 @@ impl<N: Net> Session<N> {
 
     /// Says goodbye, and stops every read before its target goes.
     pub fn end(mut self, site: &mut Site<N>, cause: Cause) {
+        // This comes first, in case the rest panics. The sender of borrowed bytes looks only with the bond locked, so
+        // they have been let go of by then.
+        self.peer.end(cause);
+        if self.peer.is_established() && cause != Cause::Closed {
+            site.departures += 1;
+            site.inbox.push_back(Delivery::Departure(self.peer.clone(), cause));
+        }
         for index in 0..self.paths.len() {
             let said = self.send(site, index, &Frame::Bye);
             let Some(link) = self.paths[index].link.take() else { continue };
@@ -128,13 +135,6 @@ impl<N: Net> Session<N> {
             }
         }
         tracing::info!(peer = ?self.peer, "session ended: {cause}");
-        if self.peer.is_established() && cause != Cause::Closed {
-            site.departures += 1;
-            site.inbox.push_back(Delivery::Departure(self.peer.clone(), cause));
-        }
-        // Borrowed bytes must be let go of before their sender hears of the end.
-        drop(self.outbound);
-        self.peer.end(cause);
     }
 
     pub fn status(&self) -> Vec<RailStatus> {
