@@ -33,8 +33,14 @@ macro_rules! destroy {
 ///
 /// `id` is alive.
 unsafe fn destroy_completion_queues(id: *mut rdma_cm_id) {
-    // SAFETY: the caller's contract, and the fields hold only what `create_qp` made.
+    // SAFETY: the caller's contract. The fields hold what `create_qp` made, or what the program put there.
     unsafe {
+        if (*id).send_cq == (*id).recv_cq {
+            (*id).send_cq = ptr::null_mut();
+        }
+        if (*id).send_cq_channel == (*id).recv_cq_channel {
+            (*id).send_cq_channel = ptr::null_mut();
+        }
         destroy!((*id).send_cq, verbs::ibv_destroy_cq);
         destroy!((*id).recv_cq, verbs::ibv_destroy_cq);
         destroy!((*id).send_cq_channel, verbs::ibv_destroy_comp_channel);
@@ -42,7 +48,7 @@ unsafe fn destroy_completion_queues(id: *mut rdma_cm_id) {
     }
 }
 
-/// Makes a completion queue for each side that names none, and takes the queue pair as far as it can go unconnected.
+/// Makes a completion queue for each side that has none, and takes the queue pair as far as it can go unconnected.
 ///
 /// # Safety
 ///
@@ -63,10 +69,11 @@ unsafe fn create_qp(id: *mut rdma_cm_id, asked: &mut ibv_qp_init_attr_ex) -> Res
                 (&mut asked.send_cq, asked.cap.max_send_wr, &mut (*id).send_cq_channel, &mut (*id).send_cq),
                 (&mut asked.recv_cq, asked.cap.max_recv_wr, &mut (*id).recv_cq_channel, &mut (*id).recv_cq),
             ];
-            for (named, depth, channel, cq) in sides.into_iter().filter(|side| side.0.is_null() && side.1 > 0)
-            {
-                *channel = made(verbs::ibv_create_comp_channel((*id).verbs))?;
-                *cq = made(verbs::ibv_create_cq((*id).verbs, depth as c_int, id.cast(), *channel, 0))?;
+            for (named, depth, channel, cq) in sides.into_iter().filter(|side| side.0.is_null()) {
+                if cq.is_null() && depth > 0 {
+                    *channel = made(verbs::ibv_create_comp_channel((*id).verbs))?;
+                    *cq = made(verbs::ibv_create_cq((*id).verbs, depth as c_int, id.cast(), *channel, 0))?;
+                }
                 *named = *cq;
             }
             let qp = made(verbs::create_qp_ex((*id).verbs, asked))?;
