@@ -60,7 +60,7 @@ impl Layout {
 
     fn maps(&self) -> Option<&File> {
         let open = || {
-            let maps = File::open("/proc/self/maps")?;
+            let maps = File::open("/proc/thread-self/maps")?;
             query(&maps, ANONYMOUS_HUGE.as_ptr().addr(), &mut []).map(|_| maps)
         };
         self.maps.get_or_init(|| Withheld::open(open, |maps| vec![maps.as_raw_fd()]).ok()).as_deref()
@@ -108,7 +108,7 @@ fn probe_page_size(address: usize) -> usize {
 }
 
 fn probe_private_anonymous(pages: &Range<usize>) -> io::Result<bool> {
-    let (pagemap, size) = (File::open("/proc/self/pagemap")?, host_page_size());
+    let (pagemap, size) = (File::open("/proc/thread-self/pagemap")?, host_page_size());
     let mut words = vec![0; pages.len() / size * 8];
     pagemap.read_exact_at(&mut words, (pages.start / size * 8) as u64)?;
     let kind = |word: &[u8; 8]| u64::from_ne_bytes(*word) & (PAGEMAP_PRESENT | PAGEMAP_FILE_OR_SHARED);

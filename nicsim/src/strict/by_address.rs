@@ -41,8 +41,8 @@ pub(super) unsafe fn transfer(address: usize, mut transfer: Transfer<'_>) -> io:
         }
     };
     match whole(copied, len) {
-        // Some sandboxes count those calls as debugging.
-        Err(error) if matches!(error.raw_os_error(), Some(libc::EPERM | libc::ENOSYS)) => {
+        // Some sandboxes count those calls as debugging, and the id names no memory once the main thread has ended.
+        Err(error) if matches!(error.raw_os_error(), Some(libc::EPERM | libc::ENOSYS | libc::ESRCH)) => {
             Pipe::new()?.relay(transfer, |pipe, is_write| {
                 // SAFETY: as above.
                 let copied = unsafe {

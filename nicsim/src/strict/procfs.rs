@@ -39,14 +39,14 @@ fn lines(path: &str) -> impl Iterator<Item = String> {
 
 /// The mapping that holds `address`.
 pub(super) fn mapping_at(address: usize) -> Option<Listed> {
-    let mut mappings = lines("/proc/self/maps").filter_map(|line| Listed::parse(&line));
+    let mut mappings = lines("/proc/thread-self/maps").filter_map(|line| Listed::parse(&line));
     mappings.find(|mapping| mapping.range.end > address).filter(|mapping| mapping.range.start <= address)
 }
 
 /// The ranges that a fork would make copy-on-write: private, writable and not marked `MADV_DONTFORK`.
 pub(super) fn copied_on_write() -> Vec<Range<usize>> {
     let (mut ranges, mut latest) = (Vec::new(), None);
-    for line in lines("/proc/self/smaps") {
+    for line in lines("/proc/thread-self/smaps") {
         match line.strip_prefix("VmFlags:") {
             Some(flags) if flags.split_ascii_whitespace().any(|flag| flag == "dc") => latest = None,
             Some(_) => {

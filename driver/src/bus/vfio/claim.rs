@@ -76,7 +76,7 @@ impl Drop for Claim {
 
 /// vfio-ioctls keeps the group's descriptor to itself. A group can be open only once, so it is the one to `node`.
 fn descriptor_of(node: &Path) -> Option<RawFd> {
-    let mut open = fs::read_dir("/proc/self/fd").ok()?.flatten();
+    let mut open = fs::read_dir("/proc/thread-self/fd").ok()?.flatten();
     open.find(|link| fs::read_link(link.path()).is_ok_and(|target| target == node))?
         .file_name()
         .to_str()?

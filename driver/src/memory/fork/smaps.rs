@@ -12,7 +12,7 @@ pub(super) struct Area {
 
 /// The mappings that are private, writable and not marked, in order.
 pub(super) fn copy_on_write_areas() -> io::Result<Vec<Area>> {
-    Ok(parse(&String::from_utf8_lossy(&fs::read("/proc/self/smaps")?)))
+    Ok(parse(&String::from_utf8_lossy(&fs::read("/proc/thread-self/smaps")?)))
 }
 
 fn parse(smaps: &str) -> Vec<Area> {
