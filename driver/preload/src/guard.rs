@@ -170,8 +170,10 @@ macro_rules! refuse {
     ($guard:ident -> $returns:ty: $($name:ident),+ $(,)?) => {$(
         #[unsafe(no_mangle)]
         extern "C" fn $name() -> $returns {
-            tracing::debug!(concat!(stringify!($name), " is not supported"));
-            $crate::guard::$guard(|| Err($crate::guard::Errno::UNSUPPORTED))
+            $crate::guard::$guard(|| {
+                tracing::debug!(concat!(stringify!($name), " is not supported"));
+                Err($crate::guard::Errno::UNSUPPORTED)
+            })
         }
     )+};
 }

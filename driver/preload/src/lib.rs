@@ -15,4 +15,5 @@ mod cm;
 mod guard;
 mod paths;
 mod settings;
+mod threads;
 mod verbs;

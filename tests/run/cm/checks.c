@@ -1,4 +1,6 @@
 /* What rdma_cm promises and no packaged program tries. With no argument it runs each check, in a process of its own. */
+#include <malloc.h>
+
 #include "support.h"
 
 static void tcp_and_rdma_share_a_port(void)
@@ -352,6 +354,29 @@ static void misuse_gets_the_usual_errno(void)
 	FAILS(rdma_connect(id, &(struct rdma_conn_param){.initiator_depth = 254}), EINVAL);
 }
 
+/* Programs put a queue there for the sake of rdma_get_send_comp and rdma_get_recv_comp. */
+static void an_id_can_be_given_one_queue_for_both_sides(void)
+{
+	struct rdma_cm_id *id = route_to("127.0.0.1", PORT, RDMA_PS_TCP);
+
+	rdma_destroy_qp(id);
+	id->send_cq_channel = id->recv_cq_channel = ibv_create_comp_channel(id->verbs);
+	struct ibv_cq *cq = id->send_cq = id->recv_cq = ibv_create_cq(id->verbs, 8, id, id->send_cq_channel, 0);
+	give_qp(id);
+	CHECK(id->qp->send_cq == cq && id->qp->recv_cq == cq);
+	/* A second destroy would read freed memory, which this fills with nonsense. */
+	mallopt(M_PERTURB, 0xff);
+	errno = 0;
+	rdma_destroy_qp(id);
+	CHECK(errno != EINVAL && errno != EPERM && !id->send_cq && !id->recv_cq_channel);
+}
+
+static void a_listener_keeps_no_process_alive(void)
+{
+	listener_on("127.0.0.1", PORT, RDMA_PS_TCP);
+	pthread_exit(NULL);
+}
+
 #define NAMED(check) {#check, check}
 static const struct {
 	const char *name;
@@ -364,6 +389,7 @@ static const struct {
 	NAMED(a_child_neither_keeps_nor_disturbs), NAMED(strangers_do_not_stall_a_listener),
 	NAMED(channels_are_descriptors),	  NAMED(an_address_chooses_its_device),
 	NAMED(misuse_gets_the_usual_errno),	  NAMED(a_packet_can_stand_for_the_confirmation),
+	NAMED(an_id_can_be_given_one_queue_for_both_sides), NAMED(a_listener_keeps_no_process_alive),
 };
 
 int main(int argc, char **argv)

@@ -12,6 +12,7 @@ use std::{iter, mem, ptr};
 use libc::ifaddrs;
 
 use super::addresses;
+use crate::guard::{self, Errno};
 
 const LOOPBACK: u32 = libc::IFF_LOOPBACK as u32;
 
@@ -66,16 +67,17 @@ unsafe fn offer_loopback(list: *mut ifaddrs) {
     }
 }
 
+/// The C library's has cancellation points inside, which the guard holds off.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn getifaddrs(list: *mut *mut ifaddrs) -> c_int {
     // SAFETY: the next function of this name is the C library's, which has this signature.
-    unsafe {
-        let next: unsafe extern "C" fn(*mut *mut ifaddrs) -> c_int =
+    guard::minus_one(|| unsafe {
+        let next: Option<unsafe extern "C" fn(*mut *mut ifaddrs) -> c_int> =
             mem::transmute(libc::dlsym(libc::RTLD_NEXT, c"getifaddrs".as_ptr()));
-        let status = next(list);
-        if status == 0 {
-            offer_loopback(*list);
+        if next.ok_or(Errno(libc::ENOSYS))?(list) != 0 {
+            return Err(Errno::last());
         }
-        status
-    }
+        offer_loopback(*list);
+        Ok(())
+    })
 }

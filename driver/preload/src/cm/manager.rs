@@ -17,7 +17,8 @@ use super::id::{Id, Key, Stage, public};
 use super::message::{Kind, Message};
 use super::socket::Socket;
 use crate::guard::{Errno, Result, catch};
-use crate::verbs::{lock, with_signals_blocked};
+use crate::threads;
+use crate::verbs::lock;
 
 /// The most requests that wait for a listener's program to take them, each with a socket.
 const BACKLOG: usize = 1024;
@@ -150,9 +151,7 @@ impl Manager {
     pub fn start_thread(&mut self) -> Result {
         if !self.has_thread {
             let shared = Shared::get()?;
-            with_signals_blocked(|| {
-                thread::Builder::new().name("bareverbs-cm".into()).spawn(|| shared.run())
-            })?;
+            threads::starting(|| thread::Builder::new().name("bareverbs-cm".into()).spawn(|| shared.run()))?;
             self.has_thread = true;
         }
         Ok(())

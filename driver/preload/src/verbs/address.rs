@@ -8,10 +8,10 @@ use bareverbs::{AddressHandle, GRH_LEN, Gid};
 
 use super::PORT;
 use super::context::Context;
-use super::device::Function;
+use super::function::Function;
 use super::lock::lock;
 use super::memory::Pd;
-use super::object::{Object, Use, argument};
+use super::object::{Object, Use, argument, input};
 use crate::abi::*;
 use crate::guard::{self, Errno, Result};
 
@@ -74,7 +74,7 @@ fn reply_route(function: &Function, header: &[u8; GRH_LEN]) -> Result<ibv_global
 pub unsafe extern "C" fn ibv_create_ah(pd: *mut ibv_pd, attributes: *mut ibv_ah_attr) -> *mut ibv_ah {
     guard::pointer(|| {
         // SAFETY: the caller's contract.
-        let (domain, attributes) = unsafe { (Pd::of(pd)?, argument(attributes)?) };
+        let (domain, attributes) = unsafe { (Pd::of(pd)?, input(attributes)?) };
         let context = domain.context();
         let handle = AddressHandle::new(context.device(), &path(&context.function, attributes)?)?;
         Ok(Ah::create(context, ibv_ah { context: context.as_c(), pd, handle: 0 }, (handle, domain.used()))
@@ -92,7 +92,7 @@ unsafe extern "C" fn ibv_init_ah_from_wc(
 ) -> c_int {
     // SAFETY: the caller's contract.
     guard::minus_one(|| unsafe {
-        let (function, wc) = (&Context::of(context)?.function, argument(wc)?);
+        let (function, wc) = (&Context::of(context)?.function, input(wc)?);
         Errno::INVALID.unless(port_num == PORT && !out.is_null())?;
         let mut attributes = ibv_ah_attr { port_num, ..Default::default() };
         // On Ethernet these fields hold the packet's type and its UDP port.
@@ -100,7 +100,7 @@ unsafe extern "C" fn ibv_init_ah_from_wc(
             (attributes.dlid, attributes.sl) = (wc.slid, wc.sl);
         }
         if wc.wc_flags & IBV_WC_GRH != 0 {
-            (attributes.is_global, attributes.grh) = (1, reply_route(function, argument(header)?)?);
+            (attributes.is_global, attributes.grh) = (1, reply_route(function, input(header)?)?);
         }
         out.write(attributes);
         Ok(())
@@ -139,7 +139,7 @@ unsafe extern "C" fn ibv_resolve_eth_l2_from_gid(
 ) -> c_int {
     // SAFETY: the caller's contract.
     -guard::status(|| unsafe {
-        *argument(mac)? = path(&Context::of(context)?.function, argument(attributes)?)?.mac.0;
+        *argument(mac)? = path(&Context::of(context)?.function, input(attributes)?)?.mac.0;
         if let Ok(vlan) = argument(vlan) {
             *vlan = NO_VLAN;
         }

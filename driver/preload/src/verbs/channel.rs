@@ -36,7 +36,7 @@ pub unsafe extern "C-unwind" fn ibv_get_cq_event(
 ) -> c_int {
     // SAFETY: the caller's contract.
     let Ok(channel) = guard::catch(|| unsafe { Channel::of(channel) }) else { return -1 };
-    let Some((element, _)) = channel.next() else { return -1 };
+    let Some((element, _)) = Inbox::next(Arc::clone(channel)) else { return -1 };
     // SAFETY: the caller's contract; the queue outlives an event that is not acknowledged.
     unsafe {
         cq.write(element.cast());

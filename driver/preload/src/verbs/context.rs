@@ -9,8 +9,8 @@ use std::sync::Arc;
 
 use bareverbs::{Device, Gid, Mac};
 
-use super::device::Function;
 use super::events::Events;
+use super::function::Function;
 use super::lock::{generation, lock};
 use super::object::Objects;
 use super::{cq, poll, post, qp, query};

@@ -9,7 +9,7 @@ use super::context::Context;
 use super::events::{Subject, Subscriber};
 use super::inbox::{Owned, Source};
 use super::lock::Lock;
-use super::object::{Object, Use, argument};
+use super::object::{Object, Use, input};
 use super::poll::{self, Poller};
 use super::probed::{Probed, with_queue};
 use crate::abi::*;
@@ -79,7 +79,7 @@ pub unsafe extern "C" fn create_cq_ex(
 ) -> *mut ibv_cq_ex {
     // SAFETY: the caller's contract.
     guard::pointer(|| unsafe {
-        let init = argument(init)?;
+        let init = input(init)?;
         Errno::INVALID
             .unless(init.comp_mask & !(IBV_CQ_INIT_ATTR_MASK_FLAGS | IBV_CQ_INIT_ATTR_MASK_PD) == 0)?;
         Errno::UNSUPPORTED.unless(init.comp_mask & IBV_CQ_INIT_ATTR_MASK_PD == 0)?;

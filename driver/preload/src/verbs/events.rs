@@ -111,7 +111,7 @@ unsafe extern "C-unwind" fn ibv_get_async_event(
 ) -> c_int {
     // SAFETY: the caller's contract.
     let Ok(context) = guard::catch(|| unsafe { Context::of(context) }) else { return -1 };
-    let Some((element, event_type)) = context.events.inbox.next() else { return -1 };
+    let Some((element, event_type)) = context.events.inbox.clone().next() else { return -1 };
     // SAFETY: the caller's contract.
     unsafe { event.write(ibv_async_event { element, event_type }) };
     0

@@ -9,7 +9,7 @@ use std::sync::{Arc, Condvar, Mutex, PoisonError};
 
 use super::lock::lock;
 use super::pollable::{Pollable, peek};
-use crate::guard::{self, Result};
+use crate::guard::{self, Errno, Result};
 
 /// A completion channel, or a context's asynchronous events.
 pub struct Inbox {
@@ -25,6 +25,19 @@ pub struct Source {
     acknowledged: Condvar,
 }
 
+/// Room for the C library's record of a cleanup handler.
+type Cleanup = [usize; 4];
+
+// A cancelled thread runs these handlers, where Rust promises nothing of its destructors.
+unsafe extern "C" {
+    fn _pthread_cleanup_push(
+        record: *mut Cleanup,
+        run: unsafe extern "C" fn(*const c_void),
+        on: *const c_void,
+    );
+    fn _pthread_cleanup_pop(record: *mut Cleanup, execute: c_int);
+}
+
 impl Inbox {
     pub fn new() -> Result<Arc<Self>> {
         Ok(Arc::new(Self { events: Pollable::new()? }))
@@ -35,10 +48,30 @@ impl Inbox {
     }
 
     /// Takes the next event's element and kind, or sets `errno`. Its callers must allow for what [`peek`] does.
-    pub fn next(&self) -> Option<(*mut c_void, u32)> {
+    ///
+    /// Another thread may meanwhile destroy the channel or close the context. As on Linux, the wait then goes on.
+    pub fn next(self: Arc<Self>) -> Option<(*mut c_void, u32)> {
+        unsafe extern "C" fn release(inbox: *const c_void) {
+            // SAFETY: it came from `into_raw`, and this runs once.
+            _ = guard::catch(|| Ok(unsafe { Arc::from_raw(inbox.cast::<Inbox>()) }).map(drop));
+        }
+        let (inbox, mut cleanup) = (Arc::into_raw(self), Cleanup::default());
+        // SAFETY: the inbox lives until `release`, and the record stays in place until it is popped or unwound.
+        let event = unsafe {
+            _pthread_cleanup_push(&raw mut cleanup, release, inbox.cast());
+            let event = (*inbox).wait();
+            _pthread_cleanup_pop(&raw mut cleanup, 1);
+            event
+        };
+        event.map_err(Errno::set).ok()
+    }
+
+    fn wait(&self) -> Result<(*mut c_void, u32)> {
         loop {
-            if peek(self.descriptor()) < 1 {
-                return None;
+            match peek(self.descriptor()) {
+                ..0 => return Err(Errno::last()),
+                0 => return Err(Errno(libc::EIO)),
+                _ => {}
             }
             let take = |events: &mut VecDeque<(Arc<Source>, u32)>| {
                 let (source, kind) = events.pop_front()?;
@@ -46,8 +79,8 @@ impl Inbox {
                 Some((source.element.load(Relaxed), kind))
             };
             // Another thread may have been quicker.
-            if let Some(event) = guard::catch(|| Ok(self.events.change(take))).ok()? {
-                return Some(event);
+            if let Some(event) = guard::catch(|| Ok(self.events.change(take)))? {
+                return Ok(event);
             }
         }
     }

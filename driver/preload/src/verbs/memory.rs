@@ -8,7 +8,7 @@ use bareverbs::raw::{MemoryKey, Rights};
 use bareverbs::{Access, ProtectionDomain};
 
 use super::context::Context;
-use super::object::{Object, Use, argument};
+use super::object::{Object, Use, input};
 use crate::abi::*;
 use crate::guard::{self, Errno, Result};
 
@@ -123,7 +123,7 @@ impl MrInit {
 unsafe extern "C" fn ibv_reg_mr_ex(pd: *mut ibv_pd, init: *mut MrInit) -> *mut ibv_mr {
     // SAFETY: the caller's contract.
     guard::pointer(|| unsafe {
-        let init = argument(init)?;
+        let init = input(init)?;
         Errno::UNSUPPORTED.unless(init.comp_mask & !(MrInit::IOVA | MrInit::ADDR | MrInit::BUF) == 0)?;
         Errno::INVALID.unless(init.comp_mask & MrInit::ADDR != 0)?;
         let iova = if init.comp_mask & MrInit::IOVA == 0 { init.addr.addr() as u64 } else { init.iova };

@@ -5,9 +5,9 @@ use std::ffi::c_int;
 use bareverbs::QpState;
 use bareverbs::raw::Attributes;
 
-use super::device::Function;
+use super::function::Function;
 use super::memory::remote_access;
-use super::object::argument;
+use super::object::{argument, input};
 use super::probed::with_queue;
 use super::qp::Qp;
 use super::{PORT, address};
@@ -116,7 +116,7 @@ fn translate(
 pub unsafe extern "C" fn ibv_modify_qp(c: *mut ibv_qp, given: *mut ibv_qp_attr, mask: c_int) -> c_int {
     guard::status(|| {
         // SAFETY: the caller's contract.
-        let (qp, given) = unsafe { (Qp::of(c.cast())?, argument(given)?) };
+        let (qp, given) = unsafe { (Qp::of(c.cast())?, input(given)?) };
         let mut queues = qp.queues.lock()?;
         let from = queues.attributes.qp_state;
         let to = if mask & IBV_QP_STATE == 0 { from } else { given.qp_state };

@@ -22,27 +22,31 @@ pub struct Object<C, T> {
     c: UnsafeCell<C>,
     state: T,
     born: u32,
+    serial: u64,
     users: Use,
     context: NonNull<Context>,
 }
 
-/// Those of one context, by address.
+/// Those of one context, by their serial numbers.
 #[derive(Default)]
-pub struct Objects(Mutex<BTreeMap<usize, NonNull<dyn Any>>>);
+pub struct Objects(Mutex<BTreeMap<u64, NonNull<dyn Any>>>);
 
 impl Drop for Objects {
     fn drop(&mut self) {
-        // SAFETY: each came from a box, and goes with its context. The driver's objects bear any order.
-        lock(&self.0).values().for_each(|object| drop(unsafe { Box::from_raw(object.as_ptr()) }));
+        // Newest first, so that a buffer outlasts the keys through which the device writes to it.
+        // SAFETY: each came from a box, and goes with its context.
+        lock(&self.0).values().rev().for_each(|object| drop(unsafe { Box::from_raw(object.as_ptr()) }));
     }
 }
 
 impl<C: 'static, T: 'static> Object<C, T> {
     pub fn create(context: &Context, c: C, state: T) -> &Self {
+        let mut objects = lock(&context.objects.0);
+        let serial = objects.last_key_value().map_or(0, |(newest, _)| newest + 1);
         let (c, users) = (UnsafeCell::new(c), Use::default());
-        let object = Box::new(Self { c, state, born: generation(), users, context: context.into() });
+        let object = Box::new(Self { c, state, born: generation(), serial, users, context: context.into() });
         let object = NonNull::from(Box::leak(object));
-        lock(&context.objects.0).insert(object.addr().get(), object);
+        objects.insert(serial, object);
         // SAFETY: it lives until it is destroyed, or its context is closed.
         unsafe { object.as_ref() }
     }
@@ -82,7 +86,7 @@ impl<C: 'static, T: 'static> Object<C, T> {
             };
             Errno(libc::EBUSY).unless(Arc::strong_count(&object.users.0) == 1)?;
             last(object);
-            let owned = lock(&object.context().objects.0).remove(&c.addr()).ok_or(Errno::INVALID)?;
+            let owned = lock(&object.context().objects.0).remove(&object.serial).ok_or(Errno::INVALID)?;
             // SAFETY: it came from a box, and has left the list.
             drop(unsafe { Box::from_raw(owned.as_ptr()) });
             Ok(())
@@ -113,7 +117,17 @@ impl<C, T> Deref for Object<C, T> {
     }
 }
 
-/// A struct that the program passed.
+/// A struct that the program passed to be read. Its other threads may be reading it too.
+///
+/// # Safety
+///
+/// `pointer` is null, or valid for as long as the result is used.
+pub unsafe fn input<'a, T>(pointer: *const T) -> Result<&'a T> {
+    // SAFETY: by the caller's promise.
+    unsafe { pointer.as_ref() }.ok_or(Errno::INVALID)
+}
+
+/// A struct that the program passed to be written.
 ///
 /// # Safety
 ///

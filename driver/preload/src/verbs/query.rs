@@ -5,7 +5,8 @@ use std::mem::offset_of;
 
 use super::PORT;
 use super::context::Context;
-use super::device::{Function, write_text};
+use super::device::write_text;
+use super::function::Function;
 use super::modify::mtu_code;
 use super::object::{argument, write_sized};
 use crate::abi::*;

@@ -7,7 +7,7 @@ use bareverbs::SharedReceiveQueue;
 use super::events::{Subject, Subscriber};
 use super::lock::Lock;
 use super::memory::Pd;
-use super::object::{Object, Use, argument};
+use super::object::{Object, Use, argument, input};
 use super::probed::{Probed, with_queue};
 use crate::abi::*;
 use crate::guard::{self, Errno};
@@ -45,7 +45,7 @@ pub unsafe extern "C" fn ibv_create_srq(pd: *mut ibv_pd, init: *mut ibv_srq_init
 unsafe extern "C" fn ibv_modify_srq(srq: *mut ibv_srq, attributes: *mut ibv_srq_attr, mask: c_int) -> c_int {
     guard::status(|| {
         // SAFETY: the caller's contract.
-        let (srq, attributes) = unsafe { (Srq::of(srq)?, argument(attributes)?) };
+        let (srq, attributes) = unsafe { (Srq::of(srq)?, input(attributes)?) };
         match mask {
             0 => Ok(()),
             IBV_SRQ_LIMIT => {

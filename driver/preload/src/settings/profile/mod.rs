@@ -15,6 +15,7 @@ use bareverbs::{Device, Result};
 
 use self::file::ProfileFile;
 use super::variables;
+use crate::guard;
 
 const WRITE_EVERY: Duration = Duration::from_secs(1);
 
@@ -105,13 +106,16 @@ impl Journal {
     }
 
     extern "C" fn at_exit() {
-        if let Some(mut entries) = Self::current().and_then(Self::entries) {
-            entries.write();
-            entries.file = None;
-        }
+        guard::status(|| {
+            if let Some(mut entries) = Self::current().and_then(Self::entries) {
+                entries.write();
+                entries.file = None;
+            }
+            Ok(())
+        });
     }
 
-    /// Starts a thread that takes none of the program's signals, and ends when no device is open.
+    /// Starts a thread that ends when no device is open.
     fn start_writer(&'static self) -> bool {
         let write = move || {
             loop {
@@ -124,15 +128,7 @@ impl Journal {
                 entries.write();
             }
         };
-        // SAFETY: zeros are a valid set of signals, and the calls write only to the sets that they are given.
-        unsafe {
-            let (mut all, mut before) = std::mem::zeroed();
-            libc::sigfillset(&mut all);
-            libc::pthread_sigmask(libc::SIG_SETMASK, &all, &mut before);
-            let started = thread::Builder::new().name("bareverbs-prof".into()).spawn(write).is_ok();
-            libc::pthread_sigmask(libc::SIG_SETMASK, &before, ptr::null_mut());
-            started
-        }
+        thread::Builder::new().name("bareverbs-prof".into()).spawn(write).is_ok()
     }
 }
 
