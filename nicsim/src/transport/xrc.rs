@@ -5,23 +5,31 @@ use hwmodel::roce::XrcEth;
 use super::packet::{Packet, take};
 use super::qp::{QueuePair, Receives, Surroundings};
 use super::responder::Refusal;
-use crate::nic::{Nic, SharedContext};
+use crate::nic::{Nic, SharedContext, SharedReceiveQueue};
+
+/// No protection domain has this number, so no key answers to it.
+const NO_DOMAIN: u32 = 0;
 
 impl QueuePair {
     #[cold]
     pub(super) fn take_xrc_request(&mut self, around: &mut Surroundings<'_>, mut packet: Packet<'_>) {
         around.nic.memory.iommu.serving = self.qpn;
-        let srqn = take::<XrcEth>(&mut packet.body).map(|header| header.srqn());
-        let fresh = packet.bth().psn() == self.responder.expected;
-        // A duplicate is answered from the queue that it names, unless that would disturb a message under way.
-        match self.turn_to(around.nic, srqn.unwrap_or_default()) {
-            Err(why) if fresh => self.refuse(around, packet, Refusal::Invalid(why)),
-            _ => self.take_request(around, packet),
+        let srqn = take::<XrcEth>(&mut packet.body).map_or(0, |header| header.srqn());
+        if packet.bth().psn() != self.responder.expected {
+            // A repeated read gets the keys of the queue that it names, and leaves a message under way alone.
+            self.pd = self.queue_named(around.nic, srqn).map_or(NO_DOMAIN, |(srq, ..)| srq.pd);
+        } else if let Err(why) = self.turn_to(around.nic, srqn) {
+            return self.refuse(around, packet, Refusal::Invalid(why));
         }
+        self.take_request(around, packet);
     }
 
-    /// Takes on a queue's receives, completion queue and protection domain.
-    fn turn_to(&mut self, nic: &Nic, srqn: u32) -> Result<(), &'static str> {
+    /// A queue that this target may use, with its completion queue and what its completions carry.
+    fn queue_named<'a>(
+        &self,
+        nic: &'a Nic,
+        srqn: u32,
+    ) -> Result<(&'a SharedReceiveQueue, u32, u32), &'static str> {
         if !self.context.no_sq() {
             return Err("only an XRC queue pair without a send queue takes requests");
         }
@@ -31,7 +39,13 @@ impl QueuePair {
             }
             _ => None,
         });
-        let (srq, cqn, tag) = found.ok_or("it names no shared receive queue of this XRC domain")?;
+        found.ok_or("it names no shared receive queue of this XRC domain")
+    }
+
+    /// Takes on a queue's receives, completion queue and protection domain.
+    fn turn_to(&mut self, nic: &Nic, srqn: u32) -> Result<(), &'static str> {
+        let (srq, cqn, tag) = self.queue_named(nic, srqn)?;
+        self.pd = srq.pd;
         if self.responder.held.is_some() {
             let same = matches!(self.receives, Receives::Shared(held) if held == srqn);
             return same.then_some(()).ok_or("it names another queue than the packet before it");
@@ -39,7 +53,7 @@ impl QueuePair {
         if self.responder.list.len() != srq.list_bytes() {
             self.responder.list = vec![0; srq.list_bytes()].into();
         }
-        (self.pd, self.responder.list_pd, self.receive_cq, self.cqe_tag) = (srq.pd, srq.pd, cqn, tag);
+        (self.responder.list_pd, self.receive_cq, self.cqe_tag) = (srq.pd, cqn, tag);
         self.receives = Receives::Shared(srqn);
         Ok(())
     }

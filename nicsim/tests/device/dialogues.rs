@@ -12,7 +12,7 @@ use crate::driver::{DATA, Driver, FIRST_PSN, MTU};
 const BTH_AT: usize = 42;
 
 /// Takes the frames that a function has sent.
-fn sent(driver: &mut Driver) -> Vec<Vec<u8>> {
+pub fn sent(driver: &mut Driver) -> Vec<Vec<u8>> {
     driver.function.transmit(&mut driver.wire);
     std::iter::from_fn(|| driver.wire.pop()).collect()
 }
@@ -44,7 +44,7 @@ pub fn settle(a: &mut Driver, b: &mut Driver) {
 }
 
 /// Lets the function's next timer start and run out, and returns how long that took.
-fn wait(driver: &mut Driver) -> Duration {
+pub fn wait(driver: &mut Driver) -> Duration {
     let start = driver.function.next_deadline().expect("a timer is starting");
     driver.function.tick(start);
     let end = driver.function.next_deadline().expect("a timer is running");

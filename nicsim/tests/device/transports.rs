@@ -5,9 +5,9 @@ use hwmodel::cmd::*;
 use hwmodel::context::{RqType, ServiceType};
 use hwmodel::cqe::Syndrome;
 use hwmodel::roce::{DEFAULT_PKEY, GENERAL_SERVICES_QPN};
-use hwmodel::wqe::{AddressVector, SendOpcode, XrcSegment};
+use hwmodel::wqe::{AddressVector, RemoteSegment, SendOpcode, XrcSegment};
 
-use crate::dialogues::{remote, settle};
+use crate::dialogues::{remote, sent, settle, wait};
 use crate::driver::{DATA, Driver, MTU, RECORDS, SPARE};
 
 const USER_INDEX: u32 = 77;
@@ -64,6 +64,36 @@ fn an_xrc_request_cannot_reach_another_domain() {
     settle(&mut a, &mut b);
     assert_eq!((a.completions(), b.completions()), (vec![Err(Syndrome::REMOTE_INVAL_REQ_ERR)], vec![]));
     b.assert_explained("no shared receive queue of this XRC domain");
+}
+
+#[test]
+fn a_repeated_xrc_read_gets_the_keys_of_its_own_queue_and_no_others() {
+    for queue_survives in [true, false] {
+        let (mut a, mut b, for_sends) = xrc_pair(true);
+        let xrcd = b.run(QueryQpIn::new().set_qpn(b.qpn), &[]).unwrap().qpc().xrcd();
+        let pd = b.run(&AllocPdIn::new(), &[]).unwrap().pd();
+        let key = b.register(*b.key_context().set_pd(pd)).unwrap();
+        let context = *XrcSrqc::new().set_xrcd(xrcd).set_cqn(b.cqn).set_pd(pd).set_log_rq_stride(1);
+        let made = b.run(CreateXrcSrqIn::new().set_xrc_srq_context_entry(context), &SPARE.to_be_bytes());
+        let srqn = made.unwrap().xrc_srqn();
+        let source = RemoteSegment::new().set_rkey(key).set_raddr(DATA).0;
+        a.post(SendOpcode::RDMA_READ, &[XrcSegment::new().set_xrc_srqn(srqn).0, source, a.segment(0, 8)]);
+        if queue_survives {
+            a.post(SendOpcode::SEND, &[for_sends, a.segment(0, MTU + 9)]);
+        }
+
+        // The read's answer is lost, and so is the end of the send.
+        sent(&mut a).iter().take(2).for_each(|frame| b.function.receive(frame));
+        sent(&mut b);
+        if !queue_survives {
+            b.run(DestroyXrcSrqIn::new().set_xrc_srqn(srqn), &[]).unwrap();
+        }
+        wait(&mut a);
+        settle(&mut a, &mut b);
+        let expected =
+            if queue_survives { &[Ok(8), Ok(MTU + 9)][..] } else { &[Err(Syndrome::REMOTE_ACCESS_ERR)] };
+        assert_eq!(a.completions(), expected);
+    }
 }
 
 fn management(lid: u8, service: ServiceType) -> Driver {
