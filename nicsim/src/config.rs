@@ -141,15 +141,7 @@ impl Config {
             ),
             ("address", Some(address)) => self
                 .address(address.parse().map_err(|_| Error::bad_option(option, "expected an IPv4 address"))?),
-            _ => {
-                return Err(Error::bad_option(
-                    option,
-                    "expected eth, ib, vf, pf, virtual, fabric=NAME, address=IPV4, name=NAME, fault=KIND[@WHEN], \
-                     faults=FILE, pcap=FILE, pcap-append=FILE, wait-for-stopped, \
-                     udp=ADDRESS:PORT, unix=PATH, tap=NAME, peer=[MAC@]ENDPOINT, window=N, strict, \
-                     seed=N, delay=TIME, legacy-kernel, mappings=N, memlock=SIZE, iova-bits=N or iova-hole=START+SIZE",
-                ));
-            }
+            _ => return Err(Error::UnknownOption { option: option.into() }),
         })
     }
 }

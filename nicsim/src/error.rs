@@ -7,7 +7,19 @@ use std::path::PathBuf;
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
-    /// An option that does not exist, or a value that it cannot take.
+    /// An option that does not exist.
+    #[error(
+        "bad sim option {option:?}: expected eth, ib, vf, pf, virtual, fabric=NAME, address=IPV4, name=NAME, \
+         fault=KIND[@WHEN], faults=FILE, pcap=FILE, pcap-append=FILE, wait-for-stopped, udp=ADDRESS:PORT, unix=PATH, \
+         tap=NAME, peer=[MAC@]ENDPOINT, window=N, strict, seed=N, delay=TIME, legacy-kernel, mappings=N, \
+         memlock=SIZE, iova-bits=N or iova-hole=START+SIZE"
+    )]
+    #[non_exhaustive]
+    UnknownOption {
+        /// The option as it was written.
+        option: String,
+    },
+    /// A value that an option cannot take.
     #[error("bad sim option {option:?}: {expected}")]
     #[non_exhaustive]
     BadOption {

@@ -101,6 +101,6 @@ pub(crate) fn open(spec: &DeviceSpec) -> Result<Arc<dyn Bus>> {
 const NO_SIM: &str = "this build lacks the cargo feature `sim`";
 
 #[cfg(not(feature = "sim"))]
-pub(crate) fn check_sim_option(_: &str) -> Result<(), String> {
+pub(crate) fn check_sim_option(_: &str, _: &str) -> Result<(), String> {
     Err(NO_SIM.into())
 }

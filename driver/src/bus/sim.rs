@@ -23,8 +23,11 @@ const IOVA_WINDOW: RangeInclusive<u64> = 1 << 32..=(1 << 48) - 1;
 pub(crate) struct SimBus(Arc<Withheld<Host>>);
 
 /// Whether the model knows `option`.
-pub(crate) fn check_option(option: &str) -> Result<(), String> {
-    option.parse::<Config>().map(drop).map_err(|error| error.to_string())
+pub(crate) fn check_option(option: &str, common_options: &str) -> Result<(), String> {
+    option.parse::<Config>().map(drop).map_err(|error| match error {
+        nicsim::Error::UnknownOption { .. } => format!("{error}; every device also takes {common_options}"),
+        _ => error.to_string(),
+    })
 }
 
 impl SimBus {

@@ -153,8 +153,7 @@ impl DeviceSpec {
             let Target::Sim(model_options) = &mut self.target else {
                 return Err(format!("unknown option `{option}`; the options are {OPTIONS}"));
             };
-            crate::bus::check_sim_option(option)
-                .map_err(|reason| format!("{reason}; every device also takes {OPTIONS}"))?;
+            crate::bus::check_sim_option(option, OPTIONS)?;
             model_options.push(option.to_owned());
         }
         Ok(())
@@ -244,6 +243,16 @@ mod tests {
         ] {
             let message = text.parse::<DeviceSpec>().unwrap_err().to_string();
             assert!(message.contains(hint), "{text:?}: {message}");
+        }
+    }
+
+    #[test]
+    #[cfg(feature = "sim")]
+    fn only_an_unknown_option_brings_the_list_of_others() {
+        for (text, listed) in [("sim:strct", true), ("sim:seed=x", false), ("sim:faults=/dev/null/a", false)]
+        {
+            let message = text.parse::<DeviceSpec>().unwrap_err().to_string();
+            assert_eq!(message.contains(OPTIONS), listed, "{message}");
         }
     }
 
