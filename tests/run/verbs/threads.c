@@ -47,6 +47,21 @@ static void threads_share_queues(void)
         EXPECT(times_seen[i] == 1);
 }
 
+static void *offer_to_sender(void *unused)
+{
+    offer(&rig, rig.from);
+    return unused;
+}
+
+/* A poller that reposts receives holds its completion queue, for which the builder may be waiting. */
+static void a_list_being_built_keeps_no_receive_out(void)
+{
+    pthread_t thread;
+    ibv_wr_start(ibv_qp_to_qp_ex(rig.from));
+    pthread_create(&thread, NULL, offer_to_sender, NULL);
+    EXPECT(!pthread_join(thread, NULL) && !ibv_wr_complete(ibv_qp_to_qp_ex(rig.from)));
+}
+
 static void *await_notice(void *unused)
 {
     struct ibv_cq *cq;
@@ -126,6 +141,7 @@ int main(void)
 {
     rig = make_rig(IBV_QPT_RC);
     threads_share_queues();
+    a_list_being_built_keeps_no_receive_out();
     threads_can_be_cancelled();
     a_child_cannot_disturb_its_parent();
 }

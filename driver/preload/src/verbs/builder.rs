@@ -7,7 +7,7 @@ use bareverbs::{DeviceInfo, Transport};
 
 use super::post::{Sending, bytes_at, post_list};
 use super::probed::with_queue;
-use super::qp::{Qp, Queues};
+use super::qp::Qp;
 use crate::abi::*;
 use crate::guard::{self, Errno, Result};
 
@@ -98,7 +98,7 @@ unsafe fn step(qp: *mut ibv_qp_ex, step: impl FnOnce(&mut Builder, Sending) -> R
     // SAFETY: by the caller's promise.
     let qp = unsafe { Qp::at(qp) };
     // SAFETY: likewise.
-    if let Ok(Queues { builder, .. }) = unsafe { qp.queues.held() }
+    if let Ok(builder) = unsafe { qp.builder.held() }
         && builder.outcome.is_ok()
     {
         builder.outcome = step(builder, qp.sending);
@@ -118,11 +118,7 @@ unsafe fn begin(qp: *mut ibv_qp_ex, opcode: u32, imm_data: u32, wr: SendTarget) 
             Errno::INVALID.unless(builder.operations >> opcode & 1 != 0)?;
             let (wr_id, send_flags) = ((*qp).wr_id, (*qp).wr_flags & !IBV_SEND_INLINE);
             let request = ibv_send_wr { wr_id, opcode, send_flags, imm_data, wr, ..Default::default() };
-            let place = append(&mut builder.requests, &[request])?;
-            if builder.requests.len() > 1 {
-                (*place.sub(1)).next = place;
-            }
-            Ok(())
+            append(&mut builder.requests, &[request]).map(drop)
         });
     }
 }
@@ -151,14 +147,18 @@ unsafe extern "C" fn wr_complete(qp: *mut ibv_qp_ex) -> c_int {
     // SAFETY: the caller's contract: it has started. The list is one that `ibv_post_send` would take.
     let posted = guard::catch_doorbell(|| unsafe {
         let qp = Qp::at(qp);
-        let Queues { pair, builder: Builder { requests, outcome, .. }, .. } = &mut *qp.queues.resume()?;
+        let Builder { requests, outcome, .. } = &mut *qp.builder.resume()?;
         (*outcome)?;
-        let mut first = if requests.is_empty() { ptr::null_mut() } else { requests.as_mut_ptr() };
+        let pair = &mut qp.queues.lock()?.pair;
         // What else the queue may refuse, it refuses of the first request.
         if requests.len() > 1 {
             Errno::INVALID
                 .unless(!qp.sending.datagrams || requests.iter().all(|wr| !wr.wr.ud.ah.is_null()))?;
             Errno::NO_ROOM.unless(with_queue!(&*pair, |pair| pair.has_room_for(requests.len())))?;
+        }
+        let mut first = if requests.is_empty() { ptr::null_mut() } else { requests.as_mut_ptr() };
+        for index in 1..requests.len() {
+            (*first.add(index - 1)).next = first.add(index);
         }
         with_queue!(pair, |pair| post_list(pair, qp.sending, &mut first))
     });
@@ -180,16 +180,15 @@ macro_rules! operations {
 
 operations! {
     wr_start(qp) {
-        if let Ok(mut queues) = Qp::at(qp).queues.lock() {
-            let builder = &mut queues.builder;
+        if let Ok(mut builder) = Qp::at(qp).builder.lock() {
             builder.requests.clear();
             builder.segments.clear();
             builder.inline.clear();
             builder.outcome = Ok(());
-            queues.hold();
+            builder.hold();
         }
     }
-    wr_abort(qp) { drop(Qp::at(qp).queues.resume()) }
+    wr_abort(qp) { drop(Qp::at(qp).builder.resume()) }
 
     wr_send(qp) { begin(qp, IBV_WR_SEND, 0, NOWHERE) }
     wr_send_imm(qp, immediate: u32) { begin(qp, IBV_WR_SEND_WITH_IMM, immediate, NOWHERE) }

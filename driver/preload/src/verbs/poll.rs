@@ -1,8 +1,9 @@
 //! Polling, into an array of `ibv_wc` or one completion at a time.
 
 use std::ffi::c_int;
+use std::mem::ManuallyDrop;
 
-use bareverbs::{Completion, CompletionQueue, Operation, Status};
+use bareverbs::{Completion, CompletionQueue, Operation, Probe, Status};
 
 use super::cq::Cq;
 use super::probed::{Probed, with_queue};
@@ -66,6 +67,18 @@ fn translate(completion: &Completion) -> ibv_wc {
     wc
 }
 
+/// Gives the next completion to `take`, if there is one.
+#[inline(always)]
+fn next<P: Probe>(queue: &mut CompletionQueue<P>, mut take: impl FnMut(&Completion)) -> bool {
+    // A raw request's completion owns nothing, so it needs no drop.
+    queue
+        .poll_with(
+            #[inline(always)]
+            |completion| take(&ManuallyDrop::new(completion)),
+        )
+        .is_some()
+}
+
 impl Poller {
     pub fn new(queue: Probed<CompletionQueue>) -> Self {
         Self { queue, current: Default::default() }
@@ -76,28 +89,44 @@ impl Poller {
     /// # Safety
     ///
     /// `cq` is the queue whose lock guards this.
+    #[inline(always)]
     unsafe fn advance(&mut self, cq: *mut ibv_cq_ex) -> bool {
-        let Some(completion) = with_queue!(&mut self.queue, |queue| queue.poll()) else { return false };
-        self.current = (translate(&completion), completion.timestamp().unwrap_or(0));
-        // SAFETY: the lock guards these fields too.
-        unsafe { ((*cq).wr_id, (*cq).status) = (self.current.0.wr_id, self.current.0.status) };
-        true
+        with_queue!(&mut self.queue, |queue| next(
+            queue,
+            #[inline(always)]
+            |completion| {
+                self.current = (translate(completion), completion.timestamp().unwrap_or(0));
+                // SAFETY: the lock guards these fields too.
+                unsafe { ((*cq).wr_id, (*cq).status) = (self.current.0.wr_id, self.current.0.status) };
+            }
+        ))
     }
+}
+
+/// # Safety
+///
+/// `entries` has room for `most`.
+#[inline(always)]
+unsafe fn fill<P: Probe>(queue: &mut CompletionQueue<P>, entries: *mut ibv_wc, most: c_int) -> c_int {
+    for count in 0..most {
+        if !next(
+            queue,
+            #[inline(always)]
+            // SAFETY: by the caller's promise.
+            |completion| unsafe { entries.add(count as usize).write(translate(completion)) },
+        ) {
+            return count;
+        }
+    }
+    most.max(0)
 }
 
 pub unsafe extern "C" fn poll_cq(cq: *mut ibv_cq, most: c_int, entries: *mut ibv_wc) -> c_int {
     let polled = guard::catch_doorbell(|| {
         // SAFETY: the caller's contract.
         let mut poller = unsafe { Cq::at(cq.cast()) }.poller.lock()?;
-        let mut count = 0;
-        with_queue!(&mut poller.queue, |queue| while count < most
-            && let Some(completion) = queue.poll()
-        {
-            // SAFETY: the caller has room for `most`.
-            unsafe { entries.add(count as usize).write(translate(&completion)) };
-            count += 1;
-        });
-        Ok(count)
+        // SAFETY: likewise.
+        Ok(with_queue!(&mut poller.queue, |queue| unsafe { fill(queue, entries, most) }))
     });
     polled.unwrap_or_else(|errno| -errno.0)
 }

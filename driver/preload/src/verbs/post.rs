@@ -62,11 +62,57 @@ pub unsafe fn bytes_at<'a>(address: usize, len: usize) -> &'a [u8] {
     if len == 0 { &[] } else { unsafe { slice::from_raw_parts(ptr::with_exposed_provenance(address), len) } }
 }
 
+/// Posts `wr` if it is a plain send or write of one entry on a connected queue pair, as most are. The driver's post
+/// is inlined, so each of the four kinds gets a copy with no branches on the kind and no loop.
+///
 /// # Safety
 ///
 /// `wr` is as `ibv_post_send` asks.
 #[inline(always)]
-unsafe fn post_one<P: Probe>(batch: &mut Batch<'_, P>, sending: Sending, wr: &ibv_send_wr) -> Result {
+unsafe fn post_plain(
+    sending: Sending,
+    wr: &ibv_send_wr,
+    mut post: impl FnMut(Request<'_, Data<'_>>) -> Result<(), Refusal>,
+) -> Option<Result> {
+    let flags = wr.send_flags | sending.flags;
+    if sending.datagrams
+        || sending.max_sge == 0
+        || wr.num_sge != 1
+        || flags & (IBV_SEND_FENCE | IBV_SEND_SOLICITED) != 0
+    {
+        return None;
+    }
+    // SAFETY: by the caller's promise, which also makes the opcode choose the right member of the union.
+    unsafe {
+        let segment = wr.sg_list.cast::<Segment>().read();
+        if segment.len.cast_signed() <= 0 {
+            return None;
+        }
+        let remote = || Remote::new(wr.wr.rdma.remote_addr, 0, wr.wr.rdma.rkey);
+        let inline = || [bytes_at(segment.address as usize, segment.len as usize)];
+        macro_rules! post {
+            ($request:expr) => {
+                Some(
+                    post($request.id(wr.wr_id).signalled(flags & IBV_SEND_SIGNALED != 0))
+                        .map_err(Errno::from),
+                )
+            };
+        }
+        match (wr.opcode, flags & IBV_SEND_INLINE != 0) {
+            (IBV_WR_RDMA_WRITE, false) => post!(Request::write(Data::Gather(&[segment]), remote())),
+            (IBV_WR_RDMA_WRITE, true) => post!(Request::write(Data::Inline(&inline()), remote())),
+            (IBV_WR_SEND, false) => post!(Request::send(Data::Gather(&[segment]))),
+            (IBV_WR_SEND, true) => post!(Request::send(Data::Inline(&inline()))),
+            _ => None,
+        }
+    }
+}
+
+/// # Safety
+///
+/// `wr` is as `ibv_post_send` asks.
+#[inline(never)]
+unsafe fn post_any<P: Probe>(batch: &mut Batch<'_, P>, sending: Sending, wr: &ibv_send_wr) -> Result {
     // SAFETY: by the caller's promise, which also makes the opcode choose the right member of the union.
     unsafe {
         let (list, flags) =
@@ -84,15 +130,6 @@ unsafe fn post_one<P: Probe>(batch: &mut Batch<'_, P>, sending: Sending, wr: &ib
         // The device judges lengths.
         let rdma = || Remote::new(wr.wr.rdma.remote_addr, 0, wr.wr.rdma.rkey);
         let word = || Remote::new(wr.wr.atomic.remote_addr, 0, wr.wr.atomic.rkey);
-        let signalled = flags & IBV_SEND_SIGNALED != 0;
-        // The driver's post is inlined, so each of the two commonest requests gets a copy without the branches.
-        if !sending.datagrams && flags & (IBV_SEND_FENCE | IBV_SEND_SOLICITED) == 0 {
-            if wr.opcode == IBV_WR_RDMA_WRITE {
-                return Ok(batch.post_raw(Request::write(data, rdma()).id(wr.wr_id).signalled(signalled))?);
-            } else if wr.opcode == IBV_WR_SEND {
-                return Ok(batch.post_raw(Request::send(data).id(wr.wr_id).signalled(signalled))?);
-            }
-        }
         let mut request = match wr.opcode {
             IBV_WR_RDMA_WRITE => Request::write(data, rdma()),
             IBV_WR_RDMA_WRITE_WITH_IMM => Request::write(data, rdma()).immediate(u32::from_be(wr.imm_data)),
@@ -117,7 +154,7 @@ unsafe fn post_one<P: Probe>(batch: &mut Batch<'_, P>, sending: Sending, wr: &ib
         {
             request = request.solicited();
         }
-        Ok(batch.post_raw(request.id(wr.wr_id).signalled(signalled))?)
+        Ok(batch.post_raw(request.id(wr.wr_id).signalled(flags & IBV_SEND_SIGNALED != 0))?)
     }
 }
 
@@ -132,14 +169,53 @@ pub unsafe fn post_list<P: Probe>(
     sending: Sending,
     wr: &mut *mut ibv_send_wr,
 ) -> Result {
+    // SAFETY: by the caller's promise.
+    unsafe {
+        if let Some(alone) = wr.as_ref()
+            && alone.next.is_null()
+            && let Some(outcome) = post_plain(
+                sending,
+                alone,
+                #[inline(always)]
+                |request| pair.post_raw(request),
+            )
+        {
+            return outcome;
+        }
+        let outcome;
+        (outcome, *wr) = post_batch(pair, sending, *wr);
+        outcome
+    }
+}
+
+/// Also gives the request at which it stopped.
+///
+/// # Safety
+///
+/// As for [`post_list`].
+#[inline(never)]
+unsafe fn post_batch<P: Probe>(
+    pair: &mut QueuePair<P>,
+    sending: Sending,
+    mut wr: *mut ibv_send_wr,
+) -> (Result, *mut ibv_send_wr) {
     let mut batch = pair.batch();
     // SAFETY: by the caller's promise.
-    while let Some(request) = unsafe { wr.as_ref() } {
-        // SAFETY: likewise.
-        unsafe { post_one(&mut batch, sending, request) }?;
-        *wr = request.next;
+    unsafe {
+        while let Some(request) = wr.as_ref() {
+            let plain = post_plain(
+                sending,
+                request,
+                #[inline(always)]
+                |request| batch.post_raw(request),
+            );
+            if let Err(errno) = plain.unwrap_or_else(|| post_any(&mut batch, sending, request)) {
+                return (Err(errno), wr);
+            }
+            wr = request.next;
+        }
     }
-    Ok(())
+    (Ok(()), wr)
 }
 
 /// What a post returns, when it has stopped at `wr`.

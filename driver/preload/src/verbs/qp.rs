@@ -23,6 +23,8 @@ pub struct QpState {
     pub events: Subscriber,
     pub sending: Sending,
     pub queues: Lock<Queues>,
+    /// Held from `ibv_wr_start` on. Its lock is its own, so that other threads can post receives meanwhile.
+    pub builder: Lock<Builder>,
     /// As it was made, with the sizes that it got.
     pub init: ibv_qp_init_attr,
     extended: bool,
@@ -31,7 +33,6 @@ pub struct QpState {
 
 pub struct Queues {
     pub pair: Probed<QueuePair>,
-    pub builder: Builder,
     /// All that `ibv_modify_qp` has set since the last reset.
     pub attributes: ibv_qp_attr,
 }
@@ -115,9 +116,9 @@ unsafe fn create(
         sending,
         queues: Lock::new(Queues {
             pair: Probed::new(pair, &context.function),
-            builder: Builder::new(&cap, operations.map_or(0, |_| supported)),
             attributes: Default::default(),
         }),
+        builder: Lock::new(Builder::new(&cap, operations.map_or(0, |_| supported))),
         init: *init,
         extended: operations.is_some(),
         _uses: uses,

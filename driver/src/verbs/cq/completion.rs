@@ -152,6 +152,20 @@ impl Completion {
         }
     }
 
+    /// For a success on a send queue: fixes the fields that only a receive has, so that they are never decoded.
+    #[inline(always)]
+    pub(super) fn of_send(self) -> Self {
+        Self {
+            opcode: CqeOpcode::REQ,
+            immediate: 0,
+            source_queue_pair: 0,
+            source_lid: 0,
+            service_level: 0,
+            grh: 0,
+            ..self
+        }
+    }
+
     /// The id that the request was posted with.
     #[inline]
     pub fn id(&self) -> u64 {
@@ -197,7 +211,7 @@ impl Completion {
     }
 
     /// The bytes that were moved, or 0 after a failure. A raw send or write does not record them.
-    #[inline]
+    #[inline(always)]
     pub fn byte_len(&self) -> usize {
         match (self.operation(), &self.buffer) {
             _ if !self.is_ok() => 0,

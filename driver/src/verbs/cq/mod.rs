@@ -111,9 +111,27 @@ impl<P: Probe> CompletionQueue<P> {
     #[inline(always)]
     pub fn poll(&mut self) -> Option<Completion> {
         self.probe.polling();
-        let completion = self.poller.poll();
+        let completion = self.poller.poll(std::convert::identity);
         self.probe.polled(completion.as_ref());
         completion
+    }
+
+    /// As `poll().map(take)`, but an inlined `take` is compiled for each kind of completion.
+    #[doc(hidden)]
+    #[inline(always)]
+    pub fn poll_with<T>(&mut self, mut take: impl FnMut(Completion) -> T) -> Option<T> {
+        self.probe.polling();
+        let taken = self.poller.poll(
+            #[inline(always)]
+            |completion| {
+                self.probe.polled(Some(&completion));
+                take(completion)
+            },
+        );
+        if taken.is_none() {
+            self.probe.polled(None);
+        }
+        taken
     }
 }
 

@@ -64,8 +64,9 @@ impl Poller {
     }
 
     /// Handles a success on the same work queue as last time. All else goes out of line.
+    /// Each case calls `take` for itself, so that it decodes only the fields that `take` wants of it.
     #[inline(always)]
-    pub(super) fn poll(&mut self) -> Option<Completion> {
+    pub(super) fn poll<T>(&mut self, mut take: impl FnMut(Completion) -> T) -> Option<T> {
         while self.born.is_current() {
             let Some(entry) = self.cursor.peek() else {
                 if self.handle.0.mailbox.is_quiet() {
@@ -80,24 +81,24 @@ impl Poller {
                 compiler_fence(Acquire);
                 self.recent(Side::Receive)
             };
-            let (completion, consumed) = if sends.owns(entry, CqeOpcode::REQ) {
+            let (taken, consumed) = if sends.owns(entry, CqeOpcode::REQ) {
                 let slot = sends.oldest();
                 let tag = slot.tag();
                 if !tag.is_reported() {
                     break;
                 }
                 let lead @ (Equal | Greater) = slot.counter().lead_of(entry) else { break };
-                (complete(sends, slot, tag, entry, Status::Success, None), lead == Equal)
+                (take(complete(sends, slot, tag, entry, Status::Success, None).of_send()), lead == Equal)
             } else if let ledger = receives()
                 && ledger.owns(entry, CqeOpcode::RESP_SEND)
             {
                 let Some(completion) = receive(ledger, entry, entry.byte_cnt()) else { break };
-                (completion, true)
+                (take(completion), true)
             } else if let ledger = receives()
                 && ledger.owns(entry, CqeOpcode::RESP_WR_IMM)
             {
                 let Some(completion) = receive(ledger, entry, 0) else { break };
-                (completion, true)
+                (take(completion), true)
             } else if self.switch_ledger() {
                 continue;
             } else {
@@ -106,10 +107,10 @@ impl Poller {
             if consumed {
                 self.advance();
             }
-            return Some(completion);
+            return Some(taken);
         }
         self.poll_slowly();
-        self.slow_result.take()
+        self.slow_result.take().map(take)
     }
 
     /// Makes the ledger of the entry at the cursor a recent one. Returns whether that changed anything.

@@ -248,6 +248,11 @@ impl SendQueue {
         let Some(slot) = self.vacancy(&work) else { return Err(self.why_not(Class::of(&work))) };
         let mut wqe = self.begin(&work, slot);
         let (len, inline) = match data {
+            // Where the caller is known to pass this, the WQE's size is a constant.
+            raw::Data::Gather(&[only]) if only.len.cast_signed() > 0 => {
+                wqe.push_data(only.encode());
+                (only.len.into(), false)
+            }
             raw::Data::Gather(list) => {
                 (self.push_list(&mut wqe, work.operation, list.iter().copied())?, false)
             }
