@@ -28,7 +28,7 @@ pub struct Function {
 #[derive(Default)]
 struct Functions {
     /// By the device's index.
-    started: HashMap<usize, Weak<Function>>,
+    started: Vec<Weak<Function>>,
     /// Until the process begins to exit. From then on, a function lasts as long as its contexts.
     kept: Vec<Arc<Function>>,
 }
@@ -76,7 +76,8 @@ impl Function {
         let &Listed { index, ref link_layer, .. } =
             unsafe { device.cast::<Listed>().as_ref() }.ok_or(Errno::INVALID)?;
         let mut functions = lock(functions());
-        if let Some(function) = functions.started.get(&index).and_then(Weak::upgrade) {
+        functions.started.resize(settings::devices().len(), Weak::new());
+        if let Some(function) = functions.started[index].upgrade() {
             return Ok(function);
         }
         let (device, profile) = threads::starting(|| settings::open(index))?;
@@ -85,7 +86,7 @@ impl Function {
         }
         let function = Arc::new(Self { profile, port: device.port()?, device, neighbours: Mutex::default() });
         link_layer.get_or_init(|| function.port.link_layer);
-        functions.started.insert(index, Arc::downgrade(&function));
+        functions.started[index] = Arc::downgrade(&function);
         functions.kept.push(function.clone());
         Ok(function)
     }

@@ -52,8 +52,11 @@ impl Inbox {
     /// Another thread may meanwhile destroy the channel or close the context. As on Linux, the wait then goes on.
     pub fn next(self: Arc<Self>) -> Option<(*mut c_void, u32)> {
         unsafe extern "C" fn release(inbox: *const c_void) {
-            // SAFETY: it came from `into_raw`, and this runs once.
-            _ = guard::catch(|| Ok(unsafe { Arc::from_raw(inbox.cast::<Inbox>()) }).map(drop));
+            guard::status(|| {
+                // SAFETY: it came from `into_raw`, and this runs once.
+                drop(unsafe { Arc::from_raw(inbox.cast::<Inbox>()) });
+                Ok(())
+            });
         }
         let (inbox, mut cleanup) = (Arc::into_raw(self), Cleanup::default());
         // SAFETY: the inbox lives until `release`, and the record stays in place until it is popped or unwound.
