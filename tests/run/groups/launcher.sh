@@ -34,6 +34,8 @@ check "a fork is safe" says "$safe" --device sim:strict -- ./forks never
 check "a fork is safe on a legacy kernel" says "$safe" --device sim:legacy-kernel -- ./forks never
 check "ibv_fork_init may come late" says "$safe" -- ./forks late
 check "--legacy-fork: the parent's data goes stale" says "$stale$" --legacy-fork -- ./forks never
+check "--legacy-fork: also once main has ended" says "$stale$" --legacy-fork -- ./forks never orphaned
+check "a fork is safe once main has ended" says "$safe" --device sim:legacy-kernel -- ./forks never orphaned
 check "--legacy-fork: ibv_fork_init takes the child's pages" says "$marked" --legacy-fork -- ./forks first
 check "--legacy-fork: so does RDMAV_FORK_SAFE" says "$marked" --legacy-fork -- env RDMAV_FORK_SAFE=1 ./forks never
 check "--legacy-fork: a late ibv_fork_init fails" says "$stale, too late$" --legacy-fork -- ./forks late

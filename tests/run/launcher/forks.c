@@ -1,15 +1,16 @@
 /* Sends, forks, rewrites the buffer and sends again, and prints what each process saw.
- * Usage: forks never|first|late, which says when it calls ibv_fork_init. */
+ * Usage: forks never|first|late [orphaned]. The first word says when it calls ibv_fork_init. With the second, the main
+ * thread has ended by then. */
 #include <errno.h>
+#include <pthread.h>
 #include <signal.h>
 
 #include "ends.h"
 
 static void lacks_pages(int signal) { _exit(signal); }
 
-int main(int count, char **words) {
-    MUST(count == 2);
-    MUST(strcmp(words[1], "first") != 0 || ibv_fork_init() == 0);
+static int send_around_a_fork(const char *when) {
+    MUST(strcmp(when, "first") != 0 || ibv_fork_init() == 0);
     struct end end = connect_patient_ends();
     struct ibv_mr *region = registered(&end, 16384);
     memset(region->addr, end.peer ? 'a' : 0, region->length);
@@ -23,7 +24,7 @@ int main(int count, char **words) {
         return 0;
     }
 
-    bool refused = strcmp(words[1], "late") == 0 && ibv_fork_init() == EINVAL;
+    bool refused = strcmp(when, "late") == 0 && ibv_fork_init() == EINVAL;
     int gate[2], status;
     MUST(pipe(gate) == 0);
     pid_t child = fork();
@@ -42,4 +43,20 @@ int main(int count, char **words) {
     printf("child %s its pages, protection %s%s\n", WEXITSTATUS(status) ? "lacks" : "has", names[ibv_is_fork_initialized()],
            refused ? ", too late" : "");
     return outcome(&end);
+}
+
+static pthread_t main_thread;
+
+static void *outlive_main(void *when) {
+    MUST(pthread_join(main_thread, NULL) == 0);
+    exit(send_around_a_fork(when));
+}
+
+int main(int count, char **words) {
+    MUST(count >= 2);
+    if (count == 2) return send_around_a_fork(words[1]);
+    pthread_t thread;
+    main_thread = pthread_self();
+    MUST(pthread_create(&thread, NULL, outlive_main, words[1]) == 0);
+    pthread_exit(NULL);
 }
