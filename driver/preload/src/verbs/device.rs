@@ -6,7 +6,7 @@ use std::sync::OnceLock;
 
 use bareverbs::LinkLayer;
 
-pub(super) use super::function::Function;
+use super::function::Function;
 use crate::abi::*;
 use crate::guard::{self, Errno};
 use crate::settings;

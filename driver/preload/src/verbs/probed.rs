@@ -2,7 +2,7 @@
 
 use bareverbs::profile::Watch;
 
-use super::device::Function;
+use super::function::Function;
 
 pub enum Probed<Q: Watch> {
     Plain(Q),
