@@ -51,6 +51,11 @@ struct World {
     messages: usize,
     /// Whether each node's application is receiving.
     receiving: [bool; 3],
+    /// Whether those that are wait inside the bond, where a bare frame can go straight to them.
+    waiting: bool,
+    /// The bare frames that went that way, and those that were turned back.
+    shortcuts: u64,
+    detours: u64,
     departures: Vec<Cause>,
     last_target: Option<Target>,
     last_delivery: Duration,
@@ -92,6 +97,9 @@ impl World {
             flows,
             messages,
             receiving,
+            waiting: false,
+            shortcuts: 0,
+            detours: 0,
             departures,
             last_target,
             last_delivery,
@@ -200,6 +208,22 @@ impl World {
         self.last_delivery = self.now();
     }
 
+    /// As the engine does it, but on any number of rails: a waiting receiver tries the shortcut first.
+    fn hear(&mut self, node: usize, event: Event) {
+        match event {
+            Event::Frame(link, bytes) if self.waiting && self.receiving[node] && frame::is_bare(&bytes) => {
+                if let Some(peer) = self.nodes[node].pass_bare(link, bytes.len()) {
+                    self.shortcuts += 1;
+                    self.check(node, &peer, Body::Small(bytes));
+                } else {
+                    self.detours += 1;
+                    self.nodes[node].handle(Event::Frame(link, bytes));
+                }
+            }
+            event => self.nodes[node].handle(event),
+        }
+    }
+
     /// As the engine does it: only when there is work.
     fn advance(&mut self, node: usize) -> Duration {
         let node = &mut self.nodes[node];
@@ -253,7 +277,7 @@ impl World {
             self.nodes.iter_mut().for_each(|node| node.set_time(now));
             while self.network().next_arrival() == now {
                 let landed = self.network().land();
-                landed.into_iter().for_each(|(node, event)| self.nodes[node].handle(event));
+                landed.into_iter().for_each(|(node, event)| self.hear(node, event));
             }
         }
     }

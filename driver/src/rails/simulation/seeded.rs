@@ -28,8 +28,8 @@ fn disturb(world: &mut World, rng: &mut Rng, hub_replaces_all: bool) {
     }
 }
 
-/// The number of resends, if all went well.
-fn run(seed: u64, keep_duplicates: bool) -> Result<u64, String> {
+/// The numbers of resends, shortcuts and detours, if all went well.
+fn run(seed: u64, keep_duplicates: bool) -> Result<[u64; 3], String> {
     let mut rng = Rng::with_seed(seed);
     let (rails, limits) = (rng.usize(1..=4), Limits { window: 1 << rng.u32(14..22), ..limits() });
     let mut world = World::with_limits(rails, &vec![limits; rng.usize(2..=3)]);
@@ -41,7 +41,7 @@ fn run(seed: u64, keep_duplicates: bool) -> Result<u64, String> {
     }
     for _ in 0..20 {
         let flow = rng.usize(..world.flows.len());
-        world.flows[flow].awaited = rng.bool();
+        (world.flows[flow].awaited, world.waiting) = (rng.bool(), rng.bool());
         match rng.u8(..16) {
             0 => world.send(flow, rng.usize(50..80), 8),
             1..4 => world.send(flow, 1, rng.usize(..3 * STRIPE)),
@@ -76,15 +76,20 @@ fn run(seed: u64, keep_duplicates: bool) -> Result<u64, String> {
         return Err("a rail did not come back, or a link was left open".into());
     }
     world.try_settle(MS)?;
-    Ok((0..world.flows.len()).flat_map(|flow| world.status(flow)).map(|rail| rail.resends).sum())
+    let resends = (0..world.flows.len()).flat_map(|flow| world.status(flow)).map(|rail| rail.resends).sum();
+    Ok([resends, world.shortcuts, world.detours])
 }
 
 #[test]
 fn every_message_arrives_once_and_in_order() {
     let seeds = std::env::var("BAREVERBS_RAIL_SEEDS").map_or(1000, |count| count.parse().unwrap());
-    let resends: u64 =
-        (0..seeds).map(|seed| run(seed, false).unwrap_or_else(|why| panic!("seed {seed}: {why}"))).sum();
+    let [resends, shortcuts, detours] = (0..seeds)
+        .map(|seed| run(seed, false).unwrap_or_else(|why| panic!("seed {seed}: {why}")))
+        .fold([0; 3], |sums, counts| std::array::from_fn(|index| sums[index] + counts[index]));
+    println!("{resends} resends, {shortcuts} shortcuts, {detours} detours");
     assert!(resends > seeds, "the faults caused only {resends} resends");
+    assert!(shortcuts > seeds, "only {shortcuts} bare frames took the shortcut");
+    assert!(detours > seeds / 10, "only {detours} bare frames were turned back from the shortcut");
 }
 
 #[test]
