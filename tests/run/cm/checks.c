@@ -81,6 +81,18 @@ static void parameters_reach_both_sides(void)
 	CHECK(got.max_rd_atomic == 1 && got.max_dest_rd_atomic == 2 && got.retry_cnt == 3 && got.rnr_retry == 5);
 }
 
+/* As perftest does. On loopback the refusal has come before rdma_connect returns. */
+static void a_client_may_come_just_before_its_listener(void)
+{
+	struct rdma_cm_id *listener = new_id(RDMA_PS_TCP), *client;
+
+	OK(rdma_bind_addr(listener, address("127.0.0.1", PORT)));
+	client = dial("127.0.0.1", PORT);
+	OK(rdma_listen(listener, 1));
+	CHECK(rdma_get_dst_port(admit(listener)) == rdma_get_src_port(client));
+	expect(client->channel, RDMA_CM_EVENT_ESTABLISHED, 0);
+}
+
 static void rejections_say_why(void)
 {
 	struct rdma_cm_id *listener = new_id(RDMA_PS_TCP), *client, *server;
@@ -390,6 +402,7 @@ static const struct {
 	NAMED(channels_are_descriptors),	  NAMED(an_address_chooses_its_device),
 	NAMED(misuse_gets_the_usual_errno),	  NAMED(a_packet_can_stand_for_the_confirmation),
 	NAMED(an_id_can_be_given_one_queue_for_both_sides), NAMED(a_listener_keeps_no_process_alive),
+	NAMED(a_client_may_come_just_before_its_listener),
 };
 
 int main(int argc, char **argv)

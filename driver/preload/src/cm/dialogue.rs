@@ -8,9 +8,9 @@ use bareverbs::exchange::{self, Bell};
 
 use super::abi::*;
 use super::channel::Event;
-use super::id::{Id, Peer, Stage, public};
+use super::id::{Call, Id, Peer, Stage, public};
 use super::message::{Kind, Message, Offer, reason};
-use super::socket::Silence;
+use super::socket::{Silence, Socket};
 use crate::abi::*;
 use crate::guard::{Errno, Result};
 use crate::{settings, verbs};
@@ -19,6 +19,11 @@ use crate::{settings, verbs};
 const PATIENCE: Duration = Duration::from_secs(60);
 /// From a disconnection to the event which says that no packet of the connection is still on its way.
 const TIME_WAIT: Duration = Duration::from_secs(1);
+
+/// A refused client tries again for half a second. perftest's connects while its server is only about to listen, and
+/// relies on a card's slower resolution of routes to come second.
+const REDIALS: u32 = 25;
+const REDIAL_PAUSE: Duration = Duration::from_millis(20);
 
 /// The arguments of `rdma_connect` or `rdma_accept`.
 pub struct Proposal<'a> {
@@ -93,16 +98,28 @@ impl Id {
         let limit = self.adapter()?.max_reads();
         let most = Offer { responder_resources: limit, initiator_depth: limit, ..Offer::default() };
         let (offer, request) = self.offer(Kind::Request, proposal, most)?;
+        let origin = self.socket.as_ref().ok_or(Errno::INVALID)?.local()?;
+        self.settled = offer;
+        self.dial(Call { request, origin, redials: 0 }, bell)
+    }
+
+    fn dial(&mut self, call: Call, bell: &mut Bell) -> Result {
         let socket = self.socket.as_ref().ok_or(Errno::INVALID)?;
         let dialled = socket.dial(self.tcp_address(self.destination()?));
         let dialled = dialled.and_then(|()| bell.watch_changes(socket, self.token()));
-        (self.settled, self.stage) = (offer, Stage::Dialling(request));
+        self.stage = Stage::Dialling(call);
         self.wait_for_answer(bell);
         match dialled {
             Ok(()) => self.serve(bell),
             Err(error) => self.end(error.into(), bell),
         }
         Ok(())
+    }
+
+    fn redial(&mut self, call: Call, bell: &mut Bell) -> Result {
+        self.close(Stage::RouteResolved, bell);
+        self.socket = Some(Socket::bind(call.origin, self.options.sharing)?);
+        self.dial(Call { redials: call.redials + 1, ..call }, bell)
     }
 
     /// Takes note of a request or a reply, and gives the event for it.
@@ -208,7 +225,7 @@ impl Id {
     fn converse(&mut self, bell: &Bell) -> Result<(), Silence> {
         while let Some(socket) = &mut self.socket {
             match &self.stage {
-                Stage::Dialling(request) => match socket.send(request) {
+                Stage::Dialling(call) => match socket.send(&call.request) {
                     Err(error) if error.kind() == ErrorKind::WouldBlock => break,
                     sent => self.stage = sent.map(|()| Stage::AwaitingReply)?,
                 },
@@ -279,6 +296,10 @@ impl Id {
                 self.fail(Event::new(self.key, RDMA_CM_EVENT_UNREACHABLE, -Errno::from(error).0), bell);
             }
             (Stage::Requested, _) => self.rejected(reason::TIMEOUT, Vec::new(), bell),
+            (Stage::Dialling(call), Silence::Refused) if call.redials < REDIALS => {
+                self.stage = Stage::Redialling(call.clone());
+                self.wait_for(REDIAL_PAUSE, bell);
+            }
             (Stage::Dialling(_), _) | (Stage::AwaitingReply, Silence::Refused) => {
                 self.rejected(reason::NO_LISTENER, Vec::new(), bell);
             }
@@ -288,8 +309,13 @@ impl Id {
 
     /// Its deadline has passed.
     pub fn expire(&mut self, bell: &mut Bell) {
-        match self.stage {
+        match &self.stage {
             Stage::Disconnected => self.report(RDMA_CM_EVENT_TIMEWAIT_EXIT, 0),
+            Stage::Redialling(call) => {
+                if self.redial(call.clone(), bell).is_err() {
+                    self.rejected(reason::NO_LISTENER, Vec::new(), bell);
+                }
+            }
             _ => self.end(Silence::Failed(std::io::Error::from_raw_os_error(libc::ETIMEDOUT)), bell),
         }
     }

@@ -28,8 +28,10 @@ pub enum Stage {
     Listening(Reception),
     AddressResolved,
     RouteResolved,
-    /// The client's socket is connecting, and then sends this.
-    Dialling(Vec<u8>),
+    /// The client's socket is connecting.
+    Dialling(Call),
+    /// Nobody was listening, and it dials again at its deadline.
+    Redialling(Call),
     AwaitingReply,
     /// The client has the reply, and its queue pair is yet to be made ready.
     Replied,
@@ -43,6 +45,15 @@ pub enum Stage {
     Disconnected,
     /// It was rejected or failed, or has resolved a datagram service.
     Done,
+}
+
+/// A client's attempts to reach a listener.
+#[derive(Clone)]
+pub struct Call {
+    pub request: Vec<u8>,
+    /// The socket's address, which a refusal may take from it.
+    pub origin: SocketAddr,
+    pub redials: u32,
 }
 
 /// The other side, once it has spoken.
