@@ -258,7 +258,7 @@ impl QueuePair {
     fn abandon_messages(&mut self) {
         let requester = &mut self.requester;
         requester.next = requester.oldest();
-        requester.in_flight.clear();
+        requester.in_flight.truncate(0);
         (requester.unsent, requester.fetching, requester.broken, requester.timer) = (0, 0, None, Timer::Off);
         requester.unacked = requester.psn;
     }

@@ -4,6 +4,7 @@ mod agenda;
 mod completer;
 mod datagram;
 mod egress;
+mod in_flight;
 mod packet;
 mod qp;
 mod receives;

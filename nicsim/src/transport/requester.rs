@@ -1,7 +1,5 @@
 //! The sending half of a queue pair: from WQEs to request packets.
 
-use std::collections::VecDeque;
-
 use hwmodel::Layout;
 use hwmodel::Psn;
 use hwmodel::context::{QpState, Qpc, ServiceType};
@@ -12,6 +10,7 @@ use hwmodel::wqe::{CTRL_CQ_UPDATE, CTRL_FENCE, CTRL_SOLICITED, SendOpcode};
 
 use super::agenda::{Agenda, Timer};
 use super::egress::{Egress, Unsent};
+use super::in_flight::InFlight;
 use super::qp::{QueuePair, Surroundings};
 use super::send_queue::{Wqe, WqeBuffer, WqeError, blocks, fetches, is_local};
 use crate::nic::{Nic, Rights};
@@ -49,7 +48,7 @@ pub(super) struct Requester {
     /// The index of the first WQE that is not yet a message.
     pub(super) next: u16,
     /// Messages that have not completed, oldest first.
-    pub(super) in_flight: VecDeque<Message>,
+    pub(super) in_flight: InFlight<Message>,
     /// How many of the newest messages still have packets to send.
     pub(super) unsent: usize,
     /// The next packet to send.

@@ -117,8 +117,11 @@ unsafe fn begin(qp: *mut ibv_qp_ex, opcode: u32, imm_data: u32, wr: SendTarget) 
         step(qp, |builder, _| {
             Errno::INVALID.unless(builder.operations >> opcode & 1 != 0)?;
             let (wr_id, send_flags) = ((*qp).wr_id, (*qp).wr_flags & !IBV_SEND_INLINE);
-            let request = ibv_send_wr { wr_id, opcode, send_flags, imm_data, wr, ..Default::default() };
-            append(&mut builder.requests, &[request]).map(drop)
+            // Built in place: a copy would load what has only just been stored, and stall.
+            let place = builder.requests.spare_capacity_mut().first_mut().ok_or(Errno::NO_ROOM)?;
+            place.write(ibv_send_wr { wr_id, opcode, send_flags, imm_data, wr, ..Default::default() });
+            builder.requests.set_len(builder.requests.len() + 1);
+            Ok(())
         });
     }
 }
