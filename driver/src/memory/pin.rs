@@ -44,12 +44,12 @@ impl Pin {
         writable: bool,
     ) -> Result<Self> {
         if let Some(tenant) = tenant {
-            let (range, page) = (start.addr()..start.addr().saturating_add(len), host_page_size());
+            let range = start.addr()..start.addr().saturating_add(len);
             let mut registry = lock();
             if len != 0
                 && let Some((id, entry)) = registry.quick_hit(tenant, &range)
             {
-                return Ok(Self::of(id, entry, range, page, writable));
+                return Ok(Self::of(id, entry, range, writable));
             }
         }
         // SAFETY: the caller makes the same promise.
@@ -57,8 +57,13 @@ impl Pin {
     }
 
     #[inline(always)]
-    fn of(id: usize, entry: &mut Entry, range: Range<usize>, page: usize, writable: bool) -> Self {
-        entry.ragged |= (range.start | range.end) & (page - 1) != 0;
+    fn of(id: usize, entry: &mut Entry, range: Range<usize>, writable: bool) -> Self {
+        entry.lent = if entry.users == 1 {
+            range.clone()
+        } else {
+            std::hint::cold_path();
+            entry.lent.start.max(range.start)..entry.lent.end.min(range.end)
+        };
         let key = entry.holdings.keys[usize::from(writable)].take();
         Self { key, entry: id as u32, forks: fork_generation(), start: range.start, writable }
     }
@@ -81,12 +86,12 @@ impl Pin {
         }
         let pages = range.start & !(page - 1)..range.end.next_multiple_of(page);
         let mut registry = lock();
-        if let Some(id) = tenant.and_then(|tenant| registry.hit(tenant, &pages)) {
-            return Ok(Self::of(id, &mut registry.entries[id], range, page, writable));
+        if let Some(id) = tenant.and_then(|tenant| registry.hit(tenant, &pages, &range)) {
+            return Ok(Self::of(id, &mut registry.entries[id], range, writable));
         }
-        let (id, epoch) = (registry.enter(pages.clone())?, registry.forks.epoch());
+        let (id, epoch) = (registry.enter(pages.clone(), range.clone())?, registry.forks.epoch());
         // From here its drop removes the entry, which takes the lock.
-        let pin = Self::of(id, &mut registry.entries[id], range, page, writable);
+        let pin = Self::of(id, &mut registry.entries[id], range, writable);
         drop(registry);
 
         let map = |writable| {

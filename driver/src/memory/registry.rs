@@ -36,8 +36,8 @@ pub(super) struct Entry {
     pub(super) pages: Range<usize>,
     pub(super) iova: Iova,
     pub(super) users: usize,
-    /// Whether a user has left part of a page to other data.
-    pub(super) ragged: bool,
+    /// Bytes that every user has lent. The rest of the pages may hold other data.
+    pub(super) lent: Range<usize>,
     /// What is marked on its behalf.
     pub(super) mark: Option<Range<usize>>,
     pub(super) cached: Option<Cached>,
@@ -60,10 +60,9 @@ impl Registry {
     }
 
     /// Enters pages that are about to be pinned, so that no fork finds them pinned and unprotected.
-    pub(super) fn enter(&mut self, pages: Range<usize>) -> Result<usize> {
+    pub(super) fn enter(&mut self, pages: Range<usize>, lent: Range<usize>) -> Result<usize> {
         let holdings = Holdings::default();
-        let entry =
-            Entry { pages, iova: Iova(0), users: 1, ragged: false, mark: None, cached: None, holdings };
+        let entry = Entry { pages, iova: Iova(0), users: 1, lent, mark: None, cached: None, holdings };
         let id = self.entries.insert(Box::new(entry));
         self.apply_policy(id).inspect_err(|_| self.remove(id))?;
         Ok(id)

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use bareverbs::ProtectionDomain;
-use bareverbs::fork::{self, Policy};
+use bareverbs::fork::{self, Policy, Protection};
 use bareverbs::raw::{MemoryKey, Rights};
 use quickcheck::{Arbitrary, Gen};
 
@@ -47,7 +47,9 @@ struct Model {
     /// What each mapped page is filled with.
     contents: [Option<u8>; PAGES],
     marked: [bool; PAGES],
+    /// The pages that each registration would hide.
     live: Vec<(Range<usize>, MemoryKey)>,
+    kernel_copies: bool,
 }
 
 fn place(pages: &Range<usize>) -> (*mut u8, usize) {
@@ -70,6 +72,8 @@ impl Model {
                 };
                 let whole = self.contents[pages.clone()].iter().all(Option::is_some);
                 assert_eq!(key.is_ok(), whole, "{key:?}");
+                // The first and the last are shared with other data.
+                let pages = if self.kernel_copies { pages.start + 1..pages.end - 1 } else { pages };
                 if hiding {
                     self.mark(&pages);
                 }
@@ -135,9 +139,11 @@ fn the_marks_are_what_the_model_says() {
     let mut marks_seen = 0;
     for seed in 0..12 {
         fork::assume_legacy_kernel(seed % 2 == 1);
+        fork::set_policy(Policy::Auto).unwrap();
+        let kernel_copies = fork::status().small_pages == Protection::KernelCopies;
         fork::set_policy([Policy::Hide, Policy::Hide, Policy::Auto][seed as usize % 3]).unwrap();
         let mut random = Gen::from_size_and_seed(100, seed);
-        let mut model = Model { contents: [None; _], marked: [false; _], live: Vec::new() };
+        let mut model = Model { contents: [None; _], marked: [false; _], live: Vec::new(), kernel_copies };
         model.replace(0..PAGES, Some(1));
         println!("seed {seed}");
         for step in (0..100).map(|_| Step::arbitrary(&mut random)) {

@@ -187,8 +187,13 @@ impl Registry {
     }
 
     /// Starts a use of the entry that covers `pages`, if there is one.
-    pub(in crate::memory) fn hit(&mut self, tenant: &Tenant, pages: &Range<usize>) -> Option<usize> {
-        let Some(id) = self.find_current(tenant, pages).filter(|&id| self.apply_policy(id).is_ok()) else {
+    pub(in crate::memory) fn hit(
+        &mut self,
+        tenant: &Tenant,
+        pages: &Range<usize>,
+        lent: &Range<usize>,
+    ) -> Option<usize> {
+        let Some(id) = self.find_current(tenant, pages).filter(|&id| self.protect_for(id, lent)) else {
             self.cache.misses += 1;
             return None;
         };

@@ -8,10 +8,11 @@ use std::ops::Range;
 
 use super::Policy;
 use super::kernel::Kernel;
+use crate::bus::fork_generation;
 use crate::error::{Error, Result};
 use crate::memory::counts::Counts;
 use crate::memory::registry::{Registry, lock};
-use crate::memory::system::{Advice, advise};
+use crate::memory::system::{Advice, advise, host_page_size};
 
 pub(in crate::memory) struct Forks {
     pub(super) policy: Policy,
@@ -24,6 +25,8 @@ pub(in crate::memory) struct Forks {
     pub(super) warned: bool,
     /// What the fork under way has to say once it has released the lock, which a logger may need.
     pub(super) warnings: Vec<String>,
+    /// Memory that was lent in an earlier fork generation than this may have been hidden from this process.
+    pub(super) whole_since: u32,
     marks: Counts,
 }
 
@@ -37,12 +40,21 @@ impl Forks {
             ended: 0,
             warned: false,
             warnings: Vec::new(),
+            whole_since: 0,
             marks: Counts::new(),
         }
     }
 
+    /// The child's generation has begun.
     pub(in crate::memory) fn for_child(&self) -> Self {
-        Self { policy: self.policy, assume_legacy: self.assume_legacy, warned: self.warned, ..Self::new() }
+        let whole_since = if self.hides() { fork_generation() } else { self.whole_since };
+        Self {
+            policy: self.policy,
+            assume_legacy: self.assume_legacy,
+            warned: self.warned,
+            whole_since,
+            ..Self::new()
+        }
     }
 
     #[inline(always)]
@@ -79,13 +91,47 @@ impl Registry {
     pub(in crate::memory) fn apply_policy(&mut self, id: usize) -> Result<()> {
         if !self.forks.hides() {
             self.unmark(id);
-        } else if self.entries[id].mark.is_none() {
-            let pages = self.layout.whole_pages(&self.entries[id].pages);
+        } else if self.entries[id].mark.is_none()
+            && let Some(pages) = self.to_hide(id, &self.entries[id].lent)
+        {
             let operation = "hide registered memory from children (is vm.max_map_count reached?)";
             self.forks.mark(&pages).map_err(Error::system(operation))?;
             self.entries[id].mark = Some(pages);
         }
         Ok(())
+    }
+
+    /// Readies a cached entry for a user who lends the bytes `lent`. False if that user needs an entry of its own.
+    #[inline]
+    pub(in crate::memory) fn protect_for(&mut self, id: usize, lent: &Range<usize>) -> bool {
+        if !self.forks.hides() {
+            return true;
+        }
+        if self.entries[id].users > 0 {
+            return self.to_hide(id, lent) == self.entries[id].mark;
+        }
+        self.entries[id].lent = lent.clone();
+        self.apply_policy(id).is_ok()
+    }
+
+    /// The pages that `Hide` keeps from a child, when the bytes `lent` of an entry are in use.
+    ///
+    /// A small page that holds other data too is left to a kernel that copies it. A huge page is always hidden, since
+    /// a fork fails if there is none to copy it to.
+    fn to_hide(&self, id: usize, lent: &Range<usize>) -> Option<Range<usize>> {
+        let (pinned, small) = (&self.entries[id].pages, host_page_size());
+        if !self.forks.kernel().copies_small_pages() {
+            return Some(self.layout.whole_pages(pinned));
+        }
+        let start = match self.layout.page_size(pinned.start) {
+            size if size == small => lent.start.next_multiple_of(small),
+            huge => pinned.start & !(huge - 1),
+        };
+        let end = match self.layout.page_size(pinned.end - 1) {
+            size if size == small => lent.end & !(small - 1),
+            huge => pinned.end.next_multiple_of(huge),
+        };
+        Some(start..end).filter(|pages| !pages.is_empty())
     }
 
     pub(in crate::memory) fn unmark(&mut self, id: usize) {

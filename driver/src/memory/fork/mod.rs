@@ -27,8 +27,9 @@ pub enum Policy {
     /// The parent is safe and the child sees its data. It costs nothing until the process forks.
     #[default]
     Auto,
-    /// Memory is marked `MADV_DONTFORK` while it is registered, so a child lacks those whole pages. A fork stays
-    /// fast however much is pinned, and a raw `clone` is covered.
+    /// Memory is marked `MADV_DONTFORK` while it is registered, so a child lacks those pages. A fork stays fast
+    /// however much is pinned, and a raw `clone` is covered. Where the kernel copies pinned pages, a small page that
+    /// also holds other data is left for it to copy.
     Hide,
     /// Lent memory is never marked.
     Off,
@@ -94,6 +95,11 @@ pub fn status() -> Status {
         registrations: registry.entries.iter().map(|(_, entry)| entry.users).sum(),
         marked_bytes: registry.marked_bytes(),
     }
+}
+
+/// Whether this process has its copy of memory that an ancestor of that fork generation was lending.
+pub(crate) fn inherits_lent_memory(generation: u32) -> bool {
+    generation >= lock().forks.whole_since
 }
 
 /// Treats this kernel as one that copies no pinned page, whatever its version.

@@ -149,7 +149,7 @@ fn warn_of_shared_page(registry: &mut Registry, pieces: &[Piece]) {
         next.is_some_and(|piece| piece.start < pages.end)
     };
     if let Some((_, entry)) =
-        registry.entries.iter().find(|(_, entry)| entry.ragged && is_hidden(&entry.pages))
+        registry.entries.iter().find(|(_, entry)| entry.lent != entry.pages && is_hidden(&entry.pages))
     {
         registry.forks.warnings.push(format!(
             "registered memory in {:#x}..{:#x} shares a page with other data, and this kernel does not copy pinned \

@@ -17,7 +17,7 @@ use super::{Access, MemoryKey, Remote, Rights};
 use crate::memory::DmaMemory;
 use crate::verbs::gate::Generation;
 use crate::verbs::{ProtectionDomain, at_least_one};
-use crate::{Error, Result};
+use crate::{Error, Result, fork};
 
 const WORD: usize = size_of::<u64>();
 
@@ -92,11 +92,27 @@ impl Region {
     }
 
     /// The memory as aligned words, the last one padded. These are what remote atomics act on.
+    ///
+    /// # Panics
+    ///
+    /// In a forked child, where [`read`](Self::read) fails.
     #[inline]
     pub fn words(&self) -> &[AtomicU64] {
-        self.0.born.assert_here("region");
+        if !self.is_mapped() {
+            self.0.born.assert_here("region");
+        }
         // SAFETY: the memory is whole initialised words that live as long as `self`, and is reached in no other way.
         unsafe { std::slice::from_raw_parts(self.0.start.cast(), self.len().div_ceil(WORD)) }
+    }
+
+    #[inline]
+    fn is_mapped(&self) -> bool {
+        self.0.born.is_current() || self.came_through_fork()
+    }
+
+    #[cold]
+    fn came_through_fork(&self) -> bool {
+        matches!(self.0.backing, Backing::Adopted(_)) && fork::inherits_lent_memory(self.0.born.0)
     }
 
     /// The words that `len` bytes at `offset` touch, and how many of the bytes come before the first whole one.
@@ -108,8 +124,14 @@ impl Region {
     }
 
     /// Copies out of the region. Each aligned word is read at once, but a peer may write between two words.
+    ///
+    /// A forked child reads its copy of [adopted](ProtectionDomain::adopt_region) memory. It gets
+    /// [`Error::Inherited`] for the driver's memory, and after a fork under [`Policy::Hide`](fork::Policy::Hide).
     #[inline]
     pub fn read(&self, offset: usize, out: &mut [u8]) -> Result<()> {
+        if !self.is_mapped() {
+            return Err(Error::Inherited);
+        }
         let (words, ragged) = self.span(offset, out.len())?;
         let (head, rest) = out.split_at_mut(ragged);
         let (middle, tail) = rest.as_chunks_mut();
@@ -124,6 +146,10 @@ impl Region {
     /// Copies into the region. Neighbouring bytes keep whatever a peer writes to them meanwhile.
     #[inline]
     pub fn write(&self, offset: usize, bytes: &[u8]) -> Result<()> {
+        // No peer would see what a child wrote.
+        if !self.0.born.is_current() {
+            return Err(Error::Inherited);
+        }
         let (words, ragged) = self.span(offset, bytes.len())?;
         let (head, rest) = bytes.split_at(ragged);
         let (middle, tail) = rest.as_chunks();

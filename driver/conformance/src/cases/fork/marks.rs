@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use bareverbs::fork::{self, Policy};
+use bareverbs::fork::{self, Policy, Protection};
 use bareverbs::raw::MemoryKey;
 
 use crate::cases::kit::child::Child;
@@ -18,8 +18,10 @@ const PAGES: usize = 64;
 const LOOKS: usize = 50;
 
 pub fn overlaps(scene: &Scene) -> Checked {
-    fork::set_policy(Policy::Hide)?;
     let (link, page, mut random) = (scene.open()?, page_size(), fastrand::Rng::with_seed(8));
+    // Such a kernel is left the pages that a registration shares with other data.
+    let least = if fork::status().small_pages == Protection::KernelCopies { page } else { 1 };
+    fork::set_policy(Policy::Hide)?;
     let mut memory = Pages::private(PAGES * page)?;
     // With every page present, the pieces that marks cut the mapping into can join up again.
     fill(&mut memory, 0);
@@ -38,8 +40,11 @@ pub fn overlaps(scene: &Scene) -> Checked {
         let range = start..memory.len().min(start + random.usize(1..8 * page));
         live[random.usize(..live.len())] = Some((range.clone(), register(&link.pd, &mut memory[range])?));
         if cycle % (cycles / LOOKS).max(25) == 10 {
-            let is_live =
-                |at| live.iter().flatten().any(|(range, _)| range.start < at + page && at < range.end);
+            let is_live = |at| {
+                live.iter()
+                    .flatten()
+                    .any(|(range, _)| range.start.max(at) + least <= range.end.min(at + page))
+            };
             let expected = (0..memory.len()).step_by(page).map(is_live).collect();
             same(&format!("in cycle {cycle}, the list of marks"), marks(&memory)?, expected)?;
         }
