@@ -1,5 +1,8 @@
 //! Reads a bond's options from TOML. Every complaint has a line.
 
+use std::collections::HashSet;
+use std::fs::File;
+use std::io::Read;
 use std::path::Path;
 use std::str::FromStr;
 use std::time::Duration;
@@ -13,6 +16,7 @@ use super::{BondError, BondOptions, Rail, Result};
 const BOND_KEYS: &str =
     "listen, timeout, probe-interval, deadline, max-peers, max-message, window and [[rail]]";
 const RAIL_KEYS: &str = "device, name, priority, weight and numa-node";
+const MAX_BYTES: usize = 1 << 20;
 
 /// A problem, and the offset at which it lies.
 type Parsed<T> = Result<T, (usize, String)>;
@@ -33,9 +37,8 @@ impl Entry<'_> {
         };
         let mut entries: Vec<_> = table.iter().map(entry).collect();
         entries.sort_by_key(|entry| entry.at);
-        let repeats =
-            |later: &&Entry| entries.iter().any(|entry| entry.key == later.key && entry.at < later.at);
-        match entries.iter().find(repeats) {
+        let mut seen = HashSet::new();
+        match entries.iter().find(|entry| !seen.insert(entry.key.clone())) {
             Some(entry) => Err((entry.at, format!("`{}` is given in two spellings", entry.key))),
             None => Ok(entries),
         }
@@ -44,7 +47,12 @@ impl Entry<'_> {
     fn read<T>(&self, expected: &str, parse: impl FnOnce(&str) -> Option<T>) -> Parsed<T> {
         let value = match self.value {
             DeValue::String(text) => parse(text.trim()),
-            DeValue::Integer(number) if number.radix() == 10 => parse(number.as_str()),
+            DeValue::Integer(number) => u64::from_str_radix(number.as_str(), number.radix())
+                .ok()
+                .and_then(|number| parse(&number.to_string())),
+            DeValue::Float(number) => {
+                number.as_str().parse().ok().and_then(|number: f64| parse(&number.to_string()))
+            }
             _ => None,
         };
         value.ok_or_else(|| (self.at, format!("`{}` must be {expected}", self.key)))
@@ -72,11 +80,15 @@ impl Entry<'_> {
 }
 
 impl BondOptions {
-    /// Reads a rail file. An error names the line and the cause.
+    /// Reads a rail file of up to 1 MiB. An error names the line and the cause.
     pub fn load(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
         let complain = |line, problem| BondError::File { path: path.to_owned(), line, problem };
-        let bytes = std::fs::read(path).map_err(|error| complain(None, error.to_string()))?;
+        let mut bytes = Vec::new();
+        let read = File::open(path).and_then(|file| file.take(MAX_BYTES as u64 + 1).read_to_end(&mut bytes));
+        if read.map_err(|error| complain(None, error.to_string()))? > MAX_BYTES {
+            return Err(complain(None, "it is longer than 1 MiB, which no rail file may be".into()));
+        }
         let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes);
         let text =
             str::from_utf8(bytes).map_err(|error| (error.valid_up_to(), "it must be saved as UTF-8".into()));

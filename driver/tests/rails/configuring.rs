@@ -43,10 +43,31 @@ fn a_file_reads_as_the_builder_does_however_it_was_saved() {
 }
 
 #[test]
+fn a_bare_number_may_have_a_fraction() {
+    for seconds in ["0.1", "1e-1", "+0.100_0"] {
+        assert_eq!(load(CLEAN.replace("\"100ms\"", seconds)).unwrap(), load(CLEAN).unwrap());
+    }
+    assert_eq!(load(CLEAN.replace("\"8MiB\"", "0x80_0000")).unwrap(), load(CLEAN).unwrap());
+}
+
+#[test]
+fn a_file_past_the_limit_is_refused() {
+    let keys: String = (0..100_000).map(|key| format!("key{key} = 1\n")).collect();
+    assert!(load(&keys).unwrap_err().contains("longer than 1 MiB"));
+    assert!(BondOptions::load("/dev/zero").unwrap_err().to_string().contains("longer than 1 MiB"));
+    let padded = |len: usize| format!("{CLEAN}{}", "#".repeat(len - CLEAN.len()));
+    assert!(load(padded(1 << 20)).is_ok() && load(padded((1 << 20) + 1)).is_err());
+}
+
+#[test]
 fn a_mistake_is_named_with_its_line() {
     for (right, wrong, line, cause) in [
         ("\"100ms\"", "\"soon\"", 2, "must be a duration"),
         ("\"100ms\"", "\"0ms\"", 2, "between a millisecond and a year"),
+        ("\"100ms\"", "nan", 2, "must be a duration"),
+        ("\"100ms\"", "-0.5", 2, "must be a duration"),
+        ("weight = 2", "weight = 2.5", 7, "1 to 255"),
+        ("window", "Timeout", 3, "two spellings"),
         ("window", "widow", 3, "no key \"widow\""),
         ("3b:00.1", "3b.00.1", 6, "a PCI address"),
         ("weight = 2", "weight = 0", 7, "1 to 255"),
