@@ -3,7 +3,7 @@
 //! Commands are polled, so they need no event queue. They run one at a time on the first slot. Page commands have
 //! the last slot to themselves, because firmware may hold another command back until it gets pages.
 
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
 use hwmodel::cmd::{
@@ -13,7 +13,7 @@ use hwmodel::cmdq::{CommandEntry, DeliveryStatus, ENTRY_KIND_PCIE, INLINE_BYTES}
 use hwmodel::init_seg::{self, InitSegment};
 use hwmodel::{Exchange, LOG_PAGE_SIZE, Layout, PAGE_SIZE};
 
-use super::function::Function;
+use super::function::{Function, LONGEST_NAP};
 use super::health;
 use super::mailbox::Mailbox;
 use crate::bus::barrier;
@@ -27,12 +27,15 @@ const LOG_MAX_SLOTS: u8 = 5;
 const SUSPICIOUSLY_LONG: Duration = Duration::from_millis(20);
 const OWNER_BYTE: usize = CommandEntry::SIZE - 1;
 
+type Supervisor = Box<dyn Fn(Duration) -> bool + Send + Sync>;
+
 pub(super) struct CommandQueue {
     function: Arc<Function>,
     entries: DmaMemory,
     log_stride: u8,
     general: Mutex<Slot>,
     pages: Mutex<Slot>,
+    supervisor: OnceLock<Supervisor>,
 }
 
 #[derive(Default)]
@@ -81,7 +84,12 @@ impl CommandQueue {
             log_stride,
             general: slot(0),
             pages: slot((1 << log_slots) - 1),
+            supervisor: OnceLock::new(),
         }))
+    }
+
+    pub(super) fn supervise(&self, supervisor: Supervisor) {
+        _ = self.supervisor.set(supervisor);
     }
 
     #[inline]
@@ -201,12 +209,21 @@ impl CommandQueue {
     fn await_entry(&self, opcode: Opcode, at: usize) -> Result<CommandEntry> {
         let mut entry = CommandEntry::new();
         let mut last_probe = Instant::now();
+        let (mut last_look, mut waited) = (last_probe, Duration::ZERO);
         let timeout = self.function.command_timeout();
         let answered = self.function.wait(timeout, || {
             self.entries.read(at + OWNER_BYTE, &mut entry.0[OWNER_BYTE..]);
             if entry.ownership() && last_probe.elapsed() > SUSPICIOUSLY_LONG {
                 health::probe(&self.function)?;
                 last_probe = Instant::now();
+            }
+            if let Some(gives_up) = self.supervisor.get().filter(|_| entry.ownership()) {
+                // A longer gap is this process's doing, and a simulated device stands still with it.
+                let before = std::mem::replace(&mut last_look, Instant::now());
+                waited += (last_look - before).min(2 * LONGEST_NAP);
+                if gives_up(waited) {
+                    return Err(self.function.fail(DeviceFailure::CommandTimeout { opcode, waited }));
+                }
             }
             Ok(!entry.ownership())
         })?;

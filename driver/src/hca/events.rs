@@ -74,6 +74,7 @@ impl Events {
             if server.serve(&mut queues).is_err() {
                 server.subscribers.publish_failure();
             }
+            server.function.log_failure();
             queues
         });
         Ok(Self {

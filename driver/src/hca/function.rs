@@ -1,6 +1,7 @@
 //! The function's config space and init segment, and the verdict on whether it still works.
 
 use std::fmt;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
@@ -17,7 +18,7 @@ const START_TIMEOUT: Duration = Duration::from_secs(120);
 const COMMAND_TIMEOUT: Duration = Duration::from_secs(60);
 /// Most commands finish within this, so it is not worth sleeping before.
 const SPIN: Duration = Duration::from_micros(200);
-const LONGEST_NAP: Duration = Duration::from_millis(5);
+pub(super) const LONGEST_NAP: Duration = Duration::from_millis(5);
 
 /// The version of a device's firmware. It prints as the vendor's tools print it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -52,6 +53,7 @@ pub(super) struct Function {
     timeout: Option<Duration>,
     origin: Origin,
     failure: OnceLock<DeviceFailure>,
+    failure_logged: AtomicBool,
 }
 
 impl Function {
@@ -79,6 +81,7 @@ impl Function {
             timeout,
             origin: Origin::current(),
             failure: OnceLock::new(),
+            failure_logged: AtomicBool::new(false),
         }))
     }
 
@@ -178,21 +181,32 @@ impl Function {
     /// Gives up on the function. By the time anyone sees the error, dropping DMA memory is safe.
     #[cold]
     pub(super) fn fail(&self, failure: DeviceFailure) -> Error {
+        let error = self.fail_quietly(failure);
+        // Last, because a logger may panic.
+        self.log_failure();
+        error
+    }
+
+    /// As [`fail`](Self::fail), for a caller who may hold a lock. The event thread logs it.
+    #[cold]
+    pub(super) fn fail_quietly(&self, failure: DeviceFailure) -> Error {
         if !self.origin.is_this_process() {
             return Error::Inherited;
         }
-        let mut is_news = false;
         let first = self.failure.get_or_init(|| {
             self.stop_dma();
-            is_news = true;
             failure
         });
         self.interrupt.raise();
-        // Last, because a logger may panic.
-        if is_news {
-            tracing::error!("the device has failed: {first}");
-        }
         Error::DeviceFailed(first.clone())
+    }
+
+    pub(super) fn log_failure(&self) {
+        if let Some(failure) = self.failure.get()
+            && !self.failure_logged.swap(true, Ordering::Relaxed)
+        {
+            tracing::error!("the device has failed: {failure}");
+        }
     }
 
     /// Switches bus mastering off. If that cannot be confirmed, the driver's memory is leaked from now on.

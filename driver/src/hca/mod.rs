@@ -17,6 +17,7 @@ mod uar;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
 
 pub(crate) use caps::Capabilities;
 pub use caps::Limits;
@@ -120,9 +121,20 @@ impl Hca {
         self.function().check_alive()
     }
 
+    /// Looks at its health registers now, as the event thread does once a second.
+    pub(crate) fn check_health(&self) -> Result<()> {
+        health::probe(self.function())
+    }
+
     /// Gives up on the device and cuts off its DMA. Returns the first failure that it had.
     pub(crate) fn fail(&self, failure: DeviceFailure) -> Error {
-        self.function().fail(failure)
+        self.function().fail_quietly(failure)
+    }
+
+    /// Has `gives_up` told, again and again, how long a command has gone unanswered. True fails the device at once.
+    /// Only the first call counts.
+    pub(crate) fn supervise_commands(&self, gives_up: impl Fn(Duration) -> bool + Send + Sync + 'static) {
+        self.parts.firmware.commands().supervise(Box::new(gives_up));
     }
 
     /// How many memory keys it has been asked for.

@@ -12,7 +12,7 @@ use super::memory::{Source, Spares};
 use super::options::{Interface, check_weight, invalid};
 use super::protocol::card::{Port, RailCard};
 use super::protocol::{Delivery, Limits, Posting, Protocol};
-use super::provider::{Rails, Watch};
+use super::provider::{Backlog, Closing, Rails, Watch};
 use super::reopening::{Opener, retire};
 use super::topology::Topology;
 use super::{Address, BondError, BondOptions, Message, Peer, Rail, RailStatus, Result};
@@ -42,9 +42,10 @@ impl Bond {
         let BondOptions { limits, listen, ref host, ref rails } = *options;
         let watch = Arc::new(Watch::new().map_err(Error::system("make a bond's descriptors"))?);
         let spares = Spares::new(limits.window.saturating_mul(2).try_into().unwrap_or(usize::MAX));
-        let net = Rails { open: Vec::new(), topology: Topology::of(host), spares };
-        let machine = Protocol::new(net, RandomState::new().hash_one(std::process::id()), limits);
+        let net = Rails::new(Topology::of(host), spares, watch.clone());
+        let mut machine = Protocol::new(net, RandomState::new().hash_one(std::process::id()), limits);
         let (listener, primary) = listen.map(|address| watch.listener(address)).transpose()?.unzip();
+        machine.set_primary(primary);
         let engine = Arc::new(Engine::new(machine, watch));
         let opener = Opener::new(&engine, limits);
         let mut bond = Self { engine, thread: None, primary, limits, host: host.clone(), opener };
@@ -65,17 +66,18 @@ impl Bond {
 
     /// Its rails as they are now, for a peer's [`connect_to`](Self::connect_to).
     pub fn address(&self) -> Result<Address> {
-        self.engine.inspect(|machine| Address(machine.card().clone()))
+        self.engine.inspect(|machine| Address { card: machine.card().clone(), primary: None })
     }
 
-    /// Learns the rails of the bond at a primary address, and connects to it. Nothing needs that address afterwards.
+    /// Learns the rails of the bond at a primary address, and connects to it. Nothing needs that address afterwards,
+    /// but if the peer falls silent and another bond answers there, the session ends at once.
     pub fn connect(&self, primary: impl ToSocketAddrs) -> Result<Peer> {
         self.connect_to(&Address::discover(primary, self.limits.deadline)?)
     }
 
     /// Connects to a bond whose rails are known. It returns when the first is up, or fails at the deadline.
     pub fn connect_to(&self, address: &Address) -> Result<Peer> {
-        let peer = self.engine.change(|machine| machine.connect(address.0.clone()))??;
+        let peer = self.engine.change(|machine| machine.connect(address.card.clone(), address.primary))??;
         self.engine.enter()?.until(joining(&peer))?;
         Ok(peer)
     }
@@ -103,7 +105,7 @@ impl Bond {
 
     /// [`connect_to`](Self::connect_to), on any async runtime. If it is cancelled, no session is left.
     pub async fn connect_to_async(&self, address: &Address) -> Result<Peer> {
-        let peer = self.engine.change(|machine| machine.connect(address.0.clone()))??;
+        let peer = self.engine.change(|machine| machine.connect(address.card.clone(), address.primary))??;
         let hang_up = HangUp(self, &peer);
         self.engine.until_async(joining(&peer)).await?;
         std::mem::forget(hang_up);
@@ -118,11 +120,11 @@ impl Bond {
     /// Sends a message, and waits until the peer's bond has taken it. A large one is read from where it lies.
     #[expect(unsafe_code, reason = "lends borrowed bytes to the bond")]
     pub fn send(&self, peer: &Peer, message: &[u8]) -> Result<()> {
+        // SAFETY: the wait ends when the message is taken or the session is over, and each of those drops the source
+        // under the lock. So does the recall, which is dropped before the borrow is.
+        let (_borrow, source) = unsafe { Source::borrowed(message) };
         // It takes the bytes back if the wait panics.
         let recall = HangUp(self, peer);
-        // SAFETY: the wait ends when the message is taken or the session is over, and each of those drops the source
-        // under the lock. So does the recall.
-        let source = unsafe { Source::borrowed(message) };
         let result = self.engine.enter().and_then(|mut call| {
             call.until(|machine| machine.has_room(peer, message.len()))?;
             let count = self.queue(&mut call, peer, source, true);
@@ -232,7 +234,7 @@ impl Bond {
             machine.change_rails(|rails| drop(rails.remove(index)));
             Ok(retire(machine, id))
         });
-        removed?.map(drop)
+        removed?.map(|closing| closing.into_iter().for_each(Closing::wait))
     }
 
     /// Stops both ends from giving a rail new data, or with `false` lets them again. It stays connected.
@@ -300,9 +302,17 @@ fn joining(peer: &Peer) -> impl FnMut(&mut Machine) -> Result<bool> {
 
 fn flushing(peer: &Peer) -> impl FnMut(&mut Machine) -> Result<bool> {
     let count = peer.posted();
+    let mut backlogs = None;
     move |machine| {
         machine.hurry(peer, count);
-        Ok(peer.has_taken(count)? || machine.has_room(peer, 0).map(|_| false)?)
+        if !peer.has_taken(count)? {
+            return machine.has_room(peer, 0).map(|_| false);
+        }
+        // The messages are their owners' again once their keys have gone.
+        Ok(!backlogs
+            .get_or_insert_with(|| machine.net().backlogs())
+            .iter()
+            .any(Backlog::is_worth_waiting_for))
     }
 }
 
@@ -332,6 +342,14 @@ impl Drop for Bond {
             .take()
             .filter(|own| own.thread().id() != thread::current().id())
             .map(JoinHandle::join);
+        // All at once, so that no device waits for another.
+        let closing = self.engine.inspect(|machine| {
+            machine.abandon();
+            let ids: Vec<_> = machine.card().rails.iter().map(|rail| rail.id).collect();
+            machine.change_rails(Vec::clear);
+            ids.into_iter().filter_map(|id| retire(machine, id)).collect::<Vec<_>>()
+        });
+        closing.into_iter().flatten().for_each(Closing::wait);
     }
 }
 

@@ -1,18 +1,32 @@
 //! The primary address: a TCP socket that hands a bond's card to whoever connects.
 
+use std::collections::BTreeMap;
 use std::io::{self, ErrorKind, Read, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
 use std::time::{Duration, Instant};
 
 use super::options::invalid;
 use super::protocol::card::{Card, MAX_CARD};
+use super::protocol::net::Event;
+use super::provider::{Watch, start_connecting};
 use super::{BondError, Result};
+use crate::bus::Withheld;
 
 /// All the rails of one bond. With it a peer can connect while the primary address is out of reach.
 ///
 /// It holds for as long as that bond is open.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Address(pub(super) Card);
+#[derive(Clone, Debug, Eq)]
+pub struct Address {
+    pub(super) card: Card,
+    /// Where it was discovered. That means nothing to another host, so it is not among the bytes.
+    pub(super) primary: Option<SocketAddr>,
+}
+
+impl PartialEq for Address {
+    fn eq(&self, other: &Self) -> bool {
+        self.card == other.card
+    }
+}
 
 impl Address {
     /// Asks the bond at a primary address for its rails, for no longer than `timeout`.
@@ -24,7 +38,7 @@ impl Address {
         let left = || timeout.checked_sub(start.elapsed()).ok_or(io::Error::from(ErrorKind::TimedOut));
         for address in primary.to_socket_addrs().map_err(|cause| failure(&"that name", cause))? {
             match ask(address, left) {
-                Ok(card) => return Ok(Self(card)),
+                Ok(card) => return Ok(Self { card, primary: Some(address) }),
                 Err(cause) => last = failure(&address, cause),
             }
         }
@@ -34,7 +48,7 @@ impl Address {
     /// A versioned form that can travel over any channel.
     pub fn to_bytes(&self) -> Vec<u8> {
         let mut bytes = Vec::new();
-        self.0.write(&mut bytes);
+        self.card.write(&mut bytes);
         bytes
     }
 
@@ -42,34 +56,84 @@ impl Address {
     pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
         Card::parse(bytes).map_or_else(
             || invalid("bond address", "it is damaged, or of another version"),
-            |card| Ok(Self(card)),
+            |card| Ok(Self { card, primary: None }),
         )
     }
 }
 
-fn ask(address: SocketAddr, left: impl Fn() -> io::Result<Duration>) -> io::Result<Card> {
-    let mut stream = TcpStream::connect_timeout(&address, left()?)?;
-    let (mut bytes, mut len) = ([0; MAX_CARD], 0);
-    loop {
-        stream.set_read_timeout(Some(left()?))?;
-        match stream.read(&mut bytes[len..]) {
-            Ok(0) => {
-                return Err(io::Error::other("what it sent is no list of rails; check the address and port"));
+/// A connection to a primary address, and what has come over it.
+struct Inquiry {
+    stream: Withheld<TcpStream>,
+    bytes: Vec<u8>,
+}
+
+impl Inquiry {
+    fn start(primary: SocketAddr) -> io::Result<Self> {
+        Ok(Self { stream: Withheld::descriptor(|| start_connecting(None, primary))?, bytes: Vec::new() })
+    }
+
+    /// None if there is more to come.
+    fn read(&mut self) -> io::Result<Option<Card>> {
+        let mut bytes = [0; MAX_CARD];
+        match (&*self.stream).read(&mut bytes[self.bytes.len()..]) {
+            Ok(0) => Err(io::Error::other("what it sent is no list of rails; check the address and port")),
+            Ok(count) => {
+                self.bytes.extend(&bytes[self.bytes.len()..][..count]);
+                Ok(Card::parse(&self.bytes))
             }
-            Ok(count) => len += count,
-            Err(error) if matches!(error.kind(), ErrorKind::Interrupted | ErrorKind::WouldBlock) => {}
-            Err(error) => return Err(error),
+            Err(error) if matches!(error.kind(), ErrorKind::Interrupted | ErrorKind::WouldBlock) => Ok(None),
+            Err(error) => Err(error),
         }
-        if let Some(card) = Card::parse(&bytes[..len]) {
+    }
+}
+
+fn ask(address: SocketAddr, left: impl Fn() -> io::Result<Duration>) -> io::Result<Card> {
+    let mut inquiry = Inquiry::start(address)?;
+    // A read then waits for the connection too, and gives its error.
+    inquiry.stream.set_nonblocking(false)?;
+    loop {
+        inquiry.stream.set_read_timeout(Some(left()?))?;
+        if let Some(card) = inquiry.read()? {
             return Ok(card);
         }
     }
 }
 
-/// Answers everyone who is waiting. A card fits any socket's buffer, so this never blocks.
-pub(super) fn answer(listener: &TcpListener, card: &Card) {
-    while let Ok((mut stream, _)) = listener.accept() {
-        // A client that has gone has no use for an error.
-        _ = stream.write_all(&Address(card.clone()).to_bytes());
+/// The primary addresses that are being asked who is there now: for each session, one.
+#[derive(Default)]
+pub struct Inquiries(BTreeMap<u64, (Inquiry, Instant)>);
+
+impl Inquiries {
+    /// One that fails, or is not answered in `time`, says nothing about the peer.
+    pub fn start(&mut self, session: u64, primary: SocketAddr, time: Duration, watch: &Watch) {
+        if !self.0.contains_key(&session)
+            && let Ok(inquiry) = Inquiry::start(primary)
+            && watch.add(&*inquiry.stream).is_ok()
+        {
+            self.0.insert(session, (inquiry, Instant::now() + time));
+        }
+    }
+
+    pub fn poll(&mut self, events: &mut Vec<Event>) {
+        self.0.retain(|&session, (inquiry, expires)| match inquiry.read() {
+            Ok(None) => Instant::now() < *expires,
+            answer => {
+                events.extend(answer.ok().flatten().map(|card| Event::Answered(session, Box::new(card))));
+                false
+            }
+        });
+    }
+}
+
+/// Answers everyone who is waiting. A card fits any socket's buffer, so this never blocks. An error, such as a lack
+/// of descriptors, leaves some waiting.
+pub(super) fn answer(listener: &TcpListener, card: &Card) -> io::Result<()> {
+    loop {
+        match Withheld::descriptor(|| listener.accept().map(|(stream, _)| stream)) {
+            // A client that has gone has no use for an error.
+            Ok(stream) => _ = (&*stream).write_all(&Address { card: card.clone(), primary: None }.to_bytes()),
+            Err(error) if error.kind() == ErrorKind::WouldBlock => return Ok(()),
+            Err(error) => return Err(error),
+        }
     }
 }

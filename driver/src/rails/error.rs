@@ -94,7 +94,7 @@ pub enum Cause {
     /// A message of this length could not be given memory.
     #[error("there is no memory for its message of {0} bytes")]
     NoMemory(usize),
-    /// A panic, as from the program's logger, unwound through this side's bond.
+    /// A panic unwound through this side's bond.
     #[error("a panic interrupted this side's bond")]
     Panicked,
 }

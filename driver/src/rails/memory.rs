@@ -1,87 +1,118 @@
-//! The memory of messages, with the keys by which rails reach it. The keys always go first.
+//! The memory of messages, as they are sent and as they are pulled.
 
-#![expect(unsafe_code, reason = "registers messages where they lie")]
+#![expect(unsafe_code, reason = "lends messages to devices where they lie")]
 
 use std::ops::{Deref, Range};
+use std::sync::mpsc::{self, Receiver, Sender};
 use std::sync::{Arc, Mutex, PoisonError};
+use std::task::Poll;
 
-use memmap2::MmapMut;
+use memmap2::{MmapMut, MmapRaw};
 
-use super::protocol::frame::Bytes;
+use super::keys::{Keys, Owner, Span};
+use super::protocol::frame::{Bytes, EAGER_LIMIT};
 use super::protocol::net::RailId;
-use crate::raw::{self, MemoryKey, Rights, Segment};
-use crate::{Access, ProtectionDomain, QueuePair, Refusal, Remote, Request};
+use super::provider::{RdmaRail, WorkerState};
+use crate::raw::{self, Rights, Segment};
+use crate::{Access, QueuePair, Refusal, Remote, Request};
 
 /// A message that is being sent.
 pub struct Source {
-    keys: Vec<(RailId, MemoryKey)>,
+    keys: Keys,
     holding: Holding,
 }
 
 enum Holding {
-    Shared(Arc<Vec<u8>>),
-    /// Only one that is too short to be exposed lies inline, and so can move.
+    /// One that is too short to be exposed, and so can move.
     Copied(Bytes),
-    Borrowed(*const [u8]),
+    Shared(Arc<Vec<u8>>),
+    /// The sender of a large one tells its [`Borrow`] when it is dropped.
+    Borrowed(*const [u8], Option<Sender<()>>),
+    /// Either of those two, once keys hold it too.
+    Exposed(Arc<Holding>),
 }
 
 // SAFETY: the pointer stands for a shared slice of bytes.
-unsafe impl Send for Source {}
+unsafe impl Send for Holding {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Holding {}
+
+/// Its drop waits until a borrowed source has been dropped, and its keys have gone.
+pub struct Borrow(Option<Receiver<()>>);
+
+impl Drop for Borrow {
+    fn drop(&mut self) {
+        _ = self.0.as_ref().map(Receiver::recv);
+    }
+}
 
 impl From<&[u8]> for Source {
     #[inline]
     fn from(bytes: &[u8]) -> Self {
-        Self { keys: Vec::new(), holding: Holding::Copied(Bytes::from(bytes)) }
+        match bytes.len() {
+            ..=EAGER_LIMIT => Self { keys: Keys::default(), holding: Holding::Copied(Bytes::from(bytes)) },
+            _ => Self::shared(Arc::new(bytes.to_vec())),
+        }
     }
 }
 
 impl Source {
     pub fn shared(owner: Arc<Vec<u8>>) -> Self {
-        Self { keys: Vec::new(), holding: Holding::Shared(owner) }
+        Self { keys: Keys::default(), holding: Holding::Shared(owner) }
     }
 
     /// # Safety
     ///
-    /// The source must be dropped before the borrow ends.
-    pub unsafe fn borrowed(bytes: &[u8]) -> Self {
-        Self { keys: Vec::new(), holding: Holding::Borrowed(bytes) }
+    /// The source, and then the [`Borrow`], must be dropped before the borrow ends.
+    pub unsafe fn borrowed(bytes: &[u8]) -> (Borrow, Self) {
+        let (sender, receiver) = (bytes.len() > EAGER_LIMIT).then(mpsc::channel).unzip();
+        (Borrow(receiver), Self { keys: Keys::default(), holding: Holding::Borrowed(bytes, sender) })
     }
 
-    pub fn expose(&mut self, rail: RailId, domain: &ProtectionDomain) -> Option<Remote> {
-        let (bytes, rights) = (self.as_ref(), Rights::LOCAL_READ.with_remote(Access::READ));
-        // SAFETY: the bytes outlive the key, which cannot write, and they are behind shared references only.
-        let key = unsafe { domain.register_cached(bytes.as_ptr().cast_mut(), bytes.len(), rights) };
-        let key = key.inspect_err(note_copying).ok()?;
-        let remote = Remote::new(key.address(), bytes.len() as u64, key.key());
-        self.keys.push((rail, key));
-        Some(remote)
+    pub fn expose(&mut self, rail: &RdmaRail) -> Poll<Option<Remote>> {
+        let held = match std::mem::replace(&mut self.holding, Holding::Borrowed(&[], None)) {
+            Holding::Exposed(held) => held,
+            holding => Arc::new(holding),
+        };
+        self.holding = Holding::Exposed(held.clone());
+        let owner =
+            if matches!(*held, Holding::Borrowed(_, Some(_))) { Owner::Lender } else { Owner::Poster };
+        let bytes = std::ptr::from_ref(held.bytes()).cast_mut();
+        let rights = Rights::LOCAL_READ.with_remote(Access::READ);
+        // SAFETY: the key cannot write, and the bytes are behind shared references only.
+        unsafe { self.keys.request(rail, rights, owner, || Span { bytes, _keeper: held }) };
+        self.keys.get(rail.id)
     }
 
     pub fn forget(&mut self, rail: RailId) {
-        self.keys.retain(|(own, _)| *own != rail);
+        self.keys.forget(rail);
+    }
+}
+
+impl Holding {
+    #[inline]
+    fn bytes(&self) -> &[u8] {
+        match self {
+            Self::Copied(bytes) => bytes,
+            Self::Shared(bytes) => bytes,
+            // SAFETY: the bytes are borrowed for longer than `self` lives.
+            Self::Borrowed(bytes, _) => unsafe { &**bytes },
+            Self::Exposed(holding) => holding.bytes(),
+        }
     }
 }
 
 impl AsRef<[u8]> for Source {
     #[inline]
     fn as_ref(&self) -> &[u8] {
-        match &self.holding {
-            Holding::Shared(bytes) => bytes,
-            Holding::Copied(bytes) => bytes,
-            // SAFETY: the bytes are borrowed for longer than `self` lives.
-            Holding::Borrowed(bytes) => unsafe { &**bytes },
-        }
+        self.holding.bytes()
     }
-}
-
-fn note_copying(error: &crate::Error) {
-    tracing::debug!("a large message will be copied: {error}");
 }
 
 /// The memory of received messages that have been dropped. Using it again keeps the registration cache warm.
 #[derive(Clone)]
 pub struct Spares {
-    maps: Arc<Mutex<Vec<MmapMut>>>,
+    maps: Arc<Mutex<Vec<Arc<MmapRaw>>>>,
     most_bytes: usize,
 }
 
@@ -91,29 +122,39 @@ impl Spares {
     }
 
     pub fn target(&self, len: usize) -> Option<Target> {
+        Some(Target { keys: Keys::default(), readers: Vec::new(), pages: self.pages(len)? })
+    }
+
+    fn pages(&self, len: usize) -> Option<Pages> {
         let mut maps = self.maps.lock().unwrap_or_else(PoisonError::into_inner);
-        let mut map = match maps.iter().rposition(|map| map.len() >= len && map.len() / 2 <= len) {
+        let map = match maps.iter().rposition(|map| map.len() >= len && map.len() / 2 <= len) {
             Some(index) => maps.remove(index),
-            None => MmapMut::map_anon(len).ok()?,
+            None => Arc::new(MmapMut::map_anon(len).ok()?.into()),
         };
-        let start = map.as_mut_ptr();
-        Some(Target { keys: Vec::new(), start, pages: Pages { map: Some(map), len, home: self.clone() } })
+        Some(Pages { start: map.as_mut_ptr(), map: Some(map), len, home: self.clone() })
     }
 }
 
-/// The bytes of a large message, which no device can reach.
+/// The bytes of a large message. Outside a [`Target`], no device writes to them.
 pub struct Pages {
-    /// None only during the drop.
-    map: Option<MmapMut>,
+    start: *mut u8,
+    /// Keys hold it too. None if it is not to be used again.
+    map: Option<Arc<MmapRaw>>,
     len: usize,
     home: Spares,
 }
+
+// SAFETY: the pointer is to pages that it owns.
+unsafe impl Send for Pages {}
+// SAFETY: a shared reference only reads them.
+unsafe impl Sync for Pages {}
 
 impl Deref for Pages {
     type Target = [u8];
 
     fn deref(&self) -> &[u8] {
-        self.map.as_deref().map_or(&[], |map| &map[..self.len])
+        // SAFETY: the mapping is as long as that, and only a target, which makes no reference, writes to it.
+        self.map.as_ref().map_or(&[], |_| unsafe { std::slice::from_raw_parts(self.start, self.len) })
     }
 }
 
@@ -131,58 +172,81 @@ impl Drop for Pages {
 
 /// A large message that is being pulled.
 pub struct Target {
-    /// None where the registration failed.
-    keys: Vec<(RailId, Option<MemoryKey>)>,
-    /// Taken once, since no reference to the bytes may be made while a device writes to them.
-    start: *mut u8,
+    keys: Keys,
+    /// The workers of the rails that have read into it.
+    readers: Vec<Arc<WorkerState>>,
     pages: Pages,
 }
 
-// SAFETY: the pointer is to pages that it owns.
-unsafe impl Send for Target {}
-
 impl Target {
-    fn key(&self, rail: RailId) -> Option<&Option<MemoryKey>> {
-        self.keys.iter().find_map(|(own, key)| (*own == rail).then_some(key))
+    pub fn prepare(&mut self, rail: &RdmaRail) -> Poll<bool> {
+        let Pages { start, len, map: Some(ref map), .. } = self.pages else { return Poll::Ready(false) };
+        let span = || Span { bytes: std::ptr::slice_from_raw_parts_mut(start, len), _keeper: map.clone() };
+        // SAFETY: the key gives peers no rights.
+        unsafe { self.keys.request(rail, Rights::LOCAL_WRITE, Owner::Bond, span) };
+        self.keys.get(rail.id).map(|key| key.is_some())
     }
 
-    pub fn prepare(&mut self, rail: RailId, domain: &ProtectionDomain) -> bool {
-        if self.key(rail).is_none() {
-            // SAFETY: the pages outlive the key, which gives peers no rights.
-            let key = unsafe { domain.register_cached(self.start, self.pages.len, Rights::LOCAL_WRITE) };
-            self.keys.push((rail, key.inspect_err(note_copying).ok()));
-        }
-        matches!(self.key(rail), Some(Some(_)))
-    }
-
-    /// The rail must have no read posted.
+    /// The rail must have no link left.
     pub fn forget(&mut self, rail: RailId) {
-        self.keys.retain(|(own, _)| *own != rail);
+        self.keys.forget(rail);
     }
 
     /// Posts a read of `from` into `range`, on a queue pair of a rail that is prepared.
     pub fn read(
         &mut self,
-        (rail, pair): (RailId, &mut QueuePair),
+        (rail, worker, pair): (RailId, &Arc<WorkerState>, &mut QueuePair),
         range: Range<usize>,
         from: Remote,
         id: u64,
     ) -> Result<(), Refusal> {
-        let key = self.key(rail).and_then(Option::as_ref).expect("the rail is prepared");
+        let Poll::Ready(Some(key)) = self.keys.get(rail) else { panic!("the rail is not prepared") };
+        if !self.readers.iter().any(|reader| Arc::ptr_eq(reader, worker)) {
+            self.readers.push(worker.clone());
+        }
         let segment =
             Segment { address: key.address() + range.start as u64, len: range.len() as u32, key: key.key() };
-        // SAFETY: no reference to the bytes exists until `finish`, which destroys the key first.
+        // SAFETY: no reference to the bytes exists until `seal` has found that every read is over.
         unsafe { pair.post_raw(Request::read(raw::Data::Gather(&[segment]), from).id(id).signalled(true)) }
     }
 
     pub fn fill(&mut self, offset: usize, bytes: &[u8]) {
         assert!(offset.checked_add(bytes.len()).is_some_and(|end| end <= self.pages.len));
-        // SAFETY: the range lies in the mapping, and no read is posted for it.
-        unsafe { self.start.add(offset).copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
+        // SAFETY: the range lies in the mapping, and no reference to it exists.
+        unsafe { self.pages.start.add(offset).copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
     }
 
-    pub fn finish(self) -> Pages {
-        drop(self.keys);
-        self.pages
+    fn unfenced(&self) -> impl Iterator<Item = &Arc<WorkerState>> {
+        self.readers.iter().filter(|reader| reader.is_unfenced())
+    }
+
+    /// Puts a whole message out of reach of the reads that were given up. False if that takes a little longer.
+    pub fn seal(&mut self) -> bool {
+        if self.unfenced().any(|reader| !reader.is_slow()) {
+            return false;
+        }
+        if self.unfenced().next().is_some() {
+            let Some(fresh) = self.pages.home.pages(self.pages.len) else { return false };
+            // SAFETY: both are that long. A late stripe brings the bytes that are there already, since the sender
+            // has not been told that it may change them.
+            unsafe { fresh.start.copy_from_nonoverlapping(self.pages.start, self.pages.len) };
+            std::mem::replace(&mut self.pages, fresh).map = None;
+        }
+        (self.keys, self.readers) = Default::default();
+        true
+    }
+
+    /// It must have been sealed.
+    pub fn finish(mut self) -> Pages {
+        assert!(self.readers.is_empty(), "a read may be under way");
+        Pages { map: self.pages.map.take(), home: self.pages.home.clone(), ..self.pages }
+    }
+}
+
+impl Drop for Target {
+    fn drop(&mut self) {
+        if self.unfenced().next().is_some() {
+            self.pages.map = None;
+        }
     }
 }

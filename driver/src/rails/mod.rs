@@ -24,6 +24,7 @@ mod discovery;
 mod engine;
 mod error;
 mod file;
+mod keys;
 mod memory;
 mod message;
 mod options;

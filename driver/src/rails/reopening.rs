@@ -10,7 +10,7 @@ use super::engine::{Engine, Machine};
 use super::protocol::card::Port;
 use super::protocol::net::RailId;
 use super::protocol::{FIRST_BACKOFF, Limits};
-use super::provider::{OpenRail, Watch};
+use super::provider::{Closing, OpenRail, Watch};
 
 /// It does not keep its bond open.
 #[derive(Clone)]
@@ -21,10 +21,10 @@ pub struct Opener {
     last_rail: Arc<AtomicU32>,
 }
 
-/// Takes a rail that has no links left out of use. Its keys go too, since each would keep its device open.
-pub fn retire(machine: &mut Machine, id: RailId) -> Option<OpenRail> {
+/// Begins to close a rail that has no links left. Its keys go too, since each would keep its device open.
+pub fn retire(machine: &mut Machine, id: RailId) -> Option<Closing> {
     machine.visit_memory(|source| source.forget(id), |target| target.forget(id));
-    machine.net().open.extract_if(.., |rail| rail.id == id).next()
+    machine.net().open.extract_if(.., |rail| rail.id == id).next().map(|mut rail| rail.close())
 }
 
 impl Opener {
@@ -40,7 +40,7 @@ impl Opener {
     pub fn open(&self, rail: &Rail, node: Option<u32>) -> crate::Result<OpenRail> {
         let (id, opener, same) = (self.last_rail.fetch_add(1, Relaxed), self.clone(), rail.clone());
         let alarm = move || {
-            let thread = thread::Builder::new().name("bareverbs-rail".into());
+            let thread = thread::Builder::new().name("bareverbs-open".into());
             if let Err(error) = thread.spawn(move || opener.reopen(id, &same, node)) {
                 tracing::warn!("a rail's device has failed, and no thread can reopen it: {error}");
             }
@@ -59,7 +59,7 @@ impl Opener {
 
     /// Closing and opening a card can take long, so neither holds the bond's lock.
     fn reopen(&self, id: RailId, rail: &Rail, node: Option<u32>) -> Option<()> {
-        drop(self.change(id, |machine, _| retire(machine, id))?);
+        self.change(id, |machine, _| retire(machine, id))??.wait();
         let mut pause = FIRST_BACKOFF;
         let open = loop {
             thread::sleep(pause);
@@ -76,8 +76,9 @@ impl Opener {
             machine.change_rails(|rails| {
                 let card = &mut rails[index];
                 (card.id, card.address, card.port) = fresh;
-                tracing::info!(rail = card.name, "device reopened");
             });
+            let rail = machine.card().rails[index].name.clone();
+            machine.defer(move || tracing::info!(rail, "device reopened"));
         })
     }
 }

@@ -1,32 +1,28 @@
 //! The program's own code that a bond calls: its logger, and the wakers of its tasks.
 
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, mpsc};
-use std::task::{Context, Wake, Waker};
+use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::{Arc, OnceLock, mpsc};
+use std::task::{Context, RawWaker, RawWakerVTable, Wake, Waker};
 use std::thread;
 
 use bareverbs::rails::{Bond, BondError, Cause};
+use bareverbs::testing::Fabric;
 use tracing::span::{Attributes, Id, Record};
 use tracing::{Event, Level, Metadata, Subscriber};
 
 use crate::support::{LARGE, PATIENCE, Pair, options, payload, poll_once, tcp, wait_for};
 
-static SPRUNG: AtomicBool = AtomicBool::new(false);
+/// Calls its closure with each event, of any level.
+struct Logger<F>(F);
 
-/// Panics when a bond's own thread warns about the rail `trap`.
-struct Trap;
-
-impl Subscriber for Trap {
-    fn enabled(&self, metadata: &Metadata<'_>) -> bool {
-        *metadata.level() == Level::WARN
+impl<F: Fn(&Event<'_>) + 'static> Subscriber for Logger<F> {
+    fn enabled(&self, _: &Metadata<'_>) -> bool {
+        true
     }
 
     fn event(&self, event: &Event<'_>) {
-        if thread::current().name() == Some("bareverbs-bond") && format!("{event:?}").contains("\"trap\"") {
-            SPRUNG.store(true, Relaxed);
-            panic!("the logger fails");
-        }
+        self.0(event);
     }
 
     fn new_span(&self, _: &Attributes<'_>) -> Id {
@@ -57,21 +53,84 @@ fn tcp_pair() -> Pair {
     Pair::new(options().rail(tcp()), options().rail(tcp()))
 }
 
+/// Runs `test` on a thread, which a deadlock leaves behind.
+fn without_deadlock(test: impl FnOnce() + Send + 'static) {
+    let (done, finished) = mpsc::channel();
+    thread::spawn(move || {
+        test();
+        done.send(())
+    });
+    finished.recv_timeout(PATIENCE).unwrap();
+}
+
 #[test]
-fn a_logger_that_panics_ends_the_sessions_and_leaves_the_bond_working() {
-    tracing::subscriber::set_global_default(Trap).unwrap();
+fn a_logger_that_panics_harms_no_session() {
+    static SPRUNG: AtomicBool = AtomicBool::new(false);
+    let trap = |event: &Event<'_>| {
+        let on_own_thread = thread::current().name() == Some("bareverbs-bond");
+        if on_own_thread
+            && *event.metadata().level() == Level::WARN
+            && format!("{event:?}").contains("\"trap\"")
+        {
+            SPRUNG.store(true, Relaxed);
+            panic!("the logger fails");
+        }
+    };
+    tracing::subscriber::set_global_default(Logger(trap)).unwrap();
     let rails = options().timeout(PATIENCE).rail(tcp()).rail(tcp().name("trap"));
-    let Pair { client, server, to_server, to_client } = Pair::new(rails.clone(), rails);
-    wait_for(|| client.status(&to_server).unwrap().iter().all(|rail| rail.joins > 0));
+    let Pair { client, server, to_server, .. } = Pair::new(rails.clone(), rails);
+    // With the other rail drained, the server learns of the loss from the socket.
+    client.drain_rail("tcp0", true).unwrap();
     client.remove_rail("trap").unwrap();
     wait_for(|| SPRUNG.load(Relaxed));
+    client.drain_rail("tcp0", false).unwrap();
 
     // Nobody is calling the server, so only its thread can answer.
-    let again = client.connect(server.primary_address().unwrap()).unwrap();
-    client.send(&again, &payload(1, LARGE)).unwrap();
-    let error = server.receive().unwrap_err();
-    assert!(matches!(error, BondError::Ended { peer, cause: Cause::Panicked, .. } if peer == to_client));
+    client.send(&to_server, &payload(1, LARGE)).unwrap();
     assert!(*server.receive().unwrap() == payload(1, LARGE));
+}
+
+#[test]
+fn a_logger_may_call_the_bond() {
+    without_deadlock(|| {
+        let pair = Arc::new(Pair::sims(&Fabric::new(), options().rail(tcp()), 1));
+        let (own, (logged, log)) = (pair.clone(), mpsc::channel());
+        let logger = Logger(move |event: &Event<'_>| {
+            own.client.address().unwrap();
+            _ = logged.send(format!("{event:?}"));
+        });
+        tracing::subscriber::with_default(logger, || {
+            pair.client.send(&pair.to_server, &payload(1, LARGE)).unwrap();
+            pair.client.remove_rail("rdma0").unwrap();
+            pair.client.disconnect(&pair.to_server).unwrap();
+        });
+        let log: String = log.try_iter().collect();
+        assert!(log.contains("rail down") && log.contains("session ended"), "{log}");
+    });
+}
+
+#[test]
+#[expect(unsafe_code, reason = "only a raw waker runs code when it is cloned")]
+fn a_waker_may_call_the_bond_as_it_is_cloned_and_dropped() {
+    static BOND: OnceLock<Bond> = OnceLock::new();
+    static CALLS: AtomicUsize = AtomicUsize::new(0);
+    fn call(_: *const ()) {
+        BOND.get().unwrap().address().unwrap();
+        CALLS.fetch_add(1, Relaxed);
+    }
+    fn clone(data: *const ()) -> RawWaker {
+        call(data);
+        RawWaker::new(data, &const { RawWakerVTable::new(clone, call, call, call) })
+    }
+    without_deadlock(|| {
+        let bond = BOND.get_or_init(|| options().rail(tcp()).open().unwrap());
+        // SAFETY: its functions use no data, and any thread may call them.
+        let waker = unsafe { Waker::from_raw(clone(std::ptr::null())) };
+        for _ in 0..2 {
+            assert!(std::pin::pin!(bond.receive_async()).poll(&mut Context::from_waker(&waker)).is_pending());
+        }
+        assert!(CALLS.load(Relaxed) > 1);
+    });
 }
 
 #[test]

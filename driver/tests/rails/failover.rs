@@ -80,3 +80,18 @@ fn a_known_peer_is_reached_while_its_first_rail_is_down() {
     function(&fabric, "server0").set_link(true).unwrap();
     wait_for(|| client.status(&peer).unwrap()[0].state == RailState::Up);
 }
+
+#[test]
+fn rails_that_flap_at_both_ends_rejoin() {
+    let (fabric, plan) = (Fabric::new(), tempfile::NamedTempFile::new().unwrap());
+    // Each end's link returns a little before or after the other's.
+    let rule = |function, start| {
+        format!(
+            "[[rule]]\naction = 'link-down'\nfunction = '{function}'\nstart = '{start}ms'\nfor = '300ms'\nevery = '700ms'\n"
+        )
+    };
+    let rules = [("client0", 300), ("client1", 300), ("server0", 340), ("server1", 340)];
+    std::fs::write(&plan, rules.map(|(function, start)| rule(function, start)).concat()).unwrap();
+    let pair = Pair::sims(&fabric.options(&format!("faults={}", plan.path().display())), options(), 2);
+    pair.streaming(|| wait_for(|| pair.rails().iter().all(|rail| rail.joins > 3)));
+}

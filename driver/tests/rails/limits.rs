@@ -68,10 +68,8 @@ fn a_receiver_that_stands_still_holds_its_window_and_its_sender_waits() {
         // By the time that this has crossed, so has whatever else could.
         pair.server.send(&pair.to_client, &payload(2, 600_000)).unwrap();
         let posted = post();
-        assert!(
-            held.contains(&(posted - 64)) && Arc::strong_count(&message) <= 65,
-            "{posted} of {len} bytes"
-        );
+        assert!(held.contains(&(posted - 64)), "{posted} of {len} bytes");
+        wait_for(|| Arc::strong_count(&message) <= 65);
         let rails = pair.rails();
         let taken: u64 = rails.iter().map(|rail| rail.received_bytes).sum();
         assert!(

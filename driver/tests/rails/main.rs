@@ -6,6 +6,7 @@ mod callbacks;
 mod configuring;
 mod failover;
 mod field;
+mod firmware;
 mod limits;
 mod processes;
 mod reopening;

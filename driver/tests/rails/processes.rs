@@ -1,23 +1,28 @@
-//! Peers that are killed or restarted, and children that inherit a bond.
+//! Peers that are stopped, killed or restarted, and children that inherit a bond.
 
-#![expect(unsafe_code, reason = "fork and waitpid")]
+#![expect(unsafe_code, reason = "fork, kill and waitpid")]
 
 use std::io::{BufRead, BufReader, Read};
-use std::net::{SocketAddr, TcpListener};
+use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::os::fd::FromRawFd;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::process::{Child, Command, Stdio};
 use std::time::Duration;
 use std::{env, thread};
 
 use bareverbs::Error;
-use bareverbs::rails::{BondError, Cause};
+use bareverbs::rails::{Address, BondError, Cause, RailState};
 use bareverbs::testing::Fabric;
 
 use crate::support::{LARGE, PATIENCE, Pair, options, payload, poll_once, tcp, wait_for};
 
 const RAILS: &str = "BAREVERBS_TEST_RAILS";
+const PRIMARY: &str = "BAREVERBS_TEST_PRIMARY";
+/// A primary address that it connects to.
+const CALL: &str = "BAREVERBS_TEST_CALL";
+const ECHO: &str = "BAREVERBS_TEST_ECHO";
 
-/// This test again, as a bond that never receives. It is killed on drop.
+/// This test again, as a bond that never receives unless it is to echo. It is killed on drop.
 struct Server(Child, SocketAddr);
 
 impl Server {
@@ -25,19 +30,37 @@ impl Server {
     fn be_one_if_asked() {
         let Ok(rails) = env::var(RAILS) else { return };
         let options = rails.split(' ').fold(options(), |options, rail| options.rail(rail.parse().unwrap()));
-        let bond = options.listen("127.0.0.1:0".parse().unwrap()).open().unwrap();
+        let bond = options.listen(env::var(PRIMARY).unwrap().parse().unwrap()).open().unwrap();
         eprintln!("{}", bond.primary_address().unwrap());
+        if let Ok(primary) = env::var(CALL) {
+            bond.send(&bond.connect(primary).unwrap(), b"").unwrap();
+        }
+        if env::var_os(ECHO).is_some() {
+            while let Ok(message) = bond.receive() {
+                bond.post_copy(message.peer(), &message).unwrap();
+            }
+        }
         std::io::stdin().read_to_end(&mut Vec::new()).unwrap();
         std::process::exit(0);
     }
 
     fn start(rails: &str) -> Self {
+        Self::with(rails, &[])
+    }
+
+    fn with(rails: &str, variables: &[(&str, &str)]) -> Self {
         let mut command = Command::new(env::current_exe().unwrap());
+        command.env(PRIMARY, "127.0.0.1:0").envs(variables.iter().copied());
         command.args(["--exact", "--nocapture", thread::current().name().unwrap()]).env(RAILS, rails);
         let mut child =
             command.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap();
         let line = BufReader::new(child.stderr.as_mut().unwrap()).lines().next().unwrap().unwrap();
         Self(child, line.parse().expect(&line))
+    }
+
+    fn signal(&self, signal: i32) {
+        // SAFETY: it takes no pointer, and the child has not been reaped.
+        assert_eq!(unsafe { libc::kill(self.0.id() as i32, signal) }, 0);
     }
 }
 
@@ -92,6 +115,97 @@ fn sends_to_a_killed_peer_end_at_the_deadline() {
 #[test]
 fn sends_to_a_restarted_peer_end_as_soon_as_it_answers() {
     assert_eq!(kill(PATIENCE, true), Cause::Left);
+}
+
+#[test]
+fn a_peer_that_is_back_at_its_primary_address_with_other_rails_is_noticed() {
+    Server::be_one_if_asked();
+    let fabric = Fabric::new();
+    for (rail, discovers) in [(fabric.spec().to_string(), false), ("tcp:127.0.0.1".to_owned(), true)] {
+        // No other test uses this address, so the port stays free.
+        let server = Server::with(&rail, &[(PRIMARY, "127.0.8.3:0")]);
+        let (client, primary) = (options().rail(rail.parse().unwrap()).open().unwrap(), server.1);
+        let peer = match discovers {
+            true => client.connect_to(&Address::discover(primary, PATIENCE).unwrap()),
+            false => client.connect(primary),
+        };
+        drop(server);
+        let elsewhere = if discovers { rail } else { format!("{rail},address=127.9.9.7") };
+        let _successor = Server::with(&elsewhere, &[(PRIMARY, &primary.to_string())]);
+        let error = client.send(&peer.unwrap(), b"anyone?").unwrap_err();
+        use BondError::{DeliveryUnknown, Ended};
+        assert!(
+            matches!(error, DeliveryUnknown { cause: Cause::Left, .. } | Ended { cause: Cause::Left, .. }),
+            "{error}"
+        );
+        client.send(&client.connect(primary).unwrap(), b"again").unwrap();
+    }
+}
+
+#[test]
+fn a_peer_that_connected_and_is_back_at_its_own_primary_address_is_noticed() {
+    Server::be_one_if_asked();
+    let bond = options().rail(tcp()).listen("127.0.0.1:0".parse().unwrap()).open().unwrap();
+    let own = bond.primary_address().unwrap().to_string();
+    // No other test uses this address, so the port stays free.
+    let caller = Server::with("tcp:127.0.0.1", &[(PRIMARY, "127.0.8.4:0"), (CALL, &own), (ECHO, "")]);
+    let (peer, primary) = (bond.receive().unwrap().peer().clone(), caller.1.to_string());
+    // Each end has by then looked at all its sockets again, and so the primary address is known to be the peer's.
+    for _ in 0..10 {
+        thread::sleep(Duration::from_millis(1));
+        bond.send(&peer, b"echo").unwrap();
+        bond.receive().unwrap();
+    }
+    drop(caller);
+    let _successor = Server::with("tcp:127.0.0.1", &[(PRIMARY, &primary)]);
+    assert!(matches!(bond.receive(), Err(BondError::Ended { cause: Cause::Left, .. })));
+}
+
+fn stop_the_peer(rail: &str) {
+    let server = Server::with(&format!("{rail} {rail}"), &[(ECHO, "")]);
+    let client = options().rail(rail.parse().unwrap()).rail(rail.parse().unwrap()).open().unwrap();
+    let peer = client.connect(server.1).unwrap();
+    wait_for(|| client.status(&peer).unwrap().iter().all(|rail| rail.state == RailState::Up));
+    let message = |number: usize| payload(number, [8, LARGE, 4096][number % 3]);
+    (0..6).for_each(|number| client.post(&peer, message(number)).unwrap());
+    server.signal(libc::SIGSTOP);
+    (6..12).for_each(|number| client.post(&peer, message(number)).unwrap());
+    thread::sleep(Duration::from_millis(1500));
+    server.signal(libc::SIGCONT);
+    (0..12).for_each(|number| assert!(*client.receive().unwrap() == message(number)));
+    let rails = client.status(&peer).unwrap();
+    assert!(rails.iter().all(|rail| (rail.failures, rail.resends) == (0, 0)), "{rails:?}");
+}
+
+#[test]
+fn a_peer_that_is_stopped_costs_no_tcp_rail_anything() {
+    Server::be_one_if_asked();
+    stop_the_peer("tcp:127.0.0.1");
+}
+
+#[test]
+fn a_forked_child_keeps_no_socket_to_a_primary_address() {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let primary = listener.local_addr().unwrap();
+    let asking = thread::spawn(move || Address::discover(primary, PATIENCE));
+    let asked = listener.accept().unwrap().0;
+    let is_kept = |descriptor| {
+        // SAFETY: it is only asked for its peer, and never closed.
+        let socket = std::mem::ManuallyDrop::new(unsafe { TcpStream::from_raw_fd(descriptor) });
+        socket.peer_addr().is_ok_and(|peer| peer == primary)
+    };
+    assert!((0..4096).any(is_kept));
+    let mut status = -1;
+    // SAFETY: the child never returns into the test harness, and `status` outlives the call.
+    unsafe {
+        let child = libc::fork();
+        if child == 0 {
+            libc::_exit((0..4096).any(is_kept).into());
+        }
+        assert_eq!((libc::waitpid(child, &mut status, 0), status), (child, 0));
+    }
+    asked.shutdown(std::net::Shutdown::Both).unwrap();
+    asking.join().unwrap().unwrap_err();
 }
 
 #[test]

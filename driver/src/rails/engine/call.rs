@@ -149,10 +149,10 @@ impl<'a> Call<'a> {
     #[inline(never)]
     fn rest(&mut self, idle: Duration, longest: Duration) -> bool {
         let engine = self.engine;
-        let has_woken = !self.state().woken.is_empty();
-        let is_due = idle >= SPIN || has_woken || engine.contenders.load(Relaxed) > 0;
+        let has_callbacks = self.has_callbacks();
+        let is_due = idle >= SPIN || has_callbacks || engine.contenders.load(Relaxed) > 0;
         let Some(mut state) = self.state.take_if(|_| is_due) else { return false };
-        if idle >= YIELD && !has_woken {
+        if idle >= YIELD && !has_callbacks {
             engine.hand_over();
             state.sleepers += 1;
             state = engine.changed.wait_timeout(state, longest).unwrap_or_else(PoisonError::into_inner).0;
@@ -194,7 +194,7 @@ impl Drop for Call<'_> {
             && !thread::panicking()
         {
             self.engine.push(state);
-            if !state.woken.is_empty()
+            if state.machine.has_callbacks()
                 && let Some(state) = self.state.take()
             {
                 release(state);

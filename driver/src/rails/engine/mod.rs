@@ -24,20 +24,22 @@ use crate::sync::lock;
 const LOOK_EVERY: Duration = Duration::from_micros(200);
 /// How often the bond's thread checks that the application is still calling.
 const NAP: Duration = Duration::from_millis(1);
+/// How soon it tries again to accept clients, since nothing says when a descriptor is free.
+const ACCEPT_AGAIN: Duration = Duration::from_millis(20);
 
 pub type Machine = Protocol<Rails>;
 
 struct State {
     machine: Machine,
     primary: Option<Watched<TcpListener>>,
+    /// It has clients that could not be accepted.
+    primary_is_stuck: bool,
     events: Vec<Event>,
     next_look: Duration,
     /// The bond's thread is asleep until a rail or the machine's next timer wakes it.
     parked: bool,
     sleepers: usize,
     wakers: Vec<Waker>,
-    /// Those that are woken when the lock is released, since a waker may call the bond, or drop it.
-    woken: Vec<Waker>,
     stopping: bool,
 }
 
@@ -56,27 +58,38 @@ pub struct Engine {
     pub origin: Origin,
 }
 
-/// Unlocks a machine that has been run.
+/// Unlocks a machine that has been run, and then makes its callbacks.
 #[inline(always)]
 fn release(state: Guard<'_>) {
     #[inline(never)]
-    fn wake(mut state: Guard<'_>) {
-        let woken = std::mem::take(&mut state.woken);
+    fn call_back(mut state: Guard<'_>) {
+        let callbacks = state.machine.take_callbacks();
         drop(state);
-        for waker in woken {
-            // The fault is one task's, and the panic hook has reported it.
-            _ = catch_unwind(AssertUnwindSafe(|| waker.wake()));
+        for callback in callbacks {
+            // The fault is not the bond's, and the panic hook has reported it.
+            _ = catch_unwind(AssertUnwindSafe(callback));
         }
     }
-    if !state.woken.is_empty() {
-        wake(state);
+    if state.machine.has_callbacks() {
+        call_back(state);
     }
 }
 
 impl Engine {
     pub fn new(machine: Machine, watch: Arc<Watch>) -> Self {
-        let (primary, events, next_look, parked, sleepers, wakers, woken, stopping) = Default::default();
-        let state = State { machine, primary, events, next_look, parked, sleepers, wakers, woken, stopping };
+        let (primary, primary_is_stuck, events, next_look, parked, sleepers, wakers, stopping) =
+            Default::default();
+        let state = State {
+            machine,
+            primary,
+            primary_is_stuck,
+            events,
+            next_look,
+            parked,
+            sleepers,
+            wakers,
+            stopping,
+        };
         let (changed, attended, contenders, thread) = Default::default();
         Self {
             state: state.into(),
@@ -138,7 +151,13 @@ impl Engine {
         if thorough {
             state.next_look = now + LOOK_EVERY;
             if let Some(listener) = &state.primary {
-                discovery::answer(listener, state.machine.card());
+                let error = discovery::answer(listener, state.machine.card()).err();
+                let was_stuck = std::mem::replace(&mut state.primary_is_stuck, error.is_some());
+                if let Some(error) = error.filter(|_| !was_stuck) {
+                    state.machine.defer(move || {
+                        tracing::warn!("the primary address cannot take clients for now: {error}")
+                    });
+                }
             }
         }
         let busy = self.hear(state, if thorough { Look::Thorough } else { Look::Quick });
@@ -180,7 +199,8 @@ impl Engine {
             self.changed.notify_all();
         }
         if !state.wakers.is_empty() {
-            state.woken.append(&mut state.wakers);
+            let wakers = state.wakers.drain(..);
+            wakers.for_each(|waker| state.machine.defer(|| waker.wake()));
         }
     }
 
@@ -210,7 +230,10 @@ impl Engine {
 
     /// Looks at the machine without running it.
     pub fn inspect<R>(&self, look: impl FnOnce(&mut Machine) -> R) -> Result<R> {
-        Ok(look(&mut self.lock()?.machine))
+        let mut state = self.lock()?;
+        let result = look(&mut state.machine);
+        release(state);
+        Ok(result)
     }
 
     /// Changes the machine in a way that others may be waiting for.
@@ -255,16 +278,30 @@ impl Engine {
         context: &Context,
         ready: &mut impl FnMut(&mut Machine) -> Result<bool>,
     ) -> Poll<Result<Call<'_>>> {
+        // Cloning and dropping a waker run the program's code. It is declared first, so that the lock goes before it.
+        let mut waker = None;
         let mut state = self.lock()?;
-        if ready(&mut state.machine)? {
-            return Poll::Ready(Ok(Call::new(self, state)));
+        while !ready(&mut state.machine)? {
+            if state.wakers.iter().any(|known| known.will_wake(context.waker())) {
+                return self.leave_pending(&mut state);
+            } else if let Some(waker) = waker.take() {
+                state.wakers.push(waker);
+                return self.leave_pending(&mut state);
+            }
+            release(state);
+            waker = Some(context.waker().clone());
+            state = self.lock()?;
         }
+        if let Some(waker) = waker {
+            state.machine.defer(|| drop(waker));
+        }
+        Poll::Ready(Ok(Call::new(self, state)))
+    }
+
+    fn leave_pending<T>(&self, state: &mut State) -> Poll<T> {
         // Asking may have made work, as a flush does.
         if state.machine.due() <= state.machine.now() {
-            self.rouse(&mut state);
-        }
-        if !state.wakers.iter().any(|waker| waker.will_wake(context.waker())) {
-            state.wakers.push(context.waker().clone());
+            self.rouse(state);
         }
         self.hand_over();
         Poll::Pending
@@ -301,7 +338,8 @@ impl Engine {
             state.machine.net().arm();
             if !self.turn(&mut state, false) {
                 state.parked = true;
-                let longest = state.machine.due().saturating_sub(self.now());
+                let longest = if state.primary_is_stuck { ACCEPT_AGAIN } else { Duration::MAX };
+                let longest = longest.min(state.machine.due().saturating_sub(self.now()));
                 release(state);
                 self.watch.sleep(longest);
             } else {

@@ -1,5 +1,6 @@
 //! Which rail takes the next message, and which the next stripe.
 
+use super::net::Net;
 use super::path::{Link, PATIENT_FRAMES, Path};
 
 /// The messages that may be on their way over one link.
@@ -8,11 +9,16 @@ const LINK_CREDITS: usize = 32;
 pub const LINK_STRIPES: usize = 4;
 
 /// The usable rails of the best health and priority.
-fn eligible(paths: &[Path]) -> impl Iterator<Item = (usize, &Path, &Link)> + Clone {
+pub fn eligible(paths: &[Path]) -> impl Iterator<Item = (usize, &Path, &Link)> + Clone {
     let usable =
         paths.iter().enumerate().filter_map(|(index, path)| Some((index, path, path.usable_link()?)));
     let best = usable.clone().map(|(_, path, _)| path.rank()).min();
     usable.filter(move |(_, path, _)| Some(path.rank()) == best)
+}
+
+/// Slow firmware is asked for keys only if this holds. Otherwise its rail copies what it carries.
+pub fn all_slow(net: &impl Net, paths: &[Path]) -> bool {
+    paths.iter().filter(|path| path.up_link().is_some()).all(|path| net.is_slow(path.local))
 }
 
 /// Unequal weights dictate the shares: the rail whose turn it is gets the work, or nobody does.

@@ -3,6 +3,8 @@
 //! A frame begins with its kind and a receipt. One that is too short for that is *bare*: it is nothing but a message,
 //! the next in sequence after the last one on its link, and so costs the wire what a plain send would.
 
+use std::net::SocketAddr;
+
 pub use super::bytes::Bytes;
 use super::card::Card;
 use super::net::RailId;
@@ -76,6 +78,8 @@ pub enum Frame<'a> {
     /// Only a receipt. Every other frame is answered by one.
     Ack,
     Ping,
+    /// A ping that names its sender's primary address.
+    Primary(SocketAddr),
     Bye,
     Hello(Hello),
     Card(Card),
@@ -117,6 +121,10 @@ impl<'a> Frame<'a> {
         match *self {
             Self::Ack => start(0, &[]),
             Self::Ping => start(1, &[]),
+            Self::Primary(address) => {
+                start(1, &[]);
+                head.extend(address.to_string().bytes());
+            }
             Self::Bye => start(2, &[]),
             Self::Hello(Hello { bond, from, to, probe, ref card }) => {
                 start(3, &[bond, from, to, probe]);
@@ -148,7 +156,8 @@ impl<'a> Frame<'a> {
         let ([kind], [seen, taken, consumed]) = (reader.array()?, reader.words()?);
         let frame = match kind & !PATIENT {
             0 => Self::Ack,
-            1 => Self::Ping,
+            1 if reader.0.is_empty() => Self::Ping,
+            1 => Self::Primary(str::from_utf8(reader.0).ok()?.parse().ok()?),
             2 => Self::Bye,
             3 => {
                 let [bond, from, to, probe] = reader.words()?;

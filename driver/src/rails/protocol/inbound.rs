@@ -38,6 +38,8 @@ pub struct Inbound<T> {
     pub consumed: u64,
     /// Every message before this one has its memory.
     admitted: u64,
+    /// And every one before this has been [looked ahead to](Self::look_ahead).
+    seen: u64,
     /// The bytes of that memory which the application has not received.
     held: u64,
     /// The bytes of it that no link is bringing.
@@ -46,7 +48,7 @@ pub struct Inbound<T> {
 
 impl<T> Inbound<T> {
     pub fn new() -> Self {
-        Self { slots: VecDeque::new(), taken: 0, consumed: 0, admitted: 0, held: 0, unassigned: 0 }
+        Self { slots: VecDeque::new(), taken: 0, consumed: 0, admitted: 0, seen: 0, held: 0, unassigned: 0 }
     }
 
     /// Takes a small message that needs no slot: its turn has come, it has a credit, and none waits behind it.
@@ -91,10 +93,24 @@ impl<T> Inbound<T> {
         Ok(())
     }
 
-    /// The next message, if it is whole.
-    pub fn take(&mut self) -> Option<Body<T>> {
-        let whole =
-            |slot: &mut Option<Arrival<T>>| !matches!(slot, Some(Arrival::Large(Pull { missing: 1.., .. })));
+    /// The next large message that has its memory. Each is given once.
+    pub fn look_ahead(&mut self) -> Option<&mut Pull<T>> {
+        let sequence =
+            (self.seen.max(self.taken)..self.admitted).find(|&sequence| self.pull(sequence).is_some());
+        self.seen = sequence.map_or(self.admitted, |sequence| sequence + 1);
+        self.pull(sequence?)
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.slots.is_empty()
+    }
+
+    /// The next message, if it is whole and, if it is large, `seal` agrees.
+    pub fn take(&mut self, seal: impl Fn(&mut T) -> bool) -> Option<Body<T>> {
+        let whole = |slot: &mut Option<Arrival<T>>| match slot {
+            Some(Arrival::Large(pull)) => pull.missing == 0 && pull.target.as_mut().is_some_and(seal),
+            _ => true,
+        };
         if self.taken == self.admitted {
             return None;
         }

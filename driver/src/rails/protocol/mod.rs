@@ -14,6 +14,7 @@ mod path;
 mod session;
 
 use std::collections::{BTreeMap, VecDeque};
+use std::net::SocketAddr;
 use std::time::Duration;
 
 use self::card::{Card, Port, RailCard};
@@ -41,7 +42,7 @@ pub struct Limits {
 
 impl Limits {
     /// A probe takes three round trips and several firmware commands at each end.
-    fn probe_timeout(&self) -> Duration {
+    pub fn probe_timeout(&self) -> Duration {
         4 * self.timeout
     }
 }
@@ -81,6 +82,9 @@ struct Stray {
     awaits_goodbye: bool,
 }
 
+/// A call of the program's own code: its logger, or a waker. That may call the bond, so it must not find it locked.
+pub type Callback = Box<dyn FnOnce() + Send>;
+
 /// What the sessions share.
 struct Site<N: Net> {
     net: N,
@@ -88,6 +92,8 @@ struct Site<N: Net> {
     /// No session or stray has work before this.
     due: Duration,
     card: Card,
+    /// Its own primary address, if that tells peers anything.
+    primary: Option<SocketAddr>,
     limits: Limits,
     /// The session of each link.
     routes: Table<LinkId, u64>,
@@ -97,11 +103,16 @@ struct Site<N: Net> {
     departures: usize,
     /// Where frames are put together.
     head: Vec<u8>,
+    callbacks: Vec<Callback>,
     #[cfg(test)]
     keeps_duplicates: bool,
 }
 
 impl<N: Net> Site<N> {
+    fn defer(&mut self, callback: impl FnOnce() + Send + 'static) {
+        self.callbacks.push(Box::new(callback));
+    }
+
     fn close(&mut self, link: LinkId) {
         self.routes.remove(link);
         self.strays.remove(&link);
@@ -131,12 +142,14 @@ impl<N: Net> Protocol<N> {
             now: Duration::ZERO,
             due: Duration::MAX,
             card: Card { bond, version: 1, max_message, window, rails: Vec::new() },
+            primary: None,
             limits,
             routes: Table::new(),
             strays: BTreeMap::new(),
             inbox: VecDeque::new(),
             departures: 0,
             head: Vec::new(),
+            callbacks: Vec::new(),
             #[cfg(test)]
             keeps_duplicates: false,
         };
@@ -151,6 +164,24 @@ impl<N: Net> Protocol<N> {
     #[inline]
     pub fn net(&mut self) -> &mut N {
         &mut self.site.net
+    }
+
+    pub fn set_primary(&mut self, address: Option<SocketAddr>) {
+        self.site.primary = address.filter(|address| !address.ip().is_unspecified());
+    }
+
+    /// Leaves a [`Callback`] for whoever unlocks the bond.
+    pub fn defer(&mut self, callback: impl FnOnce() + Send + 'static) {
+        self.site.defer(callback);
+    }
+
+    #[inline]
+    pub fn has_callbacks(&self) -> bool {
+        !self.site.callbacks.is_empty()
+    }
+
+    pub fn take_callbacks(&mut self) -> Vec<Callback> {
+        std::mem::take(&mut self.site.callbacks)
     }
 
     pub fn card(&self) -> &Card {
@@ -191,14 +222,10 @@ impl<N: Net> Protocol<N> {
             session.outbound.sources().for_each(&mut source);
             session.inbound.targets().for_each(&mut target);
         }
-        for delivery in &mut self.site.inbox {
-            if let Delivery::Message(_, Body::Large(whole, _)) = delivery {
-                target(whole);
-            }
-        }
     }
 
-    pub fn connect(&mut self, card: Card) -> Result<Peer, BondError> {
+    /// `primary` is where the card came from.
+    pub fn connect(&mut self, card: Card, primary: Option<SocketAddr>) -> Result<Peer, BondError> {
         if self.sessions.len() >= self.site.limits.max_peers {
             return Err(BondError::TooManyPeers { limit: self.site.limits.max_peers });
         }
@@ -206,13 +233,14 @@ impl<N: Net> Protocol<N> {
             let names = |card: &Card| card.rails.iter().map(|rail| rail.name.clone()).collect();
             return Err(BondError::NoCommonRail { own: names(&self.site.card), peer: names(&card) });
         }
-        Ok(self.start_session(0, card))
+        Ok(self.start_session(0, card, primary))
     }
 
-    fn start_session(&mut self, remote: u64, card: Card) -> Peer {
+    fn start_session(&mut self, remote: u64, card: Card, primary: Option<SocketAddr>) -> Peer {
         self.last_number += 1;
         let peer = Peer::new(self.last_number);
-        self.sessions.insert(peer.number(), Session::new(&mut self.site, peer.clone(), remote, card));
+        self.sessions
+            .insert(peer.number(), Session::new(&mut self.site, peer.clone(), remote, card, primary));
         peer
     }
 
@@ -332,6 +360,10 @@ impl<N: Net> Protocol<N> {
                     }
                 });
             }
+            Event::Firmware => {
+                return self.sessions.values_mut().for_each(|session| session.resume(&mut self.site));
+            }
+            Event::Answered(number, ref card) => return self.take_answer(number, card),
             Event::Opened(link)
             | Event::Frame(link, _)
             | Event::ReadDone(link)
@@ -347,6 +379,17 @@ impl<N: Net> Protocol<N> {
             }
             None => {}
         }
+    }
+
+    fn take_answer(&mut self, number: u64, card: &Card) {
+        let Some(session) = self.sessions.get_mut(number) else { return };
+        let bond = session.card.bond;
+        if !session.is_replaced(&mut self.site, card) {
+            return;
+        }
+        let gone = self.sessions.values().filter(|session| session.card.bond == bond);
+        let numbers: Vec<_> = gone.map(|session| session.peer.number()).collect();
+        numbers.into_iter().for_each(|number| self.end(number, Cause::Left));
     }
 
     /// The session that the link now belongs to, if any.
@@ -367,7 +410,7 @@ impl<N: Net> Protocol<N> {
             self.sessions.get_mut(to).filter(|session| session.dials && session.remote == from)
         {
             // The peer only has news of a rail. This side dials it.
-            session.learn(&mut self.site, card);
+            session.take_news(&mut self.site, link.rail, card);
             self.site.close(link);
             return None;
         }
@@ -376,7 +419,7 @@ impl<N: Net> Protocol<N> {
         let has_place = self.sessions.len() + self.site.departures < self.site.limits.max_peers;
         let number = match known.map(|session| session.peer.number()) {
             _ if bond != self.site.card.bond || from == 0 => None,
-            None if to == 0 && has_place => Some(self.start_session(from, card.clone()).number()),
+            None if to == 0 && has_place => Some(self.start_session(from, card.clone(), None).number()),
             known => known.filter(|&number| to == 0 || to == number),
         };
         let Some(session) = number.and_then(|number| self.sessions.get_mut(number)) else {

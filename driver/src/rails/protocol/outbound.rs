@@ -24,6 +24,8 @@ pub struct Outbound<S> {
     fresh: u64,
     /// The bytes of the large messages that have been announced.
     announced: u64,
+    /// The first message that has not been [looked ahead to](Self::look_ahead), and the bytes of the large ones before it.
+    ahead: (u64, u64),
     again: BTreeSet<u64>,
     /// Somebody is waiting until this many have been taken.
     pub awaited: u64,
@@ -41,6 +43,7 @@ impl<S: AsRef<[u8]>> Outbound<S> {
             consumed: 0,
             fresh: 0,
             announced: 0,
+            ahead: (0, 0),
             again: BTreeSet::new(),
             awaited: 0,
         }
@@ -80,6 +83,19 @@ impl<S: AsRef<[u8]>> Outbound<S> {
         self.queue.iter_mut().map(|message| &mut message.source)
     }
 
+    /// The next large message of those that fill the peer's window, and one more. Each is given once.
+    pub fn look_ahead(&mut self, window: u64) -> Option<&mut S> {
+        while self.ahead.1 <= window {
+            let sequence = self.ahead.0.max(self.taken);
+            let bytes = large_bytes(self.get(sequence)?);
+            self.ahead = (sequence + 1, self.ahead.1 + bytes);
+            if bytes > 0 {
+                return self.get(sequence).map(|message| &mut message.source);
+            }
+        }
+        None
+    }
+
     /// The message to send now, given the peer's window for large ones.
     pub fn next(&self, window: u64) -> Option<u64> {
         self.again.first().copied().or_else(|| {
@@ -109,7 +125,9 @@ impl<S: AsRef<[u8]>> Outbound<S> {
         }
         self.consumed = self.consumed.max(receipt.consumed);
         while self.taken < receipt.taken {
-            self.announced -= self.queue.pop_front().as_ref().map_or(0, large_bytes);
+            let bytes = self.queue.pop_front().as_ref().map_or(0, large_bytes);
+            self.announced -= bytes;
+            self.ahead.1 -= if self.taken < self.ahead.0 { bytes } else { 0 };
             self.again.remove(&self.taken);
             self.taken += 1;
         }

@@ -10,6 +10,8 @@ use super::{Limits, STRIPE};
 use crate::rails::{RailState, RailStatus};
 
 pub const FIRST_BACKOFF: Duration = Duration::from_millis(10);
+/// The shortest wait for the answer to a request for a link.
+pub const FIRST_REDIAL: Duration = Duration::from_millis(5);
 
 const FULL_HEALTH: u8 = 100;
 /// What a failure costs, and what each second of service then gives back.
@@ -31,6 +33,16 @@ pub struct Pulling {
     pub stripe: Stripe,
     /// By RDMA read, and not in a chunk.
     pub direct: bool,
+}
+
+/// A link has owed an answer for half the timeout. The fault may be the rail's, or either process may not be running.
+#[derive(Clone, Copy)]
+pub struct Doubt {
+    pub since: Duration,
+    /// When the peer is next asked for a sign of life.
+    pub ask_at: Duration,
+    /// When it gave one, over another rail.
+    pub heard_at: Option<Duration>,
 }
 
 pub struct Link {
@@ -56,6 +68,10 @@ pub struct Link {
     pub next_in: u64,
     /// When it last made progress, or began to wait for some.
     pub progress: Duration,
+    /// Progress makes it stale.
+    pub doubt: Option<Doubt>,
+    /// When it is asked for again, if it has not opened.
+    pub redial_at: Duration,
     /// The frame and the sequence number of each message that the peer is not known to have seen.
     pub messages: VecDeque<(u64, u64)>,
     pub pulling: VecDeque<Pulling>,
@@ -65,6 +81,8 @@ pub struct Link {
     pub fetches: VecDeque<Stripe>,
     /// The version of this side's card that it has carried.
     pub card: u64,
+    /// It has carried this side's primary address.
+    pub introduced: bool,
 }
 
 impl Link {
@@ -83,11 +101,14 @@ impl Link {
             next_out: 0,
             next_in: 0,
             progress: now,
+            doubt: None,
+            redial_at: now + FIRST_REDIAL,
             messages: VecDeque::new(),
             pulling: VecDeque::new(),
             pulling_since: now,
             fetches: VecDeque::new(),
             card: 0,
+            introduced: false,
         }
     }
 
@@ -101,9 +122,19 @@ impl Link {
         !self.is_up() || self.full || self.sent > self.confirmed || !self.pulling.is_empty()
     }
 
-    /// When it counts as failed, if it is waiting.
-    pub fn expiry(&self, limits: &Limits) -> Duration {
-        self.progress + if self.is_up() { limits.timeout } else { limits.probe_timeout() }
+    /// When it comes into doubt, if it is up and waiting.
+    #[inline]
+    pub fn doubt_at(&self, limits: &Limits) -> Duration {
+        self.progress + limits.timeout / 2
+    }
+
+    pub fn doubt(&self) -> Option<Doubt> {
+        self.doubt.filter(|doubt| doubt.since > self.progress && self.is_waiting())
+    }
+
+    /// Whether it has owed an answer for the whole timeout.
+    pub fn is_silent(&self, limits: &Limits, now: Duration) -> bool {
+        self.doubt().is_some() && now >= self.progress + limits.timeout
     }
 
     /// Counts a frame that has come in, and says when its receipt must go.
@@ -160,7 +191,7 @@ pub struct Path {
     pub weight: u8,
     pub draining: bool,
     pub link: Option<Link>,
-    /// It has never been up at these addresses, which the peer may not know.
+    /// It has not been up since it got these addresses or this side's port came back, which the peer may not know.
     pub is_new: bool,
     /// The news of its last link's loss, until another rail has taken it.
     pub obituary: Option<Frame<'static>>,

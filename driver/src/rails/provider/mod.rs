@@ -1,23 +1,32 @@
 //! The real rails, as the protocol's [`Net`].
 
 mod rdma;
+mod setup;
 mod tcp;
 mod watch;
+mod worker;
 
+use std::net::SocketAddr;
 use std::ops::Range;
 use std::sync::Arc;
+use std::task::Poll;
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
 
-use self::rdma::RdmaRail;
+pub use self::rdma::RdmaRail;
 use self::tcp::TcpRail;
+pub use self::tcp::start_connecting;
 pub use self::watch::{Watch, Watched};
+pub use self::worker::{Backlog, Worker, WorkerState};
 use super::Rail;
+use super::discovery::Inquiries;
 use super::memory::{Source, Spares, Target};
 use super::options::Interface;
 use super::protocol::frame::EAGER_LIMIT;
 use super::protocol::net::{Event, LinkId, Net, RailId};
 use super::protocol::{Limits, STRIPE};
 use super::topology::Topology;
-use crate::{Remote, Result};
+use crate::{Error, Remote, Result};
 
 /// How often a lingering look polls, all told: for about a microsecond.
 const LINGERING_POLLS: usize = 64;
@@ -36,7 +45,11 @@ pub enum Look {
 trait Provider: Send {
     /// What peers dial.
     fn address(&self) -> Vec<u8>;
-    fn dial(&mut self, address: &[u8]) -> Option<LinkId>;
+    fn dial(&mut self, address: &[u8]) -> Result<LinkId>;
+    fn redial(&mut self, _link: u64) {}
+    fn is_losing(&self, _link: u64) -> bool {
+        false
+    }
     fn send(&mut self, link: u64, head: &[u8], body: &[u8]) -> bool;
     fn close(&mut self, link: u64);
     /// True if there was anything to do.
@@ -46,7 +59,7 @@ trait Provider: Send {
     }
 }
 
-/// Called, with the bond locked, when a rail will not work again until its device is reopened.
+/// Called by its worker when a rail will not work again until its device is reopened.
 pub type Alarm = Box<dyn FnOnce() + Send>;
 
 /// A peer has one link on a rail, and may be dialling the next.
@@ -58,7 +71,19 @@ pub struct OpenRail {
     pub id: RailId,
     node: Option<u32>,
     longest_body: usize,
-    provider: Box<dyn Provider>,
+    /// None only during the drop.
+    provider: Option<Box<dyn Provider>>,
+    worker: Option<(Worker, JoinHandle<()>)>,
+}
+
+/// A rail whose device is being closed. It is, once no message has a key to it.
+pub struct Closing(Option<JoinHandle<()>>);
+
+impl Closing {
+    pub fn wait(self) {
+        // A logger can close a rail on its own worker.
+        _ = self.0.filter(|worker| worker.thread().id() != thread::current().id()).map(JoinHandle::join);
+    }
 }
 
 impl OpenRail {
@@ -70,53 +95,108 @@ impl OpenRail {
         watch: &Arc<Watch>,
         alarm: Alarm,
     ) -> Result<Self> {
-        let (provider, longest_body): (Box<dyn Provider>, _) = match &rail.interface {
+        let (worker, provider, longest_body): (_, Box<dyn Provider>, _) = match &rail.interface {
             Interface::Device(spec) => {
-                (Box::new(RdmaRail::open(id, spec, limits, watch, alarm)?), EAGER_LIMIT)
+                let (rail, thread) = RdmaRail::open(id, spec, limits, watch, alarm)?;
+                (Some((rail.worker().clone(), thread)), Box::new(rail), EAGER_LIMIT)
             }
-            Interface::Tcp(address) => (Box::new(TcpRail::open(id, *address, limits, watch)?), STRIPE),
+            Interface::Tcp(address) => (None, Box::new(TcpRail::open(id, *address, limits, watch)?), STRIPE),
         };
-        Ok(Self { id, node, longest_body, provider })
+        Ok(Self { id, node, longest_body, provider: Some(provider), worker })
     }
 
     pub fn address(&self) -> Vec<u8> {
-        self.provider.address()
+        self.provider.as_ref().map(|provider| provider.address()).unwrap_or_default()
+    }
+
+    #[inline(always)]
+    fn rdma(&mut self) -> Option<&mut RdmaRail> {
+        self.provider.as_mut()?.as_rdma()
+    }
+
+    #[inline(always)]
+    fn poll(&mut self, look: Look, events: &mut Vec<Event>) -> bool {
+        self.provider.as_mut().is_some_and(|provider| provider.poll(look, events))
+    }
+
+    pub fn close(&mut self) -> Closing {
+        let provider = self.provider.take();
+        Closing(self.worker.take().map(|(worker, thread)| {
+            worker.hurry_to_close();
+            worker.discard(provider);
+            thread
+        }))
+    }
+}
+
+impl Drop for OpenRail {
+    fn drop(&mut self) {
+        self.close();
     }
 }
 
 pub struct Rails {
     pub open: Vec<OpenRail>,
     pub topology: Topology,
-    pub spares: Spares,
+    spares: Spares,
+    inquiries: Inquiries,
+    watch: Arc<Watch>,
 }
 
 impl Rails {
+    pub fn new(topology: Topology, spares: Spares, watch: Arc<Watch>) -> Self {
+        Self { open: Vec::new(), topology, spares, inquiries: Inquiries::default(), watch }
+    }
+
     fn rail(&self, id: RailId) -> Option<&OpenRail> {
         self.open.iter().find(|rail| rail.id == id)
     }
 
     #[inline]
     fn provider(&mut self, id: RailId) -> Option<&mut Box<dyn Provider>> {
-        self.open.iter_mut().find(|rail| rail.id == id).map(|rail| &mut rail.provider)
+        self.open.iter_mut().find(|rail| rail.id == id)?.provider.as_mut()
     }
 
     fn rdma(&mut self, id: RailId) -> Option<&mut RdmaRail> {
         self.provider(id)?.as_rdma()
     }
 
+    #[cfg(all(test, feature = "sim"))]
+    pub fn is_idle(&self) -> bool {
+        self.open.iter().filter_map(|rail| rail.worker.as_ref()).all(|(worker, _)| worker.is_idle())
+    }
+
+    pub fn backlogs(&self) -> Vec<Backlog> {
+        let workers = self.open.iter().filter_map(|rail| rail.worker.as_ref());
+        workers.map(|(worker, _)| worker.backlog()).filter(Backlog::is_worth_waiting_for).collect()
+    }
+
+    /// True if the rails had anything to do. There may be events even if they had not.
     #[inline(always)]
     pub fn poll(&mut self, look: Look, events: &mut Vec<Event>) -> bool {
+        if self.watch.take_news() {
+            self.collect(events);
+        }
+        if look == Look::Thorough {
+            self.inquiries.poll(events);
+        }
         match &mut self.open[..] {
-            [rail] => rail.provider.poll(look, events),
+            [rail] => rail.poll(look, events),
             _ => self.poll_each(look, events),
         }
+    }
+
+    #[cold]
+    fn collect(&mut self, events: &mut Vec<Event>) {
+        self.open.iter_mut().filter_map(OpenRail::rdma).for_each(|rail| rail.collect(events));
+        events.push(Event::Firmware);
     }
 
     /// The only rail, if there is no other and it is not TCP.
     #[inline]
     pub fn sole_rdma(&mut self) -> Option<&mut RdmaRail> {
         let [rail] = &mut self.open[..] else { return None };
-        rail.provider.as_rdma()
+        rail.rdma()
     }
 
     /// No rail may linger at the others' cost.
@@ -126,13 +206,12 @@ impl Rails {
             Look::Lingering => (LINGERING_POLLS / (2 * self.open.len()).max(1), Look::Quick),
             look => (1, look),
         };
-        (0..rounds)
-            .any(|_| self.open.iter_mut().fold(false, |busy, rail| rail.provider.poll(look, events) | busy))
+        (0..rounds).any(|_| self.open.iter_mut().fold(false, |busy, rail| rail.poll(look, events) | busy))
     }
 
     /// Has the next completion on any rail wake the [`Watch`].
     pub fn arm(&mut self) {
-        self.open.iter_mut().filter_map(|rail| rail.provider.as_rdma()).for_each(RdmaRail::arm);
+        self.open.iter_mut().filter_map(OpenRail::rdma).for_each(RdmaRail::arm);
     }
 }
 
@@ -140,8 +219,29 @@ impl Net for Rails {
     type Source = Source;
     type Target = Target;
 
-    fn dial(&mut self, rail: RailId, address: &[u8]) -> Option<LinkId> {
-        self.provider(rail)?.dial(address)
+    fn dial(&mut self, rail: RailId, address: &[u8]) -> Result<LinkId> {
+        let closed = || Error::Invalid { what: "rail", reason: "its device is being reopened".into() };
+        self.provider(rail).ok_or_else(closed)?.dial(address)
+    }
+
+    fn redial(&mut self, link: LinkId) {
+        if let Some(provider) = self.provider(link.rail) {
+            provider.redial(link.serial);
+        }
+    }
+
+    fn is_losing(&mut self, link: LinkId) -> bool {
+        self.provider(link.rail).is_some_and(|provider| provider.is_losing(link.serial))
+    }
+
+    fn inquire(&mut self, session: u64, primary: SocketAddr, time: Duration) {
+        self.inquiries.start(session, primary, time, &self.watch);
+    }
+
+    fn is_slow(&self, rail: RailId) -> bool {
+        self.rail(rail)
+            .and_then(|rail| rail.worker.as_ref())
+            .is_some_and(|(worker, _)| worker.state().is_slow())
     }
 
     #[inline(always)]
@@ -159,16 +259,20 @@ impl Net for Rails {
         }
     }
 
-    fn expose(&mut self, rail: RailId, source: &mut Source) -> Option<Remote> {
-        source.expose(rail, self.rdma(rail)?.domain())
+    fn expose(&mut self, rail: RailId, source: &mut Source) -> Poll<Option<Remote>> {
+        self.rdma(rail).map_or(Poll::Ready(None), |rdma| source.expose(rdma))
     }
 
     fn allocate(&mut self, len: usize) -> Option<Target> {
         self.spares.target(len)
     }
 
-    fn prepare(&mut self, rail: RailId, target: &mut Target) -> bool {
-        self.rdma(rail).is_some_and(|rdma| target.prepare(rail, rdma.domain()))
+    fn prepare(&mut self, rail: RailId, target: &mut Target) -> Poll<bool> {
+        self.rdma(rail).map_or(Poll::Ready(false), |rdma| target.prepare(rdma))
+    }
+
+    fn seal(target: &mut Target) -> bool {
+        target.seal()
     }
 
     fn read(&mut self, link: LinkId, target: &mut Target, range: Range<usize>, from: Remote) -> bool {

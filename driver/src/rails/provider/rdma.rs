@@ -1,24 +1,26 @@
 //! A rail on a ConnectX function, real or simulated. Each link is an RC queue pair.
 //!
-//! The two ends of a link find each other by datagrams on the same port, so a rail needs no other rail, and no TCP,
-//! to come back.
+//! Nothing here waits for firmware. Whatever runs a command, as most drops do, goes to the rail's [`Worker`].
 
+use std::collections::BTreeMap;
 use std::ops::Range;
+use std::sync::Arc;
+use std::sync::mpsc::{self, Receiver, Sender};
+use std::thread::JoinHandle;
 
-use super::{Alarm, LINGERING_POLLS, Look, Provider, Watch, most_links};
+use super::setup::{Datagram, End, Kind, RECEIVES, Setup};
+use super::{Alarm, LINGERING_POLLS, Look, Provider, Watch, Worker, most_links};
 use crate::rails::memory::Target;
 use crate::rails::protocol::Limits;
-use crate::rails::protocol::frame::{self, Bytes, EAGER_LIMIT, OVERHEAD, Reader};
+use crate::rails::protocol::frame::{self, Bytes};
 use crate::rails::protocol::net::{Event, LinkId, RailId};
 use crate::rails::table::Table;
 use crate::{
-    Buffer, Channel, Completion, CompletionQueue, Device, DeviceSpec, Endpoint, GRH_LEN, Operation,
+    Buffer, Channel, Completion, CompletionQueue, Device, DeviceSpec, Endpoint, GRH_LEN, Operation, Pool,
     ProtectionDomain, QpOptions, QueuePair, Remote, Request, Result, Status, Transport,
 };
 
 const SEND_DEPTH: u32 = 64;
-const RECEIVES: u32 = 48;
-const SEND_BUFFERS: usize = 16;
 const INLINE: usize = 64;
 /// One inline frame in this many is signalled, or in twice as many if they are bare. The completions then fall in
 /// the round trips that a header slows anyway.
@@ -29,15 +31,14 @@ const MISSES_A_POLL: usize = 2;
 
 /// The id of the datagram queue pair's requests. Links count from 1.
 const DATAGRAM: u64 = 0;
-/// A kind, the dialler's serial number, and the sender's datagram and RC endpoints.
-const DATAGRAM_BYTES: usize = 9 + 2 * Endpoint::BYTES;
-const REQUEST: u8 = b'?';
-const REPLY: u8 = b'!';
 
 struct Link {
-    pair: QueuePair,
-    connected: bool,
+    end: End,
+    /// The request that made it, if the peer dialled.
+    request: Option<Datagram>,
     buffers: Vec<Buffer>,
+    /// The reads that are posted.
+    reads: usize,
     /// The inline frames since the last that was signalled.
     unsignalled: u32,
     /// It has refused something since its last completion.
@@ -60,23 +61,37 @@ impl From<Completion> for Outcome {
     }
 }
 
+type Returned = (u64, Option<End>);
+
 pub struct RdmaRail {
-    id: RailId,
+    pub id: RailId,
     links: Table<u64, Link>,
+    setups: BTreeMap<u64, Setup>,
+    /// Where the worker returns the ends of those. None if it failed.
+    returns: (Sender<Returned>, Receiver<Returned>),
     /// The buffer of the last frame, and its link. Offering it again can wait until the frame has been answered.
     spent: Option<(u64, Buffer)>,
     last_serial: u64,
     most_links: usize,
     options: QpOptions,
     datagrams: QueuePair,
+    _datagram_pool: Pool,
     cq: CompletionQueue,
     notices: Channel<u32>,
     events: Channel<crate::Event>,
     alarm: Option<Alarm>,
+    worker: Worker,
 }
 
 impl RdmaRail {
-    pub fn open(id: RailId, spec: &DeviceSpec, limits: &Limits, watch: &Watch, alarm: Alarm) -> Result<Self> {
+    /// The rail, and its worker's thread.
+    pub fn open(
+        id: RailId,
+        spec: &DeviceSpec,
+        limits: &Limits,
+        watch: &Arc<Watch>,
+        alarm: Alarm,
+    ) -> Result<(Self, JoinHandle<()>)> {
         let device = Device::open(spec)?;
         let (domain, notices, events) =
             (device.protection_domain()?, device.completion_channel()?, device.events()?);
@@ -88,19 +103,25 @@ impl RdmaRail {
         let cq = device.completion_queue_on((most_links as u32 + 1) * (SEND_DEPTH + RECEIVES), &notices)?;
 
         let queues = QpOptions::default().send_depth(SEND_DEPTH).receive_depth(RECEIVES);
-        let options = queues.clone().transport(Transport::Ud).max_inline(DATAGRAM_BYTES as u32);
+        let options = queues.clone().transport(Transport::Ud).max_inline(Datagram::BYTES as u32);
         let mut datagrams = domain.queue_pair(&cq, &options)?;
-        for buffer in domain.buffers(RECEIVES as usize, GRH_LEN + DATAGRAM_BYTES)? {
+        let pool = domain.pool(RECEIVES as usize, GRH_LEN + Datagram::BYTES)?;
+        while let Some(buffer) = pool.take() {
             datagrams.receive_with_id(buffer, DATAGRAM)?;
         }
         datagrams.activate()?;
 
-        // The device gets two to four tries at a lost packet before the bond gives the link up.
+        // The device has two to four tries at a lost packet within the timeout, and gives up after eight.
         let exponent = (limits.timeout.as_nanos() / 4096 / 4).max(2).ilog2().min(30) as u8 + 1;
         let options = queues.max_inline(INLINE as u32).timeout(exponent);
-        Ok(Self {
+        let (worker, thread) = Worker::start(&device, limits, watch)?;
+        let rail = Self {
             id,
             links: Table::new(),
+            setups: BTreeMap::new(),
+            returns: mpsc::channel(),
+            _datagram_pool: pool,
+            worker,
             spent: None,
             last_serial: 0,
             most_links,
@@ -110,18 +131,23 @@ impl RdmaRail {
             notices,
             events,
             alarm: Some(alarm),
-        })
+        };
+        Ok((rail, thread))
     }
 
     fn fail(&mut self, events: &mut Vec<Event>) {
         if let Some(alarm) = self.alarm.take() {
             events.push(Event::Port { rail: self.id, up: false });
-            alarm();
+            self.worker.run(alarm);
         }
     }
 
     pub fn domain(&self) -> &ProtectionDomain {
         self.datagrams.domain()
+    }
+
+    pub fn worker(&self) -> &Worker {
+        &self.worker
     }
 
     pub fn arm(&mut self) {
@@ -134,86 +160,129 @@ impl RdmaRail {
         // The peer's device judges the range.
         let from =
             Remote::new(from.address().wrapping_add(range.start as u64), range.len() as u64, from.key());
-        let posted = target.read((self.id, &mut link.pair), range, from, serial).is_ok();
+        let posted =
+            target.read((self.id, self.worker.state(), &mut link.end.pair), range, from, serial).is_ok();
+        link.reads += usize::from(posted);
         link.refused |= !posted;
         posted
     }
 
-    /// Makes a link, and sends its endpoint to `peer`: as the answer to a request, if there is one.
-    fn start_link(&mut self, peer: &Endpoint, request: Option<(u64, &Endpoint)>) -> Result<LinkId> {
-        crate::verbs::within("number of links", self.links.len() + 1, self.most_links)?;
+    /// Has the worker make or connect the end of a link.
+    fn work_on(&self, serial: u64, work: impl FnOnce() -> Result<End> + Send + 'static) {
+        let returns = self.returns.0.clone();
+        self.worker.run(move || {
+            let end = work().inspect_err(|error| tracing::debug!("cannot set up a link: {error}"));
+            // If the rail has gone, the end is dropped here.
+            _ = returns.send((serial, end.ok()));
+        });
+    }
+
+    /// Begins a link to the rail at `peer`: as the answer to a request, if there is one.
+    fn start_link(&mut self, peer: Endpoint, request: Option<Datagram>) -> Result<LinkId> {
+        crate::verbs::within("number of links", self.links.len() + self.setups.len() + 1, self.most_links)?;
+        self.domain().address_handle(&peer)?;
         self.last_serial += 1;
-        let (serial, domain) = (self.last_serial, self.domain());
-        let address = domain.address_handle(peer)?;
-        let mut pair = domain.queue_pair(&self.cq, &self.options)?;
-        let mut buffers = domain.buffers(SEND_BUFFERS + RECEIVES as usize, OVERHEAD + EAGER_LIMIT)?;
-        for buffer in buffers.drain(SEND_BUFFERS..) {
-            pair.receive_with_id(buffer, serial)?;
-        }
-        let (kind, number) = match request {
-            Some((number, endpoint)) => pair.connect(endpoint).map(|()| (REPLY, number))?,
-            None => (REQUEST, serial),
-        };
-        let [own, new] = [&self.datagrams, &pair].map(|pair| pair.endpoint().to_bytes());
-        let datagram = [&[kind][..], &number.to_be_bytes(), &own, &new].concat();
-        self.datagrams.post(Request::send(&datagram).id(DATAGRAM).to(
-            &address,
-            peer.queue_pair(),
-            peer.qkey(),
-        ))?;
-        self.links.insert(
-            serial,
-            Link { pair, connected: request.is_some(), buffers, unsignalled: 0, refused: false },
-        );
+        let (serial, domain) = (self.last_serial, self.domain().clone());
+        let (cq, options) = (self.cq.handle(), self.options.clone());
+        self.work_on(serial, move || {
+            let end = End::new(&domain, &cq, &options, serial)?;
+            match request {
+                Some(request) => end.connected(&request.end),
+                None => Ok(end),
+            }
+        });
+        self.setups.insert(serial, Setup { peer, request, end: None, connecting: request.is_some() });
         Ok(LinkId { rail: self.id, serial })
     }
 
-    fn take_datagram(&mut self, bytes: &[u8]) -> Option<Event> {
-        let mut reader = Reader(bytes.get(GRH_LEN..)?);
-        let ([kind], number) = (reader.array()?, reader.u64()?);
-        let mut endpoint = || Endpoint::from_bytes(&reader.array::<{ Endpoint::BYTES }>()?).ok();
-        let (sender, endpoint) = (endpoint()?, endpoint()?);
-        let result = match kind {
-            REQUEST => self.start_link(&sender, Some((number, &endpoint))).map(Event::Accepted),
-            REPLY => {
-                let link = self.links.get_mut(number).filter(|link| !link.connected)?;
-                link.connected = true;
-                link.pair.connect(&endpoint).map(|()| Event::Opened(LinkId { rail: self.id, serial: number }))
+    /// Takes back the ends that the worker has finished with.
+    pub fn collect(&mut self, events: &mut Vec<Event>) {
+        while let Ok((serial, end)) = self.returns.1.try_recv() {
+            let id = LinkId { rail: self.id, serial };
+            match (self.setups.remove(&serial), end) {
+                (None, end) => self.worker.discard(end),
+                (Some(_), None) => events.push(Event::Broken(id)),
+                (Some(Setup { request, connecting: true, .. }), Some(end)) => {
+                    let buffers = std::iter::from_fn(|| end.pool.take()).collect();
+                    self.links.insert(
+                        serial,
+                        Link { end, request, buffers, reads: 0, unsignalled: 0, refused: false },
+                    );
+                    events.push(if request.is_some() { Event::Accepted(id) } else { Event::Opened(id) });
+                    request.inspect(|request| _ = self.reply(request));
+                }
+                (Some(setup), end) => {
+                    self.setups.insert(serial, Setup { end, ..setup });
+                    self.redial(serial);
+                }
             }
-            _ => return None,
-        };
-        result.inspect_err(|error| tracing::debug!("cannot set up a link: {error}")).ok()
+        }
+    }
+
+    /// One that cannot be sent is as one that is lost.
+    fn send_datagram(&mut self, kind: Kind, number: u64, end: Endpoint, to: &Endpoint) {
+        let datagram = Datagram { kind, number, sender: self.datagrams.endpoint(), end }.to_bytes();
+        if let Ok(address) = self.domain().address_handle(to) {
+            _ = self.datagrams.post(Request::send(&datagram).id(DATAGRAM).to(
+                &address,
+                to.queue_pair(),
+                to.qkey(),
+            ));
+        }
+    }
+
+    /// False if the request has no link.
+    fn reply(&mut self, request: &Datagram) -> bool {
+        let link = self.links.values().find(|link| link.request.as_ref() == Some(request));
+        let Some(end) = link.map(|link| link.end.pair.endpoint()) else { return false };
+        self.send_datagram(Kind::Reply, request.number, end, &request.sender);
+        true
+    }
+
+    fn take_datagram(&mut self, datagram: Datagram) {
+        if datagram.kind == Kind::Reply {
+            if let Some(setup) = self.setups.get_mut(&datagram.number)
+                && let Some(end) = setup.end.take()
+            {
+                setup.connecting = true;
+                self.work_on(datagram.number, move || end.connected(&datagram.end));
+            }
+        } else if !self.reply(&datagram)
+            && !self.setups.values().any(|setup| setup.request == Some(datagram))
+            && let Err(error) = self.start_link(datagram.sender, Some(datagram))
+            && !self.worker.is_swamped()
+        {
+            self.worker.run(move || tracing::debug!("cannot set up a link: {error}"));
+        }
     }
 
     #[cold]
-    fn complete_datagram(
-        &mut self,
-        Outcome { operation, status, buffer, .. }: Outcome,
-        events: &mut Vec<Event>,
-    ) {
-        match (operation, status) {
-            (Operation::Receive, Status::Success) => {
-                events.extend(self.take_datagram(buffer.as_deref().unwrap_or_default()))
-            }
-            (Operation::Receive, Status::Flushed) => self.fail(events),
-            (_, Status::Success | Status::Flushed) => {}
-            // If this fails, so do the probes.
-            _ => _ = self.datagrams.activate(),
+    fn complete_datagram(&mut self, Outcome { status, buffer, .. }: Outcome, events: &mut Vec<Event>) {
+        if status != Status::Success {
+            return self.fail(events);
         }
-        if status != Status::Flushed
-            && let Some(buffer) = buffer
-        {
-            _ = self.datagrams.receive_with_id(buffer, DATAGRAM);
+        let Some(buffer) = buffer else { return };
+        let datagram = buffer.get(GRH_LEN..).and_then(Datagram::parse);
+        _ = self.datagrams.receive_with_id(buffer, DATAGRAM);
+        if let Some(datagram) = datagram {
+            self.take_datagram(datagram);
         }
     }
 
     #[inline(never)]
     fn restock(&mut self, events: &mut Vec<Event>) {
-        if let Some((serial, buffer)) = self.spent.take()
-            && let Some(link) = self.links.get_mut(serial)
-            && link.pair.receive_with_id(buffer, serial).is_err()
-        {
+        let Some((serial, buffer)) = self.spent.take() else { return };
+        let Some(link) = self.links.get_mut(serial) else { return self.discard(Some(buffer)) };
+        if link.end.pair.receive_with_id(buffer, serial).is_err() {
             events.push(Event::Broken(LinkId { rail: self.id, serial }));
+        }
+    }
+
+    /// The last buffer of a link that has been closed takes a key with it.
+    #[cold]
+    fn discard(&self, buffer: Option<Buffer>) {
+        if let Some(buffer) = buffer {
+            self.worker.discard(buffer);
         }
     }
 
@@ -252,7 +321,10 @@ impl RdmaRail {
         }
         let Outcome { serial, operation, status, buffer } = outcome;
         let id = LinkId { rail: self.id, serial };
-        let Some(link) = self.links.get_mut(serial) else { return false };
+        let Some(link) = self.links.get_mut(serial) else {
+            self.discard(buffer);
+            return false;
+        };
         match (operation, status) {
             (Operation::Receive, Status::Success) => {
                 events.push(Event::Frame(id, Bytes::from(buffer.as_deref().unwrap_or_default())));
@@ -261,6 +333,7 @@ impl RdmaRail {
             }
             (operation, Status::Success) => {
                 if operation == Operation::Read {
+                    link.reads -= 1;
                     events.push(Event::ReadDone(id));
                 }
                 if std::mem::take(&mut link.refused) {
@@ -272,7 +345,7 @@ impl RdmaRail {
             }
             (Operation::Read, Status::RemoteAccess) => events.push(Event::KeyRefused(id)),
             // With no error before it, a flush means that this device has refused a request of the peer's.
-            (_, Status::Flushed) if link.pair.domain().device().check().is_ok() => {
+            (_, Status::Flushed) if link.end.pair.domain().device().check().is_ok() => {
                 events.push(Event::PeerRefused(id))
             }
             _ => events.push(Event::Broken(id)),
@@ -313,14 +386,15 @@ impl Link {
             };
             let signalled =
                 self.unsignalled + 1 >= if head.is_empty() { 2 * SIGNAL_EVERY } else { SIGNAL_EVERY };
-            self.pair.post(Request::send(frame).id(serial).signalled(signalled)).ok()?;
+            self.end.pair.post(Request::send(frame).id(serial).signalled(signalled)).ok()?;
             self.unsignalled = if signalled { 0 } else { self.unsignalled + 1 };
             return Some(());
         }
         let mut buffer = self.buffers.pop()?;
         buffer.set_len(len).expect("no frame is longer than a buffer");
         join(&mut buffer);
-        self.pair
+        self.end
+            .pair
             .post(Request::send(buffer).id(serial))
             .map_err(|refused| self.buffers.extend(refused.into_buffer()))
             .ok()
@@ -332,9 +406,23 @@ impl Provider for RdmaRail {
         self.datagrams.endpoint().into()
     }
 
-    fn dial(&mut self, address: &[u8]) -> Option<LinkId> {
-        let link = Endpoint::from_bytes(address).and_then(|peer| self.start_link(&peer, None));
-        link.inspect_err(|error| tracing::debug!("cannot dial: {error}")).ok()
+    fn dial(&mut self, address: &[u8]) -> Result<LinkId> {
+        self.start_link(Endpoint::from_bytes(address)?, None)
+    }
+
+    fn redial(&mut self, serial: u64) {
+        if let Some(&Setup { peer, end: Some(ref end), .. }) = self.setups.get(&serial) {
+            self.send_datagram(Kind::Request, serial, end.pair.endpoint(), &peer);
+        }
+    }
+
+    /// A queue pair says so by an error, unless its whole device has stopped. An event then follows this.
+    fn is_losing(&self, _: u64) -> bool {
+        let device = self.domain().device().clone();
+        if !self.worker.is_swamped() {
+            self.worker.run(move || _ = device.hca().check_health());
+        }
+        false
     }
 
     fn send(&mut self, serial: u64, head: &[u8], body: &[u8]) -> bool {
@@ -344,9 +432,13 @@ impl Provider for RdmaRail {
         posted
     }
 
-    /// Dropping a queue pair stops the device first, or else cuts it off from memory.
     fn close(&mut self, serial: u64) {
-        self.links.remove(serial);
+        if let Some(Link { end, buffers, reads, .. }) = self.links.remove(serial) {
+            drop(buffers);
+            end.close(&self.worker, reads > 0);
+        } else if let Some(Setup { end: Some(end), .. }) = self.setups.remove(&serial) {
+            end.close(&self.worker, false);
+        }
     }
 
     fn poll(&mut self, look: Look, events: &mut Vec<Event>) -> bool {

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::io::{self, ErrorKind, Read, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::os::fd::AsRawFd;
 use std::sync::Arc;
 
 use rustix::io::Errno;
@@ -77,28 +78,50 @@ impl TcpRail {
         })
     }
 
-    fn keep(&mut self, stream: Watched<TcpStream>, connected: bool) -> Option<LinkId> {
-        (self.links.len() < self.most_links).then_some(())?;
-        stream.set_nonblocking(true).and_then(|()| stream.set_nodelay(true)).ok()?;
+    fn keep(&mut self, stream: Watched<TcpStream>, connected: bool) -> Result<LinkId> {
+        crate::verbs::within("number of links", self.links.len() + 1, self.most_links)?;
+        stream
+            .set_nonblocking(true)
+            .and_then(|()| stream.set_nodelay(true))
+            .map_err(Error::system("set up a socket"))?;
         self.last_serial += 1;
         let link = Link { stream, connected, input: Vec::new(), output: VecDeque::new(), refused: false };
         self.links.insert(self.last_serial, link);
-        Some(LinkId { rail: self.id, serial: self.last_serial })
+        Ok(LinkId { rail: self.id, serial: self.last_serial })
     }
+}
 
-    /// Starts to connect, from this rail's own address.
-    fn connect(&self, peer: SocketAddr) -> io::Result<TcpStream> {
-        let family = if peer.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
-        let flags = SocketFlags::NONBLOCK | SocketFlags::CLOEXEC;
-        let socket = rustix::net::socket_with(family, SocketType::STREAM, flags, None)?;
-        let mut own = self.address;
+/// A socket that does not block, on its way to `peer` from a free port of `own`.
+pub fn start_connecting(own: Option<SocketAddr>, peer: SocketAddr) -> io::Result<TcpStream> {
+    let family = if peer.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
+    let flags = SocketFlags::NONBLOCK | SocketFlags::CLOEXEC;
+    let socket = rustix::net::socket_with(family, SocketType::STREAM, flags, None)?;
+    if let Some(mut own) = own {
         own.set_port(0);
         rustix::net::bind(&socket, &own)?;
-        match rustix::net::connect(&socket, &peer) {
-            Ok(()) | Err(Errno::INPROGRESS) => Ok(socket.into()),
-            Err(error) => Err(error.into()),
-        }
     }
+    match rustix::net::connect(&socket, &peer) {
+        Ok(()) | Err(Errno::INPROGRESS) => Ok(socket.into()),
+        Err(error) => Err(error.into()),
+    }
+}
+
+/// Whether the kernel has timed out twice over what it is sending. A peer that merely does not read causes no such timeout.
+#[expect(unsafe_code, reason = "a system call")]
+fn is_retransmitting(stream: &TcpStream) -> bool {
+    // `tcp_info` begins with the state, the congestion state and this count, and the kernel gives as much as is asked for.
+    let (mut info, mut len) = ([0_u8; 3], 3);
+    // SAFETY: both pointers outlive the call, and `len` is the length of `info`.
+    unsafe {
+        libc::getsockopt(
+            stream.as_raw_fd(),
+            libc::IPPROTO_TCP,
+            libc::TCP_INFO,
+            info.as_mut_ptr().cast(),
+            &mut len,
+        )
+    };
+    info[2] > 1
 }
 
 impl Link {
@@ -148,10 +171,16 @@ impl Provider for TcpRail {
         self.address.to_string().into()
     }
 
-    fn dial(&mut self, address: &[u8]) -> Option<LinkId> {
-        let peer = str::from_utf8(address).ok()?.parse().ok()?;
-        let stream = self.watch.socket(|| self.connect(peer));
-        self.keep(stream.inspect_err(|error| tracing::debug!("cannot dial {peer}: {error}")).ok()?, false)
+    fn dial(&mut self, address: &[u8]) -> Result<LinkId> {
+        let peer = str::from_utf8(address).ok().and_then(|text| text.parse().ok());
+        let peer =
+            peer.ok_or_else(|| Error::Invalid { what: "rail", reason: "its partner is no TCP rail".into() })?;
+        let stream = self.watch.socket(|| start_connecting(Some(self.address), peer));
+        self.keep(stream.map_err(Error::system("connect"))?, false)
+    }
+
+    fn is_losing(&self, serial: u64) -> bool {
+        self.links.get(&serial).is_some_and(|link| is_retransmitting(&link.stream))
     }
 
     fn send(&mut self, serial: u64, head: &[u8], body: &[u8]) -> bool {
@@ -179,7 +208,7 @@ impl Provider for TcpRail {
             return false;
         }
         while thorough && let Ok(stream) = self.watch.socket(|| Ok(self.listener.accept()?.0)) {
-            events.extend(self.keep(stream, true).map(Event::Accepted));
+            events.extend(self.keep(stream, true).ok().map(Event::Accepted));
         }
         let mut busy = false;
         self.links.retain(|&serial, link| {

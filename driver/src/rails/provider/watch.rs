@@ -2,6 +2,8 @@
 
 use std::io;
 use std::os::fd::AsRawFd;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::Duration;
 
 use vmm_sys_util::epoll::{ControlOperation, Epoll, EpollEvent, EventSet};
@@ -13,14 +15,21 @@ use crate::bus::Withheld;
 pub type Watched<T> = Withheld<T>;
 
 pub struct Watch {
-    epoll: Epoll,
-    bell: EventFd,
+    epoll: Withheld<Epoll>,
+    bell: Withheld<EventFd>,
+    /// A worker has something to show.
+    news: AtomicBool,
+}
+
+fn withhold<T: AsRawFd>(open: impl FnOnce() -> io::Result<T>) -> io::Result<Withheld<T>> {
+    Withheld::open(open, |value| vec![value.as_raw_fd()])
 }
 
 impl Watch {
     pub fn new() -> io::Result<Self> {
-        let watch = Self { epoll: Epoll::new()?, bell: EventFd::new(EFD_NONBLOCK | EFD_CLOEXEC)? };
-        watch.add_for(&watch.bell, EventSet::IN).map(|()| watch)
+        let (epoll, bell) = (withhold(Epoll::new)?, withhold(|| EventFd::new(EFD_NONBLOCK | EFD_CLOEXEC))?);
+        let watch = Self { epoll, bell, news: false.into() };
+        watch.add_for(&*watch.bell, EventSet::IN).map(|()| watch)
     }
 
     /// Only changes wake the sleeper, so it must leave nothing unread.
@@ -35,13 +44,25 @@ impl Watch {
 
     /// Opens a socket, and watches it for input and for room.
     pub fn socket<T: AsRawFd>(&self, open: impl FnOnce() -> io::Result<T>) -> io::Result<Watched<T>> {
-        let socket = Withheld::open(open, |socket| vec![socket.as_raw_fd()])?;
+        let socket = withhold(open)?;
         self.add_for(&*socket, EventSet::IN | EventSet::OUT).map(|()| socket)
     }
 
     pub fn ring(&self) {
         // It fails only after 2^64 rings.
         _ = self.bell.write(1);
+    }
+
+    pub fn tell(&self) {
+        if !self.news.swap(true, SeqCst) {
+            self.ring();
+        }
+    }
+
+    /// Whether it has been [told](Self::tell) anything since the last call.
+    #[inline(always)]
+    pub fn take_news(&self) -> bool {
+        self.news.load(Relaxed) && self.news.swap(false, SeqCst)
     }
 
     pub fn sleep(&self, longest: Duration) {

@@ -23,8 +23,9 @@ struct Bench {
 
 /// Two rails, whose functions are named `end{end}rail0` and `end{end}rail1`.
 fn open(fabric: &Fabric, end: usize, limits: Limits) -> Protocol<Rails> {
-    let net = Rails { open: Vec::new(), topology: Topology::of(&Host::system()), spares: Spares::new(0) };
-    let (mut machine, watch) = (Protocol::new(net, 1 << (32 + end), limits), Arc::new(Watch::new().unwrap()));
+    let watch = Arc::new(Watch::new().unwrap());
+    let net = Rails::new(Topology::of(&Host::system()), Spares::new(0), watch.clone());
+    let mut machine = Protocol::new(net, 1 << (32 + end), limits);
     for id in 0..2 {
         let rail = format!("{},name=end{end}rail{id}", fabric.spec()).parse().unwrap();
         let rail =
@@ -48,7 +49,12 @@ impl Bench {
                 (due, quiet) = (end, quiet + 1);
                 for machine in &mut self.ends {
                     machine.set_time(self.fabric.now());
-                    if machine.net().poll(Look::Thorough, &mut events) {
+                    // Firmware takes no virtual time.
+                    while !machine.net().is_idle() {
+                        quiet = 0;
+                        std::thread::yield_now();
+                    }
+                    if machine.net().poll(Look::Thorough, &mut events) || !events.is_empty() {
                         quiet = 0;
                     }
                     events.drain(..).for_each(|event| machine.handle(event));
@@ -84,7 +90,7 @@ fn a_function_that_is_cut_off_for_two_days_is_probed_rarely_and_rejoins() {
     let fabric = Fabric::virtual_time();
     let mut bench = Bench { ends: [open(&fabric, SERVER, slow), open(&fabric, CLIENT, quick)], fabric };
     let card = bench.ends[SERVER].card().clone();
-    let peer = bench.ends[CLIENT].connect(card).unwrap();
+    let peer = bench.ends[CLIENT].connect(card, None).unwrap();
     assert!(bench.run_until(SECOND, Bench::is_up));
 
     // With the other rail drained, neither end can tell the other.
@@ -108,4 +114,18 @@ fn a_function_that_is_cut_off_for_two_days_is_probed_rarely_and_rejoins() {
     assert!(bench.run_until(SECOND, |_| peer.has_taken(1).unwrap()));
     let Some(Delivery::Message(from, body)) = bench.ends[SERVER].receive() else { panic!("nothing arrived") };
     assert!(*Message::new(from, body) == **bytes && bench.second_rail(SERVER).received_bytes > 0);
+}
+
+#[test]
+fn a_probe_whose_request_or_reply_is_lost_is_repeated_soon_and_makes_one_link() {
+    for function in ["end0rail1", "end1rail1"] {
+        let (fabric, limits) = (Fabric::virtual_time(), Limits { timeout: SECOND, max_peers: 1, ..limits() });
+        let mut bench = Bench { ends: [SERVER, CLIENT].map(|end| open(&fabric, end, limits)), fabric };
+        let plan = FaultPlan::new(0).rule(Rule::new(Action::Drop).function(function).count(3));
+        bench.fabric.set_faults(&plan);
+        let card = bench.ends[SERVER].card().clone();
+        bench.ends[CLIENT].connect(card, None).unwrap();
+        assert!(bench.run_until(SECOND / 20, Bench::is_up), "{function}");
+        assert_eq!((plan.rules()[0].fired(), bench.second_rail(CLIENT).probes), (3, 1));
+    }
 }

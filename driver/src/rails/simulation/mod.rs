@@ -6,6 +6,7 @@ mod cases;
 mod devices;
 mod recovery;
 mod seeded;
+mod stops;
 mod wires;
 
 use std::cell::{RefCell, RefMut};
@@ -49,6 +50,8 @@ struct World {
     nodes: Vec<Protocol<Plug>>,
     flows: Vec<Flow>,
     messages: usize,
+    /// For each node whose process is stopped, what has come for it meanwhile.
+    stopped: [Option<Vec<Event>>; 3],
     /// Whether each node's application is receiving.
     receiving: [bool; 3],
     /// Whether those that are wait inside the bond, where a bare frame can go straight to them.
@@ -96,6 +99,7 @@ impl World {
             nodes,
             flows,
             messages,
+            stopped: Default::default(),
             receiving,
             waiting: false,
             shortcuts: 0,
@@ -111,7 +115,7 @@ impl World {
         }
         for client in 1..limits.len() {
             let card = world.nodes[HUB].card().clone();
-            let hub = world.nodes[client].connect(card).unwrap();
+            let hub = world.nodes[client].connect(card, None).unwrap();
             world.run(MS);
             let accepted = world.nodes[HUB].peers().pop().unwrap();
             for (from, peer) in [(client, hub), (HUB, accepted)] {
@@ -210,6 +214,9 @@ impl World {
 
     /// As the engine does it, but on any number of rails: a waiting receiver tries the shortcut first.
     fn hear(&mut self, node: usize, event: Event) {
+        if let Some(backlog) = &mut self.stopped[node] {
+            return backlog.push(event);
+        }
         match event {
             Event::Frame(link, bytes) if self.waiting && self.receiving[node] && frame::is_bare(&bytes) => {
                 if let Some(peer) = self.nodes[node].pass_bare(link, bytes.len()) {
@@ -226,13 +233,16 @@ impl World {
 
     /// As the engine does it: only when there is work.
     fn advance(&mut self, node: usize) -> Duration {
+        if self.stopped[node].is_some() {
+            return Duration::MAX;
+        }
         let node = &mut self.nodes[node];
         if node.due() <= node.now() { node.advance() } else { node.due() }
     }
 
     /// Lets the applications and the nodes act, and gives the time of the next timer.
     fn act(&mut self) -> Duration {
-        for flow in &mut self.flows {
+        for flow in self.flows.iter_mut().filter(|flow| self.stopped[flow.from].is_none()) {
             let node = &mut self.nodes[flow.from];
             while let Some(bytes) =
                 flow.unposted.pop_front_if(|_| matches!(node.has_room(&flow.peer, 0), Ok(true)))
@@ -284,6 +294,15 @@ impl World {
 
     fn run(&mut self, time: Duration) {
         self.run_until(time, |_| false);
+    }
+
+    /// Stops the processes of `nodes` for `time`. Their cards go on.
+    fn stop(&mut self, nodes: &[usize], time: Duration) {
+        nodes.iter().for_each(|&node| self.stopped[node] = Some(Vec::new()));
+        self.run(time);
+        for &node in nodes {
+            self.stopped[node].take().into_iter().flatten().for_each(|event| self.hear(node, event));
+        }
     }
 
     /// Every message has arrived, and its sender knows.

@@ -66,3 +66,19 @@ fn an_idle_rail_heals_by_the_second_however_rarely_it_is_probed() {
     world.run(11 * SECOND);
     assert_eq!(world.status(0)[0].health, 100);
 }
+
+#[test]
+fn a_short_cut_of_the_only_rail_is_a_short_pause() {
+    // The ends that hear of it, in the order in which they hear that it is over.
+    for nodes in [&[HUB][..], &[1], &[HUB, 1], &[1, HUB]] {
+        let mut world = World::with_limits(1, &[Limits { timeout: 250 * MS, ..limits() }; 2]);
+        nodes.iter().for_each(|&node| world.cable(node, 0, false));
+        world.send(0, 3, 100);
+        for &node in nodes {
+            world.run(50 * MS / nodes.len() as u32);
+            world.port_event(node, 0, true);
+        }
+        world.black_hole(0, false);
+        world.try_settle(15 * MS).unwrap_or_else(|why| panic!("{nodes:?}: {why}"));
+    }
+}

@@ -2,8 +2,10 @@
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
+use std::net::SocketAddr;
 use std::ops::Range;
 use std::rc::{Rc, Weak};
+use std::task::Poll;
 use std::time::Duration;
 
 use crate::Remote;
@@ -50,6 +52,8 @@ enum Packet {
 struct End {
     rail: RailId,
     open: bool,
+    /// A request for it has arrived.
+    dialled: bool,
     /// It has missed a packet, and so takes no later one.
     stalled: bool,
     refused: bool,
@@ -106,6 +110,14 @@ impl Network {
         has_room
     }
 
+    /// A process that ends takes its links with it.
+    pub fn kill(&mut self, node: usize) {
+        self.ends
+            .iter_mut()
+            .filter(|end| self.rails[end.rail as usize].0 == node)
+            .for_each(|end| end.open = false);
+    }
+
     pub fn open_links(&self) -> usize {
         self.ends.iter().filter(|end| end.open).count()
     }
@@ -126,12 +138,15 @@ impl Network {
             Packet::Data(.., bytes) => bytes.len(),
             _ => 0,
         };
-        end.stalled |= wire.deaf[node] || self.unplugged.contains(&rail) || len > wire.longest;
-        if end.stalled {
+        let is_lost = end.stalled || wire.deaf[node] || self.unplugged.contains(&rail) || len > wire.longest;
+        if is_lost {
+            // A request and its answer are datagrams.
+            end.stalled |= !matches!(packet, Packet::Dial(_) | Packet::Opened);
             self.lost += 1;
             return None;
         }
-        end.open |= matches!(packet, Packet::Dial(_));
+        let is_first = matches!(packet, Packet::Dial(_)) && !std::mem::replace(&mut end.dialled, true);
+        end.open |= is_first;
         if let Packet::Data(target, offset, bytes) = &packet {
             self.late_stripes += u64::from(!end.open);
             if end.open || self.unfenced {
@@ -146,7 +161,7 @@ impl Network {
             Packet::Dial(from) => {
                 assert_eq!(self.rails[from as usize].1, self.rails[rail as usize].1, "rails were mispaired");
                 self.put(serial ^ 1, 0, Packet::Opened);
-                Event::Accepted(link)
+                is_first.then_some(Event::Accepted(link))?
             }
             Packet::Opened => Event::Opened(link),
             Packet::Frame(bytes) => Event::Frame(link, bytes[..].into()),
@@ -173,15 +188,40 @@ impl Net for Plug {
     type Source = Source;
     type Target = Target;
 
-    fn dial(&mut self, rail: RailId, address: &[u8]) -> Option<LinkId> {
+    fn dial(&mut self, rail: RailId, address: &[u8]) -> crate::Result<LinkId> {
         let network = &mut *self.0.borrow_mut();
         let serial = network.ends.len() as u64;
         for (rail, open) in [(rail, true), (RailId::from_be_bytes(address.try_into().unwrap()), false)] {
-            let (stalled, refused, coming, last_arrival) = Default::default();
-            network.ends.push(End { rail, open, stalled, refused, coming, last_arrival });
+            let (dialled, stalled, refused, coming, last_arrival) = Default::default();
+            network.ends.push(End { rail, open, dialled, stalled, refused, coming, last_arrival });
         }
         network.put(serial + 1, 0, Packet::Dial(rail));
-        Some(LinkId { rail, serial })
+        Ok(LinkId { rail, serial })
+    }
+
+    fn redial(&mut self, link: LinkId) {
+        self.0.borrow_mut().put(link.serial + 1, 0, Packet::Dial(link.rail));
+    }
+
+    fn is_losing(&mut self, link: LinkId) -> bool {
+        let ends = &self.0.borrow().ends;
+        [link.serial, link.serial ^ 1]
+            .map(|serial| &ends[serial as usize])
+            .iter()
+            .any(|end| end.stalled || !end.open)
+    }
+
+    fn inquire(&mut self, _: u64, _: SocketAddr, _: Duration) {
+        unreachable!("no node has a primary address");
+    }
+
+    fn is_slow(&self, _: RailId) -> bool {
+        false
+    }
+
+    /// Closing a link has stopped its reads.
+    fn seal(_: &mut Target) -> bool {
+        true
     }
 
     fn send(&mut self, link: LinkId, head: &[u8], body: &[u8]) -> bool {
@@ -196,11 +236,11 @@ impl Net for Plug {
         self.0.borrow_mut().ends[link.serial as usize].open = false;
     }
 
-    fn expose(&mut self, rail: RailId, source: &mut Source) -> Option<Remote> {
+    fn expose(&mut self, rail: RailId, source: &mut Source) -> Poll<Option<Remote>> {
         let network = &mut *self.0.borrow_mut();
         network.keys.push(if network.spoils_keys { Weak::new() } else { Rc::downgrade(&source.0) });
-        (!network.wire(rail).copies)
-            .then(|| Remote::new(0, source.0.len() as u64, network.keys.len() as u32 - 1))
+        let key = Remote::new(0, source.0.len() as u64, network.keys.len() as u32 - 1);
+        Poll::Ready((!network.wire(rail).copies).then_some(key))
     }
 
     fn allocate(&mut self, len: usize) -> Option<Target> {
@@ -208,8 +248,8 @@ impl Net for Plug {
         Some(Rc::new(vec![0; len].into()))
     }
 
-    fn prepare(&mut self, _: RailId, _: &mut Target) -> bool {
-        true
+    fn prepare(&mut self, _: RailId, _: &mut Target) -> Poll<bool> {
+        Poll::Ready(true)
     }
 
     fn read(&mut self, link: LinkId, target: &mut Target, range: Range<usize>, from: Remote) -> bool {

@@ -6,8 +6,8 @@ use super::Session;
 use crate::rails::protocol::Site;
 use crate::rails::protocol::card::Card;
 use crate::rails::protocol::frame::Frame;
-use crate::rails::protocol::net::{LinkId, Net};
-use crate::rails::protocol::path::{FIRST_BACKOFF, Link, Path};
+use crate::rails::protocol::net::{LinkId, Net, RailId};
+use crate::rails::protocol::path::{FIRST_BACKOFF, FIRST_REDIAL, Link, Path};
 
 /// Why a link is given up.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -51,6 +51,18 @@ impl<N: Net> Session<N> {
         }
     }
 
+    /// The peer has dialled `rail` to say that it is there. It does so only when it has no link left.
+    pub fn take_news(&mut self, site: &mut Site<N>, rail: RailId, card: Card) {
+        // A link that is newer than the news has brought the same card.
+        if card.version > self.card.version
+            && let Some(index) =
+                self.paths.iter().position(|path| path.local == rail && path.up_link().is_some())
+        {
+            self.lose(site, index, Loss::Replaced);
+        }
+        self.learn(site, card);
+    }
+
     /// Brings the paths into line with the two cards.
     pub fn pair_rails(&mut self, site: &mut Site<N>) {
         let pair = |local: &_| Some((Clone::clone(local), self.card.partner_of(local)?.clone()));
@@ -83,6 +95,7 @@ impl<N: Net> Session<N> {
                 self.lose(site, index, Loss::PortDown);
             } else if changed().next().is_some() {
                 if path.up_link().is_none() {
+                    path.is_new |= ports[0] != before[0];
                     self.lose(site, index, Loss::Replaced);
                 }
                 (self.paths[index].probe_at, self.paths[index].backoff) = (site.now, FIRST_BACKOFF);
@@ -111,7 +124,7 @@ impl<N: Net> Session<N> {
         path.link.insert(Link::new(id, path.status.probes, site.now))
     }
 
-    /// Fences a link off, and takes back all that it was carrying.
+    /// Closes a link, and takes back all that it was carrying.
     pub(super) fn lose(&mut self, site: &mut Site<N>, index: usize, loss: Loss) {
         let path = &mut self.paths[index];
         let Some(link) = path.link.take() else { return };
@@ -136,7 +149,8 @@ impl<N: Net> Session<N> {
             if !matches!(loss, Loss::Removed | Loss::BadKey) {
                 path.went_down();
             }
-            tracing::warn!(peer = ?self.peer, rail = path.status.name, health = path.status.health, ?loss, "rail down");
+            let (peer, rail, health) = (self.peer.clone(), path.status.name.clone(), path.status.health);
+            site.defer(move || tracing::warn!(?peer, rail, health, ?loss, "rail down"));
         }
         Self::back_off(site, path);
     }
@@ -150,7 +164,7 @@ impl<N: Net> Session<N> {
         self.paths.iter().any(|path| path.up_link().is_some())
     }
 
-    /// The side that accepted dials only to tell of a new rail, when no other can carry the news.
+    /// The side that accepted dials only to tell of a rail that is new or back, when no other can carry the news.
     fn probes(&self, path: &Path) -> bool {
         self.dials || path.is_new && self.peer.is_established() && !self.is_connected()
     }
@@ -159,19 +173,27 @@ impl<N: Net> Session<N> {
         for index in 0..self.paths.len() {
             let probes = self.probes(&self.paths[index]);
             let path = &mut self.paths[index];
-            match &path.link {
-                Some(link) if link.is_waiting() && site.now >= link.expiry(&site.limits) => {
-                    self.lose(site, index, Loss::Timeout);
-                }
+            match &mut path.link {
                 Some(link) if link.is_up() => {
                     path.heal(site.now);
                     path.forget_stale_rate(site.now);
                 }
+                Some(link) if site.now >= link.progress + site.limits.probe_timeout() => {
+                    self.lose(site, index, Loss::Timeout);
+                }
+                Some(link) if !link.open && site.now >= link.redial_at => {
+                    site.net.redial(link.id);
+                    link.redial_at = site.now + FIRST_REDIAL.max((site.now - link.progress) / 4);
+                }
                 None if probes && site.now >= path.probe_at => {
                     path.status.probes += 1;
                     match site.net.dial(path.local, &path.address) {
-                        Some(id) => _ = self.attach(site, index, id),
-                        None => Self::back_off(site, path),
+                        Ok(id) => _ = self.attach(site, index, id),
+                        Err(error) => {
+                            let rail = path.status.name.clone();
+                            site.defer(move || tracing::debug!(rail, "cannot dial: {error}"));
+                            Self::back_off(site, path);
+                        }
                     }
                 }
                 _ => {}
@@ -181,12 +203,16 @@ impl<N: Net> Session<N> {
 
     pub(super) fn next_timer(&self, site: &Site<N>, path: &Path) -> Duration {
         match &path.link {
+            Some(link) if !link.is_up() => {
+                let expiry = link.progress + site.limits.probe_timeout();
+                if link.open { expiry } else { expiry.min(link.redial_at) }
+            }
             Some(link) => {
                 let own = match link.is_waiting() {
-                    true => link.expiry(&site.limits),
+                    true => Self::next_judgement(site, link),
                     false => link.progress + site.limits.probe_interval,
                 };
-                link.owes.filter(|_| link.is_up() && !link.full).map_or(own, |receipt| receipt.min(own))
+                link.owes.filter(|_| !link.full).map_or(own, |receipt| receipt.min(own))
             }
             None if self.probes(path) => path.probe_at,
             None => Duration::MAX,

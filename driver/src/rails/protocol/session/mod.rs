@@ -4,10 +4,13 @@ mod links;
 mod posting;
 mod receiving;
 mod sending;
+mod silence;
 
+use std::net::SocketAddr;
 use std::time::Duration;
 
 use self::links::Setbacks;
+use self::silence::Primary;
 use super::card::Card;
 use super::frame::{Frame, Receipt};
 use super::inbound::Inbound;
@@ -34,12 +37,18 @@ pub struct Session<N: Net> {
     /// Since when no rail has been usable.
     cut_off: Option<Duration>,
     setbacks: Setbacks,
+    /// When the peer last answered on any link, and whether one is in doubt and waits for that.
+    heard: Duration,
+    awaits_sign: bool,
+    primary: Option<Primary>,
+    /// The earliest timer, as of the last [`advance`](Self::advance).
+    timer: Duration,
     /// When [`advance`](Self::advance) has work.
     pub due: Duration,
 }
 
 impl<N: Net> Session<N> {
-    pub fn new(site: &mut Site<N>, peer: Peer, remote: u64, card: Card) -> Self {
+    pub fn new(site: &mut Site<N>, peer: Peer, remote: u64, card: Card, primary: Option<SocketAddr>) -> Self {
         let mut session = Self {
             peer,
             remote,
@@ -52,6 +61,14 @@ impl<N: Net> Session<N> {
             credited: 0,
             cut_off: Some(site.now),
             setbacks: Setbacks::default(),
+            heard: site.now,
+            awaits_sign: false,
+            primary: primary.map(|address| Primary {
+                address,
+                is_sure: true,
+                ask_at: site.now + site.limits.timeout,
+            }),
+            timer: Duration::MAX,
             due: Duration::MAX,
         };
         session.pair_rails(site);
@@ -60,20 +77,25 @@ impl<N: Net> Session<N> {
 
     /// Does all that can be done now. An error ends the session.
     pub fn advance(&mut self, site: &mut Site<N>) -> Result<(), Cause> {
+        self.forgive_own_absence(site);
+        self.judge_silence(site);
         self.expire_and_probe(site);
         self.deliver(site)?;
         self.pull_stripes(site);
         self.send_messages(site);
         self.send_the_rest(site)?;
 
-        let usable = self.paths.iter().any(|path| path.usable_link().is_some());
-        self.cut_off = (!usable).then(|| self.cut_off.unwrap_or(site.now));
-        let end = self.cut_off.map_or(Duration::MAX, |since| since.saturating_add(site.limits.deadline));
-        if site.now >= end || self.setbacks.longest >= site.limits.deadline {
-            return Err(Cause::Unreachable(site.limits.deadline));
-        }
+        let end = self.keep_deadline(site)?;
         self.due = self.paths.iter().map(|path| self.next_timer(site, path)).fold(end, Duration::min);
+        self.timer = self.due;
         Ok(())
+    }
+
+    /// Takes up whatever was waiting for firmware.
+    pub fn resume(&mut self, site: &mut Site<N>) {
+        if self.outbound.has_unsent() || !self.inbound.is_idle() {
+            self.wake(site, Duration::ZERO);
+        }
     }
 
     /// Has [`advance`](Self::advance) called no later than `at`.
@@ -86,7 +108,7 @@ impl<N: Net> Session<N> {
 
     fn deliver(&mut self, site: &mut Site<N>) -> Result<(), Cause> {
         self.inbound.admit(&mut site.net, site.card.window).map_err(Cause::NoMemory)?;
-        while let Some(body) = self.inbound.take() {
+        while let Some(body) = self.inbound.take(N::seal) {
             self.news |= matches!(body, Body::Large(..));
             site.inbox.push_back(Delivery::Message(self.peer.clone(), body));
         }
@@ -116,7 +138,7 @@ impl<N: Net> Session<N> {
         Receipt { taken: self.inbound.taken, consumed: self.inbound.consumed, ..Receipt::default() }
     }
 
-    /// Says goodbye, and stops every read before its target goes.
+    /// Says goodbye, and gives up every read before its target goes.
     pub fn end(mut self, site: &mut Site<N>, cause: Cause) {
         // This comes first, in case the rest panics. The sender of borrowed bytes looks only with the bond locked, so
         // they have been let go of by then.
@@ -134,7 +156,8 @@ impl<N: Net> Session<N> {
                 site.close(link.id);
             }
         }
-        tracing::info!(peer = ?self.peer, "session ended: {cause}");
+        let peer = self.peer;
+        site.defer(move || tracing::info!(?peer, "session ended: {cause}"));
     }
 
     pub fn status(&self) -> Vec<RailStatus> {

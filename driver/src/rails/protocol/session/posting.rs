@@ -1,11 +1,13 @@
 //! How a session sends messages: at once if nothing is in the way, and otherwise from its queue.
 
+use std::task::Poll;
 use std::time::Duration;
 
 use super::Session;
+use crate::Remote;
 use crate::rails::protocol::choice::{self, turn_cost};
 use crate::rails::protocol::frame::{self, EAGER_LIMIT, Frame, Receipt};
-use crate::rails::protocol::net::Net;
+use crate::rails::protocol::net::{Net, RailId};
 use crate::rails::protocol::path::{Link, Path};
 use crate::rails::protocol::{Posting, Site};
 
@@ -51,6 +53,25 @@ fn offer<N: Net>(
     let body = frame.write(Receipt { seen: link.seen, ..receipt }, &mut site.head);
     let sent = Sent { sequence, len: body.len(), patient: receipt.patient, bare: false };
     site.net.send(link.id, &site.head, body).then_some(sent)
+}
+
+/// The keys by which the peer can pull a message, or None while some are still worth waiting for.
+fn keys_to<N: Net>(net: &mut N, paths: &[Path], source: &mut N::Source) -> Option<Vec<(RailId, Remote)>> {
+    let all_slow = choice::all_slow(net, paths);
+    let (mut keys, mut is_pending, mut has_one) = (Vec::new(), false, false);
+    for path in paths {
+        if net.is_slow(path.local) && !all_slow {
+            continue;
+        }
+        match net.expose(path.local, source) {
+            Poll::Ready(key) => {
+                keys.extend(key.map(|key| (path.local, key)));
+                has_one |= path.up_link().is_some();
+            }
+            Poll::Pending => is_pending = true,
+        }
+    }
+    (!is_pending || all_slow && has_one).then_some(keys)
 }
 
 impl<N: Net> Session<N> {
@@ -105,6 +126,10 @@ impl<N: Net> Session<N> {
     }
 
     pub(super) fn send_messages(&mut self, site: &mut Site<N>) {
+        // Firmware makes the keys of later messages while earlier ones are under way.
+        while let Some(source) = self.outbound.look_ahead(self.card.window) {
+            keys_to(&mut site.net, &self.paths, source);
+        }
         while let Some(sequence) = self.outbound.next(self.card.window) {
             let tidings = self.tidings(sequence);
             let message = self.outbound.get(sequence).expect("it is next");
@@ -114,11 +139,11 @@ impl<N: Net> Session<N> {
             let sent = match message.source.as_ref().len() {
                 ..=EAGER_LIMIT => offer_small(site, link, tidings, (sequence, message.source.as_ref())),
                 len => {
-                    let mut key =
-                        |path: &Path| Some((path.local, site.net.expose(path.local, &mut message.source)?));
-                    let keys =
-                        message.keys.get_or_insert_with(|| self.paths.iter().filter_map(&mut key).collect());
-                    let frame = Frame::Large { sequence, len, keys: keys.clone() };
+                    if message.keys.is_none() {
+                        message.keys = keys_to(&mut site.net, &self.paths, &mut message.source);
+                    }
+                    let Some(keys) = message.keys.clone() else { return };
+                    let frame = Frame::Large { sequence, len, keys };
                     offer(site, link, Receipt { patient: false, ..tidings.receipt }, (sequence, &frame))
                 }
             };
@@ -143,12 +168,12 @@ impl<N: Net> Session<N> {
         link.note_sent(patient, site.now);
         link.messages.push_back((link.sent, sequence));
         link.next_out = sequence + 1;
-        let expiry = link.expiry(&site.limits);
+        let doubt_at = link.doubt_at(&site.limits);
         if !bare {
             link.note_receipt_sent();
             self.told();
         }
         self.outbound.mark_sent(sequence);
-        self.wake(site, expiry);
+        self.wake(site, doubt_at);
     }
 }

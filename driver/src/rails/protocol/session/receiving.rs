@@ -33,7 +33,11 @@ impl<N: Net> Session<N> {
             }
             Event::PeerRefused(_) => self.lose(site, index, Loss::BadKey),
             Event::Broken(_) => self.lose(site, index, Loss::Error),
-            Event::Accepted(_) | Event::Frame(..) | Event::Port { .. } => {}
+            Event::Accepted(_)
+            | Event::Frame(..)
+            | Event::Port { .. }
+            | Event::Firmware
+            | Event::Answered(..) => {}
         }
     }
 
@@ -112,6 +116,7 @@ impl<N: Net> Session<N> {
         match frame {
             Frame::Ack | Frame::Ping | Frame::Bye => {}
             Frame::Hello(hello) => self.learn(site, hello.card),
+            Frame::Primary(address) => self.learn_primary(site, address),
             Frame::Card(card) => self.learn(site, card),
             Frame::Lost { rail, probe, bad_key } => {
                 let named = |link: &Link| link.id.rail == rail && link.probe == probe;
@@ -158,12 +163,14 @@ impl<N: Net> Session<N> {
             (link.confirmed, link.progress) = (seen, site.now);
             while link.messages.pop_front_if(|(frame, _)| *frame <= seen).is_some() {}
             let idle_at = site.now + site.limits.probe_interval;
-            self.wake(site, if was_up { idle_at } else { Duration::ZERO });
+            self.heard = site.now;
+            self.wake(site, if was_up && !self.awaits_sign { idle_at } else { Duration::ZERO });
             if !was_up {
                 self.paths[index].came_up(site.now);
                 self.restart_turns();
                 self.peer.establish();
-                tracing::info!(peer = ?self.peer, rail = self.paths[index].status.name, "rail up");
+                let (peer, rail) = (self.peer.clone(), self.paths[index].status.name.clone());
+                site.defer(move || tracing::info!(?peer, rail, "rail up"));
             }
         }
         Ok(())

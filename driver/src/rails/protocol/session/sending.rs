@@ -1,8 +1,12 @@
 //! What a session puts on its links besides messages.
 
+use std::task::Poll;
+
 use super::Session;
+use crate::Remote;
 use crate::rails::protocol::choice::{self, turn_cost};
 use crate::rails::protocol::frame::{Frame, Hello, Receipt, Stripe};
+use crate::rails::protocol::inbound::Pull;
 use crate::rails::protocol::net::Net;
 use crate::rails::protocol::path::{Path, Pulling};
 use crate::rails::protocol::{STRIPE, Site, Violation};
@@ -23,6 +27,22 @@ fn transmit<N: Net>(site: &mut Site<N>, path: &mut Path, receipt: Receipt, frame
     true
 }
 
+/// The peer's key, if `path` can read a message. Pending only while that is worth waiting for.
+fn key_for<N: Net>(
+    net: &mut N,
+    paths: &[Path],
+    path: &Path,
+    pull: &mut Pull<N::Target>,
+) -> Poll<Option<Remote>> {
+    let is_slow = net.is_slow(path.local);
+    let key = pull.keys.iter().find(|key| key.0 == path.remote && (!is_slow || choice::all_slow(net, paths)));
+    let Some(&(_, key)) = key else { return Poll::Ready(None) };
+    match net.prepare(path.local, pull.target.as_mut().expect("it was admitted")) {
+        Poll::Pending if is_slow => Poll::Ready(None),
+        prepared => prepared.map(|prepared| prepared.then_some(key)),
+    }
+}
+
 impl<N: Net> Session<N> {
     pub(super) fn send(&mut self, site: &mut Site<N>, index: usize, frame: &Frame) -> bool {
         let receipt = self.receipt();
@@ -36,21 +56,26 @@ impl<N: Net> Session<N> {
 
     pub(super) fn pull_stripes(&mut self, site: &mut Site<N>) {
         let receipt = self.receipt();
+        // Firmware makes the keys of later messages while earlier ones are under way.
+        while let Some(pull) = self.inbound.look_ahead() {
+            choice::eligible(&self.paths)
+                .for_each(|(_, path, _)| _ = key_for(&mut site.net, &self.paths, path, pull));
+        }
         while let Some((wanted, remaining)) = self.inbound.wanted() {
             let mut stripe = Stripe { len: wanted.len.min(STRIPE), ..wanted };
             let Some(index) = choice::for_stripe(&self.paths, stripe.len, remaining) else { return };
-            let (path, pull) =
-                (&mut self.paths[index], self.inbound.pull(stripe.sequence).expect("it is wanted"));
-            let target = pull.target.as_mut().expect("it was admitted");
-            let key =
-                pull.keys.iter().find(|key| key.0 == path.remote && site.net.prepare(path.local, target));
+            let pull = self.inbound.pull(stripe.sequence).expect("it is wanted");
+            let Poll::Ready(key) = key_for(&mut site.net, &self.paths, &self.paths[index], pull) else {
+                return;
+            };
+            let (path, target) = (&mut self.paths[index], pull.target.as_mut().expect("it was admitted"));
             if key.is_none() {
                 stripe.len = stripe.len.min(site.net.longest_body(path.local));
                 transmit(site, path, receipt, &Frame::Fetch(stripe));
             }
             let cost = turn_cost(path, stripe.len);
             let link = path.link.as_mut().expect("it was chosen");
-            if let Some(&(_, from)) = key {
+            if let Some(from) = key {
                 link.begin_waiting(site.now);
                 link.full = !site.net.read(link.id, target, stripe.range(), from);
             }
@@ -81,6 +106,11 @@ impl<N: Net> Session<N> {
                 self.paths[index].obituary = Some(frame);
             }
             self.send_card(site, index);
+            if let Some(primary) = site.primary
+                && self.paths[index].up_link().is_some_and(|link| !link.introduced)
+            {
+                self.link(index).introduced = self.send(site, index, &Frame::Primary(primary));
+            }
             self.send_chunks(site, index)?;
             let Some(link) = self.paths[index].up_link() else { continue };
             let is_idle = !link.is_waiting() && site.now >= link.progress + site.limits.probe_interval;

@@ -1,0 +1,123 @@
+//! Firmware that hangs, or is slow, on one rail of two.
+
+use std::sync::{Arc, mpsc};
+use std::thread;
+use std::time::Duration;
+
+use bareverbs::rails::RailState;
+use bareverbs::testing::Fabric;
+
+use crate::support::{LARGE, PATIENCE, Pair, function, options, payload, sim, wait_for};
+
+/// Runs `test` with a `fault` in the first rail of either end. The device's own timeout never comes.
+fn at_each_end(fault: &str, test: fn(&Fabric, &Pair)) {
+    let cases = ["client", "server"].map(|frail| {
+        let (fault, (done, finished)) = (fault.to_owned(), mpsc::channel());
+        thread::spawn(move || {
+            let fabric = Fabric::new();
+            let [client, server] = ["client", "server"].map(|side| {
+                let fault =
+                    if side == frail { format!(",timeout=3600s,fault={fault}") } else { String::new() };
+                let options = options().timeout(Duration::from_millis(100));
+                options.rail(sim(&fabric, &format!("name={side}0{fault}"))).rail(sim(&fabric, "eth"))
+            });
+            // Closing the bonds is part of the test.
+            test(&fabric, &Pair::new(client, server));
+            done.send(())
+        });
+        (frail, finished)
+    });
+    for (frail, finished) in cases {
+        finished.recv_timeout(PATIENCE).unwrap_or_else(|error| panic!("{fault} at the {frail}: {error}"));
+    }
+}
+
+/// Whether the first rail has had to copy a large message, or has been given up.
+fn is_impaired(pair: &Pair) -> bool {
+    let rail = pair.client.status(&pair.to_server).unwrap().remove(0);
+    rail.sent_bytes > 0 || rail.failures > 0
+}
+
+fn lend_messages(_: &Fabric, pair: &Pair) {
+    for number in 0..20 {
+        pair.client.send(&pair.to_server, &payload(number, LARGE)).unwrap();
+        assert!(*pair.server.receive().unwrap() == payload(number, LARGE));
+    }
+    assert!(is_impaired(pair));
+}
+
+fn post_messages(_: &Fabric, pair: &Pair) {
+    for number in 0..20 {
+        pair.client.post(&pair.to_server, payload(number, LARGE)).unwrap();
+        pair.client.flush(&pair.to_server).unwrap();
+        assert!(*pair.server.receive().unwrap() == payload(number, LARGE));
+    }
+    assert!(is_impaired(pair));
+}
+
+#[test]
+fn a_hung_registration_holds_up_no_message() {
+    for fault in ["command-timeout@create_mkey:6", "command-timeout@destroy_mkey:3"] {
+        at_each_end(fault, lend_messages);
+        at_each_end(fault, post_messages);
+    }
+}
+
+#[test]
+fn slow_firmware_is_not_waited_for() {
+    at_each_end("slow-firmware:600s@create_mkey:6", post_messages);
+}
+
+#[test]
+fn a_hung_command_for_a_link_holds_up_no_other_rail() {
+    // The datagram queue pair and the first link come before.
+    for command in ["to_rst_qp", "destroy_qp", "destroy_mkey", "create_qp:3", "init2rtr_qp:3", "rtr2rts_qp:3"]
+    {
+        at_each_end(&format!("command-timeout@{command}"), |fabric, pair| {
+            let dialled = || pair.client.status(&pair.to_server).unwrap().remove(0);
+            [false, true].into_iter().for_each(|up| function(fabric, "server0").set_link(up).unwrap());
+            wait_for(|| dialled().probes > 1);
+            pair.streaming(|| (0..3).for_each(|_| pair.sees_traffic_on("rdma1")));
+            assert_ne!(dialled().state, RailState::Up);
+        });
+    }
+}
+
+#[test]
+fn a_rail_that_cannot_be_fenced_holds_up_no_message() {
+    at_each_end("command-timeout@to_rst_qp", |fabric, pair| {
+        pair.streaming(|| {
+            pair.sees_traffic_on("rdma0");
+            function(fabric, "client0").set_link(false).unwrap();
+            wait_for(|| pair.rail("rdma0").failures > 0);
+            (0..3).for_each(|_| pair.sees_traffic_on("rdma1"));
+        });
+    });
+}
+
+#[test]
+fn a_rail_is_removed_though_its_teardown_hangs() {
+    for command in ["destroy_cq", "dealloc_pd", "teardown_hca"] {
+        at_each_end(&format!("command-timeout@{command}"), |fabric, pair| {
+            pair.streaming(|| {
+                for (bond, name) in [(&pair.client, "name=client0"), (&pair.server, "name=server0")] {
+                    bond.remove_rail("rdma0").unwrap();
+                    bond.add_rail(sim(fabric, name)).unwrap();
+                }
+                pair.sees_traffic_on("rdma0");
+            });
+        });
+    }
+}
+
+#[test]
+fn a_message_is_its_owners_again_after_a_flush() {
+    let pair = Pair::sims(&Fabric::new(), options(), 2);
+    let message = Arc::new(payload(1, LARGE));
+    for _ in 0..50 {
+        pair.client.post(&pair.to_server, message.clone()).unwrap();
+        pair.client.flush(&pair.to_server).unwrap();
+        assert_eq!(Arc::strong_count(&message), 1);
+        pair.server.receive().unwrap();
+    }
+}
