@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use super::gate::Generation;
 use crate::bus::Withheld;
-use crate::sync::lock;
+use crate::sync::{after_locks, lock};
 use crate::{Error, Result};
 
 /// Notices that nobody takes must not use up memory. Beyond this many, the oldest is dropped.
@@ -38,6 +38,10 @@ impl<T> Channel<T> {
         Ok(Self(Arc::new(Shared { born: Generation::current(), notices, arrived, sockets })))
     }
 
+    pub(super) fn check(&self) -> Result<()> {
+        if self.0.born.is_current() { Ok(()) } else { Err(Error::Inherited) }
+    }
+
     pub(super) fn downgrade(&self) -> Weak<Shared<T>> {
         Arc::downgrade(&self.0)
     }
@@ -48,15 +52,16 @@ impl<T> Channel<T> {
 
     pub(super) fn send(&self, notice: T) {
         let mut notices = lock(&self.0.notices);
-        if notices.is_empty() {
-            if let Err(error) = self.0.sockets.1.send(&[0]) {
-                tracing::warn!("cannot make a channel's descriptor readable: {error}");
-            }
-        } else if notices.len() == BACKLOG {
+        let signalled = if notices.is_empty() { self.0.sockets.1.send(&[0]).map(drop) } else { Ok(()) };
+        if notices.len() == BACKLOG {
             notices.pop_front();
         }
         notices.push_back(notice);
         self.0.arrived.notify_one();
+        drop(notices);
+        if let Err(error) = signalled {
+            after_locks(move || tracing::warn!("cannot make a channel's descriptor readable: {error}"));
+        }
     }
 
     /// Takes the oldest notice, if there is one.

@@ -106,11 +106,12 @@ impl Device {
         thread_local!(static MARK: u8 = const { 0 });
         let thread = MARK.with(|mark| std::ptr::from_ref(mark).addr());
         self.check()?;
-        let mut uars = lock(&self.0.uars);
-        if let Some(uar) = uars.get(&thread).and_then(Weak::upgrade) {
+        if let Some(uar) = lock(&self.0.uars).get(&thread).and_then(Weak::upgrade) {
             return Ok(uar);
         }
+        // Outside the lock, since a command is logged. No other thread makes this entry.
         let uar = Arc::new(self.hca().uar()?);
+        let mut uars = lock(&self.0.uars);
         uars.retain(|_, uar| uar.strong_count() > 0);
         uars.insert(thread, Arc::downgrade(&uar));
         Ok(uar)

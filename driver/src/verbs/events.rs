@@ -9,8 +9,9 @@ use hwmodel::uar::INDEX_MASK;
 use super::cq::Wakeup;
 use super::{Channel, Device, channel};
 use crate::Result;
+use crate::bus::ProcessLocal;
 use crate::hca::{self, Hca, Subscription, Topic};
-use crate::sync::lock;
+use crate::sync::{contain_panic, lock};
 
 /// Something that befell a queue, the port or the device, and that no completion reports.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -87,28 +88,46 @@ pub(super) struct Audience {
 #[derive(Default)]
 struct Members {
     channels: Vec<Weak<channel::Shared<Event>>>,
-    /// By number. Dead entries are swept out whenever the map would grow.
+    /// By number.
     completion_queues: HashMap<u32, Weak<Wakeup>>,
+}
+
+/// Keeps a completion queue hearing its events. It must be dropped before the queue gives up its number.
+pub(super) struct Watch {
+    _subscription: Subscription,
+    _membership: ProcessLocal<Membership>,
+}
+
+struct Membership(Arc<Mutex<Members>>, u32);
+
+impl Drop for Membership {
+    fn drop(&mut self) {
+        lock(&self.0).completion_queues.remove(&self.1);
+    }
 }
 
 impl Audience {
     pub(super) fn new(hca: &Hca) -> Result<Self> {
         let members = Arc::<Mutex<Members>>::default();
         let heard_by = members.clone();
-        let subscription = subscribe(hca, move |event| lock(&heard_by).tell(event))?;
+        let subscription = subscribe(hca, move |event| tell(&heard_by, event))?;
         Ok(Self { members, _subscription: subscription })
     }
 }
 
-impl Members {
-    fn tell(&self, event: Event) {
-        if let Event::CompletionQueueFailed { queue } = event
-            && let Some(wakeup) = self.completion_queues.get(&queue).and_then(Weak::upgrade)
-        {
-            wakeup.broke();
+fn tell(members: &Mutex<Members>, event: Event) {
+    let members = lock(members);
+    let channels: Vec<_> = members.channels.iter().filter_map(Channel::upgrade).collect();
+    let broken = match event {
+        Event::CompletionQueueFailed { queue } => {
+            members.completion_queues.get(&queue).and_then(Weak::upgrade)
         }
-        self.channels.iter().filter_map(Channel::upgrade).for_each(|channel| channel.send(event));
-    }
+        _ => None,
+    };
+    // A queue's notice may be the program's code.
+    drop(members);
+    broken.inspect(|wakeup| wakeup.broke());
+    channels.iter().for_each(|channel| channel.send(event));
 }
 
 impl Device {
@@ -116,18 +135,23 @@ impl Device {
     pub fn events(&self) -> Result<Channel<Event>> {
         self.check()?;
         let channel = Channel::new()?;
-        let mut members = lock(&self.audience().members);
-        members.channels.retain(|channel| channel.strong_count() > 0);
-        members.channels.push(channel.downgrade());
+        let channels = &mut lock(&self.audience().members).channels;
+        if channels.len() == channels.capacity() {
+            channels.retain(|channel| channel.strong_count() > 0);
+            // So that the next sweep is as many calls away as it has entries.
+            channels.reserve(channels.len());
+        }
+        channels.push(channel.downgrade());
         // A failure in between was announced before the channel was there to hear it.
         self.check().map(|()| channel)
     }
 
-    /// Calls `handler` with every event from now on, on a thread of the driver's. It must not block or panic.
+    /// Calls `handler` with every event from now on, on a thread of the driver's. It must not block.
     #[doc(hidden)]
     pub fn on_event(&self, handler: impl Fn(Event) + Send + Sync + 'static) -> Result<EventHook> {
         self.check()?;
-        Ok(EventHook { _subscription: subscribe(self.hca(), handler)? })
+        let contained = move |event| contain_panic(|| handler(event));
+        Ok(EventHook { _subscription: subscribe(self.hca(), contained)? })
     }
 
     /// A channel for the notices of any number of [completion queues](Self::completion_queue_on).
@@ -137,16 +161,14 @@ impl Device {
     }
 
     /// Tells `wakeup` what befalls a completion queue.
-    pub(super) fn watch(&self, number: u32, wakeup: &Arc<Wakeup>) -> Result<Subscription> {
-        let queues = &mut lock(&self.audience().members).completion_queues;
-        if queues.len() == queues.capacity() {
-            queues.retain(|_, wakeup| wakeup.strong_count() > 0);
-        }
-        queues.insert(number, Arc::downgrade(wakeup));
-        let wakeup = wakeup.clone();
-        self.hca().subscribe(Topic::Completion(number), move |event| match event {
+    pub(super) fn watch(&self, number: u32, wakeup: &Arc<Wakeup>) -> Result<Watch> {
+        let (members, wakeup) = (&self.audience().members, wakeup.clone());
+        lock(members).completion_queues.insert(number, Arc::downgrade(&wakeup));
+        let _membership = ProcessLocal::new(Membership(members.clone(), number));
+        let _subscription = self.hca().subscribe(Topic::Completion(number), move |event| match event {
             hca::Event::Entry(_) => wakeup.completed(),
             hca::Event::Failed => wakeup.wake(),
-        })
+        })?;
+        Ok(Watch { _subscription, _membership })
     }
 }

@@ -111,7 +111,12 @@ impl<'a, D> Request<'a, D> {
 }
 
 #[cfg(feature = "tokio")]
-impl<D: Payload> Request<'_, D> {
+impl<'a, D: Payload + 'a> Request<'a, D> {
+    /// Calls the payload's `as_ref` now, so that posting runs no code of the program's.
+    pub(crate) fn resolved(self) -> Request<'a, impl Payload + use<'a, D>> {
+        Request { work: self.work, data: self.data.into_body() }
+    }
+
     /// The buffer of a request that will not be posted.
     pub(crate) fn into_buffer(self) -> Option<Buffer> {
         match self.data.into_body() {
@@ -188,5 +193,15 @@ impl<T: AsRef<[u8]> + ?Sized> sealed::Payload for &T {
         Self: 'a,
     {
         sealed::Body::Inline(T::as_ref(self))
+    }
+}
+
+#[cfg(feature = "tokio")]
+impl sealed::Payload for sealed::Body<'_> {
+    fn into_body<'a>(self) -> sealed::Body<'a>
+    where
+        Self: 'a,
+    {
+        self
     }
 }

@@ -166,6 +166,20 @@ impl Completion {
         }
     }
 
+    pub(super) fn mark_seen(&mut self) {
+        self.tag = self.tag.seen();
+    }
+
+    /// Itself, unless the probe has been shown it before.
+    #[inline(always)]
+    pub(super) fn unseen(&self) -> Option<&Self> {
+        (!self.tag.is_seen()).then_some(self)
+    }
+
+    pub(crate) fn has_buffer(&self) -> bool {
+        self.buffer.is_some()
+    }
+
     /// The id that the request was posted with.
     #[inline]
     pub fn id(&self) -> u64 {

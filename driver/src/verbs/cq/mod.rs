@@ -4,6 +4,7 @@ mod completion;
 mod poll;
 mod ring;
 mod routes;
+mod search;
 mod wait;
 
 use std::fmt;
@@ -16,10 +17,11 @@ use routes::Mailbox;
 use wait::Notify;
 pub(super) use wait::Wakeup;
 
+use super::events::Watch;
 use super::queue::Ledger;
 use super::{Channel, Device, NoProbe, Probe, at_least_one, within};
 use crate::Result;
-use crate::hca::{Subscription, Uar};
+use crate::hca::Uar;
 
 /// Where the requests and receives of any number of queue pairs complete.
 ///
@@ -37,7 +39,7 @@ pub struct CompletionQueue<P = NoProbe> {
 pub struct CqHandle(Arc<Shared>);
 
 struct Shared {
-    _events: Subscription,
+    _events: Watch,
     wakeup: Arc<Wakeup>,
     mailbox: Mailbox,
     ring: Ring,
@@ -52,12 +54,13 @@ impl Device {
     /// As [`completion_queue`](Self::completion_queue), but each time it is [armed](CompletionQueue::arm) it sends
     /// its [number](CompletionQueue::number) to `channel` once.
     pub fn completion_queue_on(&self, depth: u32, channel: &Channel<u32>) -> Result<CompletionQueue> {
+        channel.check()?;
         let channel = channel.clone();
         self.completion_queue_calling(depth, move |number| channel.send(number))
     }
 
-    /// As [`completion_queue_on`](Self::completion_queue_on), but the number goes to `notify`, which must not block
-    /// or panic. It runs on a thread of the driver's, or on one that resets or drops a queue pair.
+    /// As [`completion_queue_on`](Self::completion_queue_on), but the number goes to `notify`, which must not
+    /// block. It runs on a thread of the driver's, or on one that resets or drops a queue pair.
     #[doc(hidden)]
     pub fn completion_queue_calling(
         &self,
@@ -112,7 +115,7 @@ impl<P: Probe> CompletionQueue<P> {
     pub fn poll(&mut self) -> Option<Completion> {
         self.probe.polling();
         let completion = self.poller.poll(std::convert::identity);
-        self.probe.polled(completion.as_ref());
+        self.probe.polled(completion.as_ref().and_then(Completion::unseen));
         completion
     }
 
@@ -124,7 +127,7 @@ impl<P: Probe> CompletionQueue<P> {
         let taken = self.poller.poll(
             #[inline(always)]
             |completion| {
-                self.probe.polled(Some(&completion));
+                self.probe.polled(completion.unseen());
                 take(completion)
             },
         );
@@ -158,6 +161,10 @@ impl CqHandle {
     /// are already written.
     pub(super) fn retire(&self, ledger: &Arc<Ledger>) {
         self.0.mailbox.retire(ledger, || self.0.ring.written());
+    }
+
+    /// Wakes whoever waits for what a [retired](Self::retire) ledger has outstanding. It may call the program.
+    pub(super) fn announce(&self, ledger: &Ledger) {
         if ledger.has_outstanding() {
             self.0.wakeup.wake();
         }

@@ -5,7 +5,8 @@
 
 #![allow(unsafe_code, reason = "empties ledger slots, and remembers ledgers by address")]
 
-use std::cmp::Ordering::{Equal, Greater, Less};
+use std::cmp::Ordering::{Equal, Greater};
+use std::collections::VecDeque;
 use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Release};
@@ -29,6 +30,8 @@ pub(super) struct Poller {
     pub(super) progress: Progress,
     /// Carries the slow path's result. Returning it instead would make the fast path build its own in memory.
     slow_result: Option<Completion>,
+    /// Completions that a search passed over. They come before any other.
+    pub(super) put_back: VecDeque<Completion>,
     routes: Routes,
     blank: Arc<Ledger>,
     handle: CqHandle,
@@ -49,6 +52,7 @@ impl Poller {
             recent: [NonNull::from(&*blank); 2],
             progress: handle.device().hca().progress(),
             slow_result: None,
+            put_back: VecDeque::new(),
             routes: Routes::default(),
             blank,
             handle,
@@ -88,17 +92,18 @@ impl Poller {
                     break;
                 }
                 let lead @ (Equal | Greater) = slot.counter().lead_of(entry) else { break };
-                (take(complete(sends, slot, tag, entry, Status::Success, None).of_send()), lead == Equal)
+                let completion = complete(sends, slot, tag, entry, Status::Success, None).of_send();
+                self.hand_over(completion, lead == Equal, &mut take)
             } else if let ledger = receives()
                 && ledger.owns(entry, CqeOpcode::RESP_SEND)
             {
                 let Some(completion) = receive(ledger, entry, entry.byte_cnt()) else { break };
-                (take(completion), true)
+                self.hand_over(completion, true, &mut take)
             } else if let ledger = receives()
                 && ledger.owns(entry, CqeOpcode::RESP_WR_IMM)
             {
                 let Some(completion) = receive(ledger, entry, 0) else { break };
-                (take(completion), true)
+                self.hand_over(completion, true, &mut take)
             } else if self.switch_ledger() {
                 continue;
             } else {
@@ -111,6 +116,39 @@ impl Poller {
         }
         self.poll_slowly();
         self.slow_result.take().map(take)
+    }
+
+    /// Calls `take`. The caller advances afterwards if the entry is `consumed`, since `take` may still be reading it.
+    /// If `take` panics, this does, or the entry would complete a second request.
+    #[inline(always)]
+    fn hand_over<T>(
+        &mut self,
+        completion: Completion,
+        consumed: bool,
+        take: &mut impl FnMut(Completion) -> T,
+    ) -> (T, bool) {
+        struct Unwinding<'a>(&'a mut Poller, bool);
+        impl Drop for Unwinding<'_> {
+            #[inline(always)]
+            fn drop(&mut self) {
+                if self.1 {
+                    self.0.advance();
+                }
+            }
+        }
+        let unwinding = Unwinding(self, consumed);
+        let taken = take(completion);
+        std::mem::forget(unwinding);
+        (taken, consumed)
+    }
+
+    /// Has the next polls give `completions`. They take the slow path for as long as there is mail.
+    pub(super) fn put_back(&mut self, completions: VecDeque<Completion>) {
+        self.put_back = completions;
+        if !self.put_back.is_empty() {
+            self.forget_recent();
+            self.handle.0.mailbox.raise();
+        }
     }
 
     /// Makes the ledger of the entry at the cursor a recent one. Returns whether that changed anything.
@@ -169,10 +207,13 @@ impl Poller {
         }
     }
 
-    /// Hands back the next request that a reset left without an entry.
+    /// Hands back the next completion that was put back, or else request that a reset left without an entry.
     #[cold]
     #[inline(never)]
     fn next_leftover(&mut self) -> Option<Completion> {
+        if let Some(completion) = self.put_back.pop_front() {
+            return Some(completion);
+        }
         self.routes.refresh(&self.handle.0.mailbox);
         while let Some(ledger) = self.routes.finished(self.cursor.position()) {
             let Some(slot) = ledger.leftover() else {
@@ -214,14 +255,12 @@ impl Poller {
         if side == Side::Send && !failed {
             pass_silent(ledger, entry);
         }
-        let slot = if side == Side::Send { ledger.oldest() } else { ledger.receive(entry.wqe_counter()) };
-        let tag = slot.tag();
-        let lead = match side {
-            _ if tag.is_vacant() => Less,
-            Side::Send => slot.counter().lead_of(entry),
-            Side::Receive => Equal,
-        };
-        if lead == Less {
+        // Nothing says that a card numbers the receives that it flushes.
+        let in_order = side == Side::Send || (status == Status::Flushed && ledger.shared.is_none());
+        let request = if in_order { ledger.oldest().filled() } else { ledger.receive(entry.wqe_counter()) };
+        let lead = |slot: &Slot| if side == Side::Send { slot.counter().lead_of(entry) } else { Equal };
+        let Some((slot, tag, lead @ (Equal | Greater))) = request.map(|(slot, tag)| (slot, tag, lead(slot)))
+        else {
             if side == Side::Receive || !ledger.pinging.load(Acquire) {
                 return Err("no such request");
             }
@@ -229,7 +268,7 @@ impl Poller {
             self.cursor.advance();
             let ping = Completion::new(Tag::new(Operation::Ping), 0, None, entry, status);
             return Ok(Some(ping).filter(|_| failed && !ledger.is_retired()));
-        }
+        };
         // The device fails every request from the first bad one on, so one that it passed over had succeeded.
         // After a flush that cannot be known, and only the raw layer, which must stay silent, assumes it.
         if lead == Greater && (status != Status::Flushed || tag.is_raw()) {
@@ -262,13 +301,8 @@ fn pass_silent(ledger: &Ledger, entry: &Cqe) {
 /// Completes the receive that succeeded with `entry`, unless the ledger has none such.
 #[inline(always)]
 fn receive(ledger: &Ledger, entry: &Cqe, stored: u32) -> Option<Completion> {
-    let slot = ledger.receive(entry.wqe_counter());
-    let tag = slot.tag();
-    if tag.is_vacant() {
-        None
-    } else {
-        Some(complete(ledger, slot, tag, entry, Status::Success, Some(stored)))
-    }
+    let (slot, tag) = ledger.receive(entry.wqe_counter())?;
+    Some(complete(ledger, slot, tag, entry, Status::Success, Some(stored)))
 }
 
 /// Empties `slot`, which holds `tag`, and whose request `entry` or a reset has ended. A receive has `stored` bytes.

@@ -77,7 +77,12 @@ impl Ring {
         let consumed = || u32::from_be(self.record(RECORD_CQ_CONSUMER).load(Acquire));
         loop {
             let start = consumed();
-            let ahead = (0..self.entries).take_while(|ahead| self.is_written(start + ahead)).count() as u32;
+            // By bisection, since every queue pair that ends asks, and each may have left entries.
+            let (mut ahead, mut unwritten) = (0, self.entries);
+            while ahead < unwritten {
+                let middle = ahead.midpoint(unwritten);
+                if self.is_written(start + middle) { ahead = middle + 1 } else { unwritten = middle }
+            }
             fence(SeqCst);
             // If the poller has passed the entry that looked unwritten, it may have been one of the next lap.
             if consumed().wrapping_sub(start) & INDEX_MASK <= ahead {
@@ -161,5 +166,51 @@ impl Cursor {
         // SAFETY: the record lives as long as the ring.
         unsafe { &*record }.store(position.to_be(), Relaxed);
         lapped
+    }
+}
+
+#[cfg(all(test, feature = "sim"))]
+mod tests {
+    use hwmodel::Qpn;
+
+    use super::*;
+    use crate::testing::Fabric;
+    use crate::{DeviceFailure, Error, QpOptions};
+
+    impl Ring {
+        /// Writes an entry as the device would.
+        fn forge(&self, position: u32, mut entry: Cqe) {
+            entry.set_owner(position & self.entries != 0);
+            self.memory.write((position % self.entries) as usize * Cqe::SIZE, &entry.0);
+        }
+    }
+
+    #[test]
+    fn an_entry_for_any_receive_but_the_oldest_fails_the_device() {
+        for counters in [&[1][..], &[0, 0], &[0, 2]] {
+            let domain = Fabric::virtual_time().domain().unwrap();
+            let mut cq = domain.device().completion_queue(8).unwrap();
+            let mut pair = domain.queue_pair(&cq, &QpOptions::default()).unwrap();
+            domain.buffers(3, 8).unwrap().into_iter().for_each(|buffer| pair.receive(buffer).unwrap());
+            let mut entry = *Cqe::new().set_opcode(CqeOpcode::RESP_SEND).set_qpn(Qpn(pair.number()));
+            for (position, &counter) in (0..).zip(counters) {
+                cq.as_ref().0.ring.forge(position, *entry.set_wqe_counter(counter));
+                assert_eq!(cq.poll().is_some(), position == u32::from(counter), "{counters:?}");
+            }
+            let failure = domain.device().check();
+            assert!(matches!(failure, Err(Error::DeviceFailed(DeviceFailure::BadCompletion { .. }))));
+        }
+    }
+
+    #[test]
+    fn the_end_of_the_entries_is_found_in_any_lap() {
+        let ring = Ring::new(Fabric::virtual_time().domain().unwrap().device(), 7).unwrap();
+        for end in 1..=3 * ring.entries {
+            ring.forge(end - 1, Cqe::new());
+            for consumed in end.saturating_sub(ring.entries)..=end {
+                ring.record(RECORD_CQ_CONSUMER).store(consumed.to_be(), Relaxed);
+                assert_eq!(ring.written(), end);
+            }
+        }
     }
 }

@@ -40,6 +40,11 @@ impl Mailbox {
         !self.pending.load(Acquire)
     }
 
+    /// Makes the poller look, though there is no change.
+    pub(super) fn raise(&self) {
+        self.pending.store(true, Release);
+    }
+
     fn send(&self, change: impl FnOnce() -> Change) {
         if let Some(changes) = &mut *lock(&self.changes) {
             changes.push(change());
@@ -111,7 +116,8 @@ impl Routes {
         if let Some((ledger, _)) = self.retired.pop_front()
             && let Entry::Occupied(mut entry) = self.ledgers.entry(key(ledger.number, ledger.side))
         {
-            entry.get_mut().retain(|other| !Arc::ptr_eq(other, &ledger));
+            // Ledgers under one key retire in the order in which they came.
+            entry.get_mut().pop_front_if(|oldest| Arc::ptr_eq(oldest, &ledger));
             if entry.get().is_empty() {
                 entry.remove();
             }

@@ -6,7 +6,7 @@ use std::sync::{Condvar, Mutex};
 use std::time::{Duration, Instant};
 
 use super::{Completion, CompletionQueue};
-use crate::sync::lock;
+use crate::sync::{contain_panic, lock};
 use crate::verbs::Probe;
 use crate::{Error, Result};
 
@@ -56,7 +56,7 @@ impl Wakeup {
         *lock(&self.wakes) += 1;
         self.woken.notify_all();
         if let Some(notify) = self.notify.as_ref().filter(|_| self.channel_armed.swap(false, SeqCst)) {
-            notify(self.number);
+            contain_panic(|| notify(self.number));
         }
     }
 }

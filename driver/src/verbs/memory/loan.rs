@@ -89,16 +89,18 @@ impl ProtectionDomain {
     /// [one quick system call](crate::cache::check_every_hit).
     ///
     /// ```
+    /// # use bareverbs::Request;
     /// # let domain = bareverbs::Device::open("sim")?.protection_domain()?;
     /// # let (mut alice, mut bob) = domain.loopback()?;
     /// let (message, mut inbox) = (vec![7; 100_000], vec![0; 100_000]);
     /// domain.lend_mut(&mut inbox, |inbox| {
-    ///     bob.receive(inbox.buffer()?)?;
+    ///     bob.receive_with_id(inbox.buffer()?, 1)?;
     ///     domain.lend(&message, |message| {
-    ///         alice.send(message.buffer()?)?;
-    ///         Ok(alice.wait()?.check()?)
+    ///         alice.post_and_wait(Request::send(message.buffer()?))?;
+    ///         Ok(())
     ///     })?;
-    ///     Ok(bob.wait()?.check()?)
+    ///     bob.wait_for(|completion| completion.id() == 1)?;
+    ///     Ok(())
     /// })?;
     /// assert_eq!(inbox, message);
     /// # Ok::<(), bareverbs::Error>(())

@@ -13,10 +13,11 @@ use crossbeam_queue::ArrayQueue;
 use super::adopted::{Adopted, NotAdopted};
 use super::buffer::Header;
 use super::{Buffer, MemoryKey, Rights, Segment};
-use crate::Result;
 use crate::memory::DmaMemory;
+use crate::verbs::domain::Allocation;
 use crate::verbs::gate::Generation;
 use crate::verbs::{ProtectionDomain, at_least_one, within};
+use crate::{Error, Result};
 
 const CACHE_LINE: usize = 64;
 /// Their headers alone take 1 GiB.
@@ -35,6 +36,7 @@ enum Backing {
     Driver {
         _key: MemoryKey,
         _memory: DmaMemory,
+        domain: Arc<Allocation>,
     },
     Adopted {
         key: MemoryKey,
@@ -135,6 +137,17 @@ impl Pool {
     pub fn count(&self) -> usize {
         self.0.headers.len()
     }
+
+    /// Fails unless the queues of `user` can use the buffers.
+    pub(crate) fn check_domain(&self, user: &ProtectionDomain) -> Result<()> {
+        match &self.0.backing {
+            _ if !self.0.born.is_current() => Err(Error::Inherited),
+            Backing::Driver { domain, .. } if Arc::ptr_eq(domain, &user.allocation()) => Ok(()),
+            _ => {
+                Err(Error::Invalid { what: "pool", reason: "it belongs to another protection domain".into() })
+            }
+        }
+    }
 }
 
 impl fmt::Debug for Pool {
@@ -159,7 +172,8 @@ impl ProtectionDomain {
             UnsafeCell::new(Header::new(memory.as_ptr().wrapping_add(offset), place))
         };
         let headers = (0..count).map(|index| header(index * stride)).collect();
-        Ok(Pool(Arena::new(Generation::current(), headers, Backing::Driver { _key: key, _memory: memory })))
+        let backing = Backing::Driver { _key: key, _memory: memory, domain: self.allocation() };
+        Ok(Pool(Arena::new(Generation::current(), headers, backing)))
     }
 
     /// Makes a buffer of memory that the program already has, such as a `Vec<u8>` or a file's mapping, without

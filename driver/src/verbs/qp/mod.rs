@@ -9,7 +9,7 @@ mod post;
 mod state;
 
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
 pub use attributes::Attributes;
@@ -28,6 +28,7 @@ use super::gate::Generation;
 use super::queue::{Doorway, Ledger, ReceiveQueue, ReceiveShape, SendQueue, SendShape, Side};
 use super::{CqHandle, Event, NoProbe, Probe, ProtectionDomain, queue_pages};
 use crate::memory::{DmaMemory, DoorbellRecord};
+use crate::sync::after_locks;
 use crate::{Error, Result};
 
 /// The capability of a device that refuses format 0, free-running timestamps. Format 1 is its own default.
@@ -176,8 +177,8 @@ impl Object {
     }
 
     /// Ends the device's work on the queue pair, and lets the completion queues hand back what is outstanding.
-    fn stop(&mut self) {
-        let returned = self.return_shared_receive();
+    fn stop(&mut self) -> Stopped {
+        let trouble = self.return_shared_receive().err();
         if self.state != QpState::Reset {
             // If the device refuses this, it loses all access to memory.
             self.domain.hca().destroy(QpToRstIn::new().set_qpn(self.number));
@@ -186,13 +187,7 @@ impl Object {
         for (cq, ledger) in &self.sides {
             cq.retire(ledger);
         }
-        // Last, because a logger may panic.
-        if let Err(error) = returned {
-            tracing::debug!(
-                "queue pair {} may keep a shared receive until its queue is dropped: {error}",
-                self.number
-            );
-        }
+        Stopped { sides: self.sides.clone(), trouble }
     }
 
     /// A reset would silently swallow a shared receive that is half filled. The error state completes it.
@@ -200,12 +195,17 @@ impl Object {
         if self.options.shared.is_none() || matches!(self.state, QpState::Reset | QpState::Init) {
             return Ok(());
         }
-        let events = self.domain.device().events()?;
+        // Not a channel, for which the process may have no descriptor left.
+        let ((heard, last_receive), own) =
+            (mpsc::channel(), Event::LastReceive { queue_pair: self.number.0 });
+        let _hook = self.domain.device().on_event(move |event| {
+            if event == own || event == Event::DeviceFailed {
+                _ = heard.send(());
+            }
+        })?;
         if self.query()?.state != QpState::Error {
             self.domain.hca().execute(QpToErrIn::new().set_qpn(self.number))?;
-            let deadline = std::time::Instant::now() + LAST_RECEIVE_TIMEOUT;
-            let next = || events.wait(deadline.saturating_duration_since(std::time::Instant::now()));
-            std::iter::from_fn(next).find(|event| *event == Event::LastReceive { queue_pair: self.number.0 });
+            _ = last_receive.recv_timeout(LAST_RECEIVE_TIMEOUT);
         }
         Ok(())
     }
@@ -217,11 +217,33 @@ impl Object {
     }
 }
 
+/// The part of a stop that runs the program's code: a notice, the logger, and the drop of buffers that have no
+/// completion queue to go to. So this is dropped only once the queue pair is in order again.
+#[must_use]
+struct Stopped {
+    sides: [(CqHandle, Arc<Ledger>); 2],
+    trouble: Option<Error>,
+}
+
+impl Drop for Stopped {
+    fn drop(&mut self) {
+        self.sides.iter().for_each(|(cq, ledger)| cq.announce(ledger));
+        if let Some(error) = self.trouble.take() {
+            let number = self.sides[0].1.number;
+            after_locks(move || {
+                tracing::debug!(
+                    "queue pair {number} may keep a shared receive until its queue is dropped: {error}"
+                );
+            });
+        }
+    }
+}
+
 impl Drop for Object {
     fn drop(&mut self) {
         if self.born.is_current() {
             // The number is given up last, so that no other queue pair's completions can pass for this one's.
-            self.stop();
+            let _stopped = self.stop();
             self.domain.hca().destroy(DestroyQpIn::new().set_qpn(self.number));
         }
     }

@@ -71,7 +71,8 @@ options! {
     /// Sets the longest chain or list in a receive.
     max_scatter: u32 = 1;
     /// Sets how long to wait for an acknowledgement, as the power of two that multiplies 4.096 us; 0 is for ever.
-    /// The default is long enough that a peer which is descheduled is not taken for dead.
+    /// On one nicsim fabric only a lost frame or a dead peer runs it out. Over socket links, the default is long enough
+    /// that a peer which is descheduled is not taken for dead.
     timeout: u8 = 16;
     /// Sets how often to send again after a timeout, up to 7.
     retries: u8 = 7;

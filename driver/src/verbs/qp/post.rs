@@ -11,11 +11,13 @@ impl<P: Probe> QueuePair<P> {
 
     /// Follows a post with [`RING`](Self::RING).
     #[inline(always)]
-    fn ring(&mut self) {
+    fn ring(&mut self, posted: Posted) {
         if P::SEES_DOORBELLS {
+            let _due = DueDoorbell { queue: &mut self.send, ends_batch: false };
+            self.probe.posted(posted);
             self.probe.ringing(false);
-            // SAFETY: the request before this call awaits its doorbell.
-            unsafe { self.send.ring_for_last(false) };
+        } else {
+            self.probe.posted(posted);
         }
         self.probe.rang();
     }
@@ -24,8 +26,8 @@ impl<P: Probe> QueuePair<P> {
     #[inline(always)]
     pub fn post<D: Payload>(&mut self, request: Request<'_, D>) -> Result<(), Refused> {
         self.probe.posting();
-        self.probe.posted(self.send.post(request.work, request.data.into_body(), Self::RING)?);
-        self.ring();
+        let posted = self.send.post(request.work, request.data.into_body(), Self::RING)?;
+        self.ring(posted);
         Ok(())
     }
 
@@ -37,8 +39,8 @@ impl<P: Probe> QueuePair<P> {
     #[inline(always)]
     pub unsafe fn post_raw(&mut self, request: Request<'_, raw::Data<'_>>) -> Result<(), Refusal> {
         self.probe.posting();
-        self.probe.posted(self.send.post_raw(request.work, request.data, Self::RING)?);
-        self.ring();
+        let posted = self.send.post_raw(request.work, request.data, Self::RING)?;
+        self.ring(posted);
         Ok(())
     }
 
@@ -71,6 +73,11 @@ impl<P: Probe> QueuePair<P> {
     #[doc(hidden)]
     pub fn has_room_for(&self, requests: usize) -> bool {
         self.send.has_room_for(requests)
+    }
+
+    /// Whether every request's completion has been polled.
+    pub(crate) fn is_idle(&self) -> bool {
+        self.send.is_idle()
     }
 
     /// Asks whether the peer is alive, with a write of no bytes that its program never sees.
@@ -148,10 +155,25 @@ impl<P: Probe> Drop for Batch<'_, P> {
     #[inline(always)]
     fn drop(&mut self) {
         if self.queue.has_posted_since(self.start) {
-            self.probe.ringing(true);
-            // SAFETY: the batch has had the queue to itself since `start`, and has not rung.
-            unsafe { self.queue.ring_for_last(true) };
+            {
+                let _due = DueDoorbell { queue: self.queue, ends_batch: true };
+                self.probe.ringing(true);
+            }
             self.probe.rang();
         }
+    }
+}
+
+/// The doorbell for requests that are written and await it. It rings at the drop, so also if a probe panics.
+struct DueDoorbell<'a> {
+    queue: &'a mut SendQueue,
+    ends_batch: bool,
+}
+
+impl Drop for DueDoorbell<'_> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        // SAFETY: this is made only after a post that did not ring, and has had the queue to itself since.
+        unsafe { self.queue.ring_for_last(self.ends_batch) };
     }
 }

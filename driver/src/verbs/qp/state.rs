@@ -169,9 +169,10 @@ impl<P> QueuePair<P> {
     pub fn modify(&mut self, to: QpState, attributes: &Attributes) -> Result<()> {
         let object = &mut self.object;
         object.domain.device().check()?;
+        let _stopped;
         match to {
             QpState::Reset => {
-                object.stop();
+                _stopped = object.stop();
                 object.reopen();
                 let [send, receive] = object.ledgers();
                 self.send.restart(send);

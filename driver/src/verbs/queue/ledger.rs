@@ -26,6 +26,7 @@ pub(in crate::verbs) struct Tag(i32);
 
 impl Tag {
     const RAW: i32 = 0x40;
+    const SEEN: i32 = 0x80;
     const SILENT: i32 = i32::MIN;
 
     #[inline(always)]
@@ -55,6 +56,16 @@ impl Tag {
         self.0 & Self::RAW != 0
     }
 
+    /// For a completion that is put back: the probe has been shown it.
+    pub(in crate::verbs) fn seen(self) -> Self {
+        Self(self.0 | Self::SEEN)
+    }
+
+    #[inline(always)]
+    pub(in crate::verbs) fn is_seen(self) -> bool {
+        self.0 & Self::SEEN != 0
+    }
+
     #[inline(always)]
     pub(in crate::verbs) fn operation(self) -> Operation {
         Operation::from_code(self.0 as u8 & 0xf)
@@ -77,6 +88,13 @@ impl Slot {
         Tag(self.tag.load(Acquire))
     }
 
+    /// The slot and its tag, unless it is vacant.
+    #[inline(always)]
+    pub(in crate::verbs) fn filled(&self) -> Option<(&Self, Tag)> {
+        let tag = self.tag();
+        if tag.is_vacant() { None } else { Some((self, tag)) }
+    }
+
     /// Whether the slot is vacant and `gate` is open, with one branch.
     #[inline(always)]
     pub(super) fn is_open(&self, gate: Generation) -> bool {
@@ -84,7 +102,7 @@ impl Slot {
         differences == 0
     }
 
-    /// The send counter at the request's first block. The poller must have seen the slot filled.
+    /// The send counter at the request's first block, or the receive's number. The poller must have seen the slot filled.
     #[inline(always)]
     pub(in crate::verbs) fn counter(&self) -> Counter {
         self.counter.get()
@@ -132,9 +150,10 @@ unsafe impl Sync for Slots {}
 
 impl Slots {
     pub(super) fn new(count: usize) -> Self {
-        let slot = |_| Slot {
+        let slot = |index| Slot {
             tag: AtomicI32::new(0),
-            counter: Cell::default(),
+            // A shared receive goes by its index, so its slot keeps this.
+            counter: Cell::new(Counter::of_receive(index as u32)),
             id: Cell::new(0),
             buffer: UnsafeCell::new(MaybeUninit::uninit()),
             next: Cell::new(NonNull::dangling()),
@@ -271,13 +290,13 @@ impl Ledger {
         unsafe { self.oldest.get().as_ref() }
     }
 
-    /// For the poller: the slot that a receive's completion with this counter means.
+    /// For the poller: the outstanding receive that a completion with this counter means, with its tag.
+    /// A queue pair's own must be the oldest. A shared one mostly is too.
     #[inline(always)]
-    pub(in crate::verbs) fn receive(&self, counter: u16) -> &Slot {
-        match &self.shared {
-            None => self.oldest(),
-            // A counter out of range finds this ledger's own slot, which is always vacant.
-            Some(shared) => shared.slot(counter).unwrap_or(&self.slots.all()[0]),
+    pub(in crate::verbs) fn receive(&self, counter: u16) -> Option<(&Slot, Tag)> {
+        match self.oldest().filled() {
+            Some((slot, tag)) if slot.counter().is_receive(counter) => Some((slot, tag)),
+            _ => self.shared.as_ref()?.slot(counter)?.filled(),
         }
     }
 

@@ -130,6 +130,7 @@ impl Scatter<'_> {
         shape: &ReceiveShape,
         wqe: *mut DataSegment,
         slot: &Slot,
+        counter: Option<Counter>,
         id: u64,
     ) -> Result<(), Refused> {
         let mut tag = Tag::new(Operation::Receive);
@@ -153,7 +154,7 @@ impl Scatter<'_> {
             }
         }
         // SAFETY: the caller's promise is the same.
-        unsafe { slot.fill(tag, None, id, self.into_buffer()) };
+        unsafe { slot.fill(tag, counter, id, self.into_buffer()) };
         Ok(())
     }
 }
@@ -161,7 +162,7 @@ impl Scatter<'_> {
 /// The count of receives posted, which the device reads from memory; a receive needs no doorbell.
 pub(super) struct Record {
     place: *mut u32,
-    posted: Counter,
+    posted: u32,
 }
 
 impl Record {
@@ -171,16 +172,22 @@ impl Record {
     pub(super) unsafe fn new(place: *mut u32) -> Self {
         // SAFETY: by the caller's promise.
         unsafe { place.write_volatile(0) };
-        Self { place, posted: Counter::default() }
+        Self { place, posted: 0 }
     }
 
     #[inline(always)]
     pub(super) fn advance(&mut self) {
-        let (place, posted) = (self.place, self.posted.after(1));
+        self.advance_from(self.posted);
+    }
+
+    /// For a caller that has the count in a register already.
+    #[inline(always)]
+    fn advance_from(&mut self, posted: u32) {
+        let (place, posted) = (self.place, posted.wrapping_add(1));
         self.posted = posted;
         barrier::dma_write();
         // SAFETY: by the promise given to `new`.
-        unsafe { place.write_volatile(posted.in_record()) };
+        unsafe { place.write_volatile((posted & 0xffff).to_be()) };
     }
 }
 
@@ -188,7 +195,6 @@ pub(in crate::verbs) struct ReceiveQueue {
     gate: Generation,
     slot: NonNull<Slot>,
     ring: *mut u8,
-    offset: u32,
     mask: u32,
     record: Record,
     shape: ReceiveShape,
@@ -215,7 +221,6 @@ impl ReceiveQueue {
             gate: Generation::NEVER,
             slot: ledger.first_slot(),
             ring,
-            offset: 0,
             mask: (shape.bytes() as u32).wrapping_sub(1),
             // SAFETY: the caller's promise is the same.
             record: unsafe { Record::new(record) },
@@ -255,12 +260,15 @@ impl ReceiveQueue {
         if !slot.is_open(self.gate) {
             return Err(scatter.refuse(self.why_not()));
         }
-        let offset = self.offset;
+        let number = self.record.posted;
+        let (offset, counter) =
+            (number.wrapping_mul(self.shape.stride) & self.mask, Counter::of_receive(number));
         // SAFETY: the ring has at least as many WQEs as there are slots, and both are used in order.
-        unsafe { scatter.enter(&self.shape, self.ring.add(offset as usize).cast(), slot, id) }?;
+        unsafe {
+            scatter.enter(&self.shape, self.ring.add(offset as usize).cast(), slot, Some(counter), id)
+        }?;
         self.slot = slot.next();
-        self.offset = (offset + self.shape.stride) & self.mask;
-        self.record.advance();
+        self.record.advance_from(number);
         Ok(())
     }
 }

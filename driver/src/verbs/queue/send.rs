@@ -313,6 +313,12 @@ impl SendQueue {
         requests <= self.shape.depth as usize && slots.take(requests).all(|slot| slot.tag().is_vacant())
     }
 
+    /// Whether the last request, and so every other, has been handed back.
+    pub(in crate::verbs) fn is_idle(&self) -> bool {
+        // SAFETY: the slot is the ledger's.
+        unsafe { self.ledger.before(self.slot) }.tag().is_vacant()
+    }
+
     /// Where the next request will start.
     #[inline(always)]
     pub(in crate::verbs) fn counter(&self) -> Counter {

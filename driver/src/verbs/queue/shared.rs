@@ -110,7 +110,7 @@ impl List {
             let wqe =
                 self.shared.memory.as_ptr().add(index * self.shape.stride as usize).cast::<NextSegment>();
             wqe.write(*NextSegment::new().set_next_wqe_index(*next));
-            scatter.enter(&self.shape, wqe.add(1).cast(), &self.shared.slots.all()[index], id)?;
+            scatter.enter(&self.shape, wqe.add(1).cast(), &self.shared.slots.all()[index], None, id)?;
         }
         std::mem::swap(&mut self.end, next);
         self.oldest = if self.oldest + 1 == self.others.len() { 0 } else { self.oldest + 1 };

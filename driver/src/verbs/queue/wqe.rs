@@ -19,13 +19,24 @@ use crate::verbs::request::Work;
 /// Bytes of the count that precedes inline data.
 pub(super) const INLINE_HEADER: usize = 4;
 
-/// Blocks posted to a send queue, or receives to a receive queue, modulo 2^16.
+/// Blocks posted to a send queue, modulo 2^16.
 /// It sits in the top half of a word, where it wraps by itself and is a
 /// swap and a shift away from each form in which the device wants it.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub(in crate::verbs) struct Counter(u32);
 
 impl Counter {
+    /// What a receive's slot holds instead: the number by which the device names it. It is only ever compared.
+    #[inline(always)]
+    pub(super) fn of_receive(number: u32) -> Self {
+        Self(number)
+    }
+
+    #[inline(always)]
+    pub(super) fn is_receive(self, number: u16) -> bool {
+        self.0 as u16 == number
+    }
+
     #[inline(always)]
     pub(super) fn after(self, count: u32) -> Self {
         Self(self.0.wrapping_add(count << 16))
