@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
 use std::time::Duration;
 
-use bareverbs::{Access, Buffer, Connection, Device, HubOptions, Listener, Notice, Region, Remote};
+use bareverbs::{Access, Buffer, Connection, Device, HubOptions, Listener, Notice, Region, Remote, Request};
 
 type Outcome<T = ()> = Result<T, Box<dyn std::error::Error + Send + Sync>>;
 
@@ -118,9 +118,9 @@ impl Client {
     fn put(&mut self, key: u64, value: Value) -> Outcome {
         let answer = self.buffer()?;
         self.server.receive(answer)?;
-        self.server.send(&Slot::new(key, value).to_bytes())?;
-        // The send and the answer complete in either order, and only the answer has a buffer.
-        self.buffer = self.server.wait()?.into_buffer().or(self.server.wait()?.into_buffer());
+        // The answer may complete before the send, and then keeps until the wait.
+        self.server.post_and_wait(Request::send(&Slot::new(key, value).to_bytes()))?;
+        self.buffer = self.server.wait()?.into_buffer();
         if self.buffer.as_deref() == Some(&[1]) { Ok(()) } else { Err("the server refused a put".into()) }
     }
 
@@ -128,8 +128,8 @@ impl Client {
         for offset in places(key) {
             let slot = loop {
                 let target = self.buffer()?;
-                self.server.read(target, self.table.slice(offset as u64..)?)?;
-                self.buffer = self.server.wait()?.into_buffer();
+                let read = Request::read(target, self.table.slice(offset as u64..)?);
+                self.buffer = self.server.post_and_wait(read)?.into_buffer();
                 if let Some(slot) = self.buffer.as_deref().and_then(Slot::parse) {
                     break slot;
                 }

@@ -5,8 +5,8 @@ use std::time::{Duration, Instant};
 
 use super::goodbye::{goodbye, is_own_goodbye};
 use crate::{
-    Completion, CompletionQueue, Departure, Error, Failed, NoProbe, Probe, QueuePair, Refusal, Result,
-    Transport,
+    Completion, CompletionQueue, Departure, Error, Failed, NoProbe, Payload, Probe, QueuePair, Refusal,
+    Request, Result, Status, Transport,
 };
 
 /// How long the peer may be silent before it is asked whether it is alive.
@@ -67,7 +67,7 @@ impl<P: Probe> Connection<P> {
         self.cq.poll()
     }
 
-    /// Waits for the next completion. One that failed comes back inside the error, with its buffer.
+    /// Waits for the next completion, of any request or receive. One that failed comes back inside the error, with its buffer.
     ///
     /// A silent peer is [pinged](QueuePair::ping) once a second. If it is dead, the wait ends with
     /// [`RetryExceeded`](crate::Status::RetryExceeded) a few seconds later, even when only receives are posted. A peer that
@@ -83,23 +83,43 @@ impl<P: Probe> Connection<P> {
 
     /// As [`wait`](Self::wait), but gives up after `timeout`.
     pub fn wait_timeout(&mut self, timeout: Duration) -> Result<Option<Completion>, Failed> {
-        let Self { pair, cq, quiet_since, .. } = self;
-        let mut refused = None;
-        let waited = cq.wait_with(timeout, &mut |now| {
-            if now - *quiet_since.get_or_insert(now) >= PING_AFTER {
-                *quiet_since = None;
-                refused = pair.ping().err();
+        next(&mut self.pair, &mut self.cq, &mut self.quiet_since, timeout)?.map(judge).transpose()
+    }
+
+    /// As [`wait`](Self::wait), for the first completion that is `wanted`. Later calls give the others, in order.
+    /// Any failure ends it, and so does the peer's goodbye.
+    pub fn wait_for(&mut self, mut wanted: impl FnMut(&Completion) -> bool) -> Result<Completion, Failed> {
+        let mut ends = |it: &Completion| !it.is_ok() || it.is_goodbye() || wanted(it);
+        let mut search = self.cq.search();
+        let mut found = search.take_passed(&mut ends);
+        loop {
+            if let Some(completion) = found {
+                return judge(completion);
             }
-            refused.is_none()
-        });
-        let Some(completion) = waited.map_err(|error| Failed::new(error, None))? else {
-            return refused.map_or(Ok(None), |refusal| Err(Failed::new(refusal.into(), None)));
-        };
-        *quiet_since = None;
-        if completion.is_goodbye() {
-            return Err(Failed::completed(Error::Disconnected(Departure::Goodbye), completion));
+            let completion = next(&mut self.pair, search.cq, &mut self.quiet_since, Duration::MAX)?;
+            found = completion.and_then(|completion| search.sift(completion, &mut ends));
         }
-        Failed::check(completion).map(Some)
+    }
+
+    /// Posts `request`, signalled, and waits for that very request, whatever its id. Later calls give the other
+    /// completions, in order. If another's failure flushed it, the error says how that one failed.
+    pub fn post_and_wait<D: Payload>(&mut self, request: Request<'_, D>) -> Result<Completion, Failed> {
+        self.pair.post(request.signalled(true))?;
+        let (mut search, mut cause) = (self.cq.search(), None);
+        loop {
+            let completion = next(&mut self.pair, search.cq, &mut self.quiet_since, Duration::MAX)?;
+            let Some(completion) = completion else { continue };
+            if cause.is_none() && completion.status() != Status::Flushed {
+                cause = completion.check().err();
+            }
+            // Requests complete in order, and this is the last.
+            if let Some(own) = search.sift(completion, |_| self.pair.is_idle()) {
+                return match cause.filter(|_| own.status() == Status::Flushed) {
+                    Some(cause) => Err(Failed::completed(cause, own)),
+                    None => Failed::check(own),
+                };
+            }
+        }
     }
 
     /// Says goodbye after the requests that are outstanding, and waits up to `timeout` for the peer to hear it.
@@ -123,6 +143,38 @@ impl<P: Probe> Connection<P> {
             completions.push(completion);
         }
     }
+}
+
+/// Waits for a completion, whatever its status, and pings a peer that is silent.
+#[inline]
+fn next<P: Probe>(
+    pair: &mut QueuePair<P>,
+    cq: &mut CompletionQueue<P>,
+    quiet_since: &mut Option<Instant>,
+    timeout: Duration,
+) -> Result<Option<Completion>, Failed> {
+    let mut refused = None;
+    let waited = cq.wait_with(timeout, &mut |now| {
+        if now - *quiet_since.get_or_insert(now) >= PING_AFTER {
+            *quiet_since = None;
+            refused = pair.ping().err();
+        }
+        refused.is_none()
+    });
+    let Some(completion) = waited.map_err(|error| Failed::new(error, None))? else {
+        return refused.map_or(Ok(None), |refusal| Err(Failed::new(refusal.into(), None)));
+    };
+    *quiet_since = None;
+    Ok(Some(completion))
+}
+
+/// Makes an error of a failure or a goodbye.
+#[inline]
+fn judge(completion: Completion) -> Result<Completion, Failed> {
+    if completion.is_goodbye() {
+        return Err(Failed::completed(Error::Disconnected(Departure::Goodbye), completion));
+    }
+    Failed::check(completion)
 }
 
 impl<P> Deref for Connection<P> {

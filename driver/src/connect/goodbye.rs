@@ -43,7 +43,7 @@ pub(super) fn goodbye() -> Request<'static, &'static [u8]> {
 }
 
 pub(super) fn is_own_goodbye(completion: &Completion) -> bool {
-    completion.id() == ID && completion.operation() == Operation::Write
+    completion.id() == ID && completion.operation() == Operation::Write && !completion.has_buffer()
 }
 
 impl Completion {
