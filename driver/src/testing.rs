@@ -26,7 +26,8 @@ pub use nicsim::{Action, Direction, FaultPlan, Rule};
 
 use crate::bus::VirtualFabric;
 use crate::sync::lock;
-use crate::{Connection, Connector, Device, ProtectionDomain, QpOptions, Result};
+use crate::{Connection, Connector, Device, Error, ProtectionDomain, QpOptions, Result};
+
 /// Two connected ends, each on a function of its own, on a fabric of their own.
 pub fn pair() -> Result<(Connection, Connection)> {
     Fabric::new().pair()
@@ -159,6 +160,12 @@ pub fn connect(
     second: &ProtectionDomain,
     options: &QpOptions,
 ) -> Result<(Connection, Connection)> {
+    let gid = |domain: &ProtectionDomain| domain.hca().port().gid();
+    if first.device() != second.device() && gid(first) == gid(second) {
+        // Virtual fabrics all use the same addresses and numbers, so each end would be connected to itself.
+        let reason = "they have the same address, and so are on different fabrics".to_owned();
+        return Err(Error::Invalid { what: "domains to connect", reason });
+    }
     let [first, second] = [first, second].map(|domain| Connector::new(domain).queues(options.clone()));
     first.meet(&second)
 }

@@ -4,8 +4,9 @@
 
 use std::cell::{Cell, UnsafeCell};
 use std::mem::ManuallyDrop;
+use std::net::{TcpListener, TcpStream};
 use std::ops::Deref;
-use std::os::fd::{AsRawFd, RawFd};
+use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::sync::{PoisonError, RwLock, RwLockWriteGuard};
@@ -95,6 +96,16 @@ impl Frozen {
 }
 
 /// A value whose descriptors a forked child closes. The child does not drop it, and must not use it.
+///
+/// Other crates cannot have it close a descriptor that it does not own:
+///
+/// ```compile_fail,E0277
+/// bareverbs::exchange::Withheld::descriptor(|| Ok::<_, ()>(1));
+/// ```
+///
+/// ```compile_fail,E0624
+/// bareverbs::exchange::Withheld::open(|| Ok::<_, ()>(()), |()| vec![1]);
+/// ```
 pub struct Withheld<T> {
     value: ManuallyDrop<T>,
     descriptors: fn(&T) -> Vec<RawFd>,
@@ -102,8 +113,8 @@ pub struct Withheld<T> {
 }
 
 impl<T> Withheld<T> {
-    /// Makes the value while no thread forks.
-    pub fn open<E>(
+    /// Makes the value while no thread forks. It must own the `descriptors` that it names, so this is not public.
+    pub(crate) fn open<E>(
         open: impl FnOnce() -> Result<T, E>,
         descriptors: fn(&T) -> Vec<RawFd>,
     ) -> Result<Self, E> {
@@ -125,16 +136,42 @@ impl<T> Withheld<T> {
         })
     }
 
+    /// The value, for a change that keeps its descriptors. A forked child gets none.
+    pub(crate) fn get_mut(&mut self) -> Option<&mut T> {
+        self.is_local().then_some(&mut *self.value)
+    }
+
     /// Whether this is the process that made the value.
     pub fn is_local(&self) -> bool {
         self.origin.is_this_process()
     }
 }
 
-impl<T: AsRawFd> Withheld<T> {
-    /// As [`open`](Self::open), for a value that is one descriptor.
+/// Cannot be named outside the crate, since `AsRawFd` alone lets a type name any descriptor.
+pub trait OwnsDescriptor: AsRawFd {}
+
+impl OwnsDescriptor for OwnedFd {}
+impl OwnsDescriptor for TcpListener {}
+impl OwnsDescriptor for TcpStream {}
+
+impl<T: OwnsDescriptor> Withheld<T> {
+    /// Opens a TCP socket or an `OwnedFd` while no thread forks.
     pub fn descriptor<E>(open: impl FnOnce() -> Result<T, E>) -> Result<Self, E> {
         Self::open(open, |value| vec![value.as_raw_fd()])
+    }
+}
+
+impl Withheld<()> {
+    /// Holds nothing, and serves only to ask [`is_local`](Self::is_local).
+    pub fn marker() -> Self {
+        Self { value: ManuallyDrop::new(()), descriptors: |()| Vec::new(), origin: Origin::current() }
+    }
+}
+
+impl<T: AsRawFd> AsRawFd for Withheld<T> {
+    /// It is -1 in a forked child, where the number may have come to mean something else.
+    fn as_raw_fd(&self) -> RawFd {
+        if self.is_local() { self.value.as_raw_fd() } else { -1 }
     }
 }
 

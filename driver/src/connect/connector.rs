@@ -1,12 +1,16 @@
 //! Making a connection in one call on each side.
 
 use std::io::{self, ErrorKind};
-use std::net::{TcpListener, TcpStream, ToSocketAddrs};
+use std::net::{SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
 use std::time::Duration;
+
+use rustix::io::Errno;
+use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
 
 use super::greeting::check_private_data;
 use super::handshake::Deadline;
 use super::{ConnectError, Connection};
+use crate::bus::Withheld;
 use crate::{Error, ProtectionDomain, QpOptions, Result};
 
 pub(super) const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30);
@@ -17,6 +21,26 @@ pub(super) fn unresolved(error: io::Error) -> Error {
 
 pub(super) fn no_address() -> Error {
     unresolved(io::Error::new(ErrorKind::NotFound, "the name has no address"))
+}
+
+/// A socket for reaching `address`, which a forked child does not keep.
+pub(super) fn socket(address: SocketAddr, flags: SocketFlags) -> io::Result<Withheld<TcpStream>> {
+    let family = if address.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
+    let flags = flags | SocketFlags::CLOEXEC;
+    Withheld::descriptor(|| Ok(net::socket_with(family, SocketType::STREAM, flags, None)?.into()))
+}
+
+fn dial(address: SocketAddr, deadline: Deadline) -> Result<Withheld<TcpStream>, ConnectError> {
+    let stream = socket(address, SocketFlags::empty()).map_err(ConnectError::Io)?;
+    loop {
+        // On Linux this also limits `connect`, and another call goes on waiting for the same attempt.
+        stream.set_write_timeout(Some(deadline.left()?)).map_err(ConnectError::Io)?;
+        match net::connect(&*stream, &address) {
+            Ok(()) | Err(Errno::ISCONN) => return Ok(stream),
+            Err(Errno::INTR | Errno::INPROGRESS | Errno::ALREADY) => {}
+            Err(error) => return Err(deadline.explain(error.into())),
+        }
+    }
 }
 
 /// Makes [connections](Connection) with chosen options.
@@ -63,9 +87,7 @@ impl Connector {
         let (connection, deadline) = (self.unconnected()?, Deadline::after(self.timeout));
         let mut failure = no_address();
         for address in address.to_socket_addrs().map_err(unresolved)? {
-            let dial =
-                |left| TcpStream::connect_timeout(&address, left).map_err(|error| deadline.explain(error));
-            match deadline.left().and_then(dial) {
+            match dial(address, deadline) {
                 Ok(stream) => return self.finish(connection, &stream, deadline),
                 Err(cause) => failure = cause.with(address),
             }
@@ -77,6 +99,8 @@ impl Connector {
     pub fn accept(&self, listener: &TcpListener) -> Result<Connection> {
         let connection = self.unconnected()?;
         let (stream, _) = listener.accept().map_err(Error::system("accept a TCP connection"))?;
+        // Only now, or no thread could have forked during the wait.
+        let stream = Withheld::descriptor(|| Result::<_>::Ok(stream))?;
         self.finish(connection, &stream, Deadline::after(self.timeout))
     }
 

@@ -43,7 +43,7 @@ pub struct Listener {
 impl Listener {
     /// Listens on a TCP address, over which clients [connect](crate::Connector::connect).
     ///
-    /// Messages land in the buffers of `receives`, a pool of `domain` that should serve nothing else. Each is posted
+    /// Messages land in the buffers of `receives`, which must be a pool of `domain` and should serve nothing else. Each is posted
     /// again when the program drops it. While the program holds them all, clients wait.
     pub fn bind(
         domain: &ProtectionDomain,
@@ -124,13 +124,13 @@ impl Listener {
 
 impl AsFd for Listener {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.hub.as_fd()
+        self.hub.bell().as_fd()
     }
 }
 
 impl AsRawFd for Listener {
     fn as_raw_fd(&self) -> RawFd {
-        self.as_fd().as_raw_fd()
+        self.hub.bell().as_raw_fd()
     }
 }
 

@@ -214,6 +214,8 @@ fn calls_that_can_fail_do_not_panic_in_a_child() {
         let (mut carol, _dave) = own.loopback().unwrap();
         assert!(carol.send(buffers.pop().unwrap()).is_err() || carol.wait().is_err());
         assert!(own.queue_pair(alice.queues().1, &options).is_err());
+        assert_inherited(own.device().completion_queue_on(4, &channel));
+        assert_inherited(Listener::bind(&own, "127.0.0.1:0", &pool, &HubOptions::default()));
         true
     }));
 }

@@ -294,6 +294,11 @@ fn bad_options_are_refused_before_any_client_comes() {
     let limit = (info.max_queue_depth - 1).to_string();
     assert_says(Listener::bind(&domain, ANY_PORT, &too_many, &small()).unwrap_err(), &limit);
     assert_says(Listener::bind(&domain, "no port", &pool, &small()).unwrap_err(), "cannot listen");
+    let stranger = domain.device().protection_domain().unwrap();
+    assert_says(
+        Listener::bind(&stranger, ANY_PORT, &pool, &small()).unwrap_err(),
+        "another protection domain",
+    );
     assert_eq!(pool.available(), 1);
 }
 

@@ -2,8 +2,10 @@
 
 mod asynchronous;
 mod cancelling;
+mod descriptors;
 mod examples;
 mod kit;
 mod listening;
+mod reentry;
 mod scale;
 mod support;

@@ -109,3 +109,10 @@ impl Drop for Process {
         _ = (self.0.kill(), self.0.wait());
     }
 }
+
+/// Whether the test has a process to itself. If not, this has run it in one.
+pub fn is_alone() -> bool {
+    let alone = std::env::var_os(SERVER).is_some();
+    assert!(alone || Process::start(&fabric(), "none").0.wait().unwrap().success());
+    alone
+}

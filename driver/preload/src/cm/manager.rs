@@ -114,7 +114,7 @@ impl Shared {
                 bell: Bell::new()?,
                 has_thread,
             });
-            let maker = Withheld::open(|| io::Result::Ok(()), |()| Vec::new())?;
+            let maker = Withheld::marker();
             let fresh = Box::into_raw(Box::new(Self { manager, acknowledged: Condvar::new(), maker }));
             if CURRENT.compare_exchange(current, fresh, AcqRel, Acquire).is_err() {
                 // SAFETY: no other thread saw it.

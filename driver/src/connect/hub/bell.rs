@@ -1,21 +1,23 @@
 //! One descriptor that stands for all that a hub waits on: its sockets, its completion channel and its next deadline.
 
 use std::io::{self, ErrorKind};
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 use std::time::{Duration, Instant};
 
 use vmm_sys_util::epoll::{ControlOperation, Epoll, EpollEvent, EventSet};
 use vmm_sys_util::timerfd::TimerFd;
+
+use crate::bus::Withheld;
 
 /// The token of descriptors that are looked at whether or not they are ready.
 pub const ANONYMOUS: u64 = 0;
 
 const EVENTS_AT_ONCE: usize = 64;
 
-/// Readable when one of its sources is ready, or its alarm has rung.
+/// Readable when one of its sources is ready, or its alarm has rung. A forked child has no part in it.
 pub struct Bell {
-    epoll: Epoll,
-    timer: TimerFd,
+    epoll: Withheld<Epoll>,
+    timer: Withheld<TimerFd>,
     /// When the timer rings, or rang.
     alarm: Option<Instant>,
 }
@@ -23,8 +25,14 @@ pub struct Bell {
 impl Bell {
     /// With no sources and no alarm.
     pub fn new() -> io::Result<Self> {
-        let bell = Self { epoll: Epoll::new()?, timer: TimerFd::new()?, alarm: None };
+        let epoll = Withheld::open(Epoll::new, |epoll| vec![epoll.as_raw_fd()])?;
+        let timer = Withheld::open(TimerFd::new, |timer| vec![timer.as_raw_fd()])?;
+        let bell = Self { epoll, timer, alarm: None };
         bell.watch(&bell.timer, ANONYMOUS).map(|()| bell)
+    }
+
+    fn epoll(&self) -> io::Result<&Epoll> {
+        if self.epoll.is_local() { Ok(&self.epoll) } else { Err(io::Error::other(crate::Error::Inherited)) }
     }
 
     /// Gives `token` for as long as `source` is readable.
@@ -38,20 +46,22 @@ impl Bell {
     }
 
     fn add(&self, source: &impl AsRawFd, events: EventSet, token: u64) -> io::Result<()> {
-        self.epoll.ctl(ControlOperation::Add, source.as_raw_fd(), EpollEvent::new(events, token))
+        self.epoll()?.ctl(ControlOperation::Add, source.as_raw_fd(), EpollEvent::new(events, token))
     }
 
     /// Closing would not be enough: a child process that is being started holds a copy of every descriptor.
     pub fn forget(&self, source: &impl AsRawFd) {
         // It fails only if the source was not watched.
-        _ = self.epoll.ctl(ControlOperation::Delete, source.as_raw_fd(), EpollEvent::default());
+        _ = self
+            .epoll()
+            .map(|it| it.ctl(ControlOperation::Delete, source.as_raw_fd(), EpollEvent::default()));
     }
 
     /// Sleeps up to `timeout`, and gives the tokens of some sources that are readable.
     pub fn wait(&self, timeout: Duration) -> io::Result<impl Iterator<Item = u64> + use<>> {
         let mut events = [EpollEvent::default(); EVENTS_AT_ONCE];
         let milliseconds = timeout.as_micros().div_ceil(1000).try_into().unwrap_or(i32::MAX);
-        let count = match self.epoll.wait(milliseconds, &mut events) {
+        let count = match self.epoll()?.wait(milliseconds, &mut events) {
             Err(error) if error.kind() == ErrorKind::Interrupted => 0,
             result => result?,
         };
@@ -75,14 +85,23 @@ impl Bell {
     }
 
     fn set(&mut self, time: Duration) {
-        self.timer.reset(time, None).expect("a timer takes any time that an Instant can hold");
+        if let Some(timer) = self.timer.get_mut() {
+            timer.reset(time, None).expect("a timer takes any time that an Instant can hold");
+        }
     }
 }
 
 impl AsFd for Bell {
     #[expect(unsafe_code, reason = "the epoll wrapper lends only a raw descriptor")]
     fn as_fd(&self) -> BorrowedFd<'_> {
+        let epoll = self.epoll().expect("a forked child has closed a listener's descriptor");
         // SAFETY: `self` keeps the descriptor open for the length of the borrow.
-        unsafe { BorrowedFd::borrow_raw(self.epoll.as_raw_fd()) }
+        unsafe { BorrowedFd::borrow_raw(epoll.as_raw_fd()) }
+    }
+}
+
+impl AsRawFd for Bell {
+    fn as_raw_fd(&self) -> RawFd {
+        self.epoll.as_raw_fd()
     }
 }

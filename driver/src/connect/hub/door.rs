@@ -3,18 +3,21 @@
 use std::collections::BTreeMap;
 use std::io::{self, ErrorKind, Read, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream};
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::unix::net::UnixDatagram;
 use std::time::{Duration, Instant};
 
 use super::bell::{ANONYMOUS, Bell};
 use super::{Applicant, HubOptions, PeerId};
 use crate::bus::Withheld;
 use crate::connect::greeting::{READY, Reader, rejection};
-use crate::{ConnectError, Result};
+use crate::sync::after_locks;
+use crate::{ConnectError, MAX_PRIVATE_DATA, Result};
 
 /// No visitor has this number.
 const SOCKET: u64 = u64::MAX;
-/// How long a visitor may keep a newcomer out by not finishing its greeting.
+/// How long a visitor may keep a newcomer out by not finishing its greeting, and how long newcomers wait for a
+/// descriptor to come free.
 const GRACE: Duration = Duration::from_secs(1);
 /// How long accepting pauses when there is no room, or no descriptor, for a newcomer.
 const PAUSE: Duration = Duration::from_millis(5);
@@ -42,6 +45,10 @@ struct Visitor {
 
 pub(super) struct Door {
     socket: Withheld<TcpListener>,
+    /// Is closed to make room for a newcomer that must be told that there is no descriptor for it.
+    spare: Option<Withheld<OwnedFd>>,
+    /// Since when newcomers have been waiting for a descriptor.
+    short_since: Option<Instant>,
     paused_until: Option<Instant>,
     /// When sockets were last served, if any was ready. One may be ready still, which an edge would not tell.
     busy_at: Option<Instant>,
@@ -64,14 +71,32 @@ fn let_the_kernel_queue(socket: &TcpListener, timeout: Duration) {
     }
 }
 
+/// A file of its own, so that closing it also helps when the whole system is out of them.
+fn spare() -> io::Result<Withheld<OwnedFd>> {
+    Withheld::descriptor(|| UnixDatagram::unbound().map(OwnedFd::from))
+}
+
+fn is_shortage(error: &io::Error) -> bool {
+    matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE))
+}
+
 impl Door {
     pub(super) fn new(socket: Withheld<TcpListener>, options: &HubOptions, bell: &Bell) -> io::Result<Self> {
         socket.set_nonblocking(true)?;
         let_the_kernel_queue(&socket, options.timeout);
         bell.watch(&*socket, SOCKET)?;
         let (capacity, timeout) = (options.max_handshakes, options.timeout);
-        let (paused_until, busy_at, visitors) = Default::default();
-        Ok(Self { socket, paused_until, busy_at, visitors, capacity, timeout })
+        let (short_since, paused_until, busy_at, visitors) = Default::default();
+        Ok(Self {
+            socket,
+            spare: Some(spare()?),
+            short_since,
+            paused_until,
+            busy_at,
+            visitors,
+            capacity,
+            timeout,
+        })
     }
 
     /// Serves the sockets that are ready, and the deadlines that have passed.
@@ -115,14 +140,45 @@ impl Door {
                 Ok(id) => outcomes.extend(self.hear(id, bell)),
                 Err(error) if error.kind() == ErrorKind::WouldBlock || !newcomer_waits => return,
                 Err(error) if error.kind() == ErrorKind::ConnectionAborted => {}
+                Err(error) if is_shortage(&error) && now >= *self.short_since.get_or_insert(now) + GRACE => {
+                    self.refuse_newcomers(&error);
+                    return self.make_room(bell, now, outcomes);
+                }
                 Err(_) => return self.make_room(bell, now, outcomes),
             }
             newcomer_waits = false;
         }
     }
 
+    fn accept(&self) -> io::Result<Withheld<TcpStream>> {
+        Withheld::descriptor(|| self.socket.accept().map(|(stream, _)| stream))
+    }
+
+    /// Rejects those who wait in the kernel's queue, one at a time through the spare descriptor.
+    fn refuse_newcomers(&mut self, shortage: &io::Error) {
+        let reason =
+            format!("the listener has no free file descriptor ({shortage}); `ulimit -n` raises its limit");
+        self.spare = None;
+        let refuse = |stream: Withheld<TcpStream>| {
+            let mut stream = &*stream;
+            // Closing with the greeting unread would reset the connection. One that has gone needs no reason.
+            _ = stream.set_nonblocking(true).and_then(|()| stream.read(&mut [0; 2 * MAX_PRIVATE_DATA]));
+            _ = stream.write_all(&rejection(&reason));
+        };
+        let refused = std::iter::from_fn(|| self.accept().ok()).take(self.capacity).map(refuse).count();
+        self.spare = spare().ok();
+        if refused < self.capacity {
+            self.short_since = None;
+        }
+        after_locks(move || tracing::warn!("{refused} clients were rejected: {reason}"));
+    }
+
     fn admit_one(&mut self, bell: &Bell, now: Instant) -> io::Result<PeerId> {
-        let stream = Withheld::descriptor(|| self.socket.accept().map(|(stream, _)| stream))?;
+        if self.spare.is_none() {
+            self.spare = spare().ok();
+        }
+        let stream = self.accept()?;
+        self.short_since = None;
         // It has none if it was reset while it waited.
         let address = stream.peer_addr().map_err(|_| ErrorKind::ConnectionAborted)?;
         let id = PeerId::next();
@@ -160,7 +216,8 @@ impl Door {
             }
             Ok(outcome) => outcome,
             Err(error) => {
-                tracing::debug!(client = %visitor.address, "dropped: {error}");
+                let client = visitor.address;
+                after_locks(move || tracing::debug!(%client, "dropped: {error}"));
                 Some(self.turn_away(id, "the listener could not read this client's greeting", bell))
             }
         }

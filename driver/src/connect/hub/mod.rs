@@ -11,7 +11,6 @@ mod peers;
 mod reception;
 
 use std::net::{SocketAddr, TcpListener, ToSocketAddrs};
-use std::os::fd::{AsFd, BorrowedFd};
 use std::time::{Duration, Instant};
 
 pub use bell::{ANONYMOUS, Bell};
@@ -141,21 +140,24 @@ impl Hub {
         }
     }
 
+    /// The hub's descriptor.
+    pub(super) fn bell(&self) -> &Bell {
+        &self.bell
+    }
+
     /// Sleeps until the descriptor is readable, or for `timeout`.
     pub(super) fn sleep(&self, timeout: Duration) -> Result<()> {
         self.bell.wait(timeout).map(drop).map_err(Error::system("wait on a listener"))
     }
 
-    /// A forked child has closed the sockets and shares the descriptor with its parent, so it must leave them alone.
+    /// A forked child has closed the sockets, so it must leave their numbers alone.
     fn is_own(&self) -> bool {
         !matches!(self.domain.device().check(), Err(Error::Inherited))
     }
 
     /// Makes the descriptor readable, for a change that was made while the owner may be asleep.
     pub(super) fn wake(&mut self) {
-        if self.is_own() {
-            self.bell.ring_by(Instant::now());
-        }
+        self.bell.ring_by(Instant::now());
     }
 
     /// If this fails, the client is rejected with the error's text.
@@ -238,11 +240,5 @@ impl Hub {
 
     pub(super) fn refill(&mut self) -> Result<()> {
         self.peers.refill()
-    }
-}
-
-impl AsFd for Hub {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.bell.as_fd()
     }
 }

@@ -57,6 +57,7 @@ impl Peers {
             let reason = "connections must be RC, to tell a dead peer from a silent one".to_owned();
             return Err(Error::Invalid { what: "transport", reason });
         }
+        pool.check_domain(domain)?;
         let receives = domain.shared_receive_queue(pool.count() as u32, 1)?;
         let options = options.clone().queues(|queues| queues.shared_receives(&receives));
         // Every request and a ping on every connection, and every receive.

@@ -52,6 +52,6 @@ impl Reception {
 
 impl AsRawFd for Reception {
     fn as_raw_fd(&self) -> RawFd {
-        std::os::fd::AsFd::as_fd(&self.bell).as_raw_fd()
+        self.bell.as_raw_fd()
     }
 }

@@ -60,6 +60,7 @@ impl Connection {
         &self,
         request: Request<'_, D>,
     ) -> Result<Result<oneshot::Receiver<Completion>, Option<Buffer>>, Failed> {
+        let request = request.resolved();
         let mut state = self.board.lock();
         let Some(pair) = state.hub().ok().and_then(|hub| hub.queue_pair(self.id)) else {
             return Ok(Err(request.into_buffer()));

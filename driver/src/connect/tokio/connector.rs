@@ -1,17 +1,21 @@
 //! The async client side of the address exchange.
 
 use std::fmt;
-use std::io::Write;
-use std::net::SocketAddr;
+use std::io::{self, Read, Write};
+use std::net::{SocketAddr, TcpStream};
 use std::sync::Arc;
 
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::net::{TcpStream, ToSocketAddrs, lookup_host};
+use rustix::io::Errno;
+use rustix::net::SocketFlags;
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
+use tokio::net::{ToSocketAddrs, lookup_host};
 use tokio::time::timeout;
 
 use super::Connection;
-use super::switchboard::Owner;
-use crate::connect::connector::{no_address, unresolved};
+use super::switchboard::{Owner, register};
+use crate::bus::Withheld;
+use crate::connect::connector::{no_address, socket, unresolved};
 use crate::connect::greeting::{READY, Reader, greeting};
 use crate::connect::hub::Hub;
 use crate::{ConnectError, HubOptions, Pool, ProtectionDomain, Result};
@@ -44,7 +48,7 @@ impl Connector {
             let mut failure = no_address();
             for address in lookup_host(address).await.map_err(unresolved)? {
                 tried = Some(address);
-                match TcpStream::connect(address).await {
+                match dial(address).await {
                     Ok(stream) => {
                         let met = exchange(stream, &own).await.map_err(|cause| cause.with(address))?;
                         return Ok((address, met));
@@ -55,7 +59,7 @@ impl Connector {
             Err(failure)
         };
         let met = timeout(board.options.timeout, meet).await;
-        let (address, (mut stream, reader)) = met.map_err(|_| {
+        let (address, (stream, reader)) = met.map_err(|_| {
             let peer = tried.as_ref().map_or_else(|| "that address".to_owned(), SocketAddr::to_string);
             ConnectError::TimedOut(board.options.timeout).with(peer)
         })??;
@@ -63,7 +67,7 @@ impl Connector {
         // Nothing is awaited from here on: once the listener may send, the caller has the connection.
         let (endpoint, peer_data) = reader.finish()?;
         let connection = board.open(peer_data, |hub| hub.join(pair, &endpoint))?;
-        if let Err(error) = stream.write_all(&[READY]) {
+        if let Err(error) = (&*stream).write_all(&[READY]) {
             connection.abort();
             return Err(ConnectError::from_socket(error).with(address));
         }
@@ -71,22 +75,45 @@ impl Connector {
     }
 }
 
+type Stream = Withheld<TcpStream>;
+
+async fn dial(address: SocketAddr) -> io::Result<AsyncFd<Stream>> {
+    let stream = socket(address, SocketFlags::NONBLOCK)?;
+    match rustix::net::connect(&*stream, &address) {
+        Ok(()) | Err(Errno::INPROGRESS) => {}
+        Err(error) => return Err(error.into()),
+    }
+    let stream = register(stream, Interest::READABLE | Interest::WRITABLE)?;
+    stream.writable().await?.retain_ready();
+    stream.get_ref().take_error()?.map_or(Ok(stream), Err)
+}
+
+async fn read(stream: &AsyncFd<Stream>, room: &mut [u8]) -> Result<usize, ConnectError> {
+    let count = stream.async_io(Interest::READABLE, |stream| (&**stream).read(room)).await;
+    count.map_err(ConnectError::from_socket)
+}
+
 /// Goes as far as the listener's word that it is ready.
-async fn exchange(mut stream: TcpStream, own: &[u8]) -> Result<(std::net::TcpStream, Reader), ConnectError> {
-    stream.write_all(own).await.map_err(ConnectError::from_socket)?;
-    let mut reader = Reader::default();
+async fn exchange(stream: AsyncFd<Stream>, mut own: &[u8]) -> Result<(Stream, Reader), ConnectError> {
+    while !own.is_empty() {
+        let count = stream.async_io(Interest::WRITABLE, |stream| (&**stream).write(own)).await;
+        own = &own[count.map_err(ConnectError::from_socket)?..];
+    }
+    let (mut reader, mut answer) = (Reader::default(), [0]);
     while let Some(room) = reader.room()? {
-        let count = stream.read(room).await.map_err(ConnectError::from_socket)?;
+        let count = read(&stream, room).await?;
         reader.advance(count)?;
     }
-    if stream.read_u8().await.map_err(ConnectError::from_socket)? != READY {
-        return Err(ConnectError::Nonsense);
+    match (read(&stream, &mut answer).await?, answer) {
+        (0, _) => Err(ConnectError::Closed),
+        (_, [READY]) => Ok((stream.into_inner(), reader)),
+        _ => Err(ConnectError::Nonsense),
     }
-    Ok((stream.into_std().map_err(ConnectError::Io)?, reader))
 }
 
 impl fmt::Debug for Connector {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Connector({} connections)", self.0.0.lock().lines.len())
+        let connections = self.0.0.lock().lines.len();
+        write!(f, "Connector({connections} connections)")
     }
 }

@@ -2,9 +2,13 @@
 //!
 //! Requests and messages belong to the switchboard until a future returns them, which is why any future can be
 //! dropped: a completion that nobody waits for is dropped too, and its buffer goes back to its pool.
+//!
+//! Dropping a completion may drop an adopted owner, and using a channel calls a waker. Either is the program's code,
+//! and may use a connection, so neither happens under the lock.
 
 use std::collections::{HashMap, VecDeque};
-use std::os::fd::{AsFd, OwnedFd};
+use std::ops::{Deref, DerefMut};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard};
 
@@ -13,11 +17,12 @@ use tokio::io::unix::AsyncFd;
 use tokio::sync::{Semaphore, SetOnce, mpsc, oneshot};
 
 use super::Connection;
+use crate::bus::Withheld;
 use crate::connect::hub::Hub;
-use crate::sync::lock;
+use crate::sync::{Postponing, contain_panic, lock};
 use crate::{Applicant, Completion, Departure, Error, HubOptions, Notice, PeerId, Result};
 
-/// Notices that are handed out before other tasks get the lock and the thread.
+/// Notices that are handed out before other tasks get the thread.
 const NOTICES_PER_TURN: usize = 128;
 
 pub(super) struct Switchboard {
@@ -63,38 +68,73 @@ impl State {
     pub(super) fn hub(&mut self) -> Result<&mut Hub> {
         self.hub.as_mut().ok_or(Error::Disconnected(Departure::Stopped))
     }
+}
 
-    fn dispatch(&mut self, notice: Notice, options: &HubOptions) -> Option<()> {
-        match notice {
-            Notice::Applied(applicant) => {
-                let applicant = self.applicants.as_ref()?.try_send(applicant).err()?.into_inner();
-                self.hub.as_mut()?.reject(&applicant, "the listener is not accepting clients just now");
-            }
-            Notice::Joined(id) => {
-                self.lines.get(&id)?.gauges.room.add_permits(options.queues.send_depth as usize);
-            }
-            Notice::Received(id, message) => {
-                let line = self.lines.get(&id)?;
-                let unread = line.gauges.unread.fetch_add(1, Ordering::Relaxed);
-                line.inbox.send(message).ok()?;
-                if unread >= options.max_unread {
-                    self.hub.as_mut()?.end(id, Departure::Flooded);
-                }
-            }
-            Notice::Completed(id, completion) => {
-                let line = self.lines.get_mut(&id)?;
-                line.gauges.room.add_permits(1);
-                line.waiters.pop_front()?.send(completion).ok()?;
-            }
-            Notice::Left(id, departure) => self.lines.remove(&id)?.hang_up(departure),
-        }
-        Some(())
+/// The state, under its lock. What the hub logs meanwhile waits until the lock is free.
+pub(super) struct Locked<'a> {
+    state: MutexGuard<'a, State>,
+    _logs: Postponing,
+}
+
+impl Deref for Locked<'_> {
+    type Target = State;
+
+    fn deref(&self) -> &State {
+        &self.state
+    }
+}
+
+impl DerefMut for Locked<'_> {
+    fn deref_mut(&mut self) -> &mut State {
+        &mut self.state
     }
 }
 
 impl Switchboard {
-    pub(super) fn lock(&self) -> MutexGuard<'_, State> {
-        lock(&self.state)
+    pub(super) fn lock(&self) -> Locked<'_> {
+        Locked { state: lock(&self.state), _logs: Postponing::new() }
+    }
+
+    /// Takes what it needs of a line, and gives the lock back.
+    fn line<T>(&self, id: PeerId, take: impl FnOnce(&mut Line) -> T) -> Option<T> {
+        self.lock().lines.get_mut(&id).map(take)
+    }
+
+    /// Only the task calls this, so notices keep their order though the lock is free between them.
+    fn dispatch(&self, notice: Notice) -> Option<()> {
+        match notice {
+            Notice::Applied(applicant) => {
+                let applicants = self.lock().applicants.clone()?;
+                let applicant = applicants.try_send(applicant).err()?.into_inner();
+                self.lock()
+                    .hub
+                    .as_mut()?
+                    .reject(&applicant, "the listener is not accepting clients just now");
+            }
+            Notice::Joined(id) => {
+                let gauges = self.line(id, |line| line.gauges.clone())?;
+                gauges.room.add_permits(self.options.queues.send_depth as usize);
+            }
+            Notice::Received(id, message) => {
+                let count = |line: &mut Line| line.gauges.unread.fetch_add(1, Ordering::Relaxed);
+                let (unread, inbox) = self.line(id, |line| (count(line), line.inbox.clone()))?;
+                inbox.send(message).ok()?;
+                if unread >= self.options.max_unread {
+                    self.lock().hub.as_mut()?.end(id, Departure::Flooded);
+                }
+            }
+            Notice::Completed(id, completion) => {
+                let (gauges, waiter) =
+                    self.line(id, |line| (line.gauges.clone(), line.waiters.pop_front()))?;
+                gauges.room.add_permits(1);
+                waiter?.send(completion).ok()?;
+            }
+            Notice::Left(id, departure) => {
+                let line = self.lock().lines.remove(&id)?;
+                line.hang_up(departure);
+            }
+        }
+        Some(())
     }
 
     /// Makes the connection for the peer that `join` adds to the hub. No notice can come in between.
@@ -114,13 +154,13 @@ impl Switchboard {
     }
 
     fn turn(&self) -> Result<Turn> {
-        let mut state = self.lock();
         for _ in 0..NOTICES_PER_TURN {
-            match state.hub()?.try_next()? {
-                Some(notice) => _ = state.dispatch(notice, &self.options),
-                None if state.owned || !state.lines.is_empty() => return Ok(Turn::Sleep),
-                None => return Ok(Turn::Finish),
-            }
+            let mut state = self.lock();
+            let Some(notice) = state.hub()?.try_next()? else {
+                return Ok(if state.owned || !state.lines.is_empty() { Turn::Sleep } else { Turn::Finish });
+            };
+            drop(state);
+            contain_panic(|| _ = self.dispatch(notice));
         }
         Ok(Turn::Again)
     }
@@ -141,7 +181,9 @@ impl Owner {
         options: &HubOptions,
         applicants: Option<mpsc::Sender<Applicant>>,
     ) -> Result<Self> {
-        let descriptor = register(&hub).map_err(Error::system("register with the tokio runtime"))?;
+        let descriptor = Withheld::descriptor(|| hub.bell().as_fd().try_clone_to_owned())
+            .and_then(|descriptor| register(descriptor, Interest::READABLE))
+            .map_err(Error::system("register with the tokio runtime"))?;
         let state = Mutex::new(State { hub: Some(hub), lines: HashMap::new(), applicants, owned: true });
         let board = Arc::new(Switchboard { state, options: options.clone(), stopped: SetOnce::new() });
         tokio::spawn(Operator { descriptor, board: Shift(board.clone()) }.run());
@@ -161,14 +203,16 @@ impl Drop for Owner {
 }
 
 #[expect(unsafe_code, reason = "registers a descriptor with the runtime")]
-fn register(hub: &Hub) -> std::io::Result<AsyncFd<OwnedFd>> {
-    let descriptor = hub.as_fd().try_clone_to_owned()?;
-    // SAFETY: the result owns the descriptor, which therefore stays open and the same.
-    Ok(unsafe { AsyncFd::register_with_interest(descriptor, Interest::READABLE) }?)
+pub(super) fn register<T: AsRawFd>(
+    descriptor: Withheld<T>,
+    interest: Interest,
+) -> std::io::Result<AsyncFd<Withheld<T>>> {
+    // SAFETY: the result owns the descriptor, which therefore stays open and the same in this process.
+    Ok(unsafe { AsyncFd::register_with_interest(descriptor, interest) }?)
 }
 
 struct Operator {
-    descriptor: AsyncFd<OwnedFd>,
+    descriptor: AsyncFd<Withheld<OwnedFd>>,
     board: Shift,
 }
 
@@ -199,8 +243,11 @@ struct Shift(Arc<Switchboard>);
 impl Drop for Shift {
     fn drop(&mut self) {
         let mut state = self.0.lock();
-        (state.hub, state.applicants) = (None, None);
-        state.lines.drain().for_each(|(_, line)| line.hang_up(Departure::Stopped));
+        let (hub, applicants) = (state.hub.take(), state.applicants.take());
+        let lines = std::mem::take(&mut state.lines);
+        drop(state);
+        contain_panic(|| drop((hub, applicants)));
+        lines.into_values().for_each(|line| contain_panic(|| line.hang_up(Departure::Stopped)));
         _ = self.0.stopped.set(());
     }
 }
