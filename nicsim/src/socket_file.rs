@@ -2,14 +2,17 @@
 
 use std::io::{self, ErrorKind};
 use std::os::fd::OwnedFd;
-use std::os::unix::fs::FileTypeExt;
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::os::unix::net::UnixDatagram;
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{Mode, fchmod};
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType, bind, socket_with};
 
-pub(crate) struct SocketFile(PathBuf);
+pub(crate) struct SocketFile {
+    path: PathBuf,
+    inode: u64,
+}
 
 /// Removes a socket that a killed process left, and nothing else.
 fn clear(path: &Path) -> io::Result<()> {
@@ -34,13 +37,35 @@ impl SocketFile {
         // Whoever can use the socket can reach a function, which is its owner's alone. The file takes this mode.
         fchmod(&socket, Mode::RUSR | Mode::WUSR)?;
         bind(&socket, &address)?;
-        Ok((socket, Self(std::path::absolute(path)?)))
+        Ok((socket, Self { path: std::path::absolute(path)?, inode: path.metadata()?.ino() }))
     }
 }
 
 impl Drop for SocketFile {
     fn drop(&mut self) {
-        // Whoever binds the path next clears it, should this fail.
-        let _ = std::fs::remove_file(&self.0);
+        // Another file may have taken the name.
+        let is_ours = |found: std::fs::Metadata| found.file_type().is_socket() && found.ino() == self.inode;
+        if self.path.symlink_metadata().is_ok_and(is_ours) {
+            // Whoever binds the path next clears it, should this fail.
+            let _ = std::fs::remove_file(&self.path);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_file_that_has_taken_the_name_is_left() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("socket");
+        let first = SocketFile::bind(&path, SocketType::DGRAM).unwrap();
+        std::fs::remove_file(&path).unwrap();
+        let second = SocketFile::bind(&path, SocketType::DGRAM).unwrap();
+        drop(first.1);
+        assert!(path.exists());
+        drop(second);
+        assert!(!path.exists());
     }
 }

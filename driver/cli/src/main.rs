@@ -3,6 +3,7 @@
 mod bench;
 mod bind;
 mod devices;
+mod distinct;
 mod doctor;
 mod failure;
 mod logging;

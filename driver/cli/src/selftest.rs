@@ -8,6 +8,7 @@ use clap::builder::PossibleValuesParser;
 use clap::value_parser;
 use serde_json::json;
 
+use crate::distinct::Distinct;
 use crate::failure::{Failure, Outcome};
 use crate::{output, tcp};
 
@@ -58,6 +59,7 @@ impl Args {
 
 pub fn run(args: &Args) -> Outcome {
     let spec = args.device.clone().map_or_else(DeviceSpec::from_env, Ok).map_err(Failure::usage)?;
+    Distinct::new().add_device(&spec.to_string())?;
     let mut report = Report { json: args.json, ..Report::default() };
     report.facts(&host_facts(&spec))?;
     if let Some(device) = report.attempt("open", "bring-up", Device::open(&spec).map_err(Failure::from))? {

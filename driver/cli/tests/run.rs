@@ -8,6 +8,7 @@ use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Output};
 
+use bareverbs::profile::{Page, Profiler};
 use tempfile::TempDir;
 
 const BAREVERBS: &str = env!("CARGO_BIN_EXE_bareverbs");
@@ -158,12 +159,101 @@ fn a_run_inside_a_run_changes_only_what_it_names() {
 fn only_the_outermost_run_empties_a_file() {
     let scene = Scene::new();
     let files = "--pcap frames --profile times";
-    let grow =
-        format!("sh -c 'echo bareverbs-profile | tee -a frames >>times; \"$BAREVERBS\" run {files} true'");
+    let title = "bareverbs-profile of a, process 1";
+    let grow = format!("sh -c 'echo {title} | tee -a frames >>times; \"$BAREVERBS\" run {files} true'");
     let sizes = "stat -c %s frames times";
-    assert_eq!(scene.prints(&format!("run {files} {grow}; {sizes}")), "42\n18");
-    assert_eq!(scene.prints(&format!("run --device sim:pcap-append=frames true; {sizes}")), "42\n18");
+    assert_eq!(scene.prints(&format!("run {files} {grow}; {sizes}")), "58\n34");
+    assert_eq!(scene.prints(&format!("run --device sim:pcap-append=frames true; {sizes}")), "58\n34");
     assert_eq!(scene.prints(&format!("run {files} true; {sizes}")), "24\n0");
+}
+
+#[test]
+fn only_a_profile_is_replaced_by_one() {
+    let scene = Scene::new();
+    for text in [
+        "Notes on bareverbs-profile\n",
+        "bareverbs-profile of my server is slow\n",
+        "#!/bin/sh\njq 'select(.format == \"bareverbs-profile\")'\n",
+        r#"{"accepts":{"format":"bareverbs-profile","version":1}}"#,
+        "<!doctype html>\n<title>About bareverbs-profile</title>",
+    ] {
+        let file = scene.write("notes", text, 0o644);
+        scene.complains("run --profile notes true", 1, "something else");
+        assert_eq!(fs::read_to_string(file).unwrap(), text);
+    }
+    let device = bareverbs::Device::open(&format!("sim:fabric=run{}", std::process::id())).unwrap();
+    let title = "bareverbs-profile of a, b, process 12";
+    for text in [
+        serde_json::to_string(&Profiler::new(&device).unwrap().report()).unwrap(),
+        Page::new(title).to_string(),
+        format!("{title}\n\nbv0: tables"),
+    ] {
+        scene.write("old", text, 0o644);
+        assert_eq!(scene.prints("run --profile old stat -c %s old"), "0");
+    }
+}
+
+#[test]
+fn no_file_serves_two_purposes_by_any_name() {
+    let scene = Scene::new();
+    let (plan, empty) = (scene.write("plan", "seed = 7", 0o644), scene.write("empty", "", 0o644));
+    scene.prints("mkdir folder; ln plan hard; ln -s plan soft; ln -s ../new folder/dangling");
+    let profile = "\"$BAREVERBS\" profile send-lat -n 1";
+    for script in [
+        format!("{profile} --faults plan --trace plan"),
+        format!("{profile} --faults soft --html folder/../hard"),
+        format!("{profile} --device sim:FAULTS=hard --trace soft"),
+        format!("BAREVERBS_DEVICE=sim:faults=plan {profile} --html \"$PWD/plan\""),
+        format!("{profile} --html new --trace folder/dangling"),
+        format!("{profile} --pcap new --trace ./new"),
+        format!("{profile} --device sim:pcap_append=new --html new"),
+        format!("{profile} --trace /dev/stdout >>plan"),
+        "\"$BAREVERBS\" bench send-lat -n 1 --faults empty --pcap empty".into(),
+        "\"$BAREVERBS\" bench send-lat -n 1 --rails 2 --pcap empty >>empty".into(),
+        "timeout 20 \"$BAREVERBS\" sim serve --vfio-user nic --options faults=empty,pcap=empty".into(),
+        "run --profile new --pcap folder/dangling true".into(),
+        "run --profile new --device sim --device sim:pcap=new true".into(),
+        "run --profile empty --faults empty true".into(),
+        "run --device sim:faults=empty --device sim:pcap=empty true".into(),
+        "run --profile empty true >>empty".into(),
+        "run --profile empty \"$BAREVERBS\" run --pcap empty true".into(),
+    ] {
+        scene.complains(&script, 2, "are the same file");
+        let left = [&plan, &empty].map(|file| fs::read_to_string(file).unwrap());
+        assert!(left == ["seed = 7", ""] && !scene.path("new").exists(), "{script} left {left:?}");
+    }
+    // Captures can be shared, and what is not a regular file loses nothing.
+    scene.prints("run --device sim:pcap=new --device sim:pcap=./new true");
+    scene.prints(&format!("{profile} --pcap /dev/null --trace /dev/null >/dev/null"));
+}
+
+#[test]
+fn a_capture_does_not_go_into_another_file_that_is_locked() {
+    let scene = Scene::new();
+    let file = fs::File::open(scene.write("precious", "a thesis", 0o644)).unwrap();
+    file.lock_shared().unwrap();
+    scene.complains("run --pcap precious echo started", 1, "something else");
+}
+
+#[test]
+fn ucx_keeps_its_warnings_and_has_a_weak_fence_only_on_one_lane() {
+    let (scene, weak) = (Scene::new(), "UCX_FENCE_MODE=weak");
+    for (start, expected) in [
+        ("run", weak),
+        ("UCX_TLS=rc,ud run", weak),
+        ("UCX_TLS=rc,sm run", ""),
+        ("run --device sim --device sim", ""),
+        ("run \"$BAREVERBS\" run --device sim --device sim", ""),
+        ("run --device sim --device sim \"$BAREVERBS\" run", ""),
+        ("UCX_FENCE_MODE=weak run --device sim --device sim", weak),
+        ("UCX_FENCE_MODE=strong run", "UCX_FENCE_MODE=strong"),
+    ] {
+        assert_eq!(
+            scene.prints(&format!("{start} env | sed -En '/^UCX_(WARN|FENCE)/p'")),
+            expected,
+            "{start}"
+        );
+    }
 }
 
 #[test]

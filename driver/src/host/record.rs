@@ -2,10 +2,10 @@
 
 use std::collections::BTreeMap;
 use std::fs::{self, Permissions};
-use std::io::{self, ErrorKind};
+use std::io::{self, ErrorKind, Read};
 use std::net::IpAddr;
 use std::os::unix::fs::PermissionsExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use hwmodel::Mac;
 use serde::{Deserialize, Serialize};
@@ -14,6 +14,8 @@ use super::{Host, HostError, PciAddress};
 
 /// Under /run, so that a record ends at reboot together with the binding.
 const DIRECTORY: &str = "/run/bareverbs";
+/// Room for some 400,000 neighbours.
+const MAX_MIB: u64 = 16;
 
 /// The state of a function before it was bound to vfio-pci.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -66,7 +68,7 @@ impl Host {
     /// What `bind` recorded; nothing if the function was bound some other way.
     pub fn bind_record(&self, address: PciAddress) -> Result<Option<BindRecord>, HostError> {
         let path = self.bind_record_path(address);
-        let text = match fs::read_to_string(&path) {
+        let text = match read(&path) {
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
             text => text.map_err(HostError::io("read", &path))?,
         };
@@ -99,6 +101,15 @@ impl Host {
             removed => removed.map_err(HostError::io("remove", &path)),
         }
     }
+}
+
+/// With `--sysroot` it can be any file.
+fn read(path: &Path) -> io::Result<String> {
+    let found = path.metadata()?;
+    if !found.is_file() || found.len() > MAX_MIB << 20 {
+        return Err(io::Error::other(format!("a record is a regular file of at most {MAX_MIB} MiB")));
+    }
+    io::read_to_string(fs::File::open(path)?.take(MAX_MIB << 20))
 }
 
 mod mac_text {
@@ -167,6 +178,10 @@ mod tests {
         fs::write(host.bind_record_path(address), "[interface]\nmac = \"02:00\"").unwrap();
         let message = host.bind_record(address).unwrap_err().to_string();
         assert!(message.contains("0000:3b:00.0.toml") && message.contains("not a MAC address"), "{message}");
+
+        fs::write(host.bind_record_path(address), "#".repeat(17 << 20)).unwrap();
+        let message = host.bind_record(address).unwrap_err().to_string();
+        assert!(message.contains("at most 16 MiB"), "{message}");
 
         host.remove_bind_record(address).unwrap();
         assert_eq!(host.bind_record(address).unwrap(), None);

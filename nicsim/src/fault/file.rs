@@ -1,6 +1,8 @@
 //! Reads a fault plan from TOML. Every complaint has a line.
 
 use std::fmt::Display;
+use std::fs::File;
+use std::io::{self, Read};
 use std::path::Path;
 use std::str::FromStr;
 
@@ -10,6 +12,11 @@ use toml::de::{DeTable, DeValue};
 use super::value::{self, Parsed, spelling};
 use super::{Action, DeviceFault, FaultKind, FaultPlan, Rule};
 use crate::Error;
+
+/// Room for some 100,000 rules.
+const MAX_MIB: u64 = 16;
+/// Of a key or a value, a complaint repeats so many characters.
+const QUOTED: usize = 80;
 
 const RULE_KEYS: [&str; 14] = [
     "action",
@@ -51,6 +58,13 @@ struct Entry<'a> {
     value: &'a DeValue<'a>,
 }
 
+fn quote(text: &str) -> String {
+    match text.char_indices().nth(QUOTED) {
+        Some((end, _)) => format!("{:?}...", &text[..end]),
+        None => format!("{text:?}"),
+    }
+}
+
 /// The entries in the order of the file.
 fn entries<'a>(table: &'a DeTable<'a>, valid: &[&str]) -> Result<Vec<Entry<'a>>, Complaint> {
     let mut entries: Vec<_> = table
@@ -64,7 +78,10 @@ fn entries<'a>(table: &'a DeTable<'a>, valid: &[&str]) -> Result<Vec<Entry<'a>>,
     entries.sort_by_key(|entry| entry.at);
     for (index, Entry { key, at, .. }) in entries.iter().enumerate() {
         if !valid.contains(&key.as_str()) {
-            return Err((*at, format!("unknown key {key:?}; the valid keys are {}", valid.join(", "))));
+            return Err((
+                *at,
+                format!("unknown key {}; the valid keys are {}", quote(key), valid.join(", ")),
+            ));
         }
         if entries[..index].iter().any(|earlier| earlier.key == *key) {
             return Err((*at, format!("`{key}` is given twice")));
@@ -93,7 +110,7 @@ impl Entry<'_> {
         let Self { key, at, value } = self;
         let text =
             text_of(value).ok_or_else(|| (*at, format!("`{key}` cannot be a {}", value.type_str())))?;
-        parse(&text).map_err(|expected| (*at, format!("`{key}` is {text:?}, but needs {expected}")))
+        parse(&text).map_err(|expected| (*at, format!("`{key}` is {}, but needs {expected}", quote(&text))))
     }
 }
 
@@ -210,22 +227,25 @@ impl FromStr for FaultPlan {
     }
 }
 
+fn read(path: &Path) -> io::Result<String> {
+    // Each function reads it anew, and a pipe would be empty the second time.
+    if !path.metadata()?.is_file() {
+        return Err(io::Error::other("it is not a regular file"));
+    }
+    // Files in /proc give no true length.
+    let (mut bytes, mut file) = (Vec::new(), File::open(path)?.take((MAX_MIB << 20) + 1));
+    file.read_to_end(&mut bytes)?;
+    if file.limit() == 0 {
+        return Err(io::Error::other(format!("it is longer than {MAX_MIB} MiB")));
+    }
+    String::from_utf8(bytes).map_err(|_| io::Error::other("it is not UTF-8; save it so"))
+}
+
 impl FaultPlan {
     /// Reads a fault file.
     pub fn load(path: impl AsRef<Path>) -> Result<Self, Error> {
         let path = path.as_ref();
-        // Each function reads it anew, and a pipe would be empty the second time.
-        let read = |found: std::fs::Metadata| {
-            if found.is_file() {
-                std::fs::read_to_string(path)
-            } else {
-                Err(std::io::Error::other("it is not a regular file"))
-            }
-        };
-        let text = path
-            .metadata()
-            .and_then(read)
-            .map_err(Error::system(format!("read the fault file {}", path.display())))?;
+        let text = read(path).map_err(Error::system(format!("read the fault file {}", path.display())))?;
         text.parse().map_err(|source| Error::FaultFile { path: path.to_owned(), source })
     }
 }
@@ -277,6 +297,14 @@ mod tests {
     }
 
     #[test]
+    fn a_file_past_the_limit_is_refused() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        file.as_file().set_len(17 << 20).unwrap();
+        let message = FaultPlan::load(&file).unwrap_err().to_string();
+        assert!(message.contains("longer than 16 MiB"), "{message:.200}");
+    }
+
+    #[test]
     fn a_mistake_gets_its_line_and_the_remedy() {
         for (from, to, line, remedy) in [
             ("seed", "sead", 1, "valid keys are seed, rule"),
@@ -285,6 +313,7 @@ mod tests {
             ("'link-down'", "'removal@never'", 16, "cqe:N"),
             ("delay = '1500us'", "", 3, "needs the key `delay`"),
             ("'1500us'", "1500us", 5, "not TOML"),
+            ("'1500us'", &format!("'{}'", "x".repeat(1000)), 5, "xx\"..., but needs"),
             ("0.1", "10", 8, "10%"),
             ("'atomic'", "'atom'", 6, "fetch-add"),
             ("burst", "jitter", 13, "belongs to the action delay"),

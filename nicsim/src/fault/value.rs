@@ -101,8 +101,8 @@ pub(super) fn operations(text: &str) -> Result<Vec<Operation>, String> {
     let singles = Operation::VALUES.iter().map(|&(name, code)| (spelling(name), code as u8..=code as u8));
     let groups = GROUPS.iter().map(|(name, first, last)| (spelling(name), first.0..=last.0));
     let known: Vec<_> = groups.chain(singles).collect();
-    let named = |word| known.iter().find(|(name, _)| *name == spelling(word)).map(|(_, codes)| codes.clone());
-    let codes = text.split(',').map(named).collect::<Option<Vec<_>>>().ok_or_else(|| {
+    let named = |word| known.iter().find(|(name, _)| *name == word).map(|(_, codes)| codes.clone());
+    let codes = text.split(',').map(spelling).map(named).collect::<Option<Vec<_>>>().ok_or_else(|| {
         let names: Vec<_> = known.iter().map(|(name, _)| name.as_str()).collect();
         format!("one or a list of {}", names.join(", "))
     })?;

@@ -23,17 +23,18 @@ impl Capture {
     /// Starts the file afresh, unless another function has it open or the caller would `append`.
     pub(super) fn open(path: &Path, append: bool) -> io::Result<Self> {
         let mut file = File::options().read(true).append(true).create(true).open(path)?;
+        // Whoever has locked it need not be a function. A function may be emptying it meanwhile.
+        let mut start = [0; 4];
+        let known = if append { &HEADER[..1] } else { &MAGIC_NUMBERS };
+        if file.metadata()?.len() > 0
+            && file.read(&mut start)? > 0
+            && !known.contains(&u32::from_le_bytes(start))
+        {
+            return Err(io::Error::other("it holds something else; remove it, or choose another name"));
+        }
         match file.try_lock() {
             Ok(()) => {
                 let is_empty = file.metadata()?.len() == 0;
-                if !is_empty {
-                    let (mut start, known) = ([0; 4], if append { &HEADER[..1] } else { &MAGIC_NUMBERS });
-                    if file.read_exact(&mut start).is_err() || !known.contains(&u32::from_le_bytes(start)) {
-                        return Err(io::Error::other(
-                            "it holds something else; remove it, or choose another name",
-                        ));
-                    }
-                }
                 if !append && !is_empty {
                     file.set_len(0)?;
                 }

@@ -29,6 +29,7 @@ use self::peer::OwnPeer;
 use self::plan::{MAX_DEPTH, MAX_QPS, MAX_THREADS, Plan, Test};
 use self::report::Printer;
 use self::sweep::Values;
+use crate::distinct::Distinct;
 use crate::failure::{Failure, Outcome};
 use crate::tcp;
 use crate::wire::WireArgs;
@@ -115,13 +116,17 @@ pub fn run(args: &Args) -> Outcome {
     if let Some(rails) = &args.rails {
         return rails::run(args, rails, &args.device()?);
     }
-    with_peer(args, |client, plans, printer| {
+    with_peer(args, Distinct::new(), |client, plans, printer| {
         plans.iter().try_for_each(|plan| printer.print(plan, &client.run(plan, &())?.0))
     })
 }
 
 /// Plays the part that `args` gives this process. If that is the client's, `tests` runs them.
-fn with_peer(args: &Args, tests: impl FnOnce(&mut Client<'_>, &[Plan], &mut Printer) -> Outcome) -> Outcome {
+fn with_peer(
+    args: &Args,
+    mut files: Distinct,
+    tests: impl FnOnce(&mut Client<'_>, &[Plan], &mut Printer) -> Outcome,
+) -> Outcome {
     if args.rails.is_some() {
         return Err(Failure::usage("only `bench` takes --rails"));
     }
@@ -130,6 +135,7 @@ fn with_peer(args: &Args, tests: impl FnOnce(&mut Client<'_>, &[Plan], &mut Prin
         return peer::serve_parent(&spec);
     }
     let spec = args.wire.apply(spec)?;
+    files.add_device(&spec.to_string())?;
     if args.wire.is_given()
         && args.listen.is_none()
         && args.connect.is_none()

@@ -16,6 +16,7 @@ use super::plan::{Limit, Plan, Test};
 use super::report::{Printer, Report};
 use super::side::Watcher;
 use super::sweep;
+use crate::distinct::{Distinct, Role};
 use crate::failure::{Failure, Outcome};
 use crate::output;
 
@@ -69,7 +70,11 @@ struct JsonLine<'a> {
 }
 
 pub fn run(args: &Args) -> Outcome {
-    super::with_peer(&args.bench, |client, plans, printer| {
+    let mut files = Distinct::new();
+    for (what, path) in [("the page", &args.html), ("the trace", &args.trace)] {
+        path.iter().try_for_each(|path| files.add(Role::Output, what, path))?;
+    }
+    super::with_peer(&args.bench, files, |client, plans, printer| {
         // Before the run, so that a bad path wastes none.
         let (html, trace_file) = (Output::open(&args.html)?, Output::open(&args.trace)?);
         let (mut page, mut trace) = (Page::new("bareverbs profile"), Trace::default());

@@ -15,6 +15,7 @@ use super::plan::{self, MAX_INLINE, Plan, Test, Verb};
 use super::report::{Printer, Report, Tally};
 use super::side::Role;
 use super::{Args, on_real_time};
+use crate::distinct::{self, Distinct};
 use crate::failure::{Failure, Outcome};
 use crate::output;
 
@@ -86,6 +87,7 @@ pub fn run(args: &Args, rails: &str, spec: &DeviceSpec) -> Outcome {
 
 /// Simulated functions with no name get one, for `sim link` and for fault rules.
 fn options(args: &Args, rails: &str, spec: &DeviceSpec) -> Outcome<BondOptions> {
+    let mut files = Distinct::new();
     let options = match rails.parse::<u64>() {
         Ok(count @ 1..=16) if spec.pci_address().is_none() => {
             (0..count).fold(Bond::options(), |options, _| options.rail(Rail::device(spec.clone())))
@@ -94,7 +96,10 @@ fn options(args: &Args, rails: &str, spec: &DeviceSpec) -> Outcome<BondOptions> 
         Err(_) if args.device.is_some() => {
             return Err(Failure::usage("a rail file names its own devices, so leave out --device"));
         }
-        Err(_) => BondOptions::load(rails).map_err(Failure::usage)?,
+        Err(_) => {
+            files.add(distinct::Role::Input, "the rail file", rails.as_ref())?;
+            BondOptions::load(rails).map_err(Failure::usage)?
+        }
     };
     let (side, mut count) = (if args.own_peer || args.listen.is_some() { "peer" } else { "rail" }, 0);
     options.map_devices(|mut spec| {
@@ -102,7 +107,8 @@ fn options(args: &Args, rails: &str, spec: &DeviceSpec) -> Outcome<BondOptions> 
             spec = spec.option(&format!("name={side}{count}"))?;
         }
         count += 1;
-        args.wire.apply(on_real_time(spec)?)
+        let spec = args.wire.apply(on_real_time(spec)?)?;
+        files.add_device(&spec.to_string()).map(|()| spec)
     })
 }
 

@@ -8,6 +8,7 @@ use bareverbs::host::{Host, PciAddress};
 use bareverbs::{Device, DeviceSpec};
 
 use super::{Args, files, variables};
+use crate::distinct::Distinct;
 use crate::failure::{Failure, Outcome};
 use crate::system::can_read_and_write;
 
@@ -48,6 +49,18 @@ impl Devices {
         }
         let options = variables::merge(&options, &env::var(variables::OPTIONS).unwrap_or_default());
         Ok(Self { variable, devices, options })
+    }
+
+    pub fn count(&self) -> usize {
+        self.devices.len()
+    }
+
+    pub fn add_files(&self, files: &mut Distinct) -> Outcome {
+        self.devices.iter().try_for_each(|device| {
+            files.add_device(
+                &variables::with_options(device, &self.options).map_err(Failure::usage)?.to_string(),
+            )
+        })
     }
 
     /// Sees that each device could be opened, and starts the captures afresh.

@@ -41,6 +41,19 @@ pub fn as_option(file: &Path) -> Outcome<String> {
     }
 }
 
+/// Whether this is how the library begins a profile, in any of its formats.
+fn starts_a_profile(start: &str) -> bool {
+    let title = match start.strip_prefix("<!doctype html>\n") {
+        Some(page) => page.split_once("<title>").and_then(|(_, rest)| rest.split_once("</title>")),
+        None => start.split_once('\n'),
+    };
+    let pid = title.and_then(|(title, _)| {
+        title.strip_prefix(variables::PROFILE_MARK)?.strip_prefix(" of ")?.rsplit_once(", process ")
+    });
+    pid.is_some_and(|(_, pid)| pid.parse::<u32>().is_ok())
+        || start.starts_with(&format!(r#"{{"format":"{}","version":"#, variables::PROFILE_MARK))
+}
+
 /// A file that a profile can go to.
 pub struct Profile {
     path: PathBuf,
@@ -53,8 +66,8 @@ impl Profile {
         let (path, failure) = (output(name)?, failure("write a profile to", name));
         let file = File::options().read(true).append(true).create(true).open(&path).map_err(&failure)?;
         let mut start = Vec::new();
-        (&file).take(512).read_to_end(&mut start).map_err(&failure)?;
-        if !start.is_empty() && !String::from_utf8_lossy(&start).contains(variables::PROFILE_MARK) {
+        (&file).take(1024).read_to_end(&mut start).map_err(&failure)?;
+        if !start.is_empty() && !starts_a_profile(&String::from_utf8_lossy(&start)) {
             return Err(failure(io::Error::other(
                 "it holds something else; remove it, or choose another name",
             )));

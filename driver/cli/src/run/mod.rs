@@ -10,8 +10,9 @@ mod middleware;
 mod program;
 mod store;
 #[path = "../../../preload/src/settings/variables.rs"]
-mod variables;
+pub mod variables;
 
+use std::env;
 use std::ffi::OsString;
 use std::path::PathBuf;
 use std::process::Command;
@@ -19,6 +20,7 @@ use std::process::Command;
 use bareverbs::DeviceSpec;
 use clap::ValueHint;
 
+use crate::distinct::{Distinct, Role};
 use crate::failure::Outcome;
 use crate::logging;
 
@@ -43,7 +45,7 @@ pub struct Args {
     /// Fork as stock libibverbs does before Linux 5.9, to reproduce its bugs
     #[arg(long)]
     legacy_fork: bool,
-    /// Stop the retry timers while a peer is stopped, as at a breakpoint
+    /// Let rdma_cm wait without limit for a peer's answer, as when that is at a breakpoint
     #[arg(long)]
     wait_for_stopped: bool,
     /// The program, and its arguments
@@ -60,13 +62,19 @@ pub fn run(args: &Args, verbosity: u8) -> Outcome {
     let devices = devices::Devices::of(args)?;
     let program = program::find(name)?;
     library::preload(&mut command)?;
+    let mut files = Distinct::new();
+    files.add(Role::Input, "the program", &program)?;
+    devices.add_files(&mut files)?;
+    if let Some(profile) = args.profile.clone().or(env::var_os(variables::PROFILE).map(PathBuf::from)) {
+        files.add(Role::Output, "the profile", &profile)?;
+    }
     let profile = args.profile.as_deref().map(files::Profile::open).transpose()?;
     devices.check()?;
     devices.export(&mut command);
     if let Some(profile) = profile {
         command.env(variables::PROFILE, profile.start()?);
     }
-    middleware::set_defaults(&mut command);
+    middleware::set_defaults(&mut command, devices.count());
     if verbosity > 0 {
         command.env(logging::VARIABLE, logging::level(verbosity).to_string());
     }

@@ -11,6 +11,7 @@ use nicsim::{Census, Config, Embedded};
 use serde::Serialize;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 
+use crate::distinct::Distinct;
 use crate::failure::{Failure, Outcome};
 use crate::output;
 
@@ -70,6 +71,7 @@ fn serve(args: &ServeArgs) -> Outcome {
     let options = [args.options.clone(), args.link_layer.as_deref().map(str::to_lowercase)];
     let options: Vec<_> = options.into_iter().flatten().filter(|list| !list.is_empty()).collect();
     let config: Config = options.join(",").parse().map_err(Failure::usage)?;
+    Distinct::new().add_device(&format!("sim:{}", options.join(",")))?;
 
     let (stop, signalled) = UnixStream::pair()?;
     for signal in [SIGHUP, SIGINT, SIGTERM] {

@@ -3,6 +3,7 @@
 mod fork;
 mod log;
 mod profile;
+mod ucx;
 mod variables;
 
 use std::env;
@@ -13,6 +14,7 @@ use bareverbs::{Device, DeviceSpec, Result};
 
 pub use self::fork::{fork_init, fork_status};
 pub use self::profile::Profile;
+pub use self::ucx::withdraw_unknown_variable;
 
 /// The devices `bv0`, `bv1` and so on. If the environment is wrong there are none, and stderr says why.
 pub fn devices() -> &'static [DeviceSpec] {

@@ -15,6 +15,14 @@ pub const PROFILE: &str = "BAREVERBS_RUN_PROFILE";
 pub const PROFILE_MARK: &str = "bareverbs-profile";
 /// If not empty, forks are as unsafe as under stock libibverbs.
 pub const LEGACY_FORK: &str = "BAREVERBS_RUN_LEGACY_FORK";
+/// Set where [`UCX_FENCE`] is `run`'s choice, and not the user's.
+pub const OWN_FENCE: &str = "BAREVERBS_RUN_FENCE";
+pub const UCX_FENCE: &str = "UCX_FENCE_MODE";
+pub const WEAK_FENCE: &str = "weak";
+
+pub fn has_own_fence() -> bool {
+    env::var_os(OWN_FENCE).is_some() && env::var_os(UCX_FENCE).is_some_and(|mode| mode == WEAK_FENCE)
+}
 
 /// The devices that `--device` named, if it did.
 pub fn named_devices() -> Option<Result<Vec<DeviceSpec>>> {

@@ -58,6 +58,7 @@ impl Listed {
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ibv_get_device_list(count: *mut c_int) -> *mut *mut ibv_device {
     guard::pointer(|| {
+        settings::withdraw_unknown_variable();
         let listed = LISTED.get_or_init(|| (0..settings::devices().len()).map(Listed::new).collect());
         // SAFETY: the array has room for each device and a null; `count` is the caller's.
         unsafe {
