@@ -49,8 +49,12 @@ impl Id {
         }
     }
 
+    /// It has no room for the MAC. So the device is told that each time, in case it has since forgotten.
     pub fn address_of_peer(&self) -> Result<ibv_ah_attr> {
-        Ok(self.address_of(self.peer.ok_or(Errno::INVALID)?.terms.path))
+        let path = self.peer.ok_or(Errno::INVALID)?.terms.path;
+        // SAFETY: the context is never closed.
+        unsafe { verbs::learn_neighbour(self.adapter()?.context, path.gid, path.mac) };
+        Ok(self.address_of(path))
     }
 
     /// Until the peer has spoken, its GID is taken to be its address, and its MTU to be this side's.

@@ -13,7 +13,7 @@ use super::message::{Kind, Message, Offer, reason};
 use super::socket::{Silence, Socket};
 use crate::abi::*;
 use crate::guard::{Errno, Result};
-use crate::{settings, verbs};
+use crate::settings;
 
 /// How long a side waits for the other's next message. Linux gives up after about as long.
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -126,8 +126,6 @@ impl Id {
     pub fn meet(&mut self, endpoint: Endpoint, message: Message, kind: u32) -> Result<Event> {
         let adapter = self.adapter()?;
         let terms = exchange::terms(adapter.device(), &self.endpoint(0)?, &endpoint)?;
-        // SAFETY: the context is never closed.
-        unsafe { verbs::learn_neighbour(adapter.context, terms.path.gid, terms.path.mac) };
         let offer = message.offer;
         self.peer = Some(Peer { endpoint, terms, offer });
         self.settled.responder_resources = offer.initiator_depth.min(adapter.max_reads());
@@ -136,12 +134,12 @@ impl Id {
             self.settled.retry_count = offer.retry_count;
         }
         self.show_path()?;
+        let ah_attr = self.address_of_peer()?;
 
         let mut event = Event::new(self.key, kind, 0);
         let (qp_num, qkey) = (endpoint.queue_pair(), endpoint.qkey());
         if self.is_datagram() {
-            event.public.param.ud =
-                rdma_ud_param { ah_attr: self.address_of_peer()?, qp_num, qkey, ..Default::default() };
+            event.public.param.ud = rdma_ud_param { ah_attr, qp_num, qkey, ..Default::default() };
         } else {
             event.public.param.conn = offer.received(qp_num);
         }

@@ -55,10 +55,9 @@ impl Manager {
     }
 
     fn next(&mut self, channel: *mut rdma_event_channel) -> Result<Next> {
-        if self.retired.contains(&channel) {
-            return Ok(Next::Never);
-        }
-        let channel = self.channels.get(&channel).ok_or(Errno::INHERITED)?.clone();
+        let Some(channel) = self.channels.get(&channel).cloned() else {
+            return Errno::INHERITED.unless(self.retired.contains(&channel)).map(|()| Next::Never);
+        };
         while let Some(event) = channel.pop() {
             if let Some(event) = self.deliver(event)? {
                 return Ok(Next::Event(event));
@@ -137,7 +136,10 @@ extern "C" fn rdma_create_event_channel() -> *mut rdma_event_channel {
 
 #[unsafe(no_mangle)]
 extern "C" fn rdma_destroy_event_channel(channel: *mut rdma_event_channel) {
-    _ = with(|manager| Ok(manager.channels.remove(&channel).is_some() && manager.retired.insert(channel)));
+    _ = with(|manager| {
+        manager.close_channel(channel);
+        Ok(())
+    });
 }
 
 #[unsafe(no_mangle)]

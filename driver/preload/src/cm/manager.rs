@@ -1,6 +1,6 @@
 //! The process's ids, channels and events under one lock, and the thread that serves their sockets.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{HashMap, VecDeque};
 use std::os::fd::{AsFd, AsRawFd};
 use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::{AcqRel, Acquire};
@@ -22,13 +22,15 @@ use crate::verbs::lock;
 
 /// The most requests that wait for a listener's program to take them, each with a socket.
 const BACKLOG: usize = 1024;
+/// How many destroyed channels are remembered, for threads that are about to wait on one.
+const RETIRED: usize = 1024;
 const MOMENT: Duration = Duration::from_millis(200);
 
 pub struct Manager {
     pub ids: HashMap<Key, Id>,
     pub channels: HashMap<*mut rdma_event_channel, Arc<Channel>>,
-    /// Where the channels were that the program has destroyed.
-    pub retired: HashSet<*mut rdma_event_channel>,
+    /// Where the channels were that the program destroyed last.
+    pub retired: VecDeque<*mut rdma_event_channel>,
     /// Those that the program has taken and not acknowledged.
     pub lent: HashMap<*mut rdma_cm_event, Key>,
     pub adapters: Adapters,
@@ -160,9 +162,15 @@ impl Manager {
     /// A new channel for the program.
     pub fn open_channel(&mut self) -> Result<Arc<Channel>> {
         let channel = Channel::new()?;
-        self.retired.remove(&channel.public());
         self.channels.insert(channel.public(), channel.clone());
         Ok(channel)
+    }
+
+    pub fn close_channel(&mut self, channel: *mut rdma_event_channel) {
+        if self.channels.remove(&channel).is_some() {
+            self.retired.truncate(RETIRED - 1);
+            self.retired.push_front(channel);
+        }
     }
 
     /// Moves an id and its waiting events to `channel`, or if that is null to one of its own.

@@ -26,7 +26,7 @@ pub fn path(function: &Function, attributes: &ibv_ah_attr) -> Result<Path> {
     let global = attributes.is_global != 0;
     let route = if global { attributes.grh } else { Default::default() };
     let gid = Gid(route.dgid.raw);
-    let mac = lock(&function.neighbours).get(&gid).copied();
+    let mac = lock(&function.neighbours).find(gid);
     let mut path = function.device.path_to(gid, attributes.dlid, mac);
     if !global && (path.global || function.is_ethernet()) {
         tracing::warn!(

@@ -72,7 +72,7 @@ pub unsafe fn device_of<'a>(context: *mut ibv_context) -> &'a Device {
 pub unsafe fn learn_neighbour(context: *mut ibv_context, gid: Gid, mac: Mac) {
     // SAFETY: by the caller's promise.
     if let Ok(context) = unsafe { Context::of(context) } {
-        lock(&context.function.neighbours).insert(gid, mac);
+        lock(&context.function.neighbours).learn(gid, mac);
     }
 }
 

@@ -1,15 +1,15 @@
 //! The function behind each device, which starts at its first use and lasts until the process ends.
 
-use std::collections::HashMap;
 use std::ptr;
 use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
 use std::sync::{Arc, Mutex, Once, Weak};
 
-use bareverbs::{Device, Gid, LinkLayer, Mac, PortInfo};
+use bareverbs::{Device, LinkLayer, PortInfo};
 
 use super::device::Listed;
 use super::lock::{count_fork, lock};
+use super::neighbours::Neighbours;
 use crate::abi::*;
 use crate::guard::{self, Errno, Result};
 use crate::settings::{self, Profile};
@@ -21,8 +21,7 @@ pub struct Function {
     pub device: Device,
     /// As it was at the start. Only `active` changes.
     pub port: PortInfo,
-    /// Peers whose MAC the connection manager has been told.
-    pub neighbours: Mutex<HashMap<Gid, Mac>>,
+    pub neighbours: Mutex<Neighbours>,
 }
 
 #[derive(Default)]

@@ -12,6 +12,7 @@ mod inbox;
 mod lock;
 mod memory;
 mod modify;
+mod neighbours;
 mod object;
 mod poll;
 mod pollable;
