@@ -67,7 +67,7 @@ impl Outline {
 }
 
 /// Appends the invariant CRC to a frame that ends just before it.
-pub(crate) fn seal(frame: &mut Vec<u8>) {
+pub fn seal(frame: &mut Vec<u8>) {
     if let Some(outline) = Outline::of(frame).filter(|outline| outline.icrc == frame.len()) {
         frame.extend(outline.crc(frame));
     }

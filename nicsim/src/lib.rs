@@ -32,12 +32,12 @@ pub mod vfio_user;
 mod virtual_time;
 mod wire;
 
+#[cfg(feature = "fuzzing")]
+#[doc(hidden)]
+pub use self::{fabric::fuzzing::RingEnds, fault::Faults, frame::seal};
 pub use config::{Config, LinkLayer};
 pub use embedded::Embedded;
 pub use error::Error;
-#[cfg(feature = "fuzzing")]
-#[doc(hidden)]
-pub use fabric::fuzzing::RingEnds;
 pub use fabric::{FabricPort, RunningFunction};
 pub use fault::{
     Action, DeviceFault, Direction, FaultFileError, FaultKind, FaultPlan, FaultTrigger, ParseFaultError, Rule,

@@ -14,7 +14,7 @@ use crate::{Function, Wire};
 
 /// What lies between a function and its wire. With no rules, frames pass straight through.
 #[derive(Debug, Default)]
-pub(crate) struct Faults {
+pub struct Faults {
     rules: Vec<Running>,
     outgoing: Holding,
     incoming: Holding,
@@ -27,7 +27,7 @@ pub(crate) struct Faults {
 impl Faults {
     /// Takes the rules for a function with these names and this address. Functions draw different numbers if their
     /// first names differ, whatever addresses they happen to get.
-    pub(crate) fn new(plan: &FaultPlan, names: &[&str], address: Ipv4Addr, now: Duration) -> Self {
+    pub fn new(plan: &FaultPlan, names: &[&str], address: Ipv4Addr, now: Duration) -> Self {
         let salt = crc32fast::hash(names.first().map_or(&[], |name| name.as_bytes()));
         let mut seeds = fastrand::Rng::with_seed(plan.seed ^ u64::from(salt) << 32);
         let is_ours = |name: &str| names.contains(&name) || name.parse() == Ok(address);
@@ -46,7 +46,7 @@ impl Faults {
     }
 
     /// Sets the time, follows the schedules, and hands the function the frames that have become due.
-    pub(crate) fn tick(&mut self, now: Duration, function: &mut Function) -> usize {
+    pub fn tick(&mut self, now: Duration, function: &mut Function) -> usize {
         self.now = self.now.max(now);
         self.follow_schedules(function);
         self.deliver(function)
@@ -75,7 +75,7 @@ impl Faults {
     }
 
     /// When [`tick`](Self::tick) or [`transmit`](Self::transmit) next has something to do.
-    pub(crate) fn next_deadline(&self) -> Option<Duration> {
+    pub fn next_deadline(&self) -> Option<Duration> {
         let changes = self.rules.iter().filter_map(|running| running.next_change);
         changes.chain(self.outgoing.next_due()).chain(self.incoming.next_due()).chain(self.pause()).min()
     }
@@ -90,7 +90,7 @@ impl Faults {
     }
 
     /// Takes a frame from the wire, for the function.
-    pub(crate) fn receive(&mut self, frame: &[u8], function: &mut Function) {
+    pub fn receive(&mut self, frame: &[u8], function: &mut Function) {
         if self.rules.iter().all(|running| running.rule.direction == Direction::Out) {
             return function.receive(frame);
         }
@@ -103,7 +103,7 @@ impl Faults {
     }
 
     /// Sends what is due, and what the function has. Returns a count that is zero only if no frame moved.
-    pub(crate) fn transmit(&mut self, function: &mut Function, wire: &mut impl Wire) -> usize {
+    pub fn transmit(&mut self, function: &mut Function, wire: &mut impl Wire) -> usize {
         if self.rules.is_empty() {
             return function.transmit(wire);
         }

@@ -11,7 +11,7 @@ mod value;
 
 pub use device::{DeviceFault, FaultKind, FaultTrigger, ParseFaultError};
 pub use file::FaultFileError;
-pub(crate) use frames::Faults;
+pub use frames::Faults;
 pub(crate) use injector::{Halt, Injector, Occasion, Task};
 pub use rule::{Action, Direction, FaultPlan, Rule};
 pub(crate) use value::station;

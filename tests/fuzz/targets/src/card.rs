@@ -1,6 +1,7 @@
 //! The least driver that brings a function up and connects a queue pair of each kind. Unlike the real one, it will
 //! send anything.
 
+use std::collections::HashMap;
 use std::net::{IpAddr, Ipv4Addr};
 use std::ops::Range;
 
@@ -11,6 +12,8 @@ use hwmodel::cmdq::{
 use hwmodel::context::*;
 use hwmodel::{Gid, Iova, Layout, Mac, Mkey, PAGE_SIZE as PAGE, Psn, Qpn, init_seg, pci};
 
+use crate::Reached;
+use crate::completions::Completions;
 use crate::memory::{BASE, GUARD, Memory};
 
 // Where things lie in memory. The command queue comes first.
@@ -30,6 +33,8 @@ const DATA_PAGES: [usize; 3] = [19 * PAGE, 15 * PAGE, 17 * PAGE];
 pub const GUARDS: [Range<usize>; 4] =
     [14 * PAGE..15 * PAGE, 16 * PAGE..17 * PAGE, 17 * PAGE + SKEW..19 * PAGE + SKEW, 20 * PAGE..21 * PAGE];
 const FIRMWARE_PAGES: Range<usize> = 21..45;
+/// A resized CQ takes these in turn.
+pub const RESIZED_CQS: [Range<usize>; 2] = [45 * PAGE..49 * PAGE, 49 * PAGE..53 * PAGE];
 
 const SKEW: usize = 72;
 /// The addresses that the key that grants everything covers.
@@ -40,14 +45,20 @@ pub const SEND_BLOCKS: usize = 32;
 pub const RECEIVES: usize = 16;
 pub const RECEIVE_BYTES: usize = 64;
 pub const QKEY: u32 = 7;
-/// The second takes its receives from the SRQ.
-pub const SERVICES: [ServiceType; 4] = [ServiceType::RC, ServiceType::RC, ServiceType::UC, ServiceType::UD];
+/// Each queue pair answers itself. The second takes its receives from the SRQ.
+pub const PLAIN: Services = [ServiceType::RC, ServiceType::RC, ServiceType::UC, ServiceType::UD];
+/// The first is the target of the second, and the SRQ is XRC's.
+pub const XRC: Services = [ServiceType::XRC, ServiceType::XRC, ServiceType::REG_UMR, ServiceType::UD];
 /// The SRQ's place among the rings and records.
-pub const SHARED: usize = SERVICES.len();
+pub const SHARED: usize = 4;
 pub const ADDRESS: Ipv4Addr = Ipv4Addr::new(127, 255, 1, 1);
+
+pub type Services = [ServiceType; SHARED];
 
 /// How registers are reached.
 pub trait Bus {
+    const ACK_TIMEOUT: u8 = 8;
+
     fn config_write(&mut self, offset: u64, data: &[u8]);
     fn bar_write(&mut self, offset: u64, data: &[u8]);
 }
@@ -81,6 +92,7 @@ pub struct Card<B> {
     pub bus: B,
     pub memory: Memory,
     pub network: Network,
+    pub services: Services,
     pub peer: Ipv4Addr,
     /// The commands that brought it up.
     pub history: Vec<Vec<u8>>,
@@ -89,11 +101,19 @@ pub struct Card<B> {
     pub uar: u32,
     pub data_key: Mkey,
     pub read_only_key: Mkey,
+    /// Another key over the data, whose rights a UMR may change.
+    pub changing_key: Mkey,
+    pub window: Mkey,
+    /// The addresses that the window was last told to show, unless it has since been invalidated.
+    pub shown: Option<Range<u64>>,
+    pub cqn: u32,
+    pub srqn: u32,
     /// The queue pairs, then the SRQ.
     pub queues: [Queue; SHARED + 1],
-    pub polled: usize,
-    /// Completions without an error.
-    pub successes: usize,
+    pub completions: Completions,
+    /// What each request will have reached if it succeeds, by its queue pair and counter.
+    pub aims: HashMap<(Qpn, u16), Reached>,
+    pub reached: Reached,
 }
 
 pub fn iova(at: usize) -> Iova {
@@ -109,12 +129,13 @@ pub fn encode<C: Command>(command: &C, pages: &[usize]) -> Vec<u8> {
 }
 
 impl<B: Bus> Card<B> {
-    /// Each queue pair is connected to its own number at `peer`.
-    pub fn start(bus: B, memory: Memory, network: Network, peer: Ipv4Addr) -> Self {
+    /// The queue pairs are connected to their own numbers at `peer`.
+    pub fn start(bus: B, memory: Memory, network: Network, services: Services, peer: Ipv4Addr) -> Self {
         let mut card = Self {
             bus,
             memory,
             network,
+            services,
             peer,
             history: Vec::new(),
             ids: Vec::new(),
@@ -122,8 +143,14 @@ impl<B: Bus> Card<B> {
             data_key: Mkey(0),
             read_only_key: Mkey(0),
             queues: Default::default(),
-            polled: 0,
-            successes: 0,
+            changing_key: Mkey(0),
+            window: Mkey(0),
+            shown: None,
+            cqn: 0,
+            srqn: 0,
+            completions: Completions::default(),
+            aims: HashMap::new(),
+            reached: Reached::empty(),
         };
         card.boot();
         let pd = card.create(&AllocPdIn::new(), &[]);
@@ -221,6 +248,11 @@ impl<B: Bus> Card<B> {
         key.set_access_mode_1_0(ACCESS_MODE_MTT).set_log_page_size(12).set_translations_octword_size(2);
         let mut command = *CreateMkeyIn::new().set_translations_octword_actual_size(2);
         self.data_key = Mkey::new(self.create(command.set_memory_key_mkey_entry(key), &DATA_PAGES), 0);
+        key.set_umr_en(true);
+        self.changing_key = Mkey::new(self.create(command.set_memory_key_mkey_entry(key), &DATA_PAGES), 0);
+        let mut window = *Mkc::new().set_pd(pd).set_qpn(ANY_QPN).set_access_mode_1_0(ACCESS_MODE_KLMS);
+        window.set_free(true).set_umr_en(true).set_en_rinval(true).set_lr(true);
+        self.window = Mkey::new(self.create(CreateMkeyIn::new().set_memory_key_mkey_entry(window), &[]), 0);
     }
 
     fn create_queues(&mut self, pd: u32) {
@@ -233,29 +265,51 @@ impl<B: Bus> Card<B> {
         cq.set_c_eqn_or_apu_element(eqn).set_dbr_addr(iova(CQ_RECORD));
         self.memory.fill(CQ..CQ + PAGE, 0xff);
         let cqn = self.create(CreateCqIn::new().set_cq_context(cq), &[CQ]);
-        let mut wq = *Wq::new().set_pd(pd).set_dbr_addr(record(SHARED)).set_lwm(2);
-        wq.set_log_wq_sz(log(RECEIVES)).set_log_wq_stride(log(RECEIVE_BYTES));
-        let srq = *Rmpc::new().set_state(RmpState::RDY).set_wq(wq);
-        let srqn = self.create(CreateRmpIn::new().set_ctx(srq), &[RINGS + SHARED * PAGE]);
-        for (queue, service) in SERVICES.into_iter().enumerate() {
+        let (xrcd, ring) = (self.create(&AllocXrcdIn::new(), &[]), [RINGS + SHARED * PAGE]);
+        let srqn = if self.services == XRC {
+            let (mut srq, record) =
+                (*XrcSrqc::new().set_xrcd(xrcd).set_cqn(cqn).set_pd(pd), record(SHARED).0);
+            srq.set_db_record_addr_h((record >> 32) as u32).set_db_record_addr_l(record as u32 >> 2);
+            srq.set_log_xrc_srq_size(log(RECEIVES)).set_log_rq_stride(log(RECEIVE_BYTES / 16)).set_lwm(2);
+            self.create(CreateXrcSrqIn::new().set_xrc_srq_context_entry(srq), &ring)
+        } else {
+            let mut wq = *Wq::new().set_pd(pd).set_dbr_addr(record(SHARED)).set_lwm(2);
+            wq.set_log_wq_sz(log(RECEIVES)).set_log_wq_stride(log(RECEIVE_BYTES));
+            self.create(CreateRmpIn::new().set_ctx(*Rmpc::new().set_state(RmpState::RDY).set_wq(wq)), &ring)
+        };
+        (self.cqn, self.srqn) = (cqn, srqn);
+        for (queue, service) in self.services.into_iter().enumerate() {
             let mut qp = *Qpc::new().set_st(service).set_pm_state(PM_STATE_MIGRATED).set_pd(pd);
             qp.set_uar_page(self.uar).set_cqn_snd(cqn).set_cqn_rcv(cqn).set_dbr_addr(record(queue));
             qp.set_log_sq_size(log(SEND_BLOCKS)).set_log_rq_size(log(RECEIVES));
             qp.set_log_rq_stride(log(RECEIVE_BYTES / 16));
-            if queue == 1 {
-                qp.set_rq_type(RqType::SHARED).set_srqn_rmpn_xrqn(srqn);
-            }
+            match service {
+                ServiceType::XRC => qp.set_rq_type(RqType::SHARED).set_xrcd(xrcd).set_no_sq(queue == 0),
+                ServiceType::REG_UMR => qp.set_rq_type(RqType::NONE),
+                _ if queue == 1 => qp.set_rq_type(RqType::SHARED).set_srqn_rmpn_xrqn(srqn),
+                _ => &mut qp,
+            };
             self.queues[queue].qpn = Qpn(self.create(CreateQpIn::new().set_qpc(qp), &[RINGS + queue * PAGE]));
         }
+    }
+
+    pub fn has_own_receives(&self, queue: usize) -> bool {
+        queue != 1 && !matches!(self.services[queue], ServiceType::XRC | ServiceType::REG_UMR)
+    }
+
+    /// The queue pair that takes this one's requests.
+    pub fn partner(&self, queue: usize) -> usize {
+        queue ^ usize::from(self.services[queue] == ServiceType::XRC)
     }
 
     /// The commands that take a queue pair from reset to ready. Its sequence numbers are about to wrap.
     fn connection(&self, queue: usize) -> [Vec<u8>; 3] {
         let (qpn, psn, (high, low)) =
             (self.queues[queue].qpn, Psn::new(0xff_fffc), Mac::from_ipv4(self.peer).parts());
-        let mut path = *Ads::new().set_vhca_port_num(1).set_ack_timeout(8).set_rlid(low as u16);
+        let mut path = *Ads::new().set_vhca_port_num(1).set_ack_timeout(B::ACK_TIMEOUT).set_rlid(low as u16);
         path.set_rmac_47_32(high).set_rmac_31_0(low).set_rgid_rip(self.network.gid(self.peer));
-        let mut qp = *Qpc::new().set_primary_address_path(path).set_remote_qpn(qpn).set_q_key(QKEY);
+        let mut qp = *Qpc::new().set_primary_address_path(path).set_q_key(QKEY);
+        qp.set_remote_qpn(self.queues[self.partner(queue)].qpn);
         qp.set_rre(true).set_rwe(true).set_rae(true).set_log_rra_max(2).set_log_sra_max(2);
         qp.set_mtu(PathMtu::BYTES_256).set_log_msg_max(30).set_next_rcv_psn(psn).set_next_send_psn(psn);
         qp.set_retry_count(3).set_rnr_retry(3).set_min_rnr_nak(1);
@@ -266,9 +320,17 @@ impl<B: Bus> Card<B> {
         ]
     }
 
-    /// Resets a queue pair and connects it again, if the function still lets it.
+    /// Resets a queue pair and its partner and connects them again, if the function still lets it.
     pub fn reconnect(&mut self, queue: usize) {
+        self.reconnect_one(queue);
+        if self.partner(queue) != queue {
+            self.reconnect_one(self.partner(queue));
+        }
+    }
+
+    fn reconnect_one(&mut self, queue: usize) {
         let qpn = self.queues[queue].qpn;
+        self.aims.retain(|&(owner, _), _| owner != qpn);
         self.queues[queue] = Queue { qpn, ..Queue::default() };
         self.memory.write(RECORDS + queue * RECORD_BYTES, &[0; RECORD_BYTES]);
         for input in [encode(QpToRstIn::new().set_qpn(qpn), &[])].into_iter().chain(self.connection(queue)) {

@@ -5,6 +5,7 @@ use hwmodel::cmd::{CommandIn, CreateUmemIn, MTT_READ, MTT_WRITE, Opcode, Umem};
 use hwmodel::{Layout, OpenEnum, PAGE_SIZE};
 use nicsim::Function;
 
+use crate::Reached;
 use crate::card::{Card, SHARED, encode, iova};
 use crate::input::Input;
 use crate::memory::BYTES;
@@ -52,9 +53,10 @@ fn spoil(card: &Card<Function>, command: &mut Vec<u8>, input: &mut Input) {
 }
 
 fn issue(card: &mut Card<Function>, input: &mut Input) {
-    let mut command = match input.below(8) {
+    let mut command = match input.below(9) {
         0..4 => input.pick(&card.history),
         4..7 => invent(card, input),
+        7 => card.resizing(input).0,
         _ => user_memory(),
     };
     for _ in 0..input.below(4) {
@@ -83,18 +85,19 @@ fn touch_register(card: &mut Card<Function>, input: &mut Input) {
     }
 }
 
-pub fn run(input: &mut Input) -> usize {
+pub fn run(input: &mut Input) -> Reached {
     let mut card = Card::facing_mirror(input);
-    while let Some(step) = input.step(16) {
+    while let Some(step) = input.step(17) {
         match step {
             0..8 => issue(&mut card, input),
             8..11 => card.post(input, Quality::Sound),
             11..13 => card.converse(|_| ()),
             13 => touch_register(&mut card, input),
             14 => card.reconnect(input.below(SHARED)),
+            15 => card.resize(input),
             _ => card.wait(),
         }
     }
     card.converse(|_| ());
-    card.successes
+    card.reached
 }

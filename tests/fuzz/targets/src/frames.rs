@@ -3,6 +3,7 @@
 use hwmodel::Layout;
 use hwmodel::roce::{Bth, ICRC_BYTES, Ipv4Header, UdpHeader};
 
+use crate::Reached;
 use crate::card::{Card, SHARED};
 use crate::input::Input;
 use crate::memory::LeakDetector;
@@ -22,7 +23,7 @@ fn resize(frame: &mut Vec<u8>, input: &mut Input) {
     }
 }
 
-fn spoil(frame: &mut Vec<u8>, input: &mut Input) {
+pub fn spoil(frame: &mut Vec<u8>, input: &mut Input) {
     let transport = ip_header(frame).1 + UdpHeader::SIZE;
     if input.one_in(3) {
         resize(frame, input);
@@ -37,7 +38,7 @@ fn spoil(frame: &mut Vec<u8>, input: &mut Input) {
     }
 }
 
-pub fn run(input: &mut Input) -> usize {
+pub fn run(input: &mut Input) -> Reached {
     let (leaks, mut card) = (LeakDetector::new(input), Card::facing_mirror(input));
     // Frames on their way, and frames that have arrived and may do so again.
     let (mut flying, mut landed) = (Vec::new(), Vec::<Vec<u8>>::new());
@@ -71,5 +72,5 @@ pub fn run(input: &mut Input) -> usize {
         flying.extend(card.reflections().into_iter().inspect(|frame| leaks.check(frame)));
     }
     card.check_guards();
-    card.successes
+    card.reached
 }

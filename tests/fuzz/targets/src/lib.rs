@@ -3,9 +3,13 @@
 
 mod card;
 mod commands;
+mod completions;
 mod exchange;
+mod faults;
 mod frames;
 mod input;
+mod keys;
+mod link;
 mod memory;
 mod mirror;
 mod ring;
@@ -15,13 +19,42 @@ mod wqes;
 
 use self::input::Input;
 
+bitflags::bitflags! {
+    /// What an input got done, in spite of its damage.
+    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    pub struct Reached: u16 {
+        /// Any work completed well.
+        const WORK = 1;
+        /// A UMR bound the window.
+        const WINDOW_BIND = 1 << 1;
+        /// A remote access went through it.
+        const WINDOW_ACCESS = 1 << 2;
+        /// A send invalidated it.
+        const INVALIDATION = 1 << 3;
+        /// A UMR changed an ordinary key.
+        const KEY_CHANGE = 1 << 4;
+        /// Work completed into a ring that a resize brought.
+        const RESIZE = 1 << 5;
+        /// An XRC target answered a request.
+        const XRC = 1 << 6;
+        /// A UDP link still carried a message after bad datagrams.
+        const UDP_LINK = 1 << 7;
+        /// So did one over a Unix socket.
+        const UNIX_LINK = 1 << 8;
+        /// A fault file was refused.
+        const PLAN_REFUSED = 1 << 9;
+        /// A fault file was read, and one of its rules fired.
+        const RULE_FIRED = 1 << 10;
+    }
+}
+
 /// One way in for bad input.
 #[derive(Clone, Copy)]
-pub struct Target(fn(&mut Input) -> usize);
+pub struct Target(fn(&mut Input) -> Reached);
 
 impl Target {
-    /// Runs one input, and counts the work that completed well in spite of it. It panics at a bug.
-    pub fn run(self, input: &[u8]) -> usize {
+    /// Runs one input, and says how far it got. It panics at a bug.
+    pub fn run(self, input: &[u8]) -> Reached {
         self.0(&mut Input::new(input))
     }
 }
@@ -33,7 +66,9 @@ pub fn find(name: &str) -> Option<Target> {
         "wqes" => wqes::run,
         "commands" => commands::run,
         "ring" => ring::run,
-        "exchange" => exchange::run,
+        "exchange" => |input| if exchange::run(input) > 0 { Reached::WORK } else { Reached::empty() },
+        "link" => link::run,
+        "faults" => faults::run,
         "vfio_user" => vfio_user::run,
         _ => return None,
     }))

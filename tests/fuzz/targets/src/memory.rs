@@ -8,7 +8,6 @@ use std::os::unix::fs::FileExt;
 
 use hwmodel::PAGE_SIZE;
 use memmap2::MmapRaw;
-use nicsim::Function;
 use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::mm::{MprotectFlags, mprotect};
 
@@ -56,11 +55,9 @@ impl Memory {
         self.map.as_mut_ptr().wrapping_add(fence_bytes() + at)
     }
 
-    /// # Safety
-    /// The function must be dropped first.
-    pub unsafe fn lend(&self, function: &mut Function) {
-        // SAFETY: the caller keeps the mapping alive.
-        unsafe { function.dma_map(BASE, self.pointer(0, BYTES), BYTES, true) }.unwrap();
+    /// Gives `map` the IOVA, address and length. What it maps them for must be dropped first.
+    pub fn lend(&self, map: impl FnOnce(u64, *mut u8, usize) -> Result<(), nicsim::Error>) {
+        map(BASE, self.pointer(0, BYTES), BYTES).unwrap();
     }
 
     pub fn write(&self, at: usize, bytes: &[u8]) {

@@ -8,11 +8,11 @@ use hwmodel::Layout;
 use hwmodel::roce::{EtherType, EthernetHeader, Ipv4Header, Ipv6Header, VlanHeader};
 use nicsim::{Config, FrameQueue, Function, LinkLayer};
 
-use crate::card::{ADDRESS, Bus, Card, Network};
+use crate::card::{ADDRESS, Bus, Card, Network, PLAIN, XRC};
 use crate::input::Input;
 use crate::memory::Memory;
 
-const PEER: Ipv4Addr = Ipv4Addr::new(127, 255, 1, 2);
+pub const PEER: Ipv4Addr = Ipv4Addr::new(127, 255, 1, 2);
 /// Bounds the work of one step, since a damaged WQE can rightly ask for a gigabyte.
 const ROUNDS: usize = 4;
 
@@ -33,7 +33,7 @@ pub fn ip_header(frame: &[u8]) -> (usize, usize) {
     (start, start + if frame[start] >> 4 == 4 { Ipv4Header::SIZE } else { Ipv6Header::SIZE })
 }
 
-fn reflect(mut frame: Vec<u8>) -> Vec<u8> {
+pub fn reflect(mut frame: Vec<u8>) -> Vec<u8> {
     let (start, end) = ip_header(&frame);
     let address_len = if end - start == Ipv4Header::SIZE { 4 } else { 16 };
     frame[..12].rotate_left(6);
@@ -51,9 +51,9 @@ impl Card<Function> {
         #[allow(unsafe_code, reason = "lends memory to the function")]
         // SAFETY: the card drops its function before its memory.
         unsafe {
-            memory.lend(&mut function);
+            memory.lend(|iova, start, len| function.dma_map(iova, start, len, true));
         }
-        Self::start(function, memory, network, PEER)
+        Self::start(function, memory, network, input.pick(&[PLAIN, PLAIN, XRC]), PEER)
     }
 
     /// What the function sends next, as it would come back.

@@ -6,6 +6,7 @@ use std::os::unix::fs::FileExt;
 use hwmodel::PAGE_SIZE;
 use nicsim::RingEnds;
 
+use crate::Reached;
 use crate::card::Card;
 use crate::input::Input;
 use crate::work::Quality;
@@ -26,7 +27,7 @@ fn assert_inside(mapping: &Range<usize>, frame: &[u8]) {
     assert!(mapping.start <= start && start + frame.len() <= mapping.end, "a frame lies outside its ring");
 }
 
-pub fn run(input: &mut Input) -> usize {
+pub fn run(input: &mut Input) -> Reached {
     let mut card = Card::facing_mirror(input);
     let (mut ring, file) = RingEnds::new().unwrap();
     let len = file.metadata().unwrap().len() as usize;
@@ -74,5 +75,5 @@ pub fn run(input: &mut Input) -> usize {
         }
     }
     card.check_guards();
-    card.successes
+    card.reached
 }

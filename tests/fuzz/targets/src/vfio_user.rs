@@ -14,7 +14,8 @@ use nicsim::vfio_user::Server;
 use nicsim::{Config, Embedded};
 use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg};
 
-use crate::card::{ADDRESS, Bus, Card, Network};
+use crate::Reached;
+use crate::card::{ADDRESS, Bus, Card, Network, PLAIN};
 use crate::input::Input;
 use crate::memory::{BASE, BYTES, Memory, fence_bytes, memory_file};
 use crate::work::Quality;
@@ -132,7 +133,7 @@ fn request(input: &mut Input) -> (u16, Vec<u8>) {
     (command, body)
 }
 
-pub fn run(input: &mut Input) -> usize {
+pub fn run(input: &mut Input) -> Reached {
     let mut client = Client(SERVER.with(|server| UnixStream::connect(&server.path)).unwrap());
     client.0.set_read_timeout(Some(Duration::from_secs(60))).unwrap();
     let memory = Memory::new();
@@ -142,7 +143,7 @@ pub fn run(input: &mut Input) -> usize {
         &fields![32u32, 3u32, fence_bytes() as u64, BASE, BYTES as u64],
         &[memory.file.as_fd()],
     );
-    let mut card = Card::start(client, memory, Network::Ipv4, ADDRESS);
+    let mut card = Card::start(client, memory, Network::Ipv4, PLAIN, ADDRESS);
 
     // Messages can map only this file, so none has a right to the fences of the other.
     let spare = memory_file(16 * PAGE_SIZE);
@@ -166,5 +167,5 @@ pub fn run(input: &mut Input) -> usize {
     card.bus.leave();
     card.poll();
     card.memory.check_fences();
-    card.successes
+    card.reached
 }

@@ -2,14 +2,15 @@
 
 use hwmodel::{PAGE_SIZE, uar};
 
+use crate::Reached;
 use crate::card::{CQ_RECORD, Card, RECORD_BYTES, RECORDS, RINGS, SHARED};
 use crate::input::Input;
 use crate::memory::LeakDetector;
 use crate::work::Quality;
 
-pub fn run(input: &mut Input) -> usize {
+pub fn run(input: &mut Input) -> Reached {
     let (leaks, mut card) = (LeakDetector::new(input), Card::facing_mirror(input));
-    while let Some(step) = input.step(16) {
+    while let Some(step) = input.step(18) {
         let queue = input.below(SHARED);
         match step {
             0..3 => card.post(input, Quality::Sound),
@@ -28,10 +29,12 @@ pub fn run(input: &mut Input) -> usize {
             10 => card.reflections().iter().for_each(|lost| leaks.check(lost)),
             11 => card.wait(),
             12 => card.reconnect(queue),
+            13 => card.resize(input),
+            14 => card.post(input, Quality::Sound),
             _ => card.converse(|frame| leaks.check(frame)),
         }
     }
     card.converse(|frame| leaks.check(frame));
     card.check_guards();
-    card.successes
+    card.reached
 }

@@ -1,26 +1,45 @@
-//! Runs each fuzz target on seeded random input, so that none can rot, or stop reaching a connected function.
+//! Runs each fuzz target on seeded random input, so that none can rot, or stop reaching what it is for.
 
-const SEEDS: u64 = 100;
+use bareverbs_fuzz_targets::Reached;
 
-fn exercise(name: &str) {
+const SEEDS: usize = 100;
+const KEYS: Reached = Reached::WINDOW_BIND
+    .union(Reached::WINDOW_ACCESS)
+    .union(Reached::INVALIDATION)
+    .union(Reached::KEY_CHANGE);
+
+fn exercise(name: &str, aims: Reached) {
     let target = bareverbs_fuzz_targets::find(name).unwrap();
-    let reached = (0..SEEDS).filter(|&seed| {
+    let run = |seed| {
         println!("seed {seed}");
-        let mut input = [0; 400];
-        fastrand::Rng::with_seed(seed).fill(&mut input);
-        target.run(&input) > 0
-    });
-    let reached = reached.count() as u64;
-    assert!(reached >= SEEDS / 5, "only {reached} of {SEEDS} inputs completed any work");
+        let mut input = [0; 600];
+        fastrand::Rng::with_seed(seed as u64).fill(&mut input);
+        target.run(&input)
+    };
+    let runs: Vec<_> = (0..SEEDS).map(run).collect();
+    for (what, aim) in (aims | Reached::WORK).iter_names() {
+        let count = runs.iter().filter(|reached| reached.contains(aim)).count();
+        println!("{name}: {count} of {SEEDS} inputs reached {what}");
+        assert!(count >= if aim == Reached::WORK { SEEDS / 5 } else { 1 }, "too few reached {what}");
+    }
 }
 
 macro_rules! targets {
-    ($($name:ident),*) => {$(
+    ($($name:ident: $aims:expr,)*) => {$(
         #[test]
         fn $name() {
-            exercise(stringify!($name));
+            exercise(stringify!($name), $aims);
         }
     )*};
 }
 
-targets!(frames, wqes, commands, ring, exchange, vfio_user);
+targets! {
+    frames: KEYS | Reached::XRC,
+    wqes: KEYS | Reached::XRC | Reached::RESIZE,
+    commands: Reached::WINDOW_BIND | Reached::KEY_CHANGE | Reached::XRC | Reached::RESIZE,
+    ring: Reached::WORK,
+    exchange: Reached::WORK,
+    vfio_user: Reached::WORK,
+    link: Reached::UDP_LINK | Reached::UNIX_LINK,
+    faults: Reached::PLAN_REFUSED | Reached::RULE_FIRED,
+}
