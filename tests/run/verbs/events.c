@@ -35,6 +35,19 @@ static void one_notice_for_each_arming(void)
     FAILS(ibv_get_cq_event(rig.channel, &cq, &context), -1, EAGAIN);
 }
 
+/* UCX sleeps straight after arming, and its last notice may have been for a completion that it had already polled. */
+static void a_completion_between_a_notice_and_the_arming_raises_another(void)
+{
+    struct rig rig = make_rig(IBV_QPT_RC);
+    EXPECT(!ibv_req_notify_cq(rig.recv_cq, 0));
+    deliver(&rig, 0);
+    take_notice(&rig);
+    deliver(&rig, 0);
+    /* On sim:strict its completion may come after the sender's. */
+    usleep(QUIET * 1000);
+    EXPECT(!ibv_req_notify_cq(rig.recv_cq, 0) && readable(rig.channel->fd, SOON));
+}
+
 static void *destroy_cq(void *cq)
 {
     EXPECT(!ibv_destroy_cq(cq));
@@ -119,6 +132,7 @@ static void the_port_reports_its_link(const char *bareverbs)
 int main(void)
 {
     one_notice_for_each_arming();
+    a_completion_between_a_notice_and_the_arming_raises_another();
     a_destroy_awaits_notices_that_were_taken_and_drops_the_rest();
     events_reach_only_their_own_context();
     the_port_reports_its_link(getenv("BAREVERBS"));

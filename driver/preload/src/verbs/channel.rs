@@ -7,6 +7,7 @@ use super::context::Context;
 use super::cq::Cq;
 use super::inbox::Inbox;
 use super::object::Object;
+use super::probed::with_queue;
 use crate::abi::*;
 use crate::guard;
 
@@ -37,7 +38,13 @@ pub unsafe extern "C-unwind" fn ibv_get_cq_event(
     // SAFETY: the caller's contract.
     let Ok(channel) = guard::catch(|| unsafe { Channel::of(channel) }) else { return -1 };
     let Some((element, _)) = Inbox::next(Arc::clone(channel)) else { return -1 };
-    // SAFETY: the caller's contract; the queue outlives an event that is not acknowledged.
+    // It fails only for a queue that has, which the next poll reports.
+    _ = guard::catch(|| {
+        // SAFETY: the queue outlives an event that is not acknowledged.
+        let mut poller = unsafe { Cq::at(element.cast()) }.poller.lock()?;
+        Ok(with_queue!(&mut poller.queue, |queue| queue.note_notice())?)
+    });
+    // SAFETY: the caller's contract, and likewise.
     unsafe {
         cq.write(element.cast());
         cq_context.write((*element.cast::<ibv_cq>()).cq_context);

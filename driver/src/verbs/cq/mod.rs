@@ -29,8 +29,8 @@ use crate::hca::Uar;
 /// once; if it overflows, the device gives it up, and [`wait`](Self::wait) says so.
 pub struct CompletionQueue<P = NoProbe> {
     poller: Poller,
-    /// The count of events and the position, at the last [`rearm`](Self::rearm).
-    rearmed: (u32, u32),
+    /// The position up to which a notice has told of the entries, for [`rearm`](Self::rearm).
+    announced: u32,
     probe: P,
 }
 
@@ -79,7 +79,7 @@ impl CompletionQueue {
         let wakeup = Arc::new(Wakeup::new(ring.number, notify));
         let events = device.watch(ring.number, &wakeup)?;
         let shared = Shared { _events: events, wakeup, mailbox: Mailbox::new(), ring };
-        Ok(Self { poller: Poller::new(CqHandle(Arc::new(shared))), rearmed: (0, 0), probe: NoProbe })
+        Ok(Self { poller: Poller::new(CqHandle(Arc::new(shared))), announced: 0, probe: NoProbe })
     }
 }
 
@@ -96,7 +96,7 @@ impl<P> CompletionQueue<P> {
 
     /// Hands the queue to `probe` to watch.
     pub fn with_probe<Q: Probe>(self, probe: Q) -> CompletionQueue<Q> {
-        CompletionQueue { poller: self.poller, rearmed: self.rearmed, probe }
+        CompletionQueue { poller: self.poller, announced: self.announced, probe }
     }
 
     /// The queue's probe.

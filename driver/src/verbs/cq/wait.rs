@@ -151,20 +151,24 @@ impl<P> CompletionQueue<P> {
         self.arm_channel(true, self.poller.position())
     }
 
+    /// Notes that the program has taken a notice, and so will poll what is in the queue now.
+    #[doc(hidden)]
+    pub fn note_notice(&mut self) -> Result<()> {
+        self.check()?;
+        self.announced = self.as_ref().0.ring.written();
+        Ok(())
+    }
+
     /// Arms as `ibv_req_notify_cq` does, which programs call between a notice and their poll: what was waiting
-    /// since before the last notice does not raise another.
+    /// when they took the [last notice](Self::note_notice) does not raise another.
     #[doc(hidden)]
     pub fn rearm(&mut self, solicited_only: bool) -> Result<()> {
         self.check()?;
-        let (sequence, (armed_in, armed_at)) = (self.wakeup().sequence.load(SeqCst), self.rearmed);
-        let (ring, next) = (&self.as_ref().0.ring, self.poller.position());
-        let from = match ring.is_ahead(armed_at, next) {
-            true if sequence == armed_in => armed_at,
-            true => ring.written(),
-            false => next,
-        };
-        self.rearmed = (sequence, from);
-        self.arm_channel(solicited_only, from)
+        let next = self.poller.position();
+        if !self.as_ref().0.ring.is_ahead(self.announced, next) {
+            self.announced = next;
+        }
+        self.arm_channel(solicited_only, self.announced)
     }
 
     fn arm_channel(&mut self, solicited_only: bool, from: u32) -> Result<()> {
