@@ -5,9 +5,9 @@ here=$(dirname "$(realpath "${BASH_SOURCE[0]}")")
 if [[ -z ${BAREVERBS-} ]]; then
     built=${CARGO_TARGET_DIR:-$(realpath "$here/../..")/target}/debug
     export BAREVERBS=$built/bareverbs
-    export BAREVERBS_PRELOAD=$built/libbareverbs_preload.so
+    export BAREVERBS_PRELOAD=$built/deps/libbareverbs_preload.so
     if [[ ! -x $BAREVERBS || ! -f $BAREVERBS_PRELOAD ]]; then
-        echo "first run: cargo build -p bareverbs-cli -p bareverbs-preload" >&2
+        echo "first run: cargo build" >&2
         exit 1
     fi
 fi

@@ -271,7 +271,7 @@ fn the_embedded_library_reaches_a_process_that_outlives_the_run() {
     let scene = Scene::new();
     let script = "unset BAREVERBS_PRELOAD; mkfifo gate
         run -- sh -c '{ read -r _ <gate; cat /proc/self/maps; } &' && echo >gate";
-    if Path::new(concat!(env!("OUT_DIR"), "/libbareverbs_preload.so")).metadata().unwrap().len() == 0 {
+    if option_env!("BAREVERBS_PRELOAD") == Some("") {
         scene.complains(script, 1, "built without the C verbs library");
     } else {
         assert!(scene.prints(script).contains("/.cache/bareverbs/libbareverbs_preload-"));

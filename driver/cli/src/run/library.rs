@@ -13,7 +13,8 @@ use crate::failure::{Failure, Outcome};
 
 const VARIABLE: &str = "BAREVERBS_PRELOAD";
 const STEM: &str = "libbareverbs_preload";
-static EMBEDDED: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/libbareverbs_preload.so"));
+/// The digest and the bytes.
+static EMBEDDED: Option<(&str, &[u8])> = bareverbs_embed::library!();
 
 /// Adds the library to `LD_PRELOAD`, in place of an outer run's.
 pub fn preload(command: &mut Command) -> Outcome {
@@ -49,15 +50,15 @@ fn chosen() -> Option<OsString> {
 }
 
 fn locate() -> Outcome<PathBuf> {
-    match chosen() {
-        Some(file) => loadable(file.as_ref()).map_err(|error| {
+    match (chosen(), EMBEDDED) {
+        (Some(file), _) => loadable(file.as_ref()).map_err(|error| {
             Failure::new(format!("cannot load {} (from {VARIABLE}): {error}", file.display()))
         }),
-        None if EMBEDDED.is_empty() => Err(Failure::new(format!(
+        (None, None) => Err(Failure::new(format!(
             "this command was built without the C verbs library; set {VARIABLE} to the path of {STEM}.so, \
              or build it again with {VARIABLE} unset"
         ))),
-        None => store::keep_library(&format!("{STEM}-{}.so", env!("BAREVERBS_PRELOAD_DIGEST")), EMBEDDED),
+        (None, Some((digest, bytes))) => store::keep_library(&format!("{STEM}-{digest}.so"), bytes),
     }
 }
 
