@@ -34,7 +34,6 @@ pub struct Config {
     pub(crate) faults: Vec<DeviceFault>,
     pub(crate) strict: Option<Strictness>,
     pub(crate) virtual_time: bool,
-    pub(crate) waits_for_stopped: bool,
     pub(crate) name: Option<String>,
     pub(crate) plan: Option<FaultPlan>,
     pub(crate) link: LinkOptions,
@@ -130,7 +129,8 @@ impl Config {
             ("vf", None) => self.physical(false),
             ("pf", None) => self.physical(true),
             ("virtual", None) => Self { virtual_time: true, ..self },
-            ("wait-for-stopped", None) => Self { waits_for_stopped: true, ..self },
+            // It is for the connection manager, which reads it from the device string.
+            ("wait-for-stopped", None) => self,
             ("name", Some(name)) => self.name(name),
             ("faults", Some(path)) => self.faults(FaultPlan::load(path)?),
             ("fabric", Some(name)) => check_fabric_name("fabric", name).map(|()| self.fabric(name))?,

@@ -3,7 +3,7 @@
 //! Nothing here reads the real time or draws a random number, so the same calls give the same frames at the same
 //! times. A frame takes no time to cross: when a doorbell returns, all that can happen without a timer has happened.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::Ipv4Addr;
 use std::os::fd::OwnedFd;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
@@ -14,7 +14,8 @@ use hwmodel::{Layout, Mac};
 
 use crate::fault::Faults;
 use crate::outlet::Outlet;
-use crate::{Config, Error, FaultPlan, FrameQueue, Function, Stats};
+use crate::probe::Probe;
+use crate::{Config, Error, FaultPlan, FrameQueue, Function, Presence, Stats, Wire};
 
 /// What an empty poll costs, so that a program that only polls still reaches its timeouts.
 const POLL_TIME: Duration = Duration::from_micros(10);
@@ -34,6 +35,7 @@ struct World {
     now: Duration,
     /// In a fixed order, which is the order in which they send.
     members: BTreeMap<Ipv4Addr, Member>,
+    wire: VirtualWire,
     /// Functions that have ever joined. An address is not used twice.
     joined: u32,
     serials: u64,
@@ -41,6 +43,32 @@ struct World {
     stirred: bool,
     watcher: Option<Watcher>,
     plan: FaultPlan,
+}
+
+/// The frames that are crossing, and the addresses that they can reach.
+#[derive(Default)]
+struct VirtualWire {
+    frames: FrameQueue,
+    addresses: BTreeSet<Ipv4Addr>,
+}
+
+impl Wire for VirtualWire {
+    fn reserve(&mut self, to: Mac, len: usize) -> Option<&mut [u8]> {
+        self.frames.reserve(to, len)
+    }
+
+    fn send(&mut self) {
+        self.frames.send();
+    }
+
+    fn enqueue(&mut self, frame: &[u8]) {
+        self.frames.enqueue(frame);
+    }
+
+    fn presence(&mut self, of: Mac) -> Presence {
+        let is_here = of.to_ipv4().is_some_and(|address| self.addresses.contains(&address));
+        if is_here { Presence::Running } else { Presence::Gone }
+    }
 }
 
 struct Member {
@@ -61,7 +89,7 @@ impl Member {
 impl World {
     /// Takes one frame from the function that sent it to the one that it is for. Every frame passes here.
     fn carry(&mut self, frame: &[u8]) {
-        if let Some(watcher) = &mut self.watcher {
+        if let Some(watcher) = self.watcher.as_mut().filter(|_| Probe::parse(frame).is_none()) {
             watcher(self.now, frame);
         }
         let to: Mac = EthernetHeader::from_prefix(frame).destination();
@@ -72,15 +100,14 @@ impl World {
 
     /// Moves frames until none can move.
     fn settle(&mut self) {
-        let mut wire = FrameQueue::default();
         loop {
-            let transmit = |member: &mut Member| member.faults.transmit(&mut member.function, &mut wire);
+            let transmit = |member: &mut Member| member.faults.transmit(&mut member.function, &mut self.wire);
             let moved: usize = self.members.values_mut().map(transmit).sum();
             let rests = |member: &Member| !member.function.has_output() || member.faults.pushes_back();
-            if moved == 0 && wire.is_empty() && self.members.values().all(rests) {
+            if moved == 0 && self.wire.frames.is_empty() && self.members.values().all(rests) {
                 break;
             }
-            while let Some(frame) = wire.pop() {
+            while let Some(frame) = self.wire.frames.pop() {
                 self.carry(&frame);
             }
         }
@@ -214,6 +241,7 @@ impl VirtualFunction {
         let mut member = Member { function, outlet: Outlet::new(address), name, faults: Faults::default() };
         member.follow(config.plan.as_ref().unwrap_or(&world.plan), address, world.now);
         world.members.insert(address, member);
+        world.wire.addresses.insert(address);
         drop(world);
         Ok(Self { fabric, address })
     }
@@ -259,6 +287,8 @@ impl VirtualFunction {
 
 impl Drop for VirtualFunction {
     fn drop(&mut self) {
-        self.fabric.world().members.remove(&self.address);
+        let mut world = self.fabric.world();
+        world.wire.addresses.remove(&self.address);
+        world.members.remove(&self.address);
     }
 }

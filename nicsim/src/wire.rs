@@ -7,6 +7,19 @@ use hwmodel::Mac;
 /// The longest frame that a function sends: a 4 KiB payload behind the longest headers.
 pub(crate) const MAX_FRAME_BYTES: usize = 4096 + 128;
 
+/// What a link knows of the function that has a MAC.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Presence {
+    /// Nothing: it lies across a network, which may lose frames.
+    Unknown,
+    /// There is none.
+    Gone,
+    /// It lives, loses no frame, and answers probes.
+    Running,
+    /// It lives, but has long taken no frame.
+    Stopped,
+}
+
 /// A link that carries Ethernet frames away from a function.
 ///
 /// The function builds each frame in the link's own memory. A frame's lengths count the invariant CRC, but the
@@ -18,6 +31,14 @@ pub trait Wire {
 
     /// Sends the frame that was reserved last.
     fn send(&mut self);
+
+    /// Sends a whole frame that cannot wait for room. The link keeps it until there is some.
+    fn enqueue(&mut self, frame: &[u8]);
+
+    /// What is known of a peer.
+    fn presence(&mut self, _of: Mac) -> Presence {
+        Presence::Unknown
+    }
 
     /// Whether every peer soon acknowledges packets that did not ask for it, as nicsim does and Soft-RoCE does
     /// not. If so, only signalled messages ask.
@@ -65,5 +86,10 @@ impl Wire for FrameQueue {
     fn send(&mut self) {
         let next = self.spare.pop().unwrap_or_default();
         self.frames.push_back(std::mem::replace(&mut self.reserved, next));
+    }
+
+    fn enqueue(&mut self, frame: &[u8]) {
+        frame.clone_into(&mut self.reserved);
+        self.send();
     }
 }

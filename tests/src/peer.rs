@@ -7,13 +7,14 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use std::{env, fs, thread};
 
 use bareverbs::{Connection, Connector, Device, ProtectionDomain, QpOptions, Remote};
+use rustix::process::{Pid, Signal, kill_process};
 
 use crate::{DEADLINE, eventually};
 
 const ADDRESS: &str = "BAREVERBS_TEST_PEER_ADDRESS";
 const DEVICE: &str = "BAREVERBS_TEST_PEER_DEVICE";
 /// Bytes in the region that a peer exports.
-const REGION_BYTES: usize = 1 << 18;
+const REGION_BYTES: usize = 1 << 20;
 
 /// The test's view of its peer, which is killed on drop.
 pub struct Peer {
@@ -23,6 +24,8 @@ pub struct Peer {
     pub connection: Connection,
     /// A region of the peer's, with every right.
     pub remote: Remote,
+    /// The name of the fabric.
+    pub fabric: String,
     process: Process,
 }
 
@@ -32,6 +35,14 @@ impl Peer {
     /// Starts a process that connects back and runs `role`. It must be the first thing that a test does, since
     /// the peer runs the test up to this call.
     pub fn start(role: impl FnOnce(&ProtectionDomain, &mut Connection, &bareverbs::Region)) -> Self {
+        Self::start_with(["", ""], role)
+    }
+
+    /// The same, with more options for the test's device and for the peer's.
+    pub fn start_with(
+        options: [&str; 2],
+        role: impl FnOnce(&ProtectionDomain, &mut Connection, &bareverbs::Region),
+    ) -> Self {
         static STARTED: AtomicU32 = AtomicU32::new(0);
         let open = |spec: &str| Device::open(spec).unwrap().protection_domain().unwrap();
         // Gives up on a dead peer within about two seconds.
@@ -48,15 +59,15 @@ impl Peer {
             exit(0);
         }
 
-        let spec =
-            format!("sim:fabric=peer{}-{}", std::process::id(), STARTED.fetch_add(1, Ordering::Relaxed));
-        let (pd, listener) = (open(&spec), TcpListener::bind("127.0.0.1:0").unwrap());
+        let fabric = format!("peer{}-{}", std::process::id(), STARTED.fetch_add(1, Ordering::Relaxed));
+        let [own, spec] = options.map(|options| format!("sim:fabric={fabric},{options}"));
+        let (pd, listener) = (open(&own), TcpListener::bind("127.0.0.1:0").unwrap());
         let mut command = Command::new(env::current_exe().unwrap());
-        command.args(["--exact", "--nocapture", thread::current().name().unwrap()]);
+        command.args(["--exact", "--nocapture", "--include-ignored", thread::current().name().unwrap()]);
         command.env(ADDRESS, listener.local_addr().unwrap().to_string()).env(DEVICE, spec);
         let process = Process(command.stdin(Stdio::piped()).stdout(Stdio::null()).spawn().unwrap());
         let connection = connector(&pd).accept(&listener).unwrap();
-        Self { remote: Remote::from_bytes(connection.peer_data()).unwrap(), pd, connection, process }
+        Self { remote: Remote::from_bytes(connection.peer_data()).unwrap(), pd, connection, fabric, process }
     }
 
     /// For a role: blocks in a system call until the test calls [`finish`](Self::finish), or dies.
@@ -68,6 +79,22 @@ impl Peer {
     pub fn thread_statuses(&self) -> Vec<String> {
         let threads = fs::read_dir(format!("/proc/{}/task", self.process.0.id())).unwrap();
         threads.filter_map(|thread| fs::read_to_string(thread.ok()?.path().join("status")).ok()).collect()
+    }
+
+    /// Stops the peer with SIGSTOP, and waits until it has stopped.
+    pub fn stop(&self) {
+        self.signal(Signal::STOP);
+        let is_stopped = |status: &String| status.contains("State:\tT");
+        eventually("the peer stops", || self.thread_statuses().iter().all(is_stopped));
+    }
+
+    /// Lets a stopped peer go on.
+    pub fn resume(&self) {
+        self.signal(Signal::CONT);
+    }
+
+    fn signal(&self, signal: Signal) {
+        kill_process(Pid::from_child(&self.process.0), signal).unwrap();
     }
 
     /// Ends the peer with SIGKILL.

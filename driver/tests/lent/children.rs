@@ -11,8 +11,10 @@ use memmap2::MmapMut;
 
 use crate::support::{Rig, in_child, marks, next, open, page, rig};
 
+/// All but nicsim's spare, which is the root folder and keeps nothing alive.
 fn descriptors() -> usize {
-    fs::read_dir("/proc/self/fd").unwrap().count()
+    let targets = fs::read_dir("/proc/self/fd").unwrap().map(|entry| fs::read_link(entry.unwrap().path()));
+    targets.flatten().filter(|target| target.parent().is_some()).count()
 }
 
 #[test]

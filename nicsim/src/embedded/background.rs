@@ -20,13 +20,29 @@ const ON_CALL: Duration = Duration::from_millis(1);
 const LINGER: Duration = Duration::from_micros(30);
 /// The most times in a row that lingering is skipped because it has not paid.
 const MAX_LINGER_PAUSE: u32 = 128;
-/// How soon a full link is tried again.
+/// How soon a full link is tried again. The wait doubles up to [`LONGEST_NAP`] while nothing moves.
 const BACKLOG_RETRY: Duration = Duration::from_micros(50);
+
+/// The wait before a full link is tried again.
+pub(super) struct Retry(Duration);
+
+impl Retry {
+    pub(super) fn new() -> Self {
+        Self(BACKLOG_RETRY)
+    }
+
+    pub(super) fn next(&mut self) -> Duration {
+        let wait = self.0;
+        self.0 = (wait * 2).min(LONGEST_NAP);
+        wait
+    }
+}
 
 pub(super) struct Background<'a> {
     shared: &'a Shared,
     activity: u32,
     nap: Duration,
+    retry: Retry,
     wakes_on_call: u32,
     wakes_after_nudge: u32,
     /// Lingering is skipped this many more times, and twice `linger_pause` times if it then fails again.
@@ -40,6 +56,7 @@ impl<'a> Background<'a> {
             shared,
             activity: 0,
             nap: SHORTEST_NAP,
+            retry: Retry::new(),
             wakes_on_call: 0,
             wakes_after_nudge: 1,
             linger_skips: 0,
@@ -97,11 +114,14 @@ impl<'a> Background<'a> {
                 break;
             }
         }
+        if worked {
+            self.retry = Retry::new();
+        }
         handoff.rest(self.shared.bell(), |machine| {
             let deadline = machine.time_to_deadline();
             let soon = |limit: Duration| Some(deadline.map_or(limit, |wait| wait.min(limit)));
             match () {
-                () if machine.function.has_output() => (Rest::OnCall, soon(BACKLOG_RETRY)),
+                () if machine.function.has_output() => (Rest::OnCall, soon(self.retry.next())),
                 () if worked || self.activity != activity.load(Ordering::Relaxed) => {
                     (Rest::OnCall, soon(ON_CALL))
                 }

@@ -1,13 +1,12 @@
 //! The thread of a strict function. It alone moves frames, and it waits before each step.
 
-use std::time::Duration;
-
 use super::Shared;
+use super::background::Retry;
 use crate::bell::Rest;
 use crate::strict::{Delays, Pages};
 
 pub(super) fn run(shared: &Shared, mut delays: Delays, pages: &Pages) {
-    let handoff = &shared.handoff;
+    let (handoff, mut retry) = (&shared.handoff, Retry::new());
     while !handoff.is_stopped() {
         std::thread::sleep(delays.draw());
         let moved = handoff.with(|machine| {
@@ -17,12 +16,14 @@ pub(super) fn run(shared: &Shared, mut delays: Delays, pages: &Pages) {
             pages.take_findings().iter().for_each(|line| machine.outlet.explain(line));
             moved
         });
-        if moved == 0 {
-            handoff.rest(shared.bell(), |machine| {
-                let has_output = machine.function.has_output();
-                (Rest::Parked, if has_output { Some(Duration::ZERO) } else { machine.time_to_deadline() })
-            });
+        if moved > 0 {
+            retry = Retry::new();
+            continue;
         }
+        handoff.rest(shared.bell(), |machine| {
+            let retry = machine.function.has_output().then(|| retry.next());
+            (Rest::Parked, machine.time_to_deadline().into_iter().chain(retry).min())
+        });
     }
     handoff.with(|machine| pages.last_findings().iter().for_each(|line| machine.outlet.explain(line)));
 }

@@ -121,12 +121,14 @@ impl Machine {
             self.transmit();
         }
         self.port.tick(now);
-        if let Some(stopped) = self.function.stopped_peers() {
-            stopped.clear();
-            stopped.extend(self.port.stopped_peers());
-        }
+        self.port.take_explanations().iter().for_each(|line| self.outlet.explain(line));
         self.answer_requests();
         self.outlet.drain(&mut self.function);
+    }
+
+    /// The driver reads the health counter even while all else sleeps, so this is when an idle port looks at its files.
+    pub(super) fn keep_files(&mut self) {
+        self.port.keep_files(self.clock.now());
     }
 
     fn answer_requests(&mut self) {

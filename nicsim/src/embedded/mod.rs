@@ -80,6 +80,11 @@ impl Embedded {
         let for_thread = Arc::clone(&shared);
         let thread = std::thread::Builder::new().name("nicsim".into()).spawn(move || {
             block_signals();
+            #[allow(unsafe_code, reason = "the kernel writes to the beacon when the thread ends")]
+            // SAFETY: `Embedded` holds the beacon until it has joined this thread.
+            unsafe {
+                for_thread.beacon.live_with_this_thread();
+            }
             match strict {
                 Some((delays, pages)) => late::run(&for_thread, delays, &pages),
                 None => Background::run(&for_thread),
@@ -129,6 +134,7 @@ impl Embedded {
                 machine.precise_time = true;
                 machine.function.set_time(machine.now());
             }
+            machine.keep_files();
             machine.function.bar_read(offset, into);
         });
     }

@@ -1,14 +1,19 @@
 //! The page by which a function is found, woken, and known to be alive.
 
 use std::fs::{File, OpenOptions, TryLockError};
+use std::hash::{BuildHasher, RandomState};
 use std::io::{self, Write};
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
-use std::path::Path;
-use std::sync::atomic::AtomicU32;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64};
 
+use libc::FUTEX_OWNER_DIED;
+
+use super::ring::VERSION;
 use super::roster::Card;
-use super::sys::{Shareable, SharedMemory};
-use crate::bell::Bell;
+use super::sys::{self, Shareable, SharedMemory};
+use crate::bell::{Bell, Rest};
 
 #[repr(C)]
 struct Page {
@@ -16,19 +21,21 @@ struct Page {
     /// Counts the rings and requests that have been sent to the function's socket.
     knocks: AtomicU32,
     card: Card,
+    /// Tells apart functions that have had the same address.
+    incarnation: AtomicU64,
+    /// A robust futex, which the function's thread holds. Zero until it does, and the file's lock stands in.
+    owner: AtomicU32,
+    /// The file was removed, and the function has made another. `owner` then reads as dead here.
+    moved: AtomicU8,
+    version: AtomicU8,
 }
 
 // SAFETY: it is made of atomics, for which any bytes are valid.
 #[allow(unsafe_code, reason = "describes shared memory")]
 unsafe impl Shareable for Page {}
 
-/// Tells apart functions that have had the same address.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Incarnation(u64);
-
 pub(crate) struct Beacon {
     page: SharedMemory<Page>,
-    pub(super) incarnation: Incarnation,
 }
 
 impl Beacon {
@@ -40,24 +47,91 @@ impl Beacon {
             .write_all(&[0; size_of::<Page>()])
             .and_then(|()| file.lock())
             .and_then(|()| Self::map(&file));
-        made.inspect_err(|_| drop(std::fs::remove_file(path)))
+        let beacon = made.inspect_err(|_| drop(std::fs::remove_file(path)))?;
+        beacon.page.incarnation.store(RandomState::new().hash_one(std::process::id()), Relaxed);
+        beacon.page.version.store(VERSION, Release);
+        Ok(beacon)
     }
 
-    /// Maps the beacon of a function that is alive.
+    /// Maps the beacon of a function that is alive. One of another version of nicsim is `InvalidData`.
     pub(super) fn open(path: &Path) -> io::Result<Self> {
-        Self::map(&open_if_locked(path)?)
-    }
-
-    /// Whether the function that had the file, or the given incarnation of it, is known to have gone.
-    pub(super) fn is_gone(path: &Path, incarnation: Option<Incarnation>) -> bool {
-        match open_if_locked(path).and_then(|file| file.metadata()) {
-            Ok(found) => incarnation.is_some_and(|known| known.0 != found.ino()),
-            Err(error) => error.kind() == io::ErrorKind::NotFound,
+        let beacon = Self::map(&open_if_locked(path)?).map_err(|error| match error.kind() {
+            io::ErrorKind::UnexpectedEof => io::ErrorKind::InvalidData.into(),
+            _ => error,
+        })?;
+        match beacon.page.version.load(Acquire) {
+            VERSION if !beacon.has_ended() => Ok(beacon),
+            VERSION | 0 => Err(io::ErrorKind::NotFound.into()),
+            _ => Err(io::ErrorKind::InvalidData.into()),
         }
     }
 
+    /// Whether the function that had the file is known to have gone.
+    pub(super) fn is_gone(path: &Path) -> bool {
+        open_if_locked(path).is_err_and(|error| error.kind() == io::ErrorKind::NotFound)
+    }
+
     fn map(file: &File) -> io::Result<Self> {
-        Ok(Self { page: SharedMemory::map(file)?, incarnation: Incarnation(file.metadata()?.ino()) })
+        Ok(Self { page: SharedMemory::map(file)? })
+    }
+
+    /// From now on the function counts as alive for just as long as the calling thread, which takes no file to tell.
+    ///
+    /// # Safety
+    /// The beacon must outlive the thread.
+    #[allow(unsafe_code, reason = "passes the caller's promise on")]
+    pub(crate) unsafe fn live_with_this_thread(&self) {
+        // SAFETY: the contract is the same.
+        unsafe { sys::hold_until_exit(&self.page.owner) }
+    }
+
+    /// Whether this page is no longer that of a living function. [`is_alive`](Self::is_alive) has the last word.
+    #[inline(always)]
+    pub(super) fn has_ended(&self) -> bool {
+        self.page.owner.load(Acquire) & FUTEX_OWNER_DIED != 0
+    }
+
+    /// Whether the function lives. If it has moved to a new file, this follows it.
+    pub(super) fn is_alive(&mut self, path: impl FnOnce() -> PathBuf) -> bool {
+        let owner = self.page.owner.load(Acquire);
+        if owner != 0 && (owner & FUTEX_OWNER_DIED == 0 || self.page.moved.load(Relaxed) == 0) {
+            return owner & FUTEX_OWNER_DIED == 0;
+        }
+        match Self::open(&path()) {
+            Ok(found) if found.page.incarnation.load(Relaxed) == self.page.incarnation.load(Relaxed) => {
+                if owner != 0 {
+                    *self = found;
+                    // The old page woke nobody.
+                    self.knock();
+                }
+                true
+            }
+            Ok(_) => false,
+            Err(error) => !matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::InvalidData),
+        }
+    }
+
+    /// Puts a new file's page in the place of this one, whose file was removed. The model must be held, so that its
+    /// thread cannot park meanwhile.
+    pub(super) fn move_to(&self, new: Self) -> io::Result<()> {
+        let owner = self.page.owner.load(Relaxed);
+        new.page.incarnation.store(self.page.incarnation.load(Relaxed), Relaxed);
+        new.page.knocks.fetch_add(self.page.knocks.load(Relaxed), Relaxed);
+        new.card().copy_from(self.card());
+        self.bell().ring(Rest::Nap);
+        self.page.moved.store(1, Relaxed);
+        self.page.owner.store(FUTEX_OWNER_DIED, Release);
+        let moved = self.page.replace_with(new.page);
+        self.page.moved.store(0, Relaxed);
+        self.page.owner.store(owner, Release);
+        self.knock();
+        moved
+    }
+
+    /// Tells the function that its socket has a message.
+    pub(super) fn knock(&self) {
+        self.page.knocks.fetch_add(1, Release);
+        self.bell().ring(Rest::OnCall);
     }
 
     #[inline(always)]

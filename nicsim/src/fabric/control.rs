@@ -5,13 +5,11 @@ use std::fs::File;
 use std::io;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixDatagram;
-use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use rustix::net::SendFlags;
 
 use super::{Beacon, FabricPort, RunningFunction, sys};
-use crate::bell::Rest;
 use crate::{Error, Stats};
 
 const PATIENCE: Duration = Duration::from_secs(5);
@@ -36,7 +34,7 @@ impl Request {
 impl FabricPort {
     /// Lets `serve` carry out the requests that have come. Each is answered with the function's counters.
     pub(crate) fn answer_requests(&mut self, mut serve: impl FnMut(&Self, Request) -> Stats) {
-        for (request, asker) in std::mem::take(&mut self.requests) {
+        for (request, asker) in std::mem::take(&mut self.inbound.requests) {
             let (stats, mut answer) = (serve(self, request), String::new());
             for (prefix, counts) in [("", stats.counters), (RULE, stats.faults)] {
                 for (name, value) in counts {
@@ -62,7 +60,7 @@ impl RunningFunction {
 
     fn ask(&self, request: Request) -> Result<Stats, Error> {
         let answer = self.exchange(request).map_err(|error| match error.kind() {
-            _ if Beacon::is_gone(&self.beacon, None) => Error::FunctionGone { name: self.name.clone() },
+            _ if Beacon::is_gone(&self.beacon) => Error::FunctionGone { name: self.name.clone() },
             io::ErrorKind::WouldBlock => Error::NoAnswer { name: self.name.clone(), process: self.process },
             _ => Error::system(format!("reach the function {}", self.name))(error),
         })?;
@@ -82,15 +80,15 @@ impl RunningFunction {
         let (ours, theirs) = UnixDatagram::pair()?;
         let theirs = File::from(OwnedFd::from(theirs));
         sys::send_file(&UnixDatagram::unbound()?, &self.socket, &[request as u8], &theirs)?;
-        beacon.knocks().fetch_add(1, Ordering::Release);
-        beacon.bell().ring(Rest::Nap);
+        beacon.knock();
+        beacon.bell().nudge();
         // It looks up now and then, to notice a function that has ended.
         ours.set_read_timeout(Some(PATIENCE / 100))?;
         let (mut answer, start) = (vec![0; MAX_ANSWER], Instant::now());
         loop {
             match ours.recv(&mut answer) {
                 Ok(len) => return Ok(answer[..len].to_vec()),
-                Err(_) if start.elapsed() < PATIENCE && !Beacon::is_gone(&self.beacon, None) => {}
+                Err(_) if start.elapsed() < PATIENCE && !Beacon::is_gone(&self.beacon) => {}
                 Err(error) => return Err(error),
             }
         }

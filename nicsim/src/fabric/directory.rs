@@ -90,7 +90,7 @@ impl Directory {
     }
 
     /// Makes the folder if need be, and locks it against other functions that are joining or leaving.
-    fn lock(&self) -> Result<sys::FileLock, Error> {
+    pub(super) fn lock(&self) -> Result<sys::FileLock, Error> {
         loop {
             match DirBuilder::new().mode(0o700).create(&self.path) {
                 Err(error) if error.kind() != io::ErrorKind::AlreadyExists => {
@@ -129,7 +129,7 @@ impl Directory {
     fn sweep(&self) {
         for entry in fs::read_dir(&self.path).into_iter().flatten().flatten() {
             if let Some(address) = entry.file_name().to_str().and_then(|name| name.parse().ok())
-                && Beacon::is_gone(&entry.path(), None)
+                && Beacon::is_gone(&entry.path())
             {
                 self.remove(address);
             }

@@ -15,7 +15,7 @@ pub(crate) struct Inlet {
 impl FabricPort {
     pub(crate) fn inlet(&mut self) -> io::Result<Inlet> {
         let (ring, file) = Producer::create()?;
-        self.inbound.push((Consumer::map(&file)?, self.address));
+        self.inbound.add(Consumer::map(&file)?, None);
         Ok(Inlet { ring, beacon: self.beacon() })
     }
 }

@@ -1,25 +1,20 @@
-//! The ring to one peer, and what to do when that peer stops taking frames from it.
+//! The ring to one peer, and whether that peer is taking frames from it.
 
 use std::fs::File;
 use std::io;
 use std::net::Ipv4Addr;
 use std::os::unix::net::UnixDatagram;
-use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use super::beacon::Beacon;
 use super::directory::Directory;
 use super::ring::{self, Producer};
 use super::sys;
-use crate::bell::Rest;
 
 /// Frames that have waited this long show that the peer's application has stopped polling.
 const NUDGE_AFTER: Duration = Duration::from_micros(50);
-/// A peer that has taken nothing for this long may be dead. If it is only stopped, its frames are dropped once the
-/// ring is full, as a switch gives up on a port that pauses for ever.
-const STALLED_AFTER: Duration = Duration::from_millis(200);
-/// How soon a peer whose socket was full is offered its ring again.
-const OFFER_AGAIN_AFTER: Duration = Duration::from_millis(1);
+/// A peer that has taken nothing for this long counts as stopped.
+const STOPPED_AFTER: Duration = Duration::from_millis(200);
 
 /// The message that comes with a ring: its version, and the sender's address.
 pub(super) type Greeting = [u8; 5];
@@ -31,17 +26,25 @@ pub(super) fn sender_of(greeting: &[u8]) -> Option<Ipv4Addr> {
     }
 }
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Wait {
+    None,
+    Since(Duration),
+    Nudged(Duration),
+    Stopped,
+}
+
 pub(super) struct Peer {
     pub(super) ring: Producer,
     pub(super) beacon: Beacon,
     /// Frames have been sent since the bell was last rung.
     pub(super) unannounced: bool,
-    pub(super) stalled: bool,
     pub(super) address: Ipv4Addr,
     /// The ring's file, until the peer's socket has taken it.
     undelivered: Option<File>,
-    /// Since when frames have been waiting with none taken, and whether the peer has been nudged about them.
-    waiting: Option<(Duration, bool)>,
+    /// How many frames it had taken when it was last watched, and how long others have waited since.
+    taken: u32,
+    wait: Wait,
 }
 
 impl Peer {
@@ -52,10 +55,10 @@ impl Peer {
             ring,
             beacon,
             unannounced: false,
-            stalled: false,
             address,
             undelivered: Some(file),
-            waiting: None,
+            taken: 0,
+            wait: Wait::None,
         })
     }
 
@@ -67,48 +70,49 @@ impl Peer {
             sys::send_file(socket, &directory.socket(self.address), &greeting, file).is_ok()
         };
         if self.undelivered.take_if(send).is_some() {
-            self.beacon.knocks().fetch_add(1, Ordering::Release);
-            self.beacon.bell().ring(Rest::OnCall);
+            self.beacon.knock();
         }
     }
 
-    pub(super) fn is_gone(&self, directory: &Directory) -> bool {
-        self.ring.is_closed()
-            || Beacon::is_gone(&directory.beacon(self.address), Some(self.beacon.incarnation))
+    /// Whether it has frames in a ring that would be lost with this process.
+    pub(super) fn lacks_ring(&self) -> bool {
+        self.undelivered.is_some() && !self.ring.is_drained()
     }
 
-    /// Looks at whether the peer is taking its frames. Returns false if it has gone.
-    pub(super) fn watch(&mut self, directory: &Directory, now: Duration) -> bool {
-        if self.ring.is_drained() {
-            (self.waiting, self.stalled) = (None, false);
-            return true;
-        }
-        if self.ring.refresh() {
-            (self.waiting, self.stalled) = (None, false);
-        }
-        let (since, nudged) = self.waiting.get_or_insert((now, false));
-        if now >= *since + STALLED_AFTER {
-            (*since, self.stalled) = (now, true);
-            return !self.is_gone(directory);
-        }
-        if now >= *since + NUDGE_AFTER && !std::mem::replace(nudged, true) {
-            self.beacon.bell().nudge();
-        }
-        !self.ring.is_closed()
+    pub(super) fn is_alive(&mut self, directory: &Directory) -> bool {
+        !self.ring.is_closed() && self.beacon.is_alive(|| directory.beacon(self.address))
     }
 
-    /// Whether it has been woken for its frames, and has taken none since.
-    pub(super) fn was_nudged(&self) -> bool {
-        matches!(self.waiting, Some((_, true)))
+    pub(super) fn is_stopped(&mut self) -> bool {
+        self.ring.refresh();
+        self.wait == Wait::Stopped && self.ring.taken() == self.taken
+    }
+
+    /// Looks at whether the peer is taking its frames, and wakes it if not.
+    pub(super) fn watch(&mut self, now: Duration) {
+        if !self.ring.is_drained() {
+            self.ring.refresh();
+        }
+        let moved = std::mem::replace(&mut self.taken, self.ring.taken()) != self.taken;
+        self.wait = match self.wait {
+            _ if self.ring.is_drained() => Wait::None,
+            wait if moved || wait == Wait::None => Wait::Since(now),
+            Wait::Since(since) if now >= since + NUDGE_AFTER => {
+                self.beacon.bell().nudge();
+                Wait::Nudged(since)
+            }
+            Wait::Nudged(since) if now >= since + STOPPED_AFTER => Wait::Stopped,
+            wait => wait,
+        };
     }
 
     /// When [`watch`](Self::watch) next has something to do.
     pub(super) fn next_deadline(&self, now: Duration) -> Option<Duration> {
-        match self.waiting {
-            _ if self.ring.is_drained() || self.stalled => None,
-            _ if self.undelivered.is_some() => Some(now + OFFER_AGAIN_AFTER),
-            Some((since, true)) => Some(since + STALLED_AFTER),
-            _ => Some(now + NUDGE_AFTER),
+        match self.wait {
+            _ if self.ring.is_drained() => None,
+            Wait::None | Wait::Since(_) => Some(now + NUDGE_AFTER),
+            Wait::Nudged(since) => Some(since + STOPPED_AFTER),
+            Wait::Stopped => None,
         }
     }
 }

@@ -18,8 +18,8 @@ use super::cache::{LINE, Line, StreamingTrial, finish_streaming, prefetch, strea
 use super::sys::{Shareable, SharedMemory};
 use crate::wire::MAX_FRAME_BYTES;
 
-/// Changes with the layout, so that builds which disagree refuse each other's rings.
-pub(super) const VERSION: u8 = 1;
+/// Changes with the layout or the protocol, so that builds which disagree refuse each other's rings.
+pub(super) const VERSION: u8 = 2;
 
 const SLOTS: u32 = 512;
 const SLOT_FRAME_BYTES: usize = 126;
@@ -178,6 +178,11 @@ impl Producer {
         let word = self.ring.consumed.0.load(Ordering::Acquire);
         let consumed = Cursor { slots: word as u32, bulk: (word >> 32) as u32 };
         std::mem::replace(&mut self.consumed, consumed) != consumed
+    }
+
+    /// How many frames the consumer had taken when its cursor was last read. It wraps.
+    pub(super) fn taken(&self) -> u32 {
+        self.consumed.slots
     }
 
     /// Whether the consumer had taken everything when its cursor was last read.

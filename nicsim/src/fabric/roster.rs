@@ -27,6 +27,19 @@ pub(super) struct Card {
     name: [AtomicU8; NAME_BYTES],
 }
 
+impl Card {
+    pub(super) fn copy_from(&self, other: &Self) {
+        let bytes = self.name.iter().zip(&other.name);
+        for (to, from) in
+            bytes.chain([(&self.infiniband, &other.infiniband), (&self.link_up, &other.link_up)])
+        {
+            to.store(from.load(Relaxed), Relaxed);
+        }
+        self.capture.store(other.capture.load(Relaxed), Relaxed);
+        self.process.store(other.process.load(Relaxed), Release);
+    }
+}
+
 /// A function that was running when its fabric was [listed](Self::list). It may be in any process.
 #[derive(Clone, Debug)]
 #[non_exhaustive]

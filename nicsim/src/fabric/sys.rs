@@ -2,6 +2,7 @@
 
 #![allow(unsafe_code, reason = "shared mappings and system calls")]
 
+use std::cell::Cell;
 use std::fs::File;
 use std::io::{self, IoSlice, IoSliceMut};
 use std::marker::PhantomData;
@@ -10,12 +11,14 @@ use std::ops::Deref;
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixDatagram;
 use std::path::Path;
+use std::sync::atomic::{AtomicU32, Ordering};
 
 use memmap2::{Advice, MmapOptions, MmapRaw};
 use rustix::fs::{MemfdFlags, SealFlags};
+use rustix::io::Errno;
 use rustix::net::{
-    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage,
-    SendFlags, SocketAddrUnix,
+    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags, SendAncillaryBuffer,
+    SendAncillaryMessage, SendFlags, SocketAddrUnix,
 };
 
 pub(super) fn user_id() -> u32 {
@@ -64,6 +67,19 @@ impl<T: Shareable> SharedMemory<T> {
         }
         Self::map(file)
     }
+
+    /// Moves another mapping to this one's address, in its place.
+    pub(super) fn replace_with(&self, other: Self) -> io::Result<()> {
+        let (from, to, len) = (other.map.as_mut_ptr().cast(), self.map.as_mut_ptr(), size_of::<T>());
+        // SAFETY: both are whole mappings of ours. To a reference into this one, the change is another process's write.
+        if unsafe { libc::mremap(from, len, len, libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED, to) }
+            == libc::MAP_FAILED
+        {
+            return Err(io::Error::last_os_error());
+        }
+        std::mem::forget(other);
+        Ok(())
+    }
 }
 
 impl<T: Shareable> Deref for SharedMemory<T> {
@@ -73,6 +89,52 @@ impl<T: Shareable> Deref for SharedMemory<T> {
     fn deref(&self) -> &T {
         // SAFETY: the mapping is page-aligned and as long as a `T`, which is `Shareable`.
         unsafe { &*self.map.as_ptr().cast() }
+    }
+}
+
+/// Stores the calling thread's id in `word`, which the kernel changes to `FUTEX_OWNER_DIED` however the thread ends.
+///
+/// # Safety
+/// The word must outlive the thread.
+pub(super) unsafe fn hold_until_exit(word: &AtomicU32) {
+    thread_local! {
+        /// The kernel's `robust_list_head`: the list, the offset from an entry to its word, and a pending entry.
+        static HEAD: Cell<[usize; 3]> = const { Cell::new([0; 3]) };
+    }
+    HEAD.with(|head| {
+        head.set([head.as_ptr().addr(), 0, word.as_ptr().addr()]);
+        // SAFETY: the head lasts as long as the thread, and the caller vouches for the word.
+        if unsafe { libc::syscall(libc::SYS_set_robust_list, head.as_ptr(), size_of_val(head)) } == 0 {
+            // SAFETY: it takes nothing and cannot fail.
+            word.store(unsafe { libc::gettid() } as u32, Ordering::Release);
+        }
+    });
+}
+
+/// Whether the process or the machine is out of descriptors or of memory, which may pass.
+pub(super) fn is_shortage(error: &io::Error) -> bool {
+    matches!(Errno::from_io_error(error), Some(Errno::MFILE | Errno::NFILE | Errno::NOMEM))
+}
+
+/// A descriptor that is given up for a moment when the process has no other. A card needs none to meet a new peer.
+#[derive(Default)]
+pub(super) struct SpareDescriptor(Option<File>);
+
+impl SpareDescriptor {
+    pub(super) fn refill(&mut self) {
+        self.0 = self.0.take().or_else(|| File::open("/").ok());
+    }
+
+    /// Runs `work`, which has one descriptor open at a time, and runs it again if it found none.
+    pub(super) fn lend<T>(&mut self, mut work: impl FnMut() -> io::Result<T>) -> io::Result<T> {
+        let result = match work() {
+            Err(error) if Errno::from_io_error(&error) == Some(Errno::MFILE) && self.0.take().is_some() => {
+                work()
+            }
+            result => result,
+        };
+        self.refill();
+        result
     }
 }
 
@@ -112,15 +174,24 @@ pub(super) fn send_file(socket: &UnixDatagram, to: &Path, message: &[u8], file: 
     Ok(())
 }
 
-/// Takes a waiting message, and returns its length and its descriptor.
-pub(super) fn receive_file(socket: &UnixDatagram, message: &mut [u8]) -> io::Result<(usize, Option<File>)> {
+/// Reads a waiting message without taking it, and returns its length and its descriptor. Taking it would lose the
+/// descriptor for good if the process had no room for one.
+pub(super) fn peek_file(socket: &UnixDatagram, message: &mut [u8]) -> io::Result<(usize, Option<File>)> {
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
     let mut control = RecvAncillaryBuffer::new(&mut space);
-    let flags = RecvFlags::DONTWAIT | RecvFlags::CMSG_CLOEXEC;
-    let len = rustix::net::recvmsg(socket, &mut [IoSliceMut::new(message)], &mut control, flags)?.bytes;
+    let flags = RecvFlags::PEEK | RecvFlags::DONTWAIT | RecvFlags::CMSG_CLOEXEC;
+    let received = rustix::net::recvmsg(socket, &mut [IoSliceMut::new(message)], &mut control, flags)?;
     let file = control.drain().find_map(|part| match part {
         RecvAncillaryMessage::ScmRights(mut files) => files.next(),
         _ => None,
     });
-    Ok((len, file.map(File::from)))
+    if file.is_none() && received.flags.contains(ReturnFlags::CTRUNC) {
+        return Err(Errno::MFILE.into());
+    }
+    Ok((received.bytes, file.map(File::from)))
+}
+
+pub(super) fn discard_message(socket: &UnixDatagram) -> io::Result<()> {
+    rustix::net::recv(socket, &mut [0; 0], RecvFlags::DONTWAIT)?;
+    Ok(())
 }

@@ -10,7 +10,8 @@ use super::holding::Holding;
 use super::running::Running;
 use super::{Action, Direction, FaultPlan};
 use crate::frame::{self, CONGESTION_BYTE, Outline};
-use crate::{Function, Wire};
+use crate::probe::Probe;
+use crate::{Function, Presence, Wire};
 
 /// What lies between a function and its wire. With no rules, frames pass straight through.
 #[derive(Debug, Default)]
@@ -68,10 +69,7 @@ impl Faults {
     }
 
     fn deliver(&mut self, function: &mut Function) -> usize {
-        self.incoming.release(self.now, |frame| {
-            function.receive(frame);
-            true
-        })
+        self.incoming.release(self.now, |frame| function.receive(frame))
     }
 
     /// When [`tick`](Self::tick) or [`transmit`](Self::transmit) next has something to do.
@@ -91,7 +89,9 @@ impl Faults {
 
     /// Takes a frame from the wire, for the function.
     pub fn receive(&mut self, frame: &[u8], function: &mut Function) {
-        if self.rules.iter().all(|running| running.rule.direction == Direction::Out) {
+        if self.rules.iter().all(|running| running.rule.direction == Direction::Out)
+            || Probe::parse(frame).is_some()
+        {
             return function.receive(frame);
         }
         if !self.incoming.is_full() {
@@ -115,10 +115,7 @@ impl Faults {
     }
 
     fn release(&mut self, wire: &mut impl Wire) -> usize {
-        self.outgoing.release(self.now, |frame| {
-            let room = wire.reserve(EthernetHeader::from_prefix(frame).destination(), frame.len());
-            room.map(|room| room.copy_from_slice(frame)).inspect(|()| wire.send()).is_some()
-        })
+        self.outgoing.release(self.now, |frame| wire.enqueue(frame))
     }
 
     fn apply(&mut self, way: Direction, mut frame: Vec<u8>) {
@@ -176,14 +173,12 @@ struct FaultyWire<'a, W> {
 }
 
 impl<W: Wire> Wire for FaultyWire<'_, W> {
-    fn reserve(&mut self, _: Mac, len: usize) -> Option<&mut [u8]> {
+    fn reserve(&mut self, to: Mac, len: usize) -> Option<&mut [u8]> {
         let faults = &mut *self.faults;
-        // Frames for a peer that is slow to take them stay in the queue, and hold the function back.
-        let backed_up = faults.outgoing.next_due().is_some_and(|due| due <= faults.now);
         // A rule on the function that a frame has just set off acts before the next frame.
         let changing =
             faults.rules.iter().any(|running| running.next_change.is_some_and(|at| at <= faults.now));
-        if backed_up || changing || faults.pushes_back() {
+        if changing || faults.pushes_back() || self.wire.reserve(to, len).is_none() {
             return None;
         }
         faults.reserved.resize(len, 0);
@@ -195,6 +190,24 @@ impl<W: Wire> Wire for FaultyWire<'_, W> {
         let frame = std::mem::replace(&mut self.faults.reserved, next);
         self.faults.apply(Direction::Out, frame);
         self.faults.release(self.wire);
+    }
+
+    fn enqueue(&mut self, frame: &[u8]) {
+        let (faults, copy) = (&mut *self.faults, frame.to_vec());
+        match Probe::parse(frame) {
+            // It must not overtake the frame that a rate limit is pacing.
+            Some(_) => faults.outgoing.push(faults.pause().unwrap_or(faults.now), copy),
+            None => faults.apply(Direction::Out, copy),
+        }
+        faults.release(self.wire);
+    }
+
+    fn presence(&mut self, of: Mac) -> Presence {
+        match self.wire.presence(of) {
+            // Frames for a stopped peer keep to the rate too.
+            Presence::Stopped if self.faults.pushes_back() => Presence::Running,
+            presence => presence,
+        }
     }
 
     fn peer_acks_unasked(&self) -> bool {

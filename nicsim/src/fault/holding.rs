@@ -65,13 +65,14 @@ impl Holding {
         self.queue.front().map(|&(due, _)| due).into_iter().chain(self.aside_until()).min()
     }
 
-    /// Offers the frames that are due, until `take` refuses one. Returns how many it took.
-    pub(super) fn release(&mut self, now: Duration, mut take: impl FnMut(&[u8]) -> bool) -> usize {
+    /// Hands over the frames that are due, and returns how many.
+    pub(super) fn release(&mut self, now: Duration, mut take: impl FnMut(&[u8])) -> usize {
         if self.aside_until().is_some_and(|until| until <= now) {
             self.queue_aside(now);
         }
         let mut count = 0;
-        while let Some((_, frame)) = self.queue.pop_front_if(|(due, frame)| *due <= now && take(frame)) {
+        while let Some((_, frame)) = self.queue.pop_front_if(|(due, _)| *due <= now) {
+            take(&frame);
             self.recycle(frame);
             count += 1;
         }

@@ -206,11 +206,6 @@ impl Function {
         }
     }
 
-    /// The list of stopped peers, for the host to keep up to date, if the function is to wait for them.
-    pub(crate) fn stopped_peers(&mut self) -> Option<&mut Vec<Mac>> {
-        self.nic.stopped_peers.as_mut()
-    }
-
     /// When [`tick`](Self::tick) next has something to do. It may be in the past.
     pub fn next_deadline(&self) -> Option<Duration> {
         self.engine

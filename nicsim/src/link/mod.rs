@@ -9,18 +9,18 @@ mod reader;
 mod uplink;
 
 use std::collections::HashMap;
-use std::ops::Range;
 use std::os::fd::RawFd;
 use std::time::{Duration, Instant};
 
-use hwmodel::Mac;
 use hwmodel::roce::{EthernetHeader, ICRC_BYTES};
+use hwmodel::{Layout, Mac};
 
 use self::capture::Capture;
 pub(crate) use self::options::LinkOptions;
 use self::uplink::Uplink;
 use crate::fault::Faults;
-use crate::{Config, Error, FabricPort, Function, Stats, Wire, frame};
+use crate::probe::Probe;
+use crate::{Config, Error, FabricPort, Function, Presence, Stats, Wire, frame};
 
 /// Beyond this many, what is known about senders' captures is forgotten.
 const MAX_SENDERS: usize = 4096;
@@ -84,7 +84,8 @@ impl Link {
             }
             let shares =
                 || sender.to_ipv4().and_then(|address| port.capture_of(address)) == Some(capture.inode);
-            if !*self.captured_by_sender.entry(sender).or_insert_with(shares) {
+            if Probe::parse(frame).is_none() && !*self.captured_by_sender.entry(sender).or_insert_with(shares)
+            {
                 frame::seal(frame);
                 capture.write(frame);
             }
@@ -105,7 +106,7 @@ impl Link {
         let now = epoch.elapsed();
         let released = faults.tick(now, function);
         uplink.iter_mut().for_each(|uplink| uplink.tick(now));
-        let sent = faults.transmit(function, &mut Outward { port, uplink, capture, scratch, way: Way::Ring });
+        let sent = faults.transmit(function, &mut Outward { port, uplink, capture, scratch, in_ring: false });
         port.flush();
         released + sent
     }
@@ -142,54 +143,63 @@ impl Drop for Link {
     }
 }
 
-/// Where the reserved frame is going.
-enum Way {
-    /// It lies in the ring already.
-    Ring,
-    CapturedToRing(Mac),
-    Peers(Range<usize>),
-}
-
 struct Outward<'a> {
     port: &'a mut FabricPort,
     uplink: &'a mut Option<Uplink>,
     capture: &'a mut Option<Capture>,
     scratch: &'a mut Vec<u8>,
-    way: Way,
+    /// The reserved frame lies in the ring already, and not in `scratch`.
+    in_ring: bool,
+}
+
+impl Outward<'_> {
+    fn send_scratch(&mut self) {
+        frame::seal(self.scratch);
+        // Before it is sent, so that no answer comes before it in a shared file.
+        self.capture.iter_mut().for_each(|capture| capture.write(self.scratch));
+        let to = EthernetHeader::from_prefix(self.scratch).destination();
+        if let Some(uplink) = self.uplink
+            && let Some(peers) = uplink.route(to, self.port)
+        {
+            peers.for_each(|peer| uplink.send(peer, self.scratch));
+        } else {
+            self.port.enqueue(self.scratch);
+        }
+    }
+
+    fn leaves_fabric(&mut self, to: Mac) -> bool {
+        self.uplink.as_ref().is_some_and(|uplink| uplink.route(to, self.port).is_some())
+    }
 }
 
 impl Wire for Outward<'_> {
     fn reserve(&mut self, to: Mac, len: usize) -> Option<&mut [u8]> {
         let route = self.uplink.as_ref().and_then(|uplink| Some((uplink, uplink.route(to, self.port)?)));
-        self.way = match route {
-            Some((uplink, peers)) => uplink.has_room(peers.clone()).then_some(Way::Peers(peers))?,
-            None if self.capture.is_some() => {
-                self.port.reserve(to, len + ICRC_BYTES).map(|_| Way::CapturedToRing(to))?
-            }
-            None => {
-                self.way = Way::Ring;
-                return self.port.reserve(to, len);
-            }
-        };
+        self.in_ring = route.is_none() && self.capture.is_none();
+        match route {
+            Some((uplink, peers)) => uplink.has_room(peers).then_some(())?,
+            None if self.in_ring => return self.port.reserve(to, len),
+            None => self.port.reserve(to, len + ICRC_BYTES).map(drop)?,
+        }
         self.scratch.resize(len, 0);
         Some(self.scratch)
     }
 
     fn send(&mut self) {
-        if matches!(self.way, Way::Ring) {
-            return self.port.send();
+        if self.in_ring { self.port.send() } else { self.send_scratch() }
+    }
+
+    fn enqueue(&mut self, frame: &[u8]) {
+        let to = EthernetHeader::from_prefix(frame).destination();
+        if Probe::parse(frame).is_some() || self.capture.is_none() && !self.leaves_fabric(to) {
+            return self.port.enqueue(frame);
         }
-        frame::seal(self.scratch);
-        // Before it is sent, so that no answer comes before it in a shared file.
-        self.capture.iter_mut().for_each(|capture| capture.write(self.scratch));
-        if let (Way::Peers(peers), Some(uplink)) = (&self.way, &mut *self.uplink) {
-            peers.clone().for_each(|peer| uplink.send(peer, self.scratch));
-        } else if let Way::CapturedToRing(to) = self.way
-            && let Some(room) = self.port.reserve(to, self.scratch.len())
-        {
-            room.copy_from_slice(self.scratch);
-            self.port.send();
-        }
+        frame.clone_into(self.scratch);
+        self.send_scratch();
+    }
+
+    fn presence(&mut self, of: Mac) -> Presence {
+        if self.leaves_fabric(of) { Presence::Unknown } else { self.port.presence(of) }
     }
 
     fn peer_acks_unasked(&self) -> bool {

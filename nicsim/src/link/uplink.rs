@@ -1,6 +1,6 @@
 //! The way out of a fabric: which peer a MAC lies behind, and sending to peers that may be full or absent.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 use std::io::{self, ErrorKind};
 use std::ops::Range;
 use std::os::fd::{AsFd, AsRawFd, RawFd};
@@ -25,8 +25,8 @@ const STALLED_AFTER: Duration = Duration::from_millis(200);
 
 #[derive(Default)]
 struct Peer {
-    /// A frame for which the peer had no room.
-    waiting: Option<Vec<u8>>,
+    /// Frames for which the peer had no room.
+    waiting: VecDeque<Vec<u8>>,
     full_since: Option<Duration>,
 }
 
@@ -115,10 +115,17 @@ impl Uplink {
     }
 
     pub(super) fn has_room(&self, peers: Range<usize>) -> bool {
-        self.peers[peers].iter().all(|peer| peer.waiting.is_none())
+        self.peers[peers].iter().all(|peer| peer.waiting.is_empty())
     }
 
     pub(super) fn send(&mut self, place: usize, frame: &[u8]) {
+        if !self.peers[place].waiting.is_empty() || !self.offer(place, frame) {
+            self.peers[place].waiting.push_back(frame.to_vec());
+        }
+    }
+
+    /// Returns false if the frame should be offered again.
+    fn offer(&mut self, place: usize, frame: &[u8]) -> bool {
         let peer = &mut self.peers[place];
         match self.reader.medium.send(place, frame) {
             Ok(_) => {
@@ -130,7 +137,7 @@ impl Uplink {
                 if error.kind() == ErrorKind::WouldBlock
                     && self.now < *peer.full_since.get_or_insert(self.now) + STALLED_AFTER =>
             {
-                peer.waiting = Some(frame.to_vec());
+                return false;
             }
             Err(error) => {
                 if self.send_errors == 0 {
@@ -139,15 +146,16 @@ impl Uplink {
                 self.send_errors += 1;
             }
         }
+        true
     }
 
     /// Sets the time, and offers full peers their frames again.
     pub(super) fn tick(&mut self, now: Duration) {
         self.now = now;
         for place in 0..self.peers.len() {
-            if let Some(frame) = self.peers[place].waiting.take() {
-                self.send(place, &frame);
-            }
+            let mut waiting = std::mem::take(&mut self.peers[place].waiting);
+            while waiting.pop_front_if(|frame| self.offer(place, frame)).is_some() {}
+            self.peers[place].waiting = waiting;
         }
     }
 

@@ -13,8 +13,6 @@ mod table;
 
 use std::net::Ipv4Addr;
 
-use hwmodel::Mac;
-
 pub(crate) use counters::{PortCounters, QueueCounters};
 pub(crate) use cq::CompletionQueue;
 pub(crate) use eq::EventQueue;
@@ -57,8 +55,6 @@ pub(crate) struct Nic {
     pub(crate) host_endian_atomics: bool,
     /// Completion queues that have just failed, and whose queue pairs must follow.
     pub(crate) failed_cqs: Vec<u32>,
-    /// With `wait-for-stopped`, the peers that live but take no frames. Their silence uses up no retry.
-    pub(crate) stopped_peers: Option<Vec<Mac>>,
 }
 
 impl Nic {
@@ -76,7 +72,6 @@ impl Nic {
             now: 0,
             host_endian_atomics: false,
             failed_cqs: Vec::new(),
-            stopped_peers: config.waits_for_stopped.then(Vec::new),
         }
     }
 }

@@ -195,22 +195,13 @@ impl QueuePair {
         }
     }
 
-    pub(super) fn requester_timer_expired(&mut self, around: &mut Surroundings<'_>) {
-        if std::mem::take(&mut self.requester.rnr_wait) {
-            self.restart_timeout(around.agenda);
-            self.wake(around.agenda);
-        } else if around.nic.stopped_peers.as_ref().is_some_and(|peers| peers.contains(&self.route.mac)) {
-            self.restart_timeout(around.agenda);
-        } else {
-            self.counters(around.nic).timeouts += 1;
-            self.retry(around);
-        }
+    pub(super) fn time_out(&mut self, around: &mut Surroundings<'_>) {
+        self.counters(around.nic).timeouts += 1;
+        self.retry(around);
     }
 
     fn retry(&mut self, around: &mut Surroundings<'_>) {
-        // A stop shows only once a frame waits, and a full ring loses frames. Each may cost a try, so both are free.
-        let free = if around.nic.stopped_peers.is_some() { 2 } else { 0 };
-        if self.requester.retries == self.context.retry_count() + free {
+        if self.requester.retries == self.context.retry_count() {
             let (qpn, mac, tries) = (self.bth.dest_qpn(), self.route.mac, self.requester.retries + 1);
             let why = format_args!(
                 "QP {qpn} at {mac} did not answer in {tries} tries; is it alive, and on this fabric?"
@@ -227,6 +218,7 @@ impl QueuePair {
         let requester = &mut self.requester;
         (requester.psn, requester.unsent, requester.retrying) =
             (requester.unacked, requester.in_flight.len(), true);
+        (requester.held_back, requester.asked_at) = (true, None);
     }
 
     /// Fails the WQE that could not be sent, once it is the oldest.

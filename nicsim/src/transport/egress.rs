@@ -1,5 +1,6 @@
 //! Putting packets on the wire, or back into the same function.
 
+use hwmodel::Mac;
 use hwmodel::roce::Bth;
 
 use super::route::Route;
@@ -18,9 +19,16 @@ pub(super) struct Egress<'a, W> {
     pub(super) loopback: &'a mut FrameQueue,
     /// Packets that may still be sent in this turn.
     pub(super) budget: usize,
+    /// The destination for which the wire has had no room.
+    pub(super) full: Option<Mac>,
 }
 
-impl<W: Wire> Egress<'_, W> {
+impl<'a, W: Wire> Egress<'a, W> {
+    #[inline(always)]
+    pub(super) fn new(wire: &'a mut W, loopback: &'a mut FrameQueue, budget: usize) -> Self {
+        Self { wire, loopback, budget, full: None }
+    }
+
     /// Sends a packet whose `len` bytes after the base transport header are written by `fill`.
     #[inline(always)]
     pub(super) fn emit<E>(
@@ -42,7 +50,10 @@ impl<W: Wire> Egress<'_, W> {
         } else {
             self.loopback.reserve(route.mac, frame_len)
         };
-        let frame = room.ok_or(Unsent::Later)?;
+        let Some(frame) = room else {
+            self.full = Some(route.mac);
+            return Err(Unsent::Later);
+        };
         if pad != 0 {
             frame[frame_len - 4..].fill(0);
         }

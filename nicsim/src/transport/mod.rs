@@ -12,14 +12,16 @@ mod replies;
 mod requester;
 mod responder;
 mod route;
+mod scheduler;
 mod send_queue;
 mod short_message;
+mod timeout;
 mod xrc;
 
+use hwmodel::Qpn;
 use hwmodel::context::{QpState, ServiceType};
 use hwmodel::eqe::EventType;
-use hwmodel::roce::{Bth, EthernetHeader, GENERAL_SERVICES_QPN};
-use hwmodel::{Layout, Qpn};
+use hwmodel::roce::{Bth, GENERAL_SERVICES_QPN};
 
 use self::agenda::{Agenda, Timer};
 use self::egress::Egress;
@@ -27,20 +29,22 @@ use self::packet::Envelope;
 use self::qp::Surroundings;
 pub(crate) use self::qp::{QueuePair, Receives};
 pub(crate) use self::replies::LOG_MAX_FETCHES;
-use self::requester::Turn;
 use self::route::PLAIN_HEADERS;
 use self::send_queue::WqeBuffer;
 pub(crate) use self::send_queue::{LOG_MAX_MESSAGE, SendRing};
 use crate::nic::{Nic, Table, log_limit};
+use crate::probe::Probe;
 use crate::wire::{FrameQueue, Wire};
 
-/// Packets sent in one call, so that a long message does not keep its caller from receiving.
-const TRANSMIT_BUDGET: usize = 64;
 /// Timers are looked at no more often than this, in nanoseconds, plus [`SCAN_COST`] for each one.
 const SCAN_INTERVAL: u64 = 10_000;
 const SCAN_COST: u64 = 200;
 /// How often an otherwise idle function looks for receives posted to failed queue pairs, in nanoseconds.
 const FLUSH_INTERVAL: u64 = 100_000_000;
+/// Failed queue pairs that one tick looks at. With more of them, the interval grows by [`SCAN_INTERVAL`] for each.
+const FLUSH_BATCH: usize = 32;
+/// Between batches. It leaves the model free for commands, which would otherwise each wait for a batch.
+const FLUSH_PAUSE: u64 = 200_000;
 
 pub(crate) struct Engine {
     pub(crate) qps: Table<QueuePair>,
@@ -48,10 +52,12 @@ pub(crate) struct Engine {
     pub(crate) general_services: Qpn,
     agenda: Agenda,
     loopback: FrameQueue,
-    /// Last acknowledgements of queue pairs that have been stopped.
-    farewells: FrameQueue,
+    /// Frames that no queue pair waits to send: the last acknowledgement of one that was stopped, and answers to probes.
+    urgent: FrameQueue,
     next_scan: u64,
     next_flush: u64,
+    /// Failed queue pairs that are still to be looked at in this pass.
+    unflushed: usize,
     wqe: WqeBuffer,
 }
 
@@ -62,9 +68,10 @@ impl Engine {
             general_services: Qpn::default(),
             agenda: Agenda::default(),
             loopback: FrameQueue::default(),
-            farewells: FrameQueue::default(),
+            urgent: FrameQueue::default(),
             next_scan: 0,
             next_flush: 0,
+            unflushed: 0,
             wqe: WqeBuffer::default(),
         }
     }
@@ -80,49 +87,22 @@ impl Engine {
     /// Whether [`transmit`](Self::transmit) has anything to do.
     #[inline(always)]
     pub(crate) fn has_output(&self, nic: &Nic) -> bool {
-        !self.agenda.runnable.is_empty() || !self.farewells.is_empty() || !nic.failed_cqs.is_empty()
+        !self.agenda.runnable.is_empty() || !self.agenda.blocked.is_empty() || self.is_untidy(nic)
     }
 
-    /// Gives each waiting queue pair one turn on the wire, and returns the number of packets sent.
+    #[inline(always)]
+    fn is_untidy(&self, nic: &Nic) -> bool {
+        !self.urgent.is_empty() | !self.agenda.overdue.is_empty() | !nic.failed_cqs.is_empty()
+    }
+
+    /// Gives waiting queue pairs a turn on the wire, and returns the number of packets sent.
     #[inline]
     pub(crate) fn transmit<W: Wire>(&mut self, nic: &mut Nic, wire: &mut W) -> usize {
-        if !self.farewells.is_empty() || !nic.failed_cqs.is_empty() {
+        if self.is_untidy(nic) {
             self.tidy_up(nic, wire);
         }
-        let mut budget = TRANSMIT_BUDGET;
-        loop {
-            let egress = &mut Egress { wire, loopback: &mut self.loopback, budget };
-            let around = &mut Surroundings { nic, agenda: &mut self.agenda };
-            for _ in 0..around.agenda.runnable.len() {
-                let Some(qp) = around.agenda.runnable.pop_front().and_then(|qpn| self.qps.get_mut(qpn.0))
-                else {
-                    continue;
-                };
-                qp.listed.runnable = false;
-                around.nic.memory.iommu.serving = qp.qpn;
-                let replies = if qp.responder.replies.is_empty() {
-                    Turn::Done
-                } else {
-                    qp.send_replies(around, egress)
-                };
-                let requests = if qp.requester.has_work() {
-                    qp.send_requests(around, egress, &mut self.wqe)
-                } else {
-                    Turn::Done
-                };
-                if requests == Turn::Again || replies == Turn::Again {
-                    qp.wake(around.agenda);
-                }
-                if egress.budget == 0 {
-                    break;
-                }
-            }
-            budget = egress.budget;
-            if self.loopback.is_empty() {
-                return TRANSMIT_BUDGET - budget;
-            }
-            self.receive_loopback(nic);
-        }
+        let unblocked = if self.agenda.blocked.is_empty() { 0 } else { self.serve_blocked(nic, wire) };
+        unblocked + self.serve_runnable(nic, wire)
     }
 
     #[inline(never)]
@@ -133,14 +113,16 @@ impl Engine {
         }
     }
 
+    fn send_urgent(&mut self, wire: &mut impl Wire) {
+        while let Some(frame) = self.urgent.pop() {
+            wire.enqueue(&frame);
+        }
+    }
+
     #[cold]
     fn tidy_up(&mut self, nic: &mut Nic, wire: &mut impl Wire) {
-        while let Some(frame) = self.farewells.pop() {
-            if let Some(room) = wire.reserve(EthernetHeader::from_prefix(&frame).destination(), frame.len()) {
-                room.copy_from_slice(&frame);
-                wire.send();
-            }
-        }
+        self.send_urgent(wire);
+        self.judge_overdue(nic, wire);
         while let Some(cqn) = nic.failed_cqs.pop() {
             for qp in self.qps.values_mut().filter(|qp| qp.state != QpState::RST) {
                 if [qp.context.cqn_snd(), qp.context.cqn_rcv()].contains(&cqn) {
@@ -164,6 +146,14 @@ impl Engine {
     fn deliver(&mut self, nic: &mut Nic, frame: &[u8], looped: bool) {
         match self.dispatch(nic, frame, looped) {
             Some(()) => nic.port.counters.received.count(frame.len()),
+            None => self.take_other(nic, frame, looped),
+        }
+    }
+
+    #[cold]
+    fn take_other(&mut self, nic: &mut Nic, frame: &[u8], looped: bool) {
+        match Probe::parse(frame) {
+            Some(probe) => self.take_probe(nic, probe, frame, looped),
             None => nic.port.counters.dropped.count(frame.len()),
         }
     }
@@ -212,10 +202,9 @@ impl Engine {
         let Some(qp) = self.qps.get_mut(qpn.0) else { return };
         let around = &mut Surroundings { nic, agenda: &mut self.agenda };
         qp.settle_replies(around.agenda);
-        qp.send_replies(
-            around,
-            &mut Egress { wire: &mut self.farewells, loopback: &mut self.loopback, budget: 1 },
-        );
+        qp.send_replies(around, &mut Egress::new(&mut self.urgent, &mut self.loopback, 1));
+        // It may stand in line for a peer that it will no longer have.
+        qp.listed.runnable = false;
         if state == QpState::ERR {
             qp.fail(around)
         } else {
@@ -233,8 +222,17 @@ impl Engine {
         if now >= self.agenda.earliest {
             self.scan_timers(nic);
         }
-        self.next_flush = now + FLUSH_INTERVAL;
-        for _ in 0..self.agenda.failed.len() {
+        self.flush_failed(nic);
+        self.next_scan = now + SCAN_INTERVAL + SCAN_COST * self.agenda.timed.len() as u64;
+    }
+
+    fn flush_failed(&mut self, nic: &mut Nic) {
+        let count = self.agenda.failed.len();
+        let left = if self.unflushed == 0 { count } else { self.unflushed };
+        self.unflushed = left.saturating_sub(FLUSH_BATCH);
+        let rest = FLUSH_INTERVAL + SCAN_INTERVAL * count as u64;
+        self.next_flush = nic.now + if self.unflushed == 0 { rest } else { FLUSH_PAUSE };
+        for _ in self.unflushed..left {
             let Some(qp) = self.agenda.failed.pop_front().and_then(|qpn| self.qps.get_mut(qpn.0)) else {
                 continue;
             };
@@ -244,8 +242,6 @@ impl Engine {
                 self.agenda.failed.push_back(qp.qpn);
             }
         }
-        self.next_scan =
-            now + SCAN_INTERVAL + SCAN_COST * (self.agenda.timed.len() + self.agenda.failed.len()) as u64;
     }
 
     fn scan_timers(&mut self, nic: &mut Nic) {

@@ -40,10 +40,9 @@ check "--legacy-fork: ibv_fork_init takes the child's pages" says "$marked" --le
 check "--legacy-fork: so does RDMAV_FORK_SAFE" says "$marked" --legacy-fork -- env RDMAV_FORK_SAFE=1 ./forks never
 check "--legacy-fork: a late ibv_fork_init fails" says "$stale, too late$" --legacy-fork -- ./forks late
 
-check "a stopped peer loses the connection" says 'retry exceeded$' -- ./stopped continues
-check "--wait-for-stopped keeps it" says '^delivered$' --wait-for-stopped -- ./stopped continues
-check "--wait-for-stopped: a peer that dies is still noticed" says 'retry exceeded$' --wait-for-stopped -- ./stopped kills
-check "--wait-for-stopped: so is a fault" \
+check "a stopped peer keeps its connection" says '^delivered$' -- ./stopped continues
+check "a stopped peer that dies is noticed" says 'retry exceeded$' -- ./stopped kills
+check "--wait-for-stopped: a fault is still noticed" \
     says RETRY_EXC --wait-for-stopped --faults 'black hole, all.toml' -- ./careless
 
 # Each of the ten messages takes eight frames of 1,024 bytes.
