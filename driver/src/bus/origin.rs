@@ -15,6 +15,19 @@ pub(crate) struct OwnPages<T>(pub(crate) T);
 /// Grows in the child at each fork.
 static FORKS: OwnPages<AtomicU32> = OwnPages(AtomicU32::new(0));
 
+/// For each count of forks, whether this process has passed it. A child that is even deeper can use no queue.
+static PASSED: OwnPages<[AtomicU32; 1 << 16]> = OwnPages([const { AtomicU32::new(0) }; _]);
+
+/// A word that is zero in this process, and not in its forked children.
+pub(crate) fn fork_flag() -> Option<&'static AtomicU32> {
+    PASSED.0.get(fork_generation() as usize)
+}
+
+/// The count of forks that a [`fork_flag`] belongs to.
+pub(crate) fn generation_of(flag: &'static AtomicU32) -> u32 {
+    PASSED.0.element_offset(flag).map_or(u32::MAX, |index| index as u32)
+}
+
 /// A number that differs between a process and its forked children.
 #[inline(always)]
 pub(crate) fn fork_generation() -> u32 {
@@ -53,6 +66,7 @@ impl Origin {
 
     /// Makes every earlier origin another process's. For the child's fork handler.
     pub(super) fn count_fork() {
+        fork_flag().inspect(|flag| flag.store(1, Ordering::Relaxed));
         FORKS.0.fetch_add(1, Ordering::Relaxed);
     }
 

@@ -2,24 +2,39 @@
 //!
 //! A forked child has none of the driver's mappings, so every way to them passes such a comparison first.
 
-use crate::bus::fork_generation;
+use std::sync::atomic::{AtomicU32, Ordering};
 
-/// The process in which something was made, counted in forks.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Generation(pub(super) u32);
+use crate::bus::{fork_flag, generation_of};
+
+static SHUT: AtomicU32 = AtomicU32::new(1);
+
+/// The process in which something was made.
+///
+/// It points to its flag. A global that other crates read would cost their loops a register for its address.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Generation(&'static AtomicU32);
 
 impl Generation {
     /// Never current. Stands in a gate that is shut.
-    pub(super) const NEVER: Self = Self(u32::MAX);
+    pub(super) const NEVER: Self = Self(&SHUT);
 
-    #[inline(always)]
     pub(super) fn current() -> Self {
-        Self(fork_generation())
+        fork_flag().map_or(Self::NEVER, Self)
+    }
+
+    pub(super) fn forks(self) -> u32 {
+        generation_of(self.0)
+    }
+
+    /// Zero if it is current.
+    #[inline(always)]
+    pub(super) fn staleness(self) -> u32 {
+        self.0.load(Ordering::Relaxed)
     }
 
     #[inline(always)]
     pub(super) fn is_current(self) -> bool {
-        self == Self::current()
+        self.staleness() == 0
     }
 
     /// A gate that lets this generation through, if `open`.

@@ -112,7 +112,7 @@ impl Region {
 
     #[cold]
     fn came_through_fork(&self) -> bool {
-        matches!(self.0.backing, Backing::Adopted(_)) && fork::inherits_lent_memory(self.0.born.0)
+        matches!(self.0.backing, Backing::Adopted(_)) && fork::inherits_lent_memory(self.0.born.forks())
     }
 
     /// The words that `len` bytes at `offset` touch, and how many of the bytes come before the first whole one.

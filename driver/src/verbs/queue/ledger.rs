@@ -98,8 +98,7 @@ impl Slot {
     /// Whether the slot is vacant and `gate` is open, with one branch.
     #[inline(always)]
     pub(super) fn is_open(&self, gate: Generation) -> bool {
-        let differences = (gate.0 ^ Generation::current().0) | self.tag().0 as u32;
-        differences == 0
+        gate.staleness() | self.tag().0 as u32 == 0
     }
 
     /// The send counter at the request's first block, or the receive's number. The poller must have seen the slot filled.
