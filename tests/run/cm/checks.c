@@ -248,6 +248,39 @@ static void a_child_neither_keeps_nor_disturbs(void)
 	OK(taken);
 }
 
+/* The descriptors that are TCP sockets, epolls or timers. */
+static int sockets_and_timers(void)
+{
+	int count = 0, protocol;
+
+	for (int fd = 3; fd < 1024; fd++) {
+		char path[32], target[64] = "";
+
+		sprintf(path, "/proc/self/fd/%d", fd);
+		if (readlink(path, target, sizeof target - 1) < 0)
+			continue;
+		count += strstr(target, "[eventpoll]") || strstr(target, "[timerfd]") ||
+			 (!getsockopt(fd, SOL_SOCKET, SO_PROTOCOL, &protocol, &(socklen_t){sizeof protocol}) &&
+			  protocol == IPPROTO_TCP);
+	}
+	return count;
+}
+
+static void a_child_keeps_no_descriptor_of_a_listener(void)
+{
+	int before = sockets_and_timers(), status;
+	struct rdma_cm_id *listener = listener_on("127.0.0.1", PORT, RDMA_PS_TCP);
+
+	/* A client that has said nothing, one that is connected, and one that waits to be accepted. */
+	tcp(connect, "127.0.0.1", PORT + SHIFT);
+	join(listener, "127.0.0.1");
+	dial("127.0.0.1", PORT);
+	CHECK(readable(listener->channel->fd, PATIENCE_MS) && sockets_and_timers() > before + 1);
+	if (!fork())
+		exit(sockets_and_timers() != before + 1);
+	CHECK(wait(&status) > 0 && status == 0);
+}
+
 static void strangers_do_not_stall_a_listener(void)
 {
 	struct rdma_cm_id *listener = listener_on("127.0.0.1", PORT, RDMA_PS_TCP);
@@ -402,7 +435,7 @@ static const struct {
 	NAMED(channels_are_descriptors),	  NAMED(an_address_chooses_its_device),
 	NAMED(misuse_gets_the_usual_errno),	  NAMED(a_packet_can_stand_for_the_confirmation),
 	NAMED(an_id_can_be_given_one_queue_for_both_sides), NAMED(a_listener_keeps_no_process_alive),
-	NAMED(a_client_may_come_just_before_its_listener),
+	NAMED(a_client_may_come_just_before_its_listener), NAMED(a_child_keeps_no_descriptor_of_a_listener),
 };
 
 int main(int argc, char **argv)
