@@ -56,7 +56,8 @@ fn drop_with_panic(options: &str, level: Level) -> Result<DeviceFailure> {
     let (mut first, mut second, buffer) = (sender()?, sender()?, domain.buffer(8)?);
     let dropped = connected_to(&mut first, cq.handle())?;
     TRAP.set(Some(level));
-    catch_unwind(AssertUnwindSafe(|| drop(dropped))).expect_err("the logger was not called");
+    _ = catch_unwind(AssertUnwindSafe(|| drop(dropped)));
+    assert!(TRAP.get().is_none(), "the logger was not called");
     if let Err(Error::DeviceFailed(failure)) = device.check() {
         return Ok(failure);
     }

@@ -12,6 +12,7 @@ use hwmodel::cmd::{
 use hwmodel::cmdq::{CommandEntry, DeliveryStatus, ENTRY_KIND_PCIE, INLINE_BYTES};
 use hwmodel::init_seg::{self, InitSegment};
 use hwmodel::{Exchange, LOG_PAGE_SIZE, Layout, PAGE_SIZE};
+use tracing::level_filters::LevelFilter;
 
 use super::function::{Function, LONGEST_NAP};
 use super::health;
@@ -19,7 +20,7 @@ use super::mailbox::Mailbox;
 use crate::bus::barrier;
 use crate::error::{DeviceFailure, Error, Result};
 use crate::memory::DmaMemory;
-use crate::sync::lock;
+use crate::sync::{after_locks, lock};
 
 /// The doorbell has one bit for each slot.
 const LOG_MAX_SLOTS: u8 = 5;
@@ -117,9 +118,14 @@ impl CommandQueue {
         input[..2].copy_from_slice(&C::OPCODE.0.to_be_bytes());
         let mut output = vec![0; C::Output::SIZE + answer_len];
         let outcome = self.run(C::OPCODE, &input, &mut output);
-        let answer = outcome.is_ok().then_some(&output[..]);
-        tracing::trace!(target: "bareverbs::commands", "{}", Exchange::new(&input, answer));
         std::mem::forget(unfinished);
+        // Even asking whether the logger wants it would run the program's code.
+        if LevelFilter::current() >= LevelFilter::TRACE {
+            let answer = outcome.is_ok().then(|| output.clone());
+            after_locks(
+                move || tracing::trace!(target: "bareverbs::commands", "{}", Exchange::new(&input, answer.as_deref())),
+            );
+        }
         outcome?;
         let header = CommandOut::from_prefix(&output);
         if header.status() != Status::OK {

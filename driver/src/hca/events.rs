@@ -15,6 +15,7 @@ use super::pages::FirmwarePages;
 use super::subscribers::{Subscribers, Topic};
 use super::uar::UarPool;
 use crate::error::{DeviceFailure, Error, Result};
+use crate::sync::contain_panic;
 
 /// Room for an event from each of several thousand queues at once.
 const LOG_ENTRIES: u8 = 12;
@@ -119,7 +120,7 @@ impl Shared {
     }
 
     fn on_async(&self, event: &Eqe) -> Result<()> {
-        tracing::debug!(kind = %event.kind(), sub_type = event.sub_type(), "event");
+        contain_panic(|| tracing::debug!(kind = %event.kind(), sub_type = event.sub_type(), "event"));
         match event.kind() {
             EventType::PAGE_REQUEST => self.pages.serve(event.pages_function(), event.pages()),
             kind if ASYNC_TYPES.contains(&kind) => self.subscribers.publish(Topic::Async, event),

@@ -111,5 +111,6 @@ impl Drop for Firmware {
             }
         }
         function.stop_dma();
+        function.log_failure();
     }
 }

@@ -13,6 +13,7 @@ use crate::bus::{Bus, Interrupt, Origin, barrier};
 use crate::error::{DeviceFailure, Error, Result};
 use crate::host::Model;
 use crate::memory::DmaSpace;
+use crate::sync::after_locks;
 
 const START_TIMEOUT: Duration = Duration::from_secs(120);
 const COMMAND_TIMEOUT: Duration = Duration::from_secs(60);
@@ -54,6 +55,7 @@ pub(super) struct Function {
     origin: Origin,
     failure: OnceLock<DeviceFailure>,
     failure_logged: AtomicBool,
+    leak_is_news: AtomicBool,
 }
 
 impl Function {
@@ -82,6 +84,7 @@ impl Function {
             origin: Origin::current(),
             failure: OnceLock::new(),
             failure_logged: AtomicBool::new(false),
+            leak_is_news: AtomicBool::new(false),
         }))
     }
 
@@ -182,7 +185,6 @@ impl Function {
     #[cold]
     pub(super) fn fail(&self, failure: DeviceFailure) -> Error {
         let error = self.fail_quietly(failure);
-        // Last, because a logger may panic.
         self.log_failure();
         error
     }
@@ -205,11 +207,18 @@ impl Function {
         if let Some(failure) = self.failure.get()
             && !self.failure_logged.swap(true, Ordering::Relaxed)
         {
-            tracing::error!("the device has failed: {failure}");
+            let failure = failure.clone();
+            after_locks(move || tracing::error!("the device has failed: {failure}"));
+        }
+        if self.leak_is_news.swap(false, Ordering::Relaxed) {
+            after_locks(|| {
+                tracing::warn!("the device cannot be shown to have stopped, so its memory will not be freed")
+            });
         }
     }
 
-    /// Switches bus mastering off. If that cannot be confirmed, the driver's memory is leaked from now on.
+    /// Switches bus mastering off. If that cannot be confirmed, the driver's memory is leaked from now on, and
+    /// [`log_failure`](Self::log_failure) says so.
     pub(super) fn stop_dma(&self) {
         if let Some(command) = self.bus.command_register() {
             self.bus.config_write(pci::COMMAND, command & !pci::COMMAND_MASTER | pci::COMMAND_MEMORY);
@@ -218,7 +227,7 @@ impl Function {
         if self.bus.command_register().is_none_or(|command| command & pci::COMMAND_MASTER != 0)
             && self.space.declare_out_of_control()
         {
-            tracing::warn!("the device cannot be shown to have stopped, so its memory will not be freed");
+            self.leak_is_news.store(true, Ordering::Relaxed);
         }
     }
 }

@@ -6,6 +6,7 @@ use hwmodel::init_seg::{self, HealthBuffer, HealthSyndrome, RESET_REQUIRED};
 
 use super::function::Function;
 use crate::error::{DeviceFailure, Result};
+use crate::sync::{after_locks, contain_panic};
 
 /// How often a function is looked at when nothing else is happening.
 const INTERVAL: Duration = Duration::from_secs(1);
@@ -34,7 +35,7 @@ pub(super) fn fatal_report(function: &Function) -> Option<DeviceFailure> {
         return Some(DeviceFailure::Removed);
     }
     (buffer.synd().0 != 0 && buffer.rfr_severity() & RESET_REQUIRED != 0).then(|| {
-        tracing::info!(?buffer, "firmware's health buffer");
+        after_locks(move || tracing::info!(?buffer, "firmware's health buffer"));
         DeviceFailure::Fatal { syndrome: buffer.synd(), extended: buffer.ext_synd() }
     })
 }
@@ -63,7 +64,7 @@ impl Watchdog {
         let buffer: HealthBuffer = function.read(init_seg::HEALTH);
         probe(function)?;
         if std::mem::replace(&mut self.reported, buffer.synd()) != buffer.synd() && buffer.synd().0 != 0 {
-            tracing::warn!(?buffer, "firmware reports a problem, and carries on");
+            contain_panic(|| tracing::warn!(?buffer, "firmware reports a problem, and carries on"));
         }
 
         if self.is_stalled(function.bus().bar_read(init_seg::HEALTH_COUNTER)) {

@@ -10,7 +10,7 @@ use hwmodel::{Iova, PAGE_SIZE};
 use super::command::CommandQueue;
 use crate::error::{DeviceFailure, Error, Result};
 use crate::memory::DmaMemory;
-use crate::sync::lock;
+use crate::sync::{contain_panic, lock};
 
 /// Pages are mapped this many at a time at most, so that they can go back to the kernel piecemeal.
 const PAGES_PER_CHUNK: usize = 512;
@@ -65,7 +65,9 @@ impl FirmwarePages {
             // Firmware may refuse the answer to a request that has gone stale.
             Ok(()) | Err(Error::Command { .. } | Error::DeviceFailed(_)) => {}
             Err(shortage) => {
-                tracing::warn!("cannot serve firmware's request for {count} pages: {shortage}");
+                contain_panic(|| {
+                    tracing::warn!("cannot serve firmware's request for {count} pages: {shortage}")
+                });
                 if count > 0 {
                     *lock(&self.shortage) = Some(shortage);
                     // If this fails too, the command that waits for the pages times out.

@@ -11,7 +11,7 @@ use bareverbs::testing::Fabric;
 use tracing::span::{Attributes, Id, Record};
 use tracing::{Event, Level, Metadata, Subscriber};
 
-use crate::support::{LARGE, PATIENCE, Pair, options, payload, poll_once, tcp, wait_for};
+use crate::support::{LARGE, PATIENCE, Pair, function, options, payload, poll_once, tcp, wait_for};
 
 /// Calls its closure with each event, of any level.
 struct Logger<F>(F);
@@ -63,26 +63,48 @@ fn without_deadlock(test: impl FnOnce() + Send + 'static) {
     finished.recv_timeout(PATIENCE).unwrap();
 }
 
+/// Whether the process's logger has panicked at a bond's warning about the rail `trap`, and at a device's event.
+static SPRUNG: [AtomicBool; 2] = [const { AtomicBool::new(false) }; 2];
+/// While this is set, any port event in the process springs the second.
+static ARMED: AtomicBool = AtomicBool::new(false);
+
+fn set_traps() {
+    let trap = |event: &Event<'_>| {
+        let says = |text| format!("{event:?}").contains(text);
+        let index = match thread::current().name() {
+            Some("bareverbs-bond") if *event.metadata().level() == Level::WARN && says("\"trap\"") => 0,
+            Some("bareverbs-event") if ARMED.load(Relaxed) && says("PORT_CHANGE") => 1,
+            _ => return,
+        };
+        SPRUNG[index].store(true, Relaxed);
+        panic!("the logger fails");
+    };
+    // Another test may have set them.
+    _ = tracing::subscriber::set_global_default(Logger(trap));
+}
+
+#[test]
+fn a_logger_that_panics_at_a_port_event_does_not_hide_it() {
+    set_traps();
+    let fabric = Fabric::new();
+    let pair = Pair::sims(&fabric, options().timeout(PATIENCE).probe_interval(10 * PATIENCE), 1);
+    ARMED.store(true, Relaxed);
+    function(&fabric, "server0").set_link(false).unwrap();
+    wait_for(|| pair.rail("rdma0").failures > 0);
+    assert!(ARMED.swap(false, Relaxed) && SPRUNG[1].load(Relaxed));
+    function(&fabric, "server0").set_link(true).unwrap();
+    wait_for(|| pair.rail("rdma0").joins > 1);
+}
+
 #[test]
 fn a_logger_that_panics_harms_no_session() {
-    static SPRUNG: AtomicBool = AtomicBool::new(false);
-    let trap = |event: &Event<'_>| {
-        let on_own_thread = thread::current().name() == Some("bareverbs-bond");
-        if on_own_thread
-            && *event.metadata().level() == Level::WARN
-            && format!("{event:?}").contains("\"trap\"")
-        {
-            SPRUNG.store(true, Relaxed);
-            panic!("the logger fails");
-        }
-    };
-    tracing::subscriber::set_global_default(Logger(trap)).unwrap();
+    set_traps();
     let rails = options().timeout(PATIENCE).rail(tcp()).rail(tcp().name("trap"));
     let Pair { client, server, to_server, .. } = Pair::new(rails.clone(), rails);
     // With the other rail drained, the server learns of the loss from the socket.
     client.drain_rail("tcp0", true).unwrap();
     client.remove_rail("trap").unwrap();
-    wait_for(|| SPRUNG.load(Relaxed));
+    wait_for(|| SPRUNG[0].load(Relaxed));
     client.drain_rail("tcp0", false).unwrap();
 
     // Nobody is calling the server, so only its thread can answer.
