@@ -106,7 +106,9 @@ fn parse(text: &str) -> Parsed<BondOptions> {
     let table = DeTable::parse(text).map_err(|error| {
         let span = error.span().unwrap_or_default();
         // Text that was pasted from a page has spaces and quotes that only look right.
-        let odd = text.get(span.clone()).and_then(|text| text.chars().find(|c| !c.is_ascii()));
+        let start = text.as_bytes()[..span.start.min(text.len())].iter().rposition(|&byte| byte == b'\n');
+        let line = text[start.map_or(0, |newline| newline + 1)..].split(['\n', '#']).next();
+        let odd = line.and_then(|line| line.chars().find(|c| !c.is_ascii()));
         let hint = odd.map(|c| format!("; retype the character U+{:04X} in plain ASCII", u32::from(c)));
         (span.start, format!("{}{}", error.message(), hint.unwrap_or_default()))
     })?;

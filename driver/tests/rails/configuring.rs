@@ -74,6 +74,7 @@ fn a_mistake_is_named_with_its_line() {
         ("weight = 2", "weight = 256", 7, "1 to 255"),
         ("weight = 2", "weight = = 2", 7, ""),
         ("weight = 2", "weight =\u{a0}2", 7, "U+00A0"),
+        ("listen = ", "listen =\u{a0} ", 1, "U+00A0"),
         ("\"lan\"", "\u{201c}lan\u{201d}", 11, "U+201C"),
         ("device = \"tcp:10.0.0.2\"", "", 9, "needs a `device`"),
         ("tcp:10.0.0.2", "tcp:0.0.0.0", 10, "peers cannot dial"),
