@@ -344,7 +344,7 @@ impl Drop for Bond {
             .map(JoinHandle::join);
         // All at once, so that no device waits for another.
         let closing = self.engine.inspect(|machine| {
-            machine.abandon();
+            machine.peers().iter().for_each(|peer| machine.disconnect(peer));
             let ids: Vec<_> = machine.card().rails.iter().map(|rail| rail.id).collect();
             machine.change_rails(Vec::clear);
             ids.into_iter().filter_map(|id| retire(machine, id)).collect::<Vec<_>>()

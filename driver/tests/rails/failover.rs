@@ -84,14 +84,16 @@ fn a_known_peer_is_reached_while_its_first_rail_is_down() {
 #[test]
 fn rails_that_flap_at_both_ends_rejoin() {
     let (fabric, plan) = (Fabric::new(), tempfile::NamedTempFile::new().unwrap());
-    // Each end's link returns a little before or after the other's.
+    // Each end's link returns a little before or after the other's. Both count from the first read, which keeps them in step.
     let rule = |function, start| {
         format!(
-            "[[rule]]\naction = 'link-down'\nfunction = '{function}'\nstart = '{start}ms'\nfor = '300ms'\nevery = '700ms'\n"
+            "[[rule]]\naction = 'link-down'\nfunction = '{function}'\nopcode = 'read'\ndirection = 'both'\n\
+             start = '{start}ms'\nfor = '300ms'\nevery = '700ms'\n"
         )
     };
-    let rules = [("client0", 300), ("client1", 300), ("server0", 340), ("server1", 340)];
+    let rules = [("client0", 100), ("client1", 100), ("server0", 140), ("server1", 140)];
     std::fs::write(&plan, rules.map(|(function, start)| rule(function, start)).concat()).unwrap();
-    let pair = Pair::sims(&fabric.options(&format!("faults={}", plan.path().display())), options(), 2);
+    let fabric = fabric.options(&format!("faults={}", plan.path().display()));
+    let pair = Pair::sims(&fabric, options(), 2);
     pair.streaming(|| wait_for(|| pair.rails().iter().all(|rail| rail.joins > 3)));
 }

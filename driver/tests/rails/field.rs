@@ -5,7 +5,9 @@ use std::collections::HashMap;
 use bareverbs::rails::{BondError, BondOptions, RailState};
 use bareverbs::testing::Fabric;
 
-use crate::support::{LARGE, PATIENCE, Pair, function, options, payload, sim, wait_for};
+use crate::support::{
+    LARGE, PATIENCE, Pair, after_the_first_read, function, options, payload, sim, wait_for,
+};
 use crate::switch::{ADDRESS, Fate, Frame, KEY, SERVER, Switch};
 
 const CLIENT: u8 = 2;
@@ -66,8 +68,8 @@ fn a_black_hole_is_left_and_rejoined_whatever_the_port_says() {
 }
 
 /// Two clients each send ten short messages, one of 300 stripes and ten more. The rail is cut at the first frame
-/// that meets `trigger`. From then on, the frames that meet `lost` are lost.
-fn cut(mut trigger: impl FnMut(&Frame) -> bool + Send + 'static, lost: fn(&Frame) -> bool) {
+/// that meets `trigger`. From then on, the frames that meet `lost` are lost. Gives the count of resends.
+fn cut(mut trigger: impl FnMut(&Frame) -> bool + Send + 'static, lost: fn(&Frame) -> bool) -> u64 {
     let site = Site::new();
     let server = site.two_rails(SERVER).open().unwrap();
     let clients = [CLIENT, CLIENT + 1].map(|host| {
@@ -107,14 +109,15 @@ fn cut(mut trigger: impl FnMut(&Frame) -> bool + Send + 'static, lost: fn(&Frame
         assert_eq!(&*server.receive().unwrap(), b"last");
         rails.push(client.status(peer).unwrap().remove(0));
     }
-    assert!(rails.iter().any(|rail| rail.resends > 0), "{rails:?}");
+    rails.iter().map(|rail| rail.resends).sum()
 }
 
 #[test]
 fn a_cut_before_delivery_loses_nothing() {
-    cut(Frame::is_long, |_| true);
+    assert!(cut(Frame::is_long, |_| true) > 0);
 }
 
+/// The receipts may come over the other rail in time, and then nothing goes again.
 #[test]
 fn a_cut_before_the_acknowledgement_repeats_nothing() {
     cut(Frame::is_long, |frame| frame.is_from(SERVER));
@@ -123,7 +126,7 @@ fn a_cut_before_the_acknowledgement_repeats_nothing() {
 /// By the first read, the server's bond has ten messages that its application has not asked for.
 #[test]
 fn a_cut_before_the_receiver_polls_repeats_nothing() {
-    cut(Frame::is_read_request, |_| true);
+    assert!(cut(Frame::is_read_request, |_| true) > 0);
 }
 
 #[test]
@@ -133,7 +136,7 @@ fn a_cut_within_a_long_message_loses_nothing() {
         responses += usize::from(frame.is_read_response());
         responses == 200
     };
-    cut(trigger, |_| true);
+    assert!(cut(trigger, |_| true) > 0);
 }
 
 #[track_caller]
@@ -206,4 +209,27 @@ fn a_stripe_that_was_held_back_does_not_touch_its_target() {
     site.switch.mend();
     wait_for(|| refused() >= before + site.switch.fired() as u64);
     assert!(*second == payload(2, LARGE));
+}
+
+#[test]
+fn a_message_leaves_the_pages_that_a_queue_pair_cannot_be_kept_from() {
+    let plan = after_the_first_read("command-timeout@to_rst_qp");
+    let server = Fabric::new().options(&format!("timeout=3600s,faults={}", plan.path().display()));
+    let site = Site { server, ..Site::new() };
+    let pair = site.pair();
+    let target = pair.pull_over("rdma0");
+
+    site.switch.set_fault(|frame| if frame.is_read_response() { Fate::Hold } else { Fate::Pass });
+    pair.client.drain_rail("rdma1", true).unwrap();
+    wait_for(|| pair.rail("rdma1").state == RailState::Drained);
+    pair.client.post(&pair.to_server, payload(1, LARGE)).unwrap();
+    wait_for(|| site.switch.fired() > 0);
+    pair.client.drain_rail("rdma1", false).unwrap();
+    for number in 1..=3 {
+        let message = pair.server.receive().unwrap();
+        assert!(*message == payload(number, LARGE) && message.as_ptr() != target);
+        drop(message);
+        site.switch.mend();
+        pair.client.post(&pair.to_server, payload(number + 1, LARGE)).unwrap();
+    }
 }

@@ -7,22 +7,31 @@ use std::time::Duration;
 use bareverbs::rails::RailState;
 use bareverbs::testing::Fabric;
 
-use crate::support::{LARGE, PATIENCE, Pair, function, options, payload, sim, wait_for};
+use crate::support::{
+    LARGE, PATIENCE, Pair, after_the_first_read, function, options, payload, sim, wait_for,
+};
 
-/// Runs `test` with a `fault` in the first rail of either end. The device's own timeout never comes.
+/// Runs `test` with a `fault` in the first rail of either end, counted from its first read.
+/// The device's own timeout never comes.
 fn at_each_end(fault: &str, test: fn(&Fabric, &Pair)) {
     let cases = ["client", "server"].map(|frail| {
         let (fault, (done, finished)) = (fault.to_owned(), mpsc::channel());
         thread::spawn(move || {
-            let fabric = Fabric::new();
+            let (fabric, plan) = (Fabric::new(), after_the_first_read(&fault));
             let [client, server] = ["client", "server"].map(|side| {
-                let fault =
-                    if side == frail { format!(",timeout=3600s,fault={fault}") } else { String::new() };
+                let fault = if side == frail {
+                    format!(",timeout=3600s,faults={}", plan.path().display())
+                } else {
+                    String::new()
+                };
                 let options = options().timeout(Duration::from_millis(100));
                 options.rail(sim(&fabric, &format!("name={side}0{fault}"))).rail(sim(&fabric, "eth"))
             });
             // Closing the bonds is part of the test.
-            test(&fabric, &Pair::new(client, server));
+            let pair = Pair::new(client, server);
+            pair.pull_over("rdma0");
+            test(&fabric, &pair);
+            drop(pair);
             done.send(())
         });
         (frail, finished)
@@ -57,7 +66,7 @@ fn post_messages(_: &Fabric, pair: &Pair) {
 
 #[test]
 fn a_hung_registration_holds_up_no_message() {
-    for fault in ["command-timeout@create_mkey:6", "command-timeout@destroy_mkey:3"] {
+    for fault in ["command-timeout@create_mkey:3", "command-timeout@destroy_mkey:3"] {
         at_each_end(fault, lend_messages);
         at_each_end(fault, post_messages);
     }
@@ -65,18 +74,17 @@ fn a_hung_registration_holds_up_no_message() {
 
 #[test]
 fn slow_firmware_is_not_waited_for() {
-    at_each_end("slow-firmware:600s@create_mkey:6", post_messages);
+    at_each_end("slow-firmware:600s@create_mkey:3", post_messages);
 }
 
 #[test]
 fn a_hung_command_for_a_link_holds_up_no_other_rail() {
-    // The datagram queue pair and the first link come before.
-    for command in ["to_rst_qp", "destroy_qp", "destroy_mkey", "create_qp:3", "init2rtr_qp:3", "rtr2rts_qp:3"]
-    {
+    for command in ["to_rst_qp", "destroy_qp", "create_qp", "init2rtr_qp", "rtr2rts_qp"] {
         at_each_end(&format!("command-timeout@{command}"), |fabric, pair| {
             let dialled = || pair.client.status(&pair.to_server).unwrap().remove(0);
+            let probes = dialled().probes;
             [false, true].into_iter().for_each(|up| function(fabric, "server0").set_link(up).unwrap());
-            wait_for(|| dialled().probes > 1);
+            wait_for(|| dialled().probes > probes);
             pair.streaming(|| (0..3).for_each(|_| pair.sees_traffic_on("rdma1")));
             assert_ne!(dialled().state, RailState::Up);
         });

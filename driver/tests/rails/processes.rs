@@ -1,6 +1,6 @@
 //! Peers that are stopped, killed or restarted, and children that inherit a bond.
 
-#![expect(unsafe_code, reason = "fork, kill and waitpid")]
+#![expect(unsafe_code, reason = "system calls about processes")]
 
 use std::io::{BufRead, BufReader, Read};
 use std::net::{SocketAddr, TcpListener, TcpStream};
@@ -20,7 +20,20 @@ const RAILS: &str = "BAREVERBS_TEST_RAILS";
 const PRIMARY: &str = "BAREVERBS_TEST_PRIMARY";
 /// A primary address that it connects to.
 const CALL: &str = "BAREVERBS_TEST_CALL";
+/// It can open no descriptor for its first moments.
+const STARVED: &str = "BAREVERBS_TEST_STARVED";
 const ECHO: &str = "BAREVERBS_TEST_ECHO";
+
+/// Gives the limit that there was.
+fn limit_descriptors(count: u64) -> u64 {
+    let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
+    // SAFETY: each pointer is to one rlimit, which outlives the call.
+    unsafe {
+        assert_eq!(libc::getrlimit(libc::RLIMIT_NOFILE, &mut limit), 0);
+        assert_eq!(libc::setrlimit(libc::RLIMIT_NOFILE, &libc::rlimit { rlim_cur: count, ..limit }), 0);
+    }
+    limit.rlim_cur
+}
 
 /// This test again, as a bond that never receives unless it is to echo. It is killed on drop.
 struct Server(Child, SocketAddr);
@@ -31,7 +44,12 @@ impl Server {
         let Ok(rails) = env::var(RAILS) else { return };
         let options = rails.split(' ').fold(options(), |options, rail| options.rail(rail.parse().unwrap()));
         let bond = options.listen(env::var(PRIMARY).unwrap().parse().unwrap()).open().unwrap();
+        let usual = env::var_os(STARVED).map(|_| limit_descriptors(0));
         eprintln!("{}", bond.primary_address().unwrap());
+        if let Some(usual) = usual {
+            thread::sleep(Duration::from_millis(300));
+            limit_descriptors(usual);
+        }
         if let Ok(primary) = env::var(CALL) {
             bond.send(&bond.connect(primary).unwrap(), b"").unwrap();
         }
@@ -159,6 +177,13 @@ fn a_peer_that_connected_and_is_back_at_its_own_primary_address_is_noticed() {
     drop(caller);
     let _successor = Server::with("tcp:127.0.0.1", &[(PRIMARY, &primary)]);
     assert!(matches!(bond.receive(), Err(BondError::Ended { cause: Cause::Left, .. })));
+}
+
+#[test]
+fn a_client_that_came_while_no_descriptor_was_free_is_answered() {
+    Server::be_one_if_asked();
+    let server = Server::with("tcp:127.0.0.1", &[(STARVED, "")]);
+    Address::discover(server.1, Duration::from_secs(30)).unwrap();
 }
 
 fn stop_the_peer(rail: &str) {

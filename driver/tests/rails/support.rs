@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 use bareverbs::rails::{Bond, BondOptions, Peer, Rail, RailState, RailStatus};
 use bareverbs::testing::Fabric;
 use nicsim::RunningFunction;
+use tempfile::NamedTempFile;
 
 pub const PATIENCE: Duration = Duration::from_secs(120);
 pub const LARGE: usize = 600_000;
@@ -36,6 +37,17 @@ pub fn functions(fabric: &Fabric) -> Vec<RunningFunction> {
 
 pub fn function(fabric: &Fabric, name: &str) -> RunningFunction {
     functions(fabric).into_iter().find(|function| function.name == name).unwrap()
+}
+
+/// A fault plan under which a device fault, and its count, wait until the function has seen an RDMA read.
+pub fn after_the_first_read(fault: &str) -> NamedTempFile {
+    let plan = NamedTempFile::new().unwrap();
+    std::fs::write(
+        &plan,
+        format!("[[rule]]\naction = '{fault}'\nopcode = 'read'\ndirection = 'both'\nnth = 1\n"),
+    )
+    .unwrap();
+    plan
 }
 
 /// Polls a future, and then cancels it.
@@ -105,6 +117,18 @@ impl Pair {
     pub fn sees_traffic_on(&self, name: &str) {
         let before = self.rail(name).received_bytes;
         wait_for(|| self.rail(name).received_bytes > before);
+    }
+
+    /// Sends large messages until the server has read part of one over a rail. Gives where that one lay.
+    pub fn pull_over(&self, name: &str) -> *const u8 {
+        let sent = || self.client.status(&self.to_server).unwrap().into_iter().find(|rail| rail.name == name);
+        loop {
+            self.client.post(&self.to_server, payload(0, LARGE)).unwrap();
+            let place = self.server.receive().unwrap().as_ptr();
+            if self.rail(name).received_bytes > sent().unwrap().sent_bytes {
+                return place;
+            }
+        }
     }
 
     /// Runs `meanwhile` while small and large messages stream to the server, which checks each.

@@ -18,7 +18,7 @@ use super::provider::{Look, Rails, Watch, Watched};
 use super::{Result, discovery};
 use crate::Error;
 use crate::bus::Origin;
-use crate::sync::lock;
+use crate::sync::{contain_panic, lock};
 
 /// How often a busy caller looks at sockets and device events.
 const LOOK_EVERY: Duration = Duration::from_micros(200);
@@ -65,10 +65,7 @@ fn release(state: Guard<'_>) {
     fn call_back(mut state: Guard<'_>) {
         let callbacks = state.machine.take_callbacks();
         drop(state);
-        for callback in callbacks {
-            // The fault is not the bond's, and the panic hook has reported it.
-            _ = catch_unwind(AssertUnwindSafe(callback));
-        }
+        callbacks.into_iter().for_each(contain_panic);
     }
     if state.machine.has_callbacks() {
         call_back(state);

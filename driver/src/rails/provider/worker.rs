@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 
 use super::Watch;
 use crate::rails::protocol::Limits;
+use crate::sync::contain_panic;
 use crate::{Device, Error, QueuePair, Result};
 
 /// Firmware that takes longer over a command counts as slow.
@@ -155,8 +156,7 @@ fn serve(queue: &Receiver<Job>, state: &WorkerState, device: &Device, watch: &Wa
     loop {
         match queue.recv_timeout(if state.is_slow() { RETRY_EVERY } else { Duration::MAX }) {
             Ok(job) => {
-                // The panic hook has reported it, and a command that it cut short has failed the device.
-                _ = catch_unwind(AssertUnwindSafe(job));
+                contain_panic(job);
                 state.done.fetch_add(1, SeqCst);
             }
             Err(RecvTimeoutError::Timeout) => {}

@@ -94,9 +94,12 @@ impl<N: Net> Session<N> {
             if changed().any(|(port, _)| port.down) {
                 self.lose(site, index, Loss::PortDown);
             } else if changed().next().is_some() {
-                if path.up_link().is_none() {
-                    path.is_new |= ports[0] != before[0];
-                    self.lose(site, index, Loss::Replaced);
+                path.is_new |= path.up_link().is_none() && ports[0] != before[0];
+                match &mut path.link {
+                    // The peer knows nothing of it yet, so it is as good as a new one, and ready sooner.
+                    Some(link) if !link.open => (link.progress, link.redial_at) = (site.now, site.now),
+                    Some(link) if !link.is_up() => self.lose(site, index, Loss::Replaced),
+                    _ => {}
                 }
                 (self.paths[index].probe_at, self.paths[index].backoff) = (site.now, FIRST_BACKOFF);
             }
