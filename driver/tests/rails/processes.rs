@@ -209,6 +209,13 @@ fn a_peer_that_is_stopped_costs_no_tcp_rail_anything() {
 }
 
 #[test]
+fn a_peer_that_is_stopped_costs_no_sim_rail_anything() {
+    Server::be_one_if_asked();
+    let fabric = Fabric::new();
+    stop_the_peer(fabric.spec());
+}
+
+#[test]
 fn a_forked_child_keeps_no_socket_to_a_primary_address() {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let primary = listener.local_addr().unwrap();
