@@ -1,7 +1,9 @@
 //! Whichever host a [`Config`] asks for, behind the calls that a driver makes.
 
+use std::io;
 use std::os::fd::{OwnedFd, RawFd};
 
+use crate::unmaps::{Watch, Watches};
 use crate::{BAR_BYTES, Config, Embedded, Error, VirtualFabric, VirtualFunction};
 
 /// A function inside the calling process, on real or on virtual time. Its methods are those of [`Embedded`].
@@ -9,7 +11,7 @@ pub struct Host(Kind);
 
 enum Kind {
     Embedded(Embedded),
-    Virtual(VirtualFunction, Config),
+    Virtual(VirtualFunction, Config, Watches),
 }
 
 /// Declares calls that an [`Embedded`] and a bare function both have.
@@ -19,7 +21,7 @@ macro_rules! forward {
         pub fn $name(&self, $($argument: $type),*) {
             match &self.0 {
                 Kind::Embedded(embedded) => embedded.$name($($argument),*),
-                Kind::Virtual(member, _) => member.with(|function| function.$name($($argument),*)),
+                Kind::Virtual(member, ..) => member.with(|function| function.$name($($argument),*)),
             }
         }
     )*};
@@ -36,7 +38,11 @@ impl Host {
                     "a strict function has a thread, and needs real time",
                 ));
             }
-            true => Kind::Virtual(VirtualFunction::start(&config)?, config),
+            true => {
+                let member = VirtualFunction::start(&config)?;
+                let watches = member.with(Watches::of);
+                Kind::Virtual(member, config, watches)
+            }
         }))
     }
 
@@ -44,7 +50,7 @@ impl Host {
     pub fn config(&self) -> &Config {
         match &self.0 {
             Kind::Embedded(embedded) => embedded.config(),
-            Kind::Virtual(_, config) => config,
+            Kind::Virtual(_, config, _) => config,
         }
     }
 
@@ -52,7 +58,7 @@ impl Host {
     pub fn virtual_fabric(&self) -> Option<&VirtualFabric> {
         match &self.0 {
             Kind::Embedded(_) => None,
-            Kind::Virtual(member, _) => Some(member.fabric()),
+            Kind::Virtual(member, ..) => Some(member.fabric()),
         }
     }
 
@@ -74,7 +80,6 @@ impl Host {
         config_write(offset: u64, data: &[u8]);
         bar_read(offset: u64, into: &mut [u8]);
         bar_write(offset: u64, data: &[u8]);
-        dma_unmap(iova: u64, len: u64);
         reset();
     }
 
@@ -83,7 +88,7 @@ impl Host {
     pub fn doorbell(&self, offset: u64, value: [u8; 8]) {
         match &self.0 {
             Kind::Embedded(embedded) => embedded.doorbell(offset, value),
-            Kind::Virtual(member, _) => member.doorbell(offset, value),
+            Kind::Virtual(member, ..) => member.doorbell(offset, value),
         }
     }
 
@@ -92,7 +97,7 @@ impl Host {
     pub fn progress(&self) {
         match &self.0 {
             Kind::Embedded(embedded) => embedded.progress(),
-            Kind::Virtual(member, _) => member.progress(),
+            Kind::Virtual(member, ..) => member.progress(),
         }
     }
 
@@ -106,9 +111,53 @@ impl Host {
         unsafe {
             match &self.0 {
                 Kind::Embedded(embedded) => embedded.dma_map(iova, host, len, writable),
-                Kind::Virtual(member, _) => {
+                Kind::Virtual(member, ..) => {
                     member.with(|function| function.dma_map(iova, host, len, writable))
                 }
+            }
+        }
+    }
+
+    /// See [`Embedded::dma_map_own`].
+    ///
+    /// # Safety
+    /// As for [`Embedded::dma_map_own`].
+    #[allow(unsafe_code, reason = "passes the caller's promise on to the function")]
+    pub unsafe fn dma_map_own(&self, iova: u64, host: *mut u8, len: usize) -> Result<(), Error> {
+        // SAFETY: the contract is the same.
+        unsafe {
+            match &self.0 {
+                Kind::Embedded(embedded) => embedded.dma_map_own(iova, host, len),
+                Kind::Virtual(..) => self.dma_map(iova, host, len, true),
+            }
+        }
+    }
+
+    /// See [`Embedded::dma_watch`].
+    ///
+    /// # Safety
+    /// The arguments are those of a `dma_map` that has not been undone.
+    #[allow(unsafe_code, reason = "the function may reach the range through the watch")]
+    pub unsafe fn dma_watch(&self, iova: u64, host: *mut u8, len: usize) -> io::Result<()> {
+        match &self.0 {
+            // SAFETY: the contract is the same.
+            Kind::Embedded(embedded) => unsafe { embedded.dma_watch(iova, host, len) },
+            Kind::Virtual(member, _, watches) => {
+                watches.add(iova, Watch::new(host.addr()..host.addr().saturating_add(len))?);
+                // That makes the IOMMU forget its translations.
+                member.with(|function| function.dma_unmap(iova, 0));
+                Ok(())
+            }
+        }
+    }
+
+    /// See [`Embedded::dma_unmap`].
+    pub fn dma_unmap(&self, iova: u64, len: u64) {
+        match &self.0 {
+            Kind::Embedded(embedded) => embedded.dma_unmap(iova, len),
+            Kind::Virtual(member, _, watches) => {
+                member.with(|function| function.dma_unmap(iova, len));
+                watches.remove(iova, len);
             }
         }
     }
@@ -117,7 +166,7 @@ impl Host {
     pub fn set_interrupt(&self, vector: u16, eventfd: Option<OwnedFd>) {
         match &self.0 {
             Kind::Embedded(embedded) => embedded.set_interrupt(vector, eventfd),
-            Kind::Virtual(member, _) => member.set_interrupt(vector, eventfd),
+            Kind::Virtual(member, ..) => member.set_interrupt(vector, eventfd),
         }
     }
 }

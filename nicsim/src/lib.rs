@@ -28,6 +28,7 @@ mod stats;
 mod strict;
 mod sync;
 mod transport;
+mod unmaps;
 #[cfg(feature = "vfio-user")]
 pub mod vfio_user;
 mod virtual_time;
@@ -47,5 +48,7 @@ pub use function::{BAR_BYTES, CONFIG_BYTES, Census, Function, INTERRUPT_VECTORS}
 pub use host::Host;
 pub use stats::Stats;
 pub use strict::fault_in;
+#[doc(hidden)]
+pub use unmaps::calls as unmapping_calls;
 pub use virtual_time::{VirtualFabric, VirtualFunction};
 pub use wire::{FrameQueue, Presence, Wire};

@@ -54,7 +54,7 @@ fn a_range_that_has_gone_fails_its_send(pd: &ProtectionDomain) -> [String; 3] {
     // Read-only memory cannot be pinned.
     let (start, key) = registered(pd, libc::PROT_READ, Rights::LOCAL_READ);
     // SAFETY: nothing but the model touches the range again.
-    assert_eq!(unsafe { libc::mprotect(start.cast(), LEN, libc::PROT_NONE) }, 0);
+    assert_eq!(unsafe { libc::munmap(start.cast(), LEN) }, 0);
     send_first_byte(&mut near, &key);
     assert_eq!(near.wait_timeout(DEADLINE).unwrap_err().status(), Some(Status::LocalProtection));
     [format!("{:x}: send WQE", near.number()), format!("64 KiB at {start:p}"), "unmapped or protected".into()]

@@ -1,6 +1,7 @@
 //! Measures what registration costs, and fails if a figure misses its target. `BAREVERBS_DEVICE` chooses the device.
 
 mod counts;
+mod growth;
 mod times;
 mod tracer;
 
@@ -33,7 +34,14 @@ fn domain() -> Outcome<ProtectionDomain> {
 
 fn main() -> ExitCode {
     let mut report = Report { missed: false };
-    let parts = [counts::fork_safety, counts::cache_hit, times::among_many_mappings, times::many_regions];
+    let parts = [
+        counts::fork_safety,
+        counts::cache_hit,
+        times::among_many_mappings,
+        times::many_regions,
+        growth::many_objects,
+        growth::watched_transfer,
+    ];
     match parts.iter().try_for_each(|part| part(&mut report)) {
         Ok(()) => ExitCode::from(u8::from(report.missed)),
         Err(error) => {

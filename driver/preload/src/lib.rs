@@ -16,4 +16,5 @@ mod guard;
 mod paths;
 mod settings;
 mod threads;
+mod unmaps;
 mod verbs;

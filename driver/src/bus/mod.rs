@@ -56,11 +56,30 @@ pub(crate) trait Bus: Send + Sync {
     /// Until `dma_unmap`, the memory must stay mapped and must bear the function's accesses.
     #[expect(unsafe_code, reason = "hands memory to a device")]
     unsafe fn dma_map(&self, iova: Iova, host: *mut u8, len: usize, writable: bool) -> io::Result<()>;
+    /// The same, for writable pages that the driver has allocated and keeps from forked children.
+    ///
+    /// # Safety
+    ///
+    /// As for `dma_map`.
+    #[expect(unsafe_code, reason = "hands memory to a device")]
+    unsafe fn dma_map_own(&self, iova: Iova, host: *mut u8, len: usize) -> io::Result<()> {
+        // SAFETY: the caller makes the same promise.
+        unsafe { self.dma_map(iova, host, len, true) }
+    }
+    /// Lets the process unmap what one `dma_map` gave the function. A bus that pins the pages has nothing to do.
+    ///
+    /// # Safety
+    ///
+    /// The arguments are those of a `dma_map` that has not been undone.
+    #[expect(unsafe_code, reason = "hands memory to a device")]
+    unsafe fn dma_watch(&self, _iova: Iova, _host: *mut u8, _len: usize) -> io::Result<()> {
+        Ok(())
+    }
     /// Undoes one whole `dma_map`. Once this has succeeded the function cannot reach the memory.
     fn dma_unmap(&self, iova: Iova, len: usize) -> io::Result<()>;
 
-    /// Whether memory that the driver allocates should be a shared mapping, which this bus can hold more cheaply.
-    fn wants_shared_pages(&self) -> bool {
+    /// Whether runs must repeat, wherever the program's memory lies. Such a bus maps any bytes, not only whole pages.
+    fn must_repeat(&self) -> bool {
         false
     }
     /// Whether a fork takes this bus's pinned pages from the parent, whatever the kernel would do.

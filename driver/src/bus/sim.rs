@@ -12,6 +12,7 @@ pub(crate) use nicsim::VirtualFabric;
 use nicsim::{Config, Host};
 
 use super::doorbell::OwnTime;
+use super::withheld::without_fork;
 use super::{Bus, Doorbell, Interrupt, Progress, Withheld};
 use crate::error::{Error, Result};
 
@@ -42,6 +43,18 @@ impl SimBus {
     #[inline(always)]
     pub(super) fn function(&self) -> &Host {
         &self.0
+    }
+
+    /// A strict function does it for itself, once it has checked its limits.
+    fn fault_in(&self, host: *mut u8, len: usize, writable: bool) -> io::Result<()> {
+        if self.0.config().is_strict() { Ok(()) } else { nicsim::fault_in(host.addr(), len, writable) }
+    }
+}
+
+fn as_vfio(error: nicsim::Error) -> io::Error {
+    match error {
+        nicsim::Error::System { source, .. } => source,
+        error => io::Error::other(error.to_string()),
     }
 }
 
@@ -98,8 +111,8 @@ impl Bus for SimBus {
         self.0.config().iova_window().unwrap_or_else(|| vec![IOVA_WINDOW])
     }
 
-    fn wants_shared_pages(&self) -> bool {
-        self.0.config().is_strict()
+    fn must_repeat(&self) -> bool {
+        self.0.virtual_fabric().is_some()
     }
 
     fn fork_takes_pins(&self) -> bool {
@@ -111,14 +124,21 @@ impl Bus for SimBus {
     }
 
     unsafe fn dma_map(&self, iova: Iova, host: *mut u8, len: usize, writable: bool) -> io::Result<()> {
-        if !self.0.config().is_strict() {
-            nicsim::fault_in(host.addr(), len, writable)?;
-        }
+        self.fault_in(host, len, writable)?;
         // SAFETY: the caller makes the same promise.
-        unsafe { self.0.dma_map(iova.0, host, len, writable) }.map_err(|error| match error {
-            nicsim::Error::System { source, .. } => source,
-            error => io::Error::other(error.to_string()),
-        })
+        unsafe { self.0.dma_map(iova.0, host, len, writable) }.map_err(as_vfio)
+    }
+
+    unsafe fn dma_map_own(&self, iova: Iova, host: *mut u8, len: usize) -> io::Result<()> {
+        self.fault_in(host, len, true)?;
+        // SAFETY: the caller makes the same promise.
+        unsafe { self.0.dma_map_own(iova.0, host, len) }.map_err(as_vfio)
+    }
+
+    unsafe fn dma_watch(&self, iova: Iova, host: *mut u8, len: usize) -> io::Result<()> {
+        // It takes locks of the dynamic linker, which a child would inherit.
+        // SAFETY: the caller makes the same promise.
+        without_fork(|| unsafe { self.0.dma_watch(iova.0, host, len) })
     }
 
     fn dma_unmap(&self, iova: Iova, len: usize) -> io::Result<()> {

@@ -37,6 +37,11 @@ impl Counts {
         spans.filter(|((_, count), _)| **count > 0).map(|((&start, _), &end)| start..end)
     }
 
+    /// Whether any of `range` is covered.
+    pub(super) fn touches(&self, range: &Range<usize>) -> bool {
+        self.before(range.start + 1) > 0 || self.0.range(range.clone()).any(|(_, &count)| count > 0)
+    }
+
     fn before(&self, address: usize) -> usize {
         self.0.range(..address).next_back().map_or(0, |(_, &count)| count)
     }

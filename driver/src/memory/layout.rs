@@ -1,18 +1,20 @@
 //! What is mapped at an address, found at a cost that does not grow with the number of mappings.
 //!
-//! Linux 6.11 answers directly. Older kernels are probed.
+//! Linux 6.11 answers directly. Older kernels are probed, except for the bounds of a mapping, which take a scan.
 
 #![expect(unsafe_code, reason = "system calls")]
 
 use std::cell::OnceCell;
 use std::fs::File;
-use std::io;
+use std::io::{self, BufRead, BufReader};
 use std::ops::Range;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
 
 use linux_raw_sys::general::procmap_query;
-use linux_raw_sys::general::procmap_query_flags::PROCMAP_QUERY_VMA_SHARED;
+use linux_raw_sys::general::procmap_query_flags::{
+    PROCMAP_QUERY_COVERING_OR_NEXT_VMA, PROCMAP_QUERY_VMA_SHARED,
+};
 
 use super::system::{Advice, advise, check, host_page_size};
 use crate::bus::Withheld;
@@ -49,6 +51,17 @@ impl Layout {
             ..pages.end.next_multiple_of(self.page_size(pages.end - 1))
     }
 
+    /// All of each mapping that has any part in `pages`.
+    pub(super) fn mappings(&self, pages: &Range<usize>) -> Vec<Range<usize>> {
+        let Some(maps) = self.maps() else { return scan_mappings(pages) };
+        let from = |address: usize| {
+            let flags = PROCMAP_QUERY_COVERING_OR_NEXT_VMA as u64;
+            let area = (address < pages.end).then(|| query_with(maps, flags, address, &mut []))?.ok()?;
+            Some(area.vma_start as usize..area.vma_end as usize).filter(|found| found.start < pages.end)
+        };
+        std::iter::successors(from(pages.start), |last| from(last.end)).collect()
+    }
+
     /// Whether all of `pages`, which are pinned for writing, are known to be private and anonymous.
     pub(super) fn is_private_anonymous(&self, pages: &Range<usize>) -> bool {
         let answer = match self.maps() {
@@ -69,9 +82,13 @@ impl Layout {
 
 /// Describes the mapping at `address`, and fills `name` unless it is empty.
 fn query(maps: &File, address: usize, name: &mut [u8]) -> io::Result<procmap_query> {
+    query_with(maps, 0, address, name)
+}
+
+fn query_with(maps: &File, flags: u64, address: usize, name: &mut [u8]) -> io::Result<procmap_query> {
     // SAFETY: the structure is all integers.
     let mut area: procmap_query = unsafe { std::mem::zeroed() };
-    (area.size, area.query_addr) = (size_of_val(&area) as u64, address as u64);
+    (area.size, area.query_flags, area.query_addr) = (size_of_val(&area) as u64, flags, address as u64);
     if !name.is_empty() {
         (area.vma_name_addr, area.vma_name_size) = (name.as_mut_ptr() as u64, name.len() as u32);
     }
@@ -90,6 +107,18 @@ fn query_private_anonymous(maps: &File, pages: &Range<usize>) -> io::Result<bool
         address = area.vma_end as usize;
     }
     Ok(true)
+}
+
+fn scan_mappings(pages: &Range<usize>) -> Vec<Range<usize>> {
+    let bounds = |line: Vec<u8>| {
+        let mut fields = line.split(|byte| b"- ".contains(byte));
+        let mut number = || usize::from_str_radix(str::from_utf8(fields.next()?).ok()?, 16).ok();
+        Some(number()?..number()?)
+    };
+    let lines =
+        File::open("/proc/thread-self/maps").into_iter().flat_map(|maps| BufReader::new(maps).split(b'\n'));
+    let all = lines.map_while(|line| bounds(line.ok()?));
+    all.skip_while(|found| found.end <= pages.start).take_while(|found| found.start < pages.end).collect()
 }
 
 /// The kernel refuses advice that would split a huge page. Of two opposite hints, one at least is a change and so
@@ -143,6 +172,8 @@ mod tests {
         for layout in layouts() {
             assert!(layout.is_private_anonymous(&pages_of(&private)));
             assert!(!layout.is_private_anonymous(&pages_of(&shared)));
+            let first_page = pages_of(&shared[..len / 2]);
+            assert_eq!(layout.mappings(&first_page), [pages_of(&shared)]);
             assert_eq!(layout.whole_pages(&pages_of(&private)), pages_of(&private));
         }
     }

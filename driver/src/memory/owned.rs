@@ -2,7 +2,6 @@
 
 #![expect(unsafe_code, reason = "hands memory to a device")]
 
-use std::fs::File;
 use std::io;
 use std::ptr::NonNull;
 use std::sync::Arc;
@@ -12,7 +11,7 @@ use hwmodel::Iova;
 use memmap2::{MmapOptions, MmapRaw};
 
 use super::fork::OwnedMark;
-use super::space::{DmaSpace, Mapping, device_page_size};
+use super::space::{DmaSpace, Kind, Mapping, device_page_size};
 use super::system::{Advice, advise, host_page_size};
 use crate::bus::ProcessLocal;
 use crate::error::{Error, Result};
@@ -43,7 +42,7 @@ struct Backing {
 impl DmaMemory {
     /// At least `len` bytes, starting on a device page.
     pub(crate) fn new(space: &Arc<DmaSpace>, len: usize) -> Result<Self> {
-        Self::of(space, reserve(len, space.bus().wants_shared_pages()))
+        Self::of(space, reserve(len))
     }
 
     /// As [`new`](Self::new), but large sizes get hugetlb pages if some are free, and else transparent ones.
@@ -57,7 +56,7 @@ impl DmaMemory {
             Err(Error::System { .. } | Error::Unpinnable { .. }) => {}
             outcome => return outcome,
         }
-        let reserved = reserve(len, space.bus().wants_shared_pages()).inspect(|(_, start, len)| {
+        let reserved = reserve(len).inspect(|(_, start, len)| {
             // It fails where there are no transparent huge pages.
             _ = advise(&(start.addr().get()..start.addr().get() + len), Advice::HugePage);
         });
@@ -71,7 +70,7 @@ impl DmaMemory {
         });
         let (_mark, (pages, start, len)) = marked.map_err(Error::system("allocate memory for the device"))?;
         // SAFETY: `Backing` keeps the pages until they are unmapped, and no plain reference to them exists.
-        let mapping = unsafe { space.map(start.as_ptr(), len, true) }?;
+        let mapping = unsafe { space.map(start.as_ptr(), len, Kind::Own) }?;
         Ok(Self { start, len, backing: ProcessLocal::new(Backing { mapping, _mark, pages: Some(pages) }) })
     }
 
@@ -127,19 +126,13 @@ fn reserve_huge(len: usize) -> io::Result<Reserved> {
 }
 
 /// Maps `len` bytes, rounded up to host pages, that start on a device page.
-fn reserve(len: usize, shared: bool) -> io::Result<Reserved> {
+fn reserve(len: usize) -> io::Result<Reserved> {
     let host_page = host_page_size();
     let align = device_page_size(len);
     let len = len.max(1).checked_next_multiple_of(host_page).ok_or(io::ErrorKind::OutOfMemory)?;
     // The slack is never touched, so it costs only address space.
     let with_slack = len.checked_add(align - host_page).ok_or(io::ErrorKind::OutOfMemory)?;
-    let pages = if shared {
-        MmapOptions::new()
-            .len(with_slack)
-            .map_raw(&File::options().read(true).write(true).open("/dev/zero")?)?
-    } else {
-        MmapOptions::new().len(with_slack).map_anon()?.into()
-    };
+    let pages = MmapRaw::from(MmapOptions::new().len(with_slack).map_anon()?);
     let start = pages.as_mut_ptr().map_addr(|address| address.next_multiple_of(align));
     Ok((pages, NonNull::new(start).expect("a mapping is not at null"), len))
 }

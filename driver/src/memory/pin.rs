@@ -9,10 +9,12 @@ use hwmodel::Iova;
 
 use super::cache::{Tenant, with_room};
 use super::registry::{Entry, SpareKey, lock};
-use super::space::{DmaSpace, Mapping};
+use super::space::{DmaSpace, Kind, Mapping};
 use super::system::host_page_size;
 use crate::bus::{ProcessLocal, fork_generation};
 use crate::error::{Error, Result};
+
+const WORD: usize = size_of::<u64>();
 
 /// One use of the pages under a range of lent memory, which are pinned and mapped for the device.
 pub(crate) struct Pin {
@@ -46,7 +48,9 @@ impl Pin {
         if let Some(tenant) = tenant {
             let range = start.addr()..start.addr().saturating_add(len);
             let mut registry = lock();
+            // A stale pin that is written to could change memory which has moved, so those hits are always checked.
             if len != 0
+                && !writable
                 && let Some((id, entry)) = registry.quick_hit(tenant, &range)
             {
                 return Ok(Self::of(id, entry, range, writable));
@@ -86,7 +90,7 @@ impl Pin {
         }
         let pages = range.start & !(page - 1)..range.end.next_multiple_of(page);
         let mut registry = lock();
-        if let Some(id) = tenant.and_then(|tenant| registry.hit(tenant, &pages, &range)) {
+        if let Some(id) = tenant.and_then(|tenant| registry.hit(tenant, &pages, &range, writable)) {
             return Ok(Self::of(id, &mut registry.entries[id], range, writable));
         }
         let (id, epoch) = (registry.enter(pages.clone(), range.clone())?, registry.forks.epoch());
@@ -94,17 +98,21 @@ impl Pin {
         let pin = Self::of(id, &mut registry.entries[id], range, writable);
         drop(registry);
 
+        // Where runs must repeat, only what atomics need of the address shows, and no loan is cheaper than another.
+        let repeats = space.bus().must_repeat();
+        let bytes = if repeats { start.addr() & !(WORD - 1)..start.addr() + len } else { pages };
         let map = |writable| {
             // SAFETY: the caller answers for the range, and memory keys keep the device off the rest of its pages.
-            with_room(|| unsafe { space.map(start.with_addr(pages.start), pages.len(), writable) })
+            with_room(|| unsafe {
+                space.map(start.with_addr(bytes.start), bytes.len(), Kind::Lent { writable })
+            })
         };
         // A read-only pin of private memory stays behind when the process next writes to the page.
         let (mapping, lasting) = match map(true) {
             Err(Error::Unpinnable { .. }) if !writable => (map(false)?, false),
-            outcome => (outcome?, true),
+            outcome => (outcome?, !repeats),
         };
         let mut registry = lock();
-        registry.entries[id].iova = mapping.iova();
         registry.entries[id].holdings.pages = Some(ProcessLocal::new(LentPages(mapping)));
         if let Some(tenant) = tenant
             && lasting
@@ -123,8 +131,17 @@ impl Pin {
 
     /// The pinned pages, which may be more than the range needs, and where the device finds them. Likewise.
     pub(crate) fn pages(&self) -> (Range<usize>, Iova) {
-        let entry = &lock().entries[self.entry as usize];
-        (entry.pages.clone(), entry.iova)
+        self.with_mapping(|mapping| (mapping.bytes(), mapping.iova()))
+    }
+
+    /// Makes the device bear it if the process unmaps the pages while they are pinned. Likewise.
+    pub(crate) fn watch(&self) -> Result<()> {
+        // SAFETY: the mapping outlasts this pin.
+        self.with_mapping(|mapping| unsafe { mapping.watcher() })()
+    }
+
+    fn with_mapping<R>(&self, look: impl FnOnce(&Mapping) -> R) -> R {
+        look(&lock().entries[self.entry as usize].holdings.pages.as_ref().expect("a pin is mapped").0)
     }
 
     /// Has the pages unmapped when their use ends. That stops a device which no longer takes commands.

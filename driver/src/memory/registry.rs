@@ -10,7 +10,6 @@ use std::mem::{self, ManuallyDrop};
 use std::ops::{Deref, DerefMut, Range};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use hwmodel::Iova;
 use slab::Slab;
 
 use super::cache::{Cache, Cached};
@@ -34,7 +33,6 @@ pub(super) struct Holdings {
 /// One pin. It is in use, in the cache, or both.
 pub(super) struct Entry {
     pub(super) pages: Range<usize>,
-    pub(super) iova: Iova,
     pub(super) users: usize,
     /// Bytes that every user has lent. The rest of the pages may hold other data.
     pub(super) lent: Range<usize>,
@@ -62,7 +60,7 @@ impl Registry {
     /// Enters pages that are about to be pinned, so that no fork finds them pinned and unprotected.
     pub(super) fn enter(&mut self, pages: Range<usize>, lent: Range<usize>) -> Result<usize> {
         let holdings = Holdings::default();
-        let entry = Entry { pages, iova: Iova(0), users: 1, lent, mark: None, cached: None, holdings };
+        let entry = Entry { pages, users: 1, lent, mark: None, cached: None, holdings };
         let id = self.entries.insert(Box::new(entry));
         self.apply_policy(id).inspect_err(|_| self.remove(id))?;
         Ok(id)

@@ -3,6 +3,7 @@
 #![expect(unsafe_code, reason = "hands memory to a device")]
 
 use std::io;
+use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard};
 
@@ -19,6 +20,12 @@ const LARGEST_DEVICE_PAGE: usize = 2 << 20;
 /// The size of the pages by which the device translates a range of `len` bytes.
 pub(super) fn device_page_size(len: usize) -> usize {
     len.min(LARGEST_DEVICE_PAGE).next_power_of_two().max(host_page_size())
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Kind {
+    Own,
+    Lent { writable: bool },
 }
 
 /// Everything that one function can reach.
@@ -56,22 +63,33 @@ impl DmaSpace {
         &*self.bus
     }
 
-    /// Maps `len` bytes at `host`, which are whole host pages.
+    /// Maps `len` bytes at `host`, which are whole host pages unless the bus takes any.
     ///
     /// # Safety
     ///
     /// Until [`Mapping::unmap`] succeeds, the memory must stay mapped and must bear the device's accesses.
-    pub(super) unsafe fn map(self: &Arc<Self>, host: *mut u8, len: usize, writable: bool) -> Result<Mapping> {
+    pub(super) unsafe fn map(self: &Arc<Self>, host: *mut u8, len: usize, kind: Kind) -> Result<Mapping> {
         let page_size = device_page_size(len);
-        let lead = host.addr() % page_size;
+        // Keys' addresses show the low bits of IOVAs, so in a run that must repeat nothing else may move them.
+        let (lead, align) = if self.bus.must_repeat() {
+            (0, LARGEST_DEVICE_PAGE)
+        } else {
+            (host.addr() % page_size, page_size)
+        };
         let span = (lead as u64).saturating_add(len as u64);
         let base = span
             .checked_next_multiple_of(page_size as u64)
-            .and_then(|span| self.ledger().addresses.allocate(span, page_size as u64))
+            .and_then(|span| self.ledger().addresses.allocate(span, align as u64))
             .ok_or(Error::AddressSpaceFull { requested: len as u64 })?;
-        let mapping = Mapping { space: self.clone(), base, lead, len, page_size };
+        let mapping =
+            Mapping { space: self.clone(), host: host.expose_provenance(), base, lead, len, page_size };
         // SAFETY: the caller makes the same promise.
-        let outcome = unsafe { self.bus.dma_map(mapping.iova(), host, len, writable) };
+        let outcome = unsafe {
+            match kind {
+                Kind::Own => self.bus.dma_map_own(mapping.iova(), host, len),
+                Kind::Lent { writable } => self.bus.dma_map(mapping.iova(), host, len, writable),
+            }
+        };
         let mut ledger = self.ledger();
         if let Err(cause) = outcome {
             ledger.addresses.release(base, mapping.span());
@@ -102,10 +120,11 @@ impl Ledger {
 
 /// One IOMMU mapping, at one contiguous range of IOVAs.
 ///
-/// IOVA and host address agree modulo the device page size, so a memory key may start at either. The parts of the
-/// first and last device page that lie outside the mapping are reserved, and fault.
+/// Unless runs must repeat, IOVA and host address agree modulo the device page size, so a memory key may start at
+/// either. The parts of the first and last device page that lie outside the mapping are reserved, and fault.
 pub(super) struct Mapping {
     space: Arc<DmaSpace>,
+    host: usize,
     /// The start of the first device page.
     base: Iova,
     /// Bytes from `base` to the first mapped byte.
@@ -117,6 +136,25 @@ pub(super) struct Mapping {
 impl Mapping {
     pub(super) fn space(&self) -> &DmaSpace {
         &self.space
+    }
+
+    /// The host addresses.
+    pub(super) fn bytes(&self) -> Range<usize> {
+        self.host..self.host + self.len
+    }
+
+    /// A call that lets the process unmap the memory while the device has it. It can be made with no lock held.
+    ///
+    /// # Safety
+    ///
+    /// The call is made before [`unmap`](Self::unmap).
+    pub(super) unsafe fn watcher(&self) -> impl FnOnce() -> Result<()> + use<> {
+        let (space, iova, host, len) = (self.space.clone(), self.iova(), self.host, self.len);
+        move || {
+            // SAFETY: these are the mapping's, which is still there.
+            unsafe { space.bus.dma_watch(iova, host as _, len) }
+                .map_err(Error::system("watch memory for unmaps"))
+        }
     }
 
     pub(super) fn iova(&self) -> Iova {

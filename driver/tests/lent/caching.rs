@@ -2,7 +2,7 @@
 
 use bareverbs::ProtectionDomain;
 use bareverbs::cache::{self, Limits};
-use memmap2::{MmapMut, UncheckedAdvice};
+use memmap2::{MmapMut, RemapOptions, UncheckedAdvice};
 
 use crate::support::{in_child, open, page, rig};
 
@@ -111,4 +111,45 @@ fn memory_that_another_thread_is_still_unmapping_is_not_a_hit() {
             (0..round * 10).for_each(|_| std::hint::spin_loop());
         }
     });
+}
+
+#[test]
+fn a_mapping_of_which_part_is_cached_can_grow_and_move() {
+    let rig = rig();
+    let mut memory = MmapMut::map_anon(16 * page()).unwrap();
+    for round in 1..=4 {
+        hits(&rig.domain, &memory[round * page()..][..8]);
+        hits(&rig.domain, &memory[memory.len() - 8..]);
+        // SAFETY: nothing refers to the mapping.
+        unsafe { memory.remap(2 * memory.len(), RemapOptions::new().may_move(true)) }.unwrap();
+        if round % 2 == 0 {
+            cache::flush();
+        }
+    }
+}
+
+#[test]
+fn a_segment_attached_over_cached_memory_is_not_a_hit() {
+    let rig = rig();
+    if !can_cache(&rig.domain) {
+        return;
+    }
+    for mapped_again in [false, true] {
+        let mut memory = MmapMut::map_anon(4 * page()).unwrap();
+        assert!(!hits(&rig.domain, &memory[..3 * page()]) && hits(&rig.domain, &memory[..3 * page()]));
+        let (second, len) = (memory[page()..].as_mut_ptr().cast(), 3 * page());
+        // SAFETY: the range stays mapped, and holds zeros before and after.
+        unsafe {
+            let segment = libc::shmget(libc::IPC_PRIVATE, len, 0o600);
+            assert_eq!(libc::shmat(segment, second, libc::SHM_REMAP), second);
+            libc::shmctl(segment, libc::IPC_RMID, std::ptr::null_mut());
+            if mapped_again {
+                let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_FIXED;
+                assert_eq!(libc::mmap(second, len, libc::PROT_READ | libc::PROT_WRITE, flags, -1, 0), second);
+                // Watches the new pages, for another entry.
+                assert!(!hits(&rig.domain, &memory[3 * page()..]));
+            }
+        }
+        assert!(!hits(&rig.domain, &memory[..3 * page()]));
+    }
 }

@@ -6,6 +6,9 @@
 mod adopting;
 mod caching;
 mod children;
+mod large;
 mod lending;
 mod marks_model;
+mod repeating;
 mod support;
+mod unmapped;

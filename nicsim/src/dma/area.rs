@@ -58,7 +58,7 @@ impl Area {
     pub(crate) fn read(&self, iommu: &Iommu, offset: u64, into: &mut [u8]) -> Result<(), DmaFault> {
         match iommu.recall(self.known.get(), offset, into.len(), false) {
             Some(window) => window.read(into),
-            None => self.read_in_pieces(iommu, offset, into)?,
+            None => self.read_slowly(iommu, offset, into)?,
         }
         Ok(())
     }
@@ -68,7 +68,7 @@ impl Area {
     pub(crate) fn write(&self, iommu: &Iommu, offset: u64, from: &[u8]) -> Result<(), DmaFault> {
         match iommu.recall(self.known.get(), offset, from.len(), true) {
             Some(window) => window.write(from),
-            None => self.write_in_pieces(iommu, offset, from)?,
+            None => self.write_slowly::<true>(iommu, offset, from)?,
         }
         Ok(())
     }
@@ -77,8 +77,8 @@ impl Area {
     #[inline(always)]
     pub(crate) fn write_entry(&self, iommu: &Iommu, offset: u64, entry: [u8; 64]) -> Result<(), DmaFault> {
         match iommu.recall(self.known.get(), offset, entry.len(), true) {
-            Some(window) => window.write(&entry),
-            None => self.write_in_pieces(iommu, offset, &{ entry })?,
+            Some(window) => window.write_entry(&entry),
+            None => self.write_slowly::<true>(iommu, offset, &{ entry })?,
         }
         Ok(())
     }
@@ -88,7 +88,7 @@ impl Area {
     pub(crate) fn write_unordered(&self, iommu: &Iommu, offset: u64, from: &[u8]) -> Result<(), DmaFault> {
         match iommu.recall(self.known.get(), offset, from.len(), true) {
             Some(window) => window.write_unordered(from),
-            None => self.write_in_pieces(iommu, offset, from)?,
+            None => self.write_slowly::<false>(iommu, offset, from)?,
         }
         Ok(())
     }
@@ -105,11 +105,11 @@ impl Area {
     #[inline(never)]
     fn find_counter(&self, iommu: &Iommu, offset: u64) -> Result<u32, DmaFault> {
         let iova = self.locate_word(iommu, offset, 4)?;
-        if let Some(window) = iommu.window(iova, 4, false) {
-            return window.load_u32().map(u32::from_be).ok_or_else(|| iommu.fault(iova, Cause::Misaligned));
+        if let Some(word) = iommu.with_window(iova, 4, false, |window| window.load_u32()) {
+            return word.map(u32::from_be).ok_or_else(|| iommu.fault(iova, Cause::Misaligned));
         }
         let mut word = [0; 4];
-        self.read_in_pieces(iommu, offset, &mut word)?;
+        self.read_slowly(iommu, offset, &mut word)?;
         Ok(u32::from_be_bytes(word))
     }
 
@@ -122,13 +122,13 @@ impl Area {
         change: impl Fn(u64) -> u64,
     ) -> Result<u64, DmaFault> {
         let iova = self.locate_word(iommu, offset, 8)?;
-        if let Some(window) = iommu.window(iova, 8, true) {
-            return window.update_u64(change).ok_or_else(|| iommu.fault(iova, Cause::Misaligned));
+        if let Some(old) = iommu.with_window(iova, 8, true, |window| window.update_u64(&change)) {
+            return old.ok_or_else(|| iommu.fault(iova, Cause::Misaligned));
         }
         let mut word = [0; 8];
-        self.read_in_pieces(iommu, offset, &mut word)?;
+        self.read_slowly(iommu, offset, &mut word)?;
         let old = u64::from_ne_bytes(word);
-        self.write_in_pieces(iommu, offset, &change(old).to_ne_bytes())?;
+        self.write_slowly::<true>(iommu, offset, &change(old).to_ne_bytes())?;
         Ok(old)
     }
 
@@ -151,6 +151,7 @@ impl Area {
         Ok((extent.base.offset(offset), (extent.end - offset).min(len as u64) as usize))
     }
 
+    #[inline(never)]
     fn in_pieces(&self, iommu: &Iommu, mut offset: u64, mut rest: Transfer<'_>) -> Result<(), DmaFault> {
         while rest.len() > 0 {
             let (iova, len) = self.locate(iommu, offset, rest.len())?;
@@ -161,12 +162,26 @@ impl Area {
     }
 
     #[inline(never)]
-    fn read_in_pieces(&self, iommu: &Iommu, offset: u64, into: &mut [u8]) -> Result<(), DmaFault> {
-        self.in_pieces(iommu, offset, Transfer::Read(into))
+    fn read_slowly(&self, iommu: &Iommu, offset: u64, into: &mut [u8]) -> Result<(), DmaFault> {
+        match iommu.recall_watched(self.known.get(), offset, into.len(), false) {
+            Some((window, _pass)) => window.read(into),
+            None => self.in_pieces(iommu, offset, Transfer::Read(into))?,
+        }
+        Ok(())
     }
 
     #[inline(never)]
-    fn write_in_pieces(&self, iommu: &Iommu, offset: u64, from: &[u8]) -> Result<(), DmaFault> {
-        self.in_pieces(iommu, offset, Transfer::Write(from))
+    fn write_slowly<const ORDERED: bool>(
+        &self,
+        iommu: &Iommu,
+        offset: u64,
+        from: &[u8],
+    ) -> Result<(), DmaFault> {
+        match iommu.recall_watched(self.known.get(), offset, from.len(), true) {
+            Some((window, _pass)) if ORDERED => window.write(from),
+            Some((window, _pass)) => window.write_unordered(from),
+            None => self.in_pieces(iommu, offset, Transfer::Write(from))?,
+        }
+        Ok(())
     }
 }

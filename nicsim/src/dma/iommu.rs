@@ -4,12 +4,18 @@
 
 use std::cell::Cell;
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering, fence};
 
 use hwmodel::{Iova, Qpn};
 
+use super::copy::{before_last_word, copy};
 use super::{Cause, DmaFault, Keeper, Transfer};
 use crate::Error;
+use crate::unmaps::{Pass, Since};
+
+/// Set in the epoch of a watched translation, so that the path for all other memory never takes it for current.
+const WATCHED: u64 = 1 << 63;
 
 /// Mapped host memory.
 #[derive(Clone, Copy, Debug)]
@@ -17,6 +23,8 @@ struct Mapping {
     host: *mut u8,
     len: usize,
     writable: bool,
+    /// Set in a translation if the process may unmap it.
+    watched: Option<Since>,
 }
 
 // SAFETY: whoever maps memory promises that any thread may reach it until it is unmapped.
@@ -37,8 +45,10 @@ pub(super) struct Translation {
 }
 
 impl Translation {
-    pub(super) const NONE: Self =
-        Self { mapping: Mapping { host: std::ptr::null_mut(), len: 0, writable: false }, epoch: 0 };
+    pub(super) const NONE: Self = Self {
+        mapping: Mapping { host: std::ptr::null_mut(), len: 0, writable: false, watched: None },
+        epoch: 0,
+    };
 }
 
 /// Host memory that stays mapped for as long as the IOMMU is borrowed.
@@ -46,6 +56,8 @@ impl Translation {
 pub(super) struct Window<'a> {
     host: *mut u8,
     len: usize,
+    /// The program manages it, so it is copied by the C library, where a sanitizer sees a use after free.
+    by_libc: bool,
     _iommu: std::marker::PhantomData<&'a Iommu>,
 }
 
@@ -54,23 +66,23 @@ impl Window<'_> {
     pub(super) fn read(self, into: &mut [u8]) {
         assert!(into.len() == self.len);
         // SAFETY: the window is mapped, and `into` is the model's own memory, of the same length.
-        unsafe { copy(self.host, into.as_mut_ptr(), self.len) }
+        unsafe { self.copy::<false>(into.as_mut_ptr(), 0..self.len) }
     }
 
     /// Writes the last eight bytes after the rest, as programs that poll a buffer's end expect of a card.
     #[inline(always)]
     pub(super) fn write(self, from: &[u8]) {
         assert!(from.len() == self.len);
+        // x86 keeps stores in order.
+        if cfg!(target_arch = "x86_64") && !self.by_libc {
+            return self.write_unordered(from);
+        }
+        let head = before_last_word(self.host.addr(), self.len);
         // SAFETY: the window is mapped, and was checked to be writable when it was made for writing.
         unsafe {
-            match from.split_last_chunk::<8>() {
-                Some((head, tail)) => {
-                    copy(head.as_ptr(), self.host, head.len());
-                    fence(Ordering::Release);
-                    self.host.add(head.len()).cast::<[u8; 8]>().write(*tail);
-                }
-                None => copy(from.as_ptr(), self.host, from.len()),
-            }
+            self.copy::<true>(from.as_ptr().cast_mut(), 0..head);
+            fence(Ordering::Release);
+            self.copy::<true>(from.as_ptr().cast_mut(), head..self.len);
         }
     }
 
@@ -79,7 +91,38 @@ impl Window<'_> {
     pub(super) fn write_unordered(self, from: &[u8]) {
         assert!(from.len() == self.len);
         // SAFETY: as in `write`.
-        unsafe { copy(from.as_ptr(), self.host, self.len) }
+        unsafe { self.copy::<true>(from.as_ptr().cast_mut(), 0..self.len) }
+    }
+
+    /// Like `write`, for a queue entry, which nobody reads before its last word has come.
+    #[inline(always)]
+    pub(super) fn write_entry(self, entry: &[u8; 64]) {
+        assert!(entry.len() == self.len);
+        let (head, last) = entry.split_last_chunk::<8>().expect("an entry has a last word");
+        // SAFETY: as in `write`.
+        unsafe {
+            head.as_ptr().copy_to_nonoverlapping(self.host, head.len());
+            fence(Ordering::Release);
+            self.host.add(head.len()).cast::<[u8; 8]>().write(*last);
+        }
+    }
+
+    /// # Safety
+    /// `own` is the model's memory, as long as the window, `part` lies inside, and the destination is writable.
+    #[inline(always)]
+    unsafe fn copy<const TO_HOST: bool>(self, own: *mut u8, part: Range<usize>) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            let (host, own, len) = (self.host.add(part.start), own.add(part.start), part.end - part.start);
+            if !self.by_libc {
+                copy::<TO_HOST>(host, own, len);
+            } else if len > 0 {
+                // The compiler must not see which function this is, or it would reason about the race.
+                let memcpy = std::hint::black_box(libc::memcpy as unsafe extern "C" fn(_, _, _) -> _);
+                let (to, from) = if TO_HOST { (host, own) } else { (own, host) };
+                memcpy(to.cast(), from.cast_const().cast(), len);
+            }
+        }
     }
 
     /// Reads a word that the driver publishes after the memory it describes. `None` unless it is one aligned word.
@@ -99,23 +142,6 @@ impl Window<'_> {
         // SAFETY: the word is mapped, writable and aligned.
         (self.len == 8 && word.is_aligned())
             .then(|| unsafe { AtomicU64::from_ptr(word) }.update(Ordering::SeqCst, Ordering::SeqCst, change))
-    }
-}
-
-/// `memcpy`, without the call for the sizes that small messages have.
-///
-/// # Safety
-/// As for [`std::ptr::copy_nonoverlapping`].
-#[inline(always)]
-unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
-    // SAFETY: each arm copies `len` bytes.
-    unsafe {
-        match len {
-            0 => {}
-            8 => from.copy_to_nonoverlapping(to, 8),
-            16 => from.copy_to_nonoverlapping(to, 16),
-            _ => from.copy_to_nonoverlapping(to, len),
-        }
     }
 }
 
@@ -151,7 +177,7 @@ fn new_epoch() -> u64 {
 }
 
 impl Iommu {
-    /// Leaves it to `keeper` to hold whatever is mapped from now on.
+    /// Has `keeper` reach whatever is not mapped here.
     pub(crate) fn set_keeper(&mut self, keeper: Box<dyn Keeper>) {
         self.keeper = Some(keeper);
     }
@@ -170,24 +196,13 @@ impl Iommu {
         if len == 0 || !iova.checked_add(len as u64).is_some_and(is_free) {
             return Err(Error::BadMapping { iova, len });
         }
-        let direct = match &self.keeper {
-            Some(keeper) => keeper.hold(iova, host, len, writable)?,
-            None => Some(host),
-        };
-        self.mappings.extend(direct.map(|host| (iova, Mapping { host, len, writable })));
+        self.mappings.insert(iova, Mapping { host, len, writable, watched: None });
         Ok(())
     }
 
-    /// Removes whatever is mapped in the range, splitting mappings that straddle its ends. A keeper, like
-    /// VFIO, splits none: all of such a mapping goes.
+    /// Removes whatever is mapped in the range, splitting mappings that straddle its ends, and forgets every
+    /// translation.
     pub(crate) fn unmap(&mut self, iova: u64, len: u64) {
-        while let Some((iova, len)) = self.keeper.as_ref().and_then(|keeper| keeper.release(iova, len)) {
-            self.forget(iova, len);
-        }
-        self.forget(iova, len);
-    }
-
-    fn forget(&mut self, iova: u64, len: u64) {
         let end = iova.saturating_add(len);
         while let Some((&at, &mapping)) = self.mappings.range(..end).next_back()
             && at + mapping.len as u64 > iova
@@ -210,11 +225,15 @@ impl Iommu {
     }
 
     pub(crate) fn mappings(&self) -> usize {
-        self.keeper.as_ref().map_or(self.mappings.len(), |keeper| keeper.census().0)
+        self.census().map_or(self.mappings.len(), |(held, _)| held)
     }
 
     pub(crate) fn unpinned(&self) -> u64 {
-        self.keeper.as_ref().map_or(0, |keeper| keeper.census().1)
+        self.census().map_or(0, |(_, unpinned)| unpinned)
+    }
+
+    fn census(&self) -> Option<(usize, u64)> {
+        self.keeper.as_ref()?.census()
     }
 
     pub(crate) fn faults(&self) -> u64 {
@@ -236,12 +255,19 @@ impl Iommu {
     fn find(&self, iova: Iova, len: u64) -> Option<Mapping> {
         let (&at, mapping) = self.mappings.range(..=iova.0).next_back().filter(|_| self.bus_master)?;
         let start = usize::try_from(iova.0 - at).ok().filter(|&start| start < mapping.len)?;
-        Some(mapping.part(start, start + len.min((mapping.len - start) as u64) as usize))
+        let watched = self.keeper.as_ref().and_then(|keeper| keeper.watched(iova));
+        Some(Mapping {
+            watched,
+            ..mapping.part(start, start + len.min((mapping.len - start) as u64) as usize)
+        })
     }
 
     /// Translates as much of the range as one mapping holds, for use with [`recall`](Self::recall).
     pub(super) fn remember(&self, iova: Iova, len: u64) -> Translation {
-        self.find(iova, len).map_or(Translation::NONE, |mapping| Translation { mapping, epoch: self.epoch })
+        self.find(iova, len).map_or(Translation::NONE, |mapping| Translation {
+            mapping,
+            epoch: if mapping.watched.is_some() { self.epoch | WATCHED } else { self.epoch },
+        })
     }
 
     /// A window into a remembered translation, if that is still good and holds all of it.
@@ -253,38 +279,72 @@ impl Iommu {
         len: usize,
         write: bool,
     ) -> Option<Window<'_>> {
-        let Mapping { host, len: mapped, writable } = known.mapping;
+        let Mapping { host, len: mapped, writable, .. } = known.mapping;
         let fits = (mapped as u64).checked_sub(offset).is_some_and(|room| len as u64 <= room);
         (known.epoch == self.epoch && fits && (writable || !write)).then(|| Window {
             host: host.wrapping_add(offset as usize),
             len,
+            by_libc: false,
             _iommu: std::marker::PhantomData,
         })
     }
 
-    /// A window onto the start of the range, if a pointer leads there. It is shorter than `len` if the mapping ends
-    /// first.
-    pub(super) fn window(&self, iova: Iova, len: usize, write: bool) -> Option<Window<'_>> {
+    /// The same for a watched translation, if its pages are still there. They stay while the pass lives.
+    #[inline(always)]
+    pub(super) fn recall_watched(
+        &self,
+        known: Translation,
+        offset: u64,
+        len: usize,
+        write: bool,
+    ) -> Option<(Window<'_>, Pass)> {
+        let window =
+            self.recall(Translation { epoch: known.epoch ^ WATCHED, ..known }, offset, len, write)?;
+        let pass = known.mapping.watched?.pass(window.host.addr(), len, write)?;
+        Some((Window { by_libc: true, ..window }, pass))
+    }
+
+    /// Uses a window onto the start of the range, if a pointer leads there. It is shorter than `len` if the mapping
+    /// ends first.
+    pub(super) fn with_window<R>(
+        &self,
+        iova: Iova,
+        len: usize,
+        write: bool,
+        access: impl FnOnce(Window<'_>) -> R,
+    ) -> Option<R> {
         let known = self.remember(iova, len as u64);
-        self.recall(known, 0, known.mapping.len, write)
+        match self.recall(known, 0, known.mapping.len, write) {
+            Some(window) => Some(access(window)),
+            None => {
+                self.recall_watched(known, 0, known.mapping.len, write).map(|(window, _pass)| access(window))
+            }
+        }
     }
 
     /// Does as much of a transfer as one mapping holds, and says how many bytes that was.
     pub(super) fn transfer(&self, iova: Iova, mut transfer: Transfer<'_>) -> Result<usize, DmaFault> {
-        if let Some(window) = self.window(iova, transfer.len(), transfer.is_write()) {
+        let (len, write) = (transfer.len(), transfer.is_write());
+        let direct = self.with_window(iova, len, write, |window| {
             match transfer.first(window.len) {
                 Transfer::Read(into) => window.read(into),
                 Transfer::Write(from) => window.write(from),
             }
-            return Ok(window.len);
+            window.len
+        });
+        if let Some(done) = direct {
+            return Ok(done);
         }
+        let found = self.find(iova, 1);
+        let disturbed =
+            found.is_some_and(|mapping| mapping.watched.is_some() && (mapping.writable || !write));
         let fault = match &self.keeper {
             _ if !self.bus_master => DmaFault::new(iova, Cause::NoBusMaster),
-            Some(keeper) => {
+            Some(keeper) if disturbed || keeper.census().is_some() => {
                 return keeper.transfer(iova, transfer, self.serving).map_err(|fault| self.count(fault));
             }
-            None if self.find(iova, 1).is_some() => DmaFault::new(iova, Cause::ReadOnly),
-            None => DmaFault::new(iova, Cause::Unmapped),
+            _ if found.is_some() => DmaFault::new(iova, Cause::ReadOnly),
+            _ => DmaFault::new(iova, Cause::Unmapped),
         };
         Err(self.count(fault))
     }

@@ -1,10 +1,10 @@
-//! The seam to a host that holds on to mapped pages as a real IOMMU does, and what can go wrong in an access.
+//! The seam to a host that holds or watches mapped pages, and what can go wrong in an access.
 
 use std::fmt;
 
 use hwmodel::{Iova, Qpn};
 
-use crate::Error;
+use crate::unmaps::Since;
 
 /// One copy between the model and host memory.
 pub(crate) enum Transfer<'a> {
@@ -42,19 +42,20 @@ impl Transfer<'_> {
     }
 }
 
-/// Holds the pages of every mapping. The IOMMU asks it about whatever it cannot reach through a pointer.
+/// Holds or watches the pages of mappings. The IOMMU asks it about whatever it cannot reach through a pointer.
 pub(crate) trait Keeper: fmt::Debug + Send {
-    /// Takes hold of `len` bytes at `host`. If it gives a pointer, that leads to them until they are released.
-    fn hold(&self, iova: u64, host: *mut u8, len: usize, writable: bool) -> Result<Option<*mut u8>, Error>;
-
-    /// Lets go of one mapping that overlaps the range, and gives its IOVA and length. Its pointer is then dead.
-    fn release(&self, iova: u64, len: u64) -> Option<(u64, u64)>;
-
     /// Does the start of a transfer on behalf of `qpn`, and says how many bytes that was.
     fn transfer(&self, iova: Iova, transfer: Transfer<'_>, qpn: Qpn) -> Result<usize, DmaFault>;
 
-    /// The mappings that it holds now, and those that it has ever been unable to pin.
-    fn census(&self) -> (usize, u64);
+    /// Set if the process may unmap what the IOMMU's pointer for `iova` leads to.
+    fn watched(&self, _iova: Iova) -> Option<Since> {
+        None
+    }
+
+    /// If it holds every mapping: how many now, and how many it has ever been unable to pin.
+    fn census(&self) -> Option<(usize, u64)> {
+        None
+    }
 }
 
 /// Why an access was refused.

@@ -6,6 +6,7 @@ mod handoff;
 mod late;
 mod machine;
 
+use std::io;
 use std::net::Ipv4Addr;
 use std::os::fd::{OwnedFd, RawFd};
 use std::sync::Arc;
@@ -21,7 +22,8 @@ use self::machine::Machine;
 use crate::bell::Bell;
 use crate::fabric::Beacon;
 use crate::link::Link;
-use crate::strict::Pages;
+use crate::strict::{Pages, Source};
+use crate::unmaps::{Watch, Watches};
 use crate::{BAR_BYTES, Census, Config, Error, FabricPort, Function};
 
 /// After this many polls in a row that found the model taken, the caller lets the thread that has it run.
@@ -48,6 +50,12 @@ impl Shared {
     }
 }
 
+/// What looks after the function's mappings. It does its slow work while the model runs.
+enum Keeper {
+    Strict(Pages),
+    Plain(Watches),
+}
+
 /// A [`Function`] on a fabric, stepped by the threads that call it and otherwise by a thread of its own.
 ///
 /// Its methods are what VFIO offers, plus [`progress`](Self::progress). When nothing is happening it uses no CPU.
@@ -55,6 +63,7 @@ pub struct Embedded {
     shared: Arc<Shared>,
     config: Config,
     address: Ipv4Addr,
+    keeper: Keeper,
     thread: Option<JoinHandle<()>>,
     /// The process that has the thread.
     pid: u32,
@@ -72,6 +81,10 @@ impl Embedded {
             machine.function.set_keeper(Box::new(pages.clone()));
             machine.late = true;
         }
+        let keeper = match &strict {
+            Some((_, pages)) => Keeper::Strict(pages.clone()),
+            None => Keeper::Plain(Watches::of(&mut machine.function)),
+        };
         let handoff = Handoff::new(machine);
         if strict.is_some() {
             handoff.keep_callers_out();
@@ -91,7 +104,7 @@ impl Embedded {
             }
         });
         let thread = Some(thread.map_err(Error::system("start the model's thread"))?);
-        Ok(Self { shared, config, address, thread, pid: std::process::id() })
+        Ok(Self { shared, config, address, keeper, thread, pid: std::process::id() })
     }
 
     /// The options that it was started with.
@@ -189,13 +202,71 @@ impl Embedded {
     #[allow(unsafe_code, reason = "passes the caller's promise on to the function")]
     pub unsafe fn dma_map(&self, iova: u64, host: *mut u8, len: usize, writable: bool) -> Result<(), Error> {
         // SAFETY: the contract is the same.
+        unsafe { self.map(iova, host, len, writable, Source::Lent) }
+    }
+
+    /// Like [`dma_map`](Self::dma_map), for writable pages that the driver has allocated and keeps from forked
+    /// children. Nothing can part the process from those, so a strict function does not pin them.
+    ///
+    /// # Safety
+    /// As for [`dma_map`](Self::dma_map).
+    #[allow(unsafe_code, reason = "passes the caller's promise on to the function")]
+    pub unsafe fn dma_map_own(&self, iova: u64, host: *mut u8, len: usize) -> Result<(), Error> {
+        // SAFETY: the contract is the same.
+        unsafe { self.map(iova, host, len, true, Source::Driver) }
+    }
+
+    #[allow(unsafe_code, reason = "passes the caller's promise on to the function")]
+    unsafe fn map(
+        &self,
+        iova: u64,
+        host: *mut u8,
+        len: usize,
+        writable: bool,
+        source: Source,
+    ) -> Result<(), Error> {
+        let direct = match &self.keeper {
+            Keeper::Strict(pages) => pages.hold(iova, host, len, writable, source)?,
+            Keeper::Plain(_) => Some(host),
+        };
+        let Some(host) = direct else { return Ok(()) };
+        // SAFETY: the caller answers for its own pointer, and any other is good until `dma_unmap`.
         self.shared.handoff.look(self.shared.bell(), |machine| unsafe {
             machine.function.dma_map(iova, host, len, writable)
         })
     }
 
-    /// See [`Function::dma_unmap`].
+    /// Lets the process unmap, while the function still has it, what one [`dma_map`](Self::dma_map) gave it. A write
+    /// to a page that has gone is then discarded, and a read is a fault.
+    ///
+    /// # Safety
+    /// The arguments are those of a `dma_map` that has not been undone.
+    #[allow(unsafe_code, reason = "the function may reach the range through the watch")]
+    pub unsafe fn dma_watch(&self, iova: u64, host: *mut u8, len: usize) -> io::Result<()> {
+        let watch = Watch::new(host.addr()..host.addr().saturating_add(len))?;
+        match &self.keeper {
+            Keeper::Strict(pages) => drop(pages.watch(iova, watch)),
+            Keeper::Plain(watches) => {
+                watches.add(iova, watch);
+                self.forget(iova, 0);
+            }
+        }
+        Ok(())
+    }
+
+    /// See [`Function::dma_unmap`]. A strict function, like VFIO, splits no mapping: all of it goes.
     pub fn dma_unmap(&self, iova: u64, len: u64) {
+        match &self.keeper {
+            Keeper::Strict(pages) => pages.release(iova, len, |iova, len| self.forget(iova, len)),
+            Keeper::Plain(watches) => {
+                self.forget(iova, len);
+                watches.remove(iova, len);
+            }
+        }
+    }
+
+    /// Takes the range from the IOMMU, and with it every translation that has been remembered.
+    fn forget(&self, iova: u64, len: u64) {
         self.shared.handoff.look(self.shared.bell(), |machine| machine.function.dma_unmap(iova, len));
     }
 

@@ -10,20 +10,31 @@ use rustix::pipe::{PipeFlags, pipe_with};
 use super::CHUNK;
 use crate::dma::Transfer;
 
-/// Faults in the whole pages of a range, as VFIO does when it maps them, and like it fails with `EFAULT` unless
-/// all are mapped and allow the access. Before Linux 5.14 it does nothing.
+/// The kernel keeps the process from mapping anything, such as a new peer's ring, while it faults this much in.
+const FAULT_AT_ONCE: usize = 2 << 20;
+
+pub(crate) fn page_size() -> usize {
+    // SAFETY: the call takes no pointer, and this name cannot fail.
+    unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
+}
+
+/// Faults in the pages of a range, as VFIO does when it maps them, and like it fails with `EFAULT` unless all are
+/// mapped and allow the access. It changes no byte. Before Linux 5.14 it does nothing.
 pub fn fault_in(address: usize, len: usize, writable: bool) -> io::Result<()> {
     let advice = if writable { libc::MADV_POPULATE_WRITE } else { libc::MADV_POPULATE_READ };
+    let (first, end) = (address & !(page_size() - 1), address.saturating_add(len));
     // SAFETY: this advice only faults pages in.
-    let populates = |len| unsafe { libc::madvise(address as _, len, advice) } == 0;
-    if populates(len) || !populates(0) { Ok(()) } else { Err(io::Error::from_raw_os_error(libc::EFAULT)) }
+    let populates = |start: usize, len| unsafe { libc::madvise(start as _, len, advice) } == 0;
+    let all =
+        (first..end).step_by(FAULT_AT_ONCE).all(|start| populates(start, FAULT_AT_ONCE.min(end - start)));
+    if all || !populates(first, 0) { Ok(()) } else { Err(io::Error::from_raw_os_error(libc::EFAULT)) }
 }
 
 /// Copies at most [`CHUNK`] bytes.
 ///
 /// # Safety
 /// If the transfer is a write, the host must have mapped the range for the device.
-pub(super) unsafe fn transfer(address: usize, mut transfer: Transfer<'_>) -> io::Result<()> {
+pub(crate) unsafe fn transfer(address: usize, mut transfer: Transfer<'_>) -> io::Result<()> {
     let len = transfer.len();
     let vector = |address: usize| libc::iovec { iov_base: address as _, iov_len: len };
     let process = std::process::id().cast_signed();

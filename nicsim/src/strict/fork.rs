@@ -8,9 +8,9 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, Weak};
 
 use super::lock;
-use super::pages::Ledger;
+use super::pages::{Pages, Piece, Shared};
 
-type Functions = Vec<Weak<Mutex<Ledger>>>;
+type Functions = Vec<Weak<Shared>>;
 
 static FUNCTIONS: Mutex<Functions> = Mutex::new(Vec::new());
 static ANY_ENROLLED: AtomicBool = AtomicBool::new(false);
@@ -18,8 +18,9 @@ static ANY_ENROLLED: AtomicBool = AtomicBool::new(false);
 /// What the forking thread carries across the fork.
 struct Forking {
     functions: MutexGuard<'static, Functions>,
-    /// Keeps the descriptors open, so that their numbers mean the same in the child.
-    ledgers: Vec<Arc<Mutex<Ledger>>>,
+    /// Keeps the descriptors open, so that their numbers mean the same in the child. With each, what is to
+    /// be pinned again.
+    ledgers: Vec<(Pages, Vec<Piece>)>,
     descriptors: Vec<RawFd>,
 }
 
@@ -50,11 +51,11 @@ static REGISTER_LAST: extern "C" fn() = {
     register
 };
 
-pub(super) fn enrol(ledger: &Arc<Mutex<Ledger>>) {
+pub(super) fn enrol(pages: &Pages) {
     ANY_ENROLLED.store(true, Ordering::SeqCst);
     let mut functions = lock(&FUNCTIONS);
     functions.retain(|function| function.strong_count() > 0);
-    functions.push(Arc::downgrade(ledger));
+    functions.push(Arc::downgrade(&pages.0));
 }
 
 /// Keeps other threads from forking for as long as the result lives. Take it before a ledger's lock.
@@ -67,9 +68,9 @@ extern "C" fn before() {
         return;
     }
     let functions = lock(&FUNCTIONS);
-    let ledgers: Vec<_> = functions.iter().filter_map(Weak::upgrade).collect();
-    let mut descriptors = Vec::new();
-    ledgers.iter().for_each(|ledger| descriptors.extend(lock(ledger).before_fork()));
+    let prepare = |pages: Pages| (pages.clone(), pages.before_fork());
+    let ledgers: Vec<_> = functions.iter().filter_map(Weak::upgrade).map(Pages).map(prepare).collect();
+    let descriptors = ledgers.iter().flat_map(|(pages, _)| pages.descriptors()).collect();
     let _ = FORKING.try_with(|slot| slot.replace(Some(Forking { functions, ledgers, descriptors })));
 }
 
@@ -78,7 +79,9 @@ fn forking() -> Option<Forking> {
 }
 
 extern "C" fn in_parent() {
-    drop(forking());
+    if let Some(forking) = forking() {
+        forking.ledgers.iter().for_each(|(pages, unpinned)| pages.after_fork(unpinned));
+    }
 }
 
 extern "C" fn in_child() {

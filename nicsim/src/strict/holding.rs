@@ -10,13 +10,23 @@ use super::pins::{Pins, Slot};
 use super::second_mapping::SecondMapping;
 use super::{CHUNK, by_address, valgrind};
 use crate::dma::Transfer;
+use crate::unmaps::Watch;
+
+/// Memory is pinned and let go in pieces that end at multiples of this, and the function runs in between.
+const PIECE: usize = 16 << 20;
+
+/// The pieces of a range.
+pub(super) fn pieces(address: usize, len: usize) -> impl Iterator<Item = Range<usize>> + use<> {
+    let end = address + len;
+    (address / PIECE..end.div_ceil(PIECE))
+        .map(move |index| address.max(index * PIECE)..end.min((index + 1) * PIECE))
+}
 
 pub(super) enum Grip {
-    /// The IOMMU has a pointer, and makes the copies itself.
-    Mapped(SecondMapping),
-    Pinned(Slot),
-    /// The pages are not held, and the function follows the process to whatever is at the address.
-    ByAddress,
+    /// The IOMMU has a pointer, to a second mapping or to the driver's own pages, and makes the copies itself.
+    Mapped { _second: Option<SecondMapping> },
+    /// The pinned pieces, by their address. Elsewhere the function follows the process to whatever is there.
+    Pieces(BTreeMap<usize, Slot>),
 }
 
 pub(super) struct Holding {
@@ -24,15 +34,32 @@ pub(super) struct Holding {
     pub(super) len: usize,
     pub(super) writable: bool,
     pub(super) grip: Grip,
+    /// Set if the process may unmap it.
+    pub(super) watch: Option<Watch>,
     /// Chunks that a fork has left with the device alone, by their address.
     taken: BTreeMap<usize, Box<[u8; CHUNK]>>,
     /// The process and the device have been seen to disagree, which is explained once.
-    diverged: bool,
+    pub(super) diverged: bool,
 }
 
 impl Holding {
-    pub(super) fn new(address: usize, len: usize, writable: bool, grip: Grip) -> Self {
-        Self { address, len, writable, grip, taken: BTreeMap::new(), diverged: false }
+    pub(super) fn new(address: usize, len: usize, writable: bool) -> Self {
+        let grip = Grip::Pieces(BTreeMap::new());
+        Self { address, len, writable, grip, watch: None, taken: BTreeMap::new(), diverged: false }
+    }
+
+    pub(super) fn slots(&mut self) -> Option<&mut BTreeMap<usize, Slot>> {
+        if let Grip::Pieces(slots) = &mut self.grip { Some(slots) } else { None }
+    }
+
+    fn slot(&self, address: usize) -> Option<Slot> {
+        let Grip::Pieces(slots) = &self.grip else { return None };
+        slots.get(&self.address.max(address - address % PIECE)).copied()
+    }
+
+    /// Whether the process is known to have unmapped any of the range.
+    pub(super) fn has_lost(&self, bytes: &Range<usize>) -> bool {
+        self.watch.as_ref().is_some_and(|watch| watch.has_lost(bytes))
     }
 
     /// Does a transfer that lies in this holding and in one chunk.
@@ -46,15 +73,16 @@ impl Holding {
         assert!(address >= self.address && address - self.address + transfer.len() <= self.len);
         let within = address % CHUNK..address % CHUNK + transfer.len();
         let written = transfer.is_write().then_some(transfer.len());
-        match (self.taken.get_mut(&(address - within.start)), transfer, &self.grip, pins) {
+        let pin = pins.zip(self.slot(address));
+        match (self.taken.get_mut(&(address - within.start)), transfer, pin, &self.watch) {
             (Some(chunk), Transfer::Read(into), ..) => into.copy_from_slice(&chunk[within]),
             (Some(chunk), Transfer::Write(from), ..) => chunk[within].copy_from_slice(from),
-            (None, transfer, Grip::Pinned(slot), Some(pins)) => {
-                // SAFETY: the host mapped the range, and as writable if this is a write.
-                unsafe { pins.transfer(slot, address, transfer) }?
-            }
+            // SAFETY: the host mapped the range, and as writable if this is a write.
+            (None, transfer, Some((pins, slot)), _) => unsafe { pins.transfer(slot, address, transfer) }?,
             // SAFETY: as above.
-            (None, transfer, ..) => unsafe { by_address::transfer(address, transfer) }?,
+            (None, transfer, None, Some(watch)) => unsafe { watch.transfer(address, transfer) }?,
+            // SAFETY: as above.
+            (None, transfer, None, None) => unsafe { by_address::transfer(address, transfer) }?,
         }
         if let Some(len) = written {
             valgrind::note_written(address, len);
@@ -71,7 +99,7 @@ impl Holding {
         bytes: &[u8],
     ) -> Option<&'static str> {
         let taken = self.taken.contains_key(&(address - address % CHUNK));
-        if self.diverged || !(taken || matches!(self.grip, Grip::Pinned(_))) {
+        if self.diverged || !(taken || self.slot(address).is_some()) {
             return None;
         }
         let seen = &mut [0; CHUNK][..bytes.len()];
@@ -91,9 +119,14 @@ impl Holding {
         })
     }
 
-    /// Leaves the device with its own copy of every page in `ranges`, which are in order.
-    pub(super) fn part_from_process(&mut self, mut pins: Option<&mut Pins>, ranges: &[Range<usize>]) {
-        let (start, end) = (self.address.next_multiple_of(CHUNK), (self.address + self.len) / CHUNK * CHUNK);
+    /// Leaves the device with its own copy of every page of `part` that is in `ranges`, which are in order.
+    pub(super) fn part_from_process(
+        &mut self,
+        mut pins: Option<&mut Pins>,
+        part: Range<usize>,
+        ranges: &[Range<usize>],
+    ) {
+        let (start, end) = (part.start.next_multiple_of(CHUNK), part.end / CHUNK * CHUNK);
         let overlapping = &ranges[ranges.partition_point(|range| range.end <= start)..];
         for range in overlapping.iter().take_while(|range| range.start < end) {
             for address in (range.start.max(start)..range.end.min(end)).step_by(CHUNK) {

@@ -1,24 +1,24 @@
 //! What makes a function strict: late DMA, pages that it holds on to, and the limits of a real host.
 
-mod by_address;
+pub(crate) mod by_address;
 mod delays;
 mod fork;
 mod holding;
 mod options;
 mod pages;
 mod pins;
-mod procfs;
+pub(crate) mod procfs;
 mod second_mapping;
 #[cfg(test)]
 mod tests;
-mod valgrind;
+pub(crate) mod valgrind;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use by_address::fault_in;
 pub(crate) use delays::Delays;
 pub(crate) use options::Strictness;
-pub(crate) use pages::Pages;
+pub(crate) use pages::{Pages, Source};
 
 /// The most that one system call copies: what the smallest pipe holds, and never more than a host page.
 const CHUNK: usize = 4096;

@@ -1,29 +1,50 @@
 //! Every mapping of a strict function: the limits on making one, and what is found when it is used.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::ops::Range;
 use std::os::fd::RawFd;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::{fmt, io};
 
 use hwmodel::{Iova, Qpn};
 
-use super::holding::{Grip, Holding};
-use super::pins::{Pins, Slot};
+use super::holding::{Grip, Holding, pieces};
+use super::pins::Pins;
 use super::second_mapping::SecondMapping;
 use super::{CHUNK, Strictness, by_address, fork, lock, procfs};
 use crate::Error;
-use crate::dma::{Cause, DmaFault, Keeper, Transfer};
+use crate::dma::{Cause, DmaFault, Keeper, Transfer, before_last_word};
+use crate::unmaps::Watch;
 
 /// Released mappings that are remembered, so that a late access can be told whose it was.
 const REMEMBERED: usize = 256;
-/// The end of a write lands after the rest, as programs that poll a buffer's last word expect.
-const TAIL: usize = 8;
+/// A fork copies what is pinned while every thread that touches memory waits. Past this, that is done afterwards.
+const MOST_PINNED_IN_FORK: u64 = 64 << 20;
+/// How much a legacy kernel's fork takes from the process before the function runs again.
+const TAKEN_AT_ONCE: usize = 256 << 10;
 
+/// Whose memory a mapping is.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Source {
+    Driver,
+    Lent,
+}
+
+/// The IOVA of a mapping, and one of its pieces.
+pub(super) type Piece = (u64, Range<usize>);
+
+/// Nothing slow is done under the lock, which the function needs for every copy.
 #[derive(Clone)]
-pub(crate) struct Pages(Arc<Mutex<Ledger>>);
+pub(crate) struct Pages(pub(super) Arc<Shared>);
+
+pub(super) struct Shared {
+    ledger: Mutex<Ledger>,
+    /// Held by the function while it waits for the ledger.
+    turn: Mutex<()>,
+}
 
 #[derive(Default)]
-pub(super) struct Ledger {
+struct Ledger {
     strictness: Strictness,
     held: BTreeMap<u64, Holding>,
     held_bytes: u64,
@@ -37,19 +58,163 @@ pub(super) struct Ledger {
 
 impl Pages {
     pub(crate) fn new(strictness: Strictness) -> Self {
-        let ledger = Arc::new(Mutex::new(Ledger { strictness, ..Ledger::default() }));
-        fork::enrol(&ledger);
-        Self(ledger)
+        let ledger = Mutex::new(Ledger { strictness, ..Ledger::default() });
+        let pages = Self(Arc::new(Shared { ledger, turn: Mutex::new(()) }));
+        fork::enrol(&pages);
+        pages
+    }
+
+    fn ledger(&self) -> MutexGuard<'_, Ledger> {
+        lock(&self.0.ledger)
+    }
+
+    fn for_function(&self) -> MutexGuard<'_, Ledger> {
+        let _turn = lock(&self.0.turn);
+        self.ledger()
+    }
+
+    /// Takes hold of `len` bytes at `host`. If it gives a pointer, that leads to them until they are released.
+    pub(crate) fn hold(
+        &self,
+        iova: u64,
+        host: *mut u8,
+        len: usize,
+        writable: bool,
+        source: Source,
+    ) -> Result<Option<*mut u8>, Error> {
+        if len == 0 || iova.checked_add(len as u64).is_none() {
+            return Err(Error::BadMapping { iova, len });
+        }
+        let _no_fork = (source == Source::Lent).then(fork::hold_off);
+        let entered = self.ledger().enter(iova, host.expose_provenance(), len, writable);
+        let held = entered.and_then(|()| {
+            self.grip(iova, host, len, writable, source).inspect_err(|_| self.release(iova, 1, |_, _| ()))
+        });
+        held.map_err(|source| Error::System { action: format!("map {len} bytes at IOVA {iova:#x}"), source })
+    }
+
+    fn grip(
+        &self,
+        iova: u64,
+        host: *mut u8,
+        len: usize,
+        writable: bool,
+        source: Source,
+    ) -> io::Result<Option<*mut u8>> {
+        let address = host.addr();
+        let second = match source {
+            Source::Driver => by_address::fault_in(address, len, writable).map(|()| None)?,
+            Source::Lent => match SecondMapping::of(host, len, writable) {
+                None => return self.pin_all(iova, address, len, writable).map(|()| None),
+                second => second,
+            },
+        };
+        let pointer = second.as_ref().map_or(host, SecondMapping::as_ptr);
+        Ok(self.ledger().held.get_mut(&iova).map(|holding| {
+            holding.grip = Grip::Mapped { _second: second };
+            pointer
+        }))
+    }
+
+    fn pin_all(&self, iova: u64, address: usize, len: usize, writable: bool) -> io::Result<()> {
+        let mut pinned = Ok(());
+        for piece in pieces(address, len) {
+            by_address::fault_in(piece.start, piece.len(), writable)?;
+            pinned = pinned.and_then(|()| self.between_copies(|ledger| ledger.pin(&(iova, piece))));
+        }
+        if let Err(why) = pinned {
+            // What it has taken of the limits may serve another.
+            pieces(address, len).for_each(|piece| _ = self.unpin(&(iova, piece)));
+            self.ledger().note_unpinned(address, len, &why);
+        }
+        Ok(())
+    }
+
+    /// False if the piece was not pinned.
+    fn unpin(&self, (iova, piece): &Piece) -> bool {
+        self.between_copies(|ledger| {
+            let slot = ledger.held.get_mut(iova).and_then(|holding| holding.slots()?.remove(&piece.start));
+            ledger.pins.as_mut().zip(slot).map(|(pins, slot)| pins.unpin(slot)).is_some()
+        })
+    }
+
+    /// Does one of many steps. The lock is not fair, so this lets a function that waits for it go first.
+    fn between_copies<R>(&self, step: impl FnOnce(&mut Ledger) -> R) -> R {
+        drop(lock(&self.0.turn));
+        step(&mut self.ledger())
+    }
+
+    /// Gives the watch back if the mapping has one already.
+    pub(crate) fn watch(&self, iova: u64, watch: Watch) -> Option<Watch> {
+        match self.ledger().held.get_mut(&iova) {
+            Some(Holding { watch: vacancy @ None, .. }) => vacancy.replace(watch),
+            _ => Some(watch),
+        }
+    }
+
+    /// Lets go of every mapping that overlaps the range, after `forget` has taken its pointer from the IOMMU.
+    pub(crate) fn release(&self, iova: u64, len: u64, forget: impl Fn(u64, u64)) {
+        while let Some((iova, mut holding)) = self.between_copies(|ledger| ledger.take(iova, len)) {
+            forget(iova, holding.len as u64);
+            for &slot in holding.slots().iter().flat_map(|slots| slots.values()) {
+                self.between_copies(|ledger| ledger.pins.as_mut().map(|pins| pins.unpin(slot)));
+            }
+        }
+    }
+
+    /// Does to the mappings what the fork that is about to happen would. Returns the pieces to pin again after it.
+    pub(super) fn before_fork(&self) -> Vec<Piece> {
+        let mut ledger = self.ledger();
+        let (legacy, mut all) = (ledger.strictness.legacy_kernel, Vec::new());
+        for (&iova, holding) in &mut ledger.held {
+            // Pages that the process no longer has could not be pinned again.
+            if holding.slots().is_some() && (legacy || !holding.diverged) {
+                let kept =
+                    pieces(holding.address, holding.len).filter(|piece| legacy || !holding.has_lost(piece));
+                all.extend(kept.map(|piece| (iova, piece)));
+            }
+        }
+        drop(ledger);
+        if legacy && !all.is_empty() {
+            let ranges = procfs::copied_on_write();
+            for (iova, piece) in &all {
+                for start in piece.clone().step_by(TAKEN_AT_ONCE) {
+                    self.between_copies(|Ledger { held, pins, .. }| {
+                        let part = start..piece.end.min(start + TAKEN_AT_ONCE);
+                        held.get_mut(iova)
+                            .map(|holding| holding.part_from_process(pins.as_mut(), part, &ranges))
+                    });
+                }
+            }
+        }
+        let is_much = all.iter().map(|(_, piece)| piece.len() as u64).sum::<u64>() > MOST_PINNED_IN_FORK;
+        all.retain(|piece| is_much && self.unpin(piece));
+        all
+    }
+
+    /// Pinning gives the process pages of its own again, as the kernel's copy for the child would have left it.
+    pub(super) fn after_fork(&self, unpinned: &[Piece]) {
+        for piece @ (_, bytes) in unpinned {
+            let faulted = by_address::fault_in(bytes.start, bytes.len(), true);
+            if let Err(why) = faulted.and_then(|()| self.between_copies(|ledger| ledger.pin(piece))) {
+                self.ledger().note_unpinned(bytes.start, bytes.len(), &why);
+            }
+        }
+    }
+
+    /// What a forked child must close.
+    pub(super) fn descriptors(&self) -> Vec<RawFd> {
+        self.ledger().pins.iter().flat_map(Pins::descriptors).collect()
     }
 
     /// What has been noticed since the last call and was no fault, one line each.
     pub(crate) fn take_findings(&self) -> Vec<String> {
-        std::mem::take(&mut lock(&self.0).findings)
+        std::mem::take(&mut self.for_function().findings)
     }
 
     /// Like `take_findings`, with the totals of a function that is closing.
     pub(crate) fn last_findings(&self) -> Vec<String> {
-        let unpinned = lock(&self.0).unpinned;
+        let unpinned = self.ledger().unpinned;
         let total = (unpinned > 1).then(|| format!("in all, {unpinned} regions could not be pinned"));
         self.take_findings().into_iter().chain(total).collect()
     }
@@ -62,27 +227,8 @@ impl fmt::Debug for Pages {
 }
 
 impl Keeper for Pages {
-    fn hold(&self, iova: u64, host: *mut u8, len: usize, writable: bool) -> Result<Option<*mut u8>, Error> {
-        let _no_fork = fork::hold_off();
-        let held = lock(&self.0).hold(iova, host, len, writable);
-        held.map_err(|source| Error::System { action: format!("map {len} bytes at IOVA {iova:#x}"), source })
-    }
-
-    fn release(&self, iova: u64, len: u64) -> Option<(u64, u64)> {
-        let ledger = &mut *lock(&self.0);
-        let iova = ledger.overlapping(iova, len)?;
-        let Holding { address, len, grip, .. } = ledger.held.remove(&iova)?;
-        if let (Grip::Pinned(slot), Some(pins)) = (grip, &mut ledger.pins) {
-            pins.unpin(slot);
-        }
-        ledger.held_bytes -= len as u64;
-        ledger.released.truncate(REMEMBERED - 1);
-        ledger.released.push_front((iova, address, len));
-        Some((iova, len as u64))
-    }
-
     fn transfer(&self, iova: Iova, mut transfer: Transfer<'_>, qpn: Qpn) -> Result<usize, DmaFault> {
-        let ledger = &mut *lock(&self.0);
+        let ledger = &mut *self.for_function();
         let found = ledger.held.range_mut(..=iova.0).next_back();
         let Some((start, holding)) = found.filter(|(start, holding)| iova.0 - **start < holding.len as u64)
         else {
@@ -94,11 +240,17 @@ impl Keeper for Pages {
         if is_write && !holding.writable {
             return Err(fault(Cause::ReadOnly));
         }
-        let wanted = if is_write && transfer.len() > TAIL { transfer.len() - TAIL } else { transfer.len() };
-        let len = wanted.min(region_len - offset).min(CHUNK - address % CHUNK);
-        holding
-            .transfer(ledger.pins.as_mut(), address, transfer.first(len))
-            .map_err(|_| fault(Cause::Gone))?;
+        // The end of a write lands after the rest, as programs that poll a buffer's last word expect.
+        let head = Some(before_last_word(address, transfer.len())).filter(|&head| is_write && head > 0);
+        let len = head.unwrap_or(transfer.len()).min(region_len - offset).min(CHUNK - address % CHUNK);
+        if holding.transfer(ledger.pins.as_mut(), address, transfer.first(len)).is_err() {
+            // A pinned page would have taken the write.
+            let watch = holding.watch.as_ref().filter(|_| is_write).ok_or_else(|| fault(Cause::Gone))?;
+            if !std::mem::replace(&mut holding.diverged, true) {
+                ledger.findings.push(format!("QP {qpn}: {}", watch.explain_write(address)));
+            }
+            return Ok(len);
+        }
 
         let (verb, bytes) = match transfer.first(len) {
             Transfer::Read(bytes) => ("read", &*bytes),
@@ -114,9 +266,9 @@ impl Keeper for Pages {
         Ok(len)
     }
 
-    fn census(&self) -> (usize, u64) {
-        let ledger = lock(&self.0);
-        (ledger.held.len(), ledger.unpinned)
+    fn census(&self) -> Option<(usize, u64)> {
+        let ledger = self.ledger();
+        Some((ledger.held.len(), ledger.unpinned))
     }
 }
 
@@ -149,31 +301,32 @@ impl Ledger {
         }
     }
 
-    fn hold(&mut self, iova: u64, host: *mut u8, len: usize, writable: bool) -> io::Result<Option<*mut u8>> {
-        let address = host.expose_provenance();
+    /// Counts a mapping against the limits, before its pages are held.
+    fn enter(&mut self, iova: u64, address: usize, len: usize, writable: bool) -> io::Result<()> {
         if let Some(number) = self.objection(iova, address, len as u64) {
             return Err(io::Error::from_raw_os_error(number));
         }
-        let grip = match SecondMapping::of(host, len, writable) {
-            Some(second) => Grip::Mapped(second),
-            None => match self.pin(address, len) {
-                Ok(slot) => Grip::Pinned(slot),
-                Err(why) => {
-                    by_address::fault_in(address, len, writable)?;
-                    self.note_unpinned(address, len, &why);
-                    Grip::ByAddress
-                }
-            },
-        };
-        let pointer = if let Grip::Mapped(second) = &grip { Some(second.as_ptr()) } else { None };
-        self.held.insert(iova, Holding::new(address, len, writable, grip));
+        self.held.insert(iova, Holding::new(address, len, writable));
         self.held_bytes += len as u64;
-        Ok(pointer)
+        Ok(())
     }
 
-    fn pin(&mut self, address: usize, len: usize) -> io::Result<Slot> {
+    /// Removes one mapping that overlaps the range.
+    fn take(&mut self, iova: u64, len: u64) -> Option<(u64, Holding)> {
+        let (iova, holding) = self.held.remove_entry(&self.overlapping(iova, len)?)?;
+        self.held_bytes -= holding.len as u64;
+        self.released.truncate(REMEMBERED - 1);
+        self.released.push_front((iova, holding.address, holding.len));
+        Some((iova, holding))
+    }
+
+    /// Does nothing if the mapping has been released, or the pages have left the process.
+    fn pin(&mut self, (iova, piece): &Piece) -> io::Result<()> {
+        let holding = self.held.get_mut(iova).filter(|holding| !holding.has_lost(piece));
+        let Some(slots) = holding.and_then(Holding::slots) else { return Ok(()) };
         let pins = self.pins.take().map_or_else(Pins::new, Ok)?;
-        self.pins.insert(pins).pin(address, len)
+        slots.insert(piece.start, self.pins.insert(pins).pin(piece.start, piece.len())?);
+        Ok(())
     }
 
     fn note_unpinned(&mut self, address: usize, len: usize, error: &io::Error) {
@@ -184,9 +337,7 @@ impl Ledger {
                 _ if self.pins.is_none() => {
                     format!("io_uring is blocked, or older than Linux 5.19 ({error})")
                 }
-                Some(libc::EFAULT) => {
-                    "io_uring takes no read-only memory, disk file or range over 1 GiB".into()
-                }
+                Some(libc::EFAULT) => "io_uring takes no read-only memory or disk file".into(),
                 _ => error.to_string(),
             };
             self.findings.push(format!(
@@ -202,17 +353,5 @@ impl Ledger {
             Some(&(_, address, len)) => DmaFault::new(iova, Cause::Released).in_region(address, len),
             None => DmaFault::new(iova, Cause::Unmapped),
         }
-    }
-
-    /// Does to the mappings what the fork that is about to happen would, and lists what its child must close.
-    pub(super) fn before_fork(&mut self) -> impl Iterator<Item = RawFd> {
-        let private = |holding: &Holding| !matches!(holding.grip, Grip::Mapped(_));
-        if self.strictness.legacy_kernel && self.held.values().any(private) {
-            let ranges = procfs::copied_on_write();
-            for holding in self.held.values_mut().filter(|holding| private(holding)) {
-                holding.part_from_process(self.pins.as_mut(), &ranges);
-            }
-        }
-        self.pins.iter().flat_map(Pins::descriptors)
     }
 }

@@ -15,7 +15,7 @@ use crate::dma::Transfer;
 const SLOTS: u16 = 1 << 14;
 
 /// One pinned range. It stays pinned until it is given back.
-#[derive(Debug)]
+#[derive(Clone, Copy, Debug)]
 pub(super) struct Slot(u16);
 
 pub(super) struct Pins {
@@ -61,7 +61,7 @@ impl Pins {
     /// If the transfer is a write, the host must have mapped the pages for the device.
     pub(super) unsafe fn transfer(
         &mut self,
-        slot: &Slot,
+        slot: Slot,
         address: usize,
         transfer: Transfer<'_>,
     ) -> io::Result<()> {

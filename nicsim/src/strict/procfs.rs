@@ -1,8 +1,20 @@
 //! What the kernel lists about this process's mappings.
 
+#![allow(unsafe_code, reason = "system calls")]
+
+use std::ffi::CStr;
 use std::fs::File;
 use std::io::{BufRead, BufReader};
 use std::ops::Range;
+use std::os::fd::AsRawFd;
+
+use linux_raw_sys::general::procmap_query;
+use linux_raw_sys::general::procmap_query_flags::{
+    PROCMAP_QUERY_VMA_READABLE, PROCMAP_QUERY_VMA_SHARED, PROCMAP_QUERY_VMA_WRITABLE,
+};
+
+const MAPS: &str = "/proc/thread-self/maps";
+const PROCMAP_QUERY: libc::Ioctl = libc::_IOWR::<procmap_query>(b'f' as u32, 17);
 
 /// One of the process's mappings.
 pub(super) struct Listed {
@@ -12,6 +24,13 @@ pub(super) struct Listed {
     pub(super) shared: bool,
     /// Anonymous shared memory or a System V segment, which unlike a file cannot be cut short.
     pub(super) fixed_size: bool,
+    inode: u64,
+}
+
+fn has_fixed_size(name: &str) -> bool {
+    name.split(' ').next() == Some("/dev/zero")
+        || name.starts_with("/SYSV")
+        || name.starts_with("[anon_shmem:")
 }
 
 impl Listed {
@@ -19,13 +38,34 @@ impl Listed {
         let mut fields = line.split_ascii_whitespace();
         let (start, end) = fields.next()?.split_once('-')?;
         let range = usize::from_str_radix(start, 16).ok()?..usize::from_str_radix(end, 16).ok()?;
-        let (rights, name) = (fields.next()?, fields.nth(3).unwrap_or_default());
+        let (rights, inode) = (fields.next()?, fields.nth(2)?.parse().ok()?);
         Some(Self {
             range,
             readable: rights.contains('r'),
             writable: rights.contains('w'),
             shared: rights.contains('s'),
-            fixed_size: name == "/dev/zero" || name.starts_with("/SYSV") || name.starts_with("[anon_shmem:"),
+            fixed_size: fields.next().is_some_and(has_fixed_size),
+            inode,
+        })
+    }
+
+    /// Asks Linux 6.11 or later, at a cost that does not grow with the number of mappings.
+    fn query(address: usize) -> Option<Self> {
+        let (maps, mut name) = (File::open(MAPS).ok()?, [0; libc::PATH_MAX as usize]);
+        // SAFETY: the structure is all integers. The kernel writes to it, and to `name` within its length.
+        let area = unsafe {
+            let mut area: procmap_query = std::mem::zeroed();
+            (area.size, area.query_addr) = (size_of_val(&area) as u64, address as u64);
+            (area.vma_name_addr, area.vma_name_size) = (name.as_mut_ptr() as u64, name.len() as u32);
+            (libc::ioctl(maps.as_raw_fd(), PROCMAP_QUERY, &mut area) == 0).then_some(area)?
+        };
+        Some(Self {
+            range: area.vma_start as usize..area.vma_end as usize,
+            readable: area.vma_flags & PROCMAP_QUERY_VMA_READABLE as u64 != 0,
+            writable: area.vma_flags & PROCMAP_QUERY_VMA_WRITABLE as u64 != 0,
+            shared: area.vma_flags & PROCMAP_QUERY_VMA_SHARED as u64 != 0,
+            fixed_size: CStr::from_bytes_until_nul(&name).ok()?.to_str().is_ok_and(has_fixed_size),
+            inode: area.inode,
         })
     }
 }
@@ -39,8 +79,34 @@ fn lines(path: &str) -> impl Iterator<Item = String> {
 
 /// The mapping that holds `address`.
 pub(super) fn mapping_at(address: usize) -> Option<Listed> {
-    let mut mappings = lines("/proc/thread-self/maps").filter_map(|line| Listed::parse(&line));
-    mappings.find(|mapping| mapping.range.end > address).filter(|mapping| mapping.range.start <= address)
+    Listed::query(address).or_else(|| {
+        let mut mappings = lines(MAPS).filter_map(|line| Listed::parse(&line));
+        mappings.find(|mapping| mapping.range.end > address).filter(|mapping| mapping.range.start <= address)
+    })
+}
+
+/// What is attached of the System V segment at `start`, which advice may have cut into several mappings.
+pub(crate) fn segment_at(start: usize) -> Range<usize> {
+    let Some(first) = mapping_at(start) else { return start..start };
+    let (inode, mut end) = (first.inode, first.range.end);
+    // The same segment attached again next to it would be taken for more of this one, but for its size.
+    let limit = start.saturating_add(segment_size(inode as i32));
+    while let Some(next) =
+        mapping_at(end).filter(|next| end < limit && next.fixed_size && next.inode == inode)
+    {
+        end = next.range.end;
+    }
+    start..end
+}
+
+/// Zero if there is no such segment.
+pub(crate) fn segment_size(id: i32) -> usize {
+    // SAFETY: zeros are a valid description, which the call fills.
+    unsafe {
+        let mut description: libc::shmid_ds = std::mem::zeroed();
+        libc::shmctl(id, libc::IPC_STAT, &mut description);
+        description.shm_segsz
+    }
 }
 
 /// The ranges that a fork would make copy-on-write: private, writable and not marked `MADV_DONTFORK`.

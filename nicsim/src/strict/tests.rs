@@ -2,22 +2,46 @@
 
 #![allow(unsafe_code, reason = "maps and unmaps memory behind the function's back")]
 
+use std::cell::RefCell;
+use std::ops::Deref;
+
 use hwmodel::{Iova, Qpn};
 
-use super::Pages;
+use super::{Pages, Source};
 use crate::dma::{Area, Iommu};
 use crate::{Config, Error};
 
 const LEN: usize = 64 << 10;
 const IOVA: u64 = 1 << 30;
 
-fn strict(options: &str) -> (Iommu, Pages) {
+/// The two halves of a strict function's IOMMU, used together as its host does.
+struct Strict {
+    iommu: Iommu,
+    pages: Pages,
+}
+
+impl Strict {
+    fn unmap(&mut self, iova: u64, len: u64) {
+        let iommu = RefCell::new(&mut self.iommu);
+        self.pages.release(iova, len, |iova, len| iommu.borrow_mut().unmap(iova, len));
+    }
+}
+
+impl Deref for Strict {
+    type Target = Iommu;
+
+    fn deref(&self) -> &Iommu {
+        &self.iommu
+    }
+}
+
+fn strict(options: &str) -> (Strict, Pages) {
     let pages = Pages::new(options.parse::<Config>().unwrap().strict.unwrap());
     let mut iommu = Iommu::default();
     iommu.set_keeper(Box::new(pages.clone()));
     iommu.set_bus_master(true);
     iommu.serving = Qpn(0x42);
-    (iommu, pages)
+    (Strict { iommu, pages: pages.clone() }, pages)
 }
 
 /// Maps memory full of `byte` at `at`, or anywhere if that is null. It is never unmapped.
@@ -37,9 +61,11 @@ fn fresh(sharing: i32, rights: i32) -> *mut u8 {
     memory(std::ptr::null_mut(), sharing, 1, rights)
 }
 
-fn map(iommu: &mut Iommu, iova: u64, host: *mut u8, writable: bool) -> Result<Area, i32> {
-    // SAFETY: a strict function bears whatever becomes of the memory.
-    match unsafe { iommu.map(iova, host, LEN, writable) } {
+fn map(Strict { iommu, pages }: &mut Strict, iova: u64, host: *mut u8, writable: bool) -> Result<Area, i32> {
+    let held = pages.hold(iova, host, LEN, writable, Source::Lent);
+    // SAFETY: the pointer is good until the pages are released.
+    let map = |host| unsafe { iommu.map(iova, host, LEN, writable) };
+    match held.and_then(|direct| direct.map_or(Ok(()), map)) {
         Ok(()) => Ok(Area::contiguous(Iova(iova), LEN as u64)),
         Err(Error::System { source, .. }) => Err(source.raw_os_error().unwrap()),
         Err(error) => panic!("{error}"),

@@ -7,3 +7,19 @@ for program in errors traffic events threads endings; do
         check "$program.c on $device" "$bareverbs" run --device "$device" -- "$scratch/$program"
     done
 done
+
+# names_each_region DEVICE [WRAPPER...]: unmaps.c passes, and a line names each region that it lists.
+names_each_region() {
+    local region
+    "${@:2}" "$bareverbs" run --device "$1" -- "$scratch/unmaps" >"$scratch/regions" 2>"$scratch/said" ||
+        { tail "$scratch/said" && return 1; }
+    [[ -s $scratch/regions ]]
+    while read -r region; do grep -m1 "KiB at $region: the process" "$scratch/said"; done <"$scratch/regions"
+}
+
+compile "$here/verbs/unmaps.c" -D_GNU_SOURCE -pthread -libverbs
+check "unmaps.c on sim" names_each_region sim
+check "unmaps.c on sim, with a container's calls blocked" \
+    names_each_region sim "$here/../memory/block" userfaultfd,io_uring,process_vm
+check "unmaps.c on sim:strict, with a container's calls blocked" \
+    names_each_region sim:strict "$here/../memory/block" userfaultfd,io_uring

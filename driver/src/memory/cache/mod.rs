@@ -37,7 +37,7 @@ impl Limits {
         Self { bytes, ..self }
     }
 
-    /// Bounds the entries. Each takes one IOMMU mapping, and up to two of the process's `vm.max_map_count`.
+    /// Bounds the entries. Each takes one IOMMU mapping.
     #[must_use]
     pub const fn entries(self, entries: u64) -> Self {
         Self { entries, ..self }
@@ -101,15 +101,21 @@ pub fn monitor() -> Result<(), Unavailable> {
 ///
 /// The kernel reports an unmap just after the address has become free. A thread that maps and lends that address
 /// before another thread's `munmap` has returned would otherwise be given the old pages, and send stale bytes.
-/// Switch it off only if memory is always freed by the thread that lent it. A hit then makes no system call, unless
-/// another thread used the entry last or memory was invalidated lately.
+/// Switch it off only if memory is always freed by the thread that lent it, and never replaced with `SHM_REMAP`. A hit
+/// then makes no system call, unless the device may write, another thread used the entry last or memory was
+/// invalidated lately.
 pub fn check_every_hit(check: bool) {
     lock().cache.check_every_hit(check);
 }
 
 /// Makes the monitor throw its events away, so that a control can show what they prevent.
+///
+/// # Safety
+///
+/// While it is deaf, no cached memory may move, since a loan could then reach the pages at their new address.
 #[doc(hidden)]
-pub fn deafen_monitor(deaf: bool) {
+#[expect(unsafe_code, reason = "a stale pin reaches memory that was not lent")]
+pub unsafe fn deafen_monitor(deaf: bool) {
     if let Ok(monitor) = lock().cache.monitor() {
         monitor.deafen(deaf);
     }

@@ -17,7 +17,7 @@ use memmap2::{MmapOptions, MmapRaw, UncheckedAdvice};
 
 use super::userfaultfd::Userfaultfd;
 use crate::bus::Withheld;
-use crate::memory::system::host_page_size;
+use crate::memory::system::{Advice, advise, host_page_size};
 
 const QUEUE_DEPTH: usize = 1024;
 const STACK_BYTES: usize = 256 << 10;
@@ -45,6 +45,8 @@ pub(super) struct Monitor {
     source: Withheld<Userfaultfd>,
     /// A watched page that holds nothing.
     probe: MmapRaw,
+    /// Whether the kernel can tell if a range is watched without visiting its pages.
+    sounds_out: bool,
     deaf: AtomicBool,
     doomed: AtomicBool,
 }
@@ -60,11 +62,16 @@ impl Monitor {
             .len(host_page_size())
             .map_anon()
             .map_err(Unavailable::of("cannot map a page"))?;
+        let pages = probe.as_ptr().addr()..probe.as_ptr().addr() + probe.len();
+        // The hint keeps the page from joining a neighbour's mapping, and so from being unwatched with it.
+        _ = advise(&pages, Advice::Random);
+        let sounds_out = source.sound_out(&pages).is_err_and(|error| error.kind() == ErrorKind::NotFound);
         let monitor: &Self = Box::leak(Box::new(Self {
             state: AtomicU8::new(0),
             events: ArrayQueue::new(QUEUE_DEPTH),
             source,
             probe: probe.into(),
+            sounds_out,
             deaf: AtomicBool::new(false),
             doomed: AtomicBool::new(false),
         }));
@@ -107,9 +114,18 @@ impl Monitor {
         self.state.load(SeqCst) == 0
     }
 
-    /// Asks the kernel whether every unmap that has begun has been heard.
-    pub(super) fn is_settled(&self) -> bool {
-        self.source.unprotect(&self.probe_pages()).is_ok()
+    /// Asks the kernel whether `pages` are still watched, since `SHM_REMAP` replaces them with no event. `None` if
+    /// some unmap has begun and has not been heard.
+    pub(super) fn is_watching(&self, pages: &Range<usize>) -> Option<bool> {
+        let quick =
+            if self.sounds_out { self.source.sound_out(pages) } else { Err(ErrorKind::NotFound.into()) };
+        let sure = |error: io::Error| {
+            if error.kind() == ErrorKind::NotFound { self.source.unprotect(pages) } else { Err(error) }
+        };
+        match quick.or_else(sure) {
+            Err(error) if error.kind() == ErrorKind::WouldBlock => None,
+            outcome => Some(outcome.is_ok() || self.deaf.load(SeqCst)),
+        }
     }
 
     pub(super) fn check_alive(&self) -> Result<(), Unavailable> {

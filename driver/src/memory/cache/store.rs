@@ -18,6 +18,8 @@ use crate::memory::registry::{Entry, Registry, lock};
 
 /// After an invalidation, this many hits ask the kernel whether another is on its way.
 const WARY_HITS: u64 = 256;
+/// How often to ask about a mapping while other unmaps keep the kernel from answering.
+const ASKS: usize = 100;
 const EVERY_HIT: u64 = u64::MAX;
 
 pub(in crate::memory) struct Cache {
@@ -192,8 +194,10 @@ impl Registry {
         tenant: &Tenant,
         pages: &Range<usize>,
         lent: &Range<usize>,
+        writable: bool,
     ) -> Option<usize> {
-        let Some(id) = self.find_current(tenant, pages).filter(|&id| self.protect_for(id, lent)) else {
+        let Some(id) = self.find_current(tenant, pages, writable).filter(|&id| self.protect_for(id, lent))
+        else {
             self.cache.misses += 1;
             return None;
         };
@@ -203,14 +207,15 @@ impl Registry {
         Some(id)
     }
 
-    fn find_current(&mut self, tenant: &Tenant, pages: &Range<usize>) -> Option<usize> {
+    fn find_current(&mut self, tenant: &Tenant, pages: &Range<usize>, writable: bool) -> Option<usize> {
         self.catch_up();
         let mut id = self.cache.tenants[tenant.id].covering(pages)?;
         let last_thread = &mut self.entries[id].cached.as_mut()?.last_thread;
-        if *last_thread == this_thread() && self.cache.hits_to_check == 0 {
+        if *last_thread == this_thread() && self.cache.hits_to_check == 0 && !writable {
             return Some(id);
         }
-        if !self.cache.monitor?.is_settled() {
+        if !self.cache.monitor?.is_watching(pages)? {
+            self.invalidate(pages);
             return None;
         }
         if self.cache.hits_to_check != EVERY_HIT {
@@ -244,11 +249,7 @@ impl Registry {
                 return;
             }
         }
-        // The kernel refuses part of a huge page.
-        let watch = |pages: Range<usize>| monitor.watch(&pages).map(|()| pages);
-        let Ok(watched) = watch(pages.clone()).or_else(|_| watch(self.layout.whole_pages(&pages))) else {
-            return;
-        };
+        let Some(watched) = self.watch(monitor, &pages) else { return };
         self.cache.watched.add(&watched);
         self.cache.tenants[tenant.id].insert(&pages, id);
 
@@ -261,6 +262,27 @@ impl Registry {
             queued: None,
         });
         self.hint(id);
+    }
+
+    /// Watches all of each mapping in which `pages` lie. Watching a part would split the mapping, and `mremap`
+    /// refuses to resize more than one.
+    fn watch(&mut self, monitor: &Monitor, pages: &Range<usize>) -> Option<Range<usize>> {
+        let mappings = self.layout.mappings(pages);
+        let whole = mappings.first()?.start..mappings.last()?.end;
+        for mapping in &mappings {
+            // Entries in a mapping that is not watched are of pages that left unheard, and would seem current again.
+            let ask = |_| {
+                monitor.is_watching(mapping).or_else(|| {
+                    std::thread::yield_now();
+                    None
+                })
+            };
+            if self.cache.watched.touches(mapping) && (0..ASKS).find_map(ask) != Some(true) {
+                self.invalidate(mapping);
+            }
+        }
+        let covers = whole.start <= pages.start && pages.end <= whole.end;
+        (covers && monitor.watch(&whole).is_ok()).then_some(whole)
     }
 
     fn hint(&mut self, id: usize) {
@@ -277,7 +299,13 @@ impl Registry {
         let (entry, cache) = (&mut *self.entries[id], &mut self.cache);
         let (Some(cached), Some(monitor)) = (entry.cached.take(), cache.monitor) else { return };
         cache.tenants[cached.tenant].remove(&entry.pages);
-        cache.watched.remove(&cached.watched, |pages| monitor.unwatch(&pages));
+        let mut mappings = Vec::new();
+        cache.watched.remove(&cached.watched, |pages| mappings.extend(self.layout.mappings(&pages)));
+        // They may have grown or joined others since, and must not be split now either.
+        mappings
+            .iter()
+            .filter(|whole| !cache.watched.touches(whole))
+            .for_each(|whole| monitor.unwatch(whole));
         (cache.bytes, cache.entries) = (cache.bytes - entry.pages.len() as u64, cache.entries - 1);
         cached.queued.and_then(|time| cache.queue.remove(&time.get()));
         if entry.users == 0 {
@@ -299,13 +327,15 @@ impl Registry {
     /// Applies every unmap that has returned.
     fn catch_up(&mut self) {
         let Some(monitor) = self.cache.monitor else { return };
-        monitor.drain(|pages| {
-            let dropped = self.uncache_touching(&pages);
-            self.cache.invalidations += dropped;
-            if dropped > 0 {
-                self.cache.hits_to_check = self.cache.hits_to_check.max(WARY_HITS);
-            }
-        });
+        monitor.drain(|pages| self.invalidate(&pages));
+    }
+
+    fn invalidate(&mut self, pages: &Range<usize>) {
+        let dropped = self.uncache_touching(pages);
+        self.cache.invalidations += dropped;
+        if dropped > 0 {
+            self.cache.hits_to_check = self.cache.hits_to_check.max(WARY_HITS);
+        }
     }
 
     /// False if nothing is idle.

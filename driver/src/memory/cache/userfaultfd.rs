@@ -10,14 +10,15 @@ use std::ops::Range;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
 
 use linux_raw_sys::general::{
-    UFFD_API, UFFD_EVENT_REMAP, UFFD_FEATURE_EVENT_REMAP, UFFD_FEATURE_EVENT_REMOVE,
-    UFFD_FEATURE_EVENT_UNMAP, UFFD_USER_MODE_ONLY, UFFDIO_REGISTER_MODE_WP, USERFAULTFD_IOC, uffd_msg,
-    uffdio_api, uffdio_range, uffdio_register, uffdio_writeprotect,
+    _UFFDIO_CONTINUE, UFFD_API, UFFD_EVENT_REMAP, UFFD_FEATURE_EVENT_REMAP, UFFD_FEATURE_EVENT_REMOVE,
+    UFFD_FEATURE_EVENT_UNMAP, UFFD_USER_MODE_ONLY, UFFDIO, UFFDIO_REGISTER_MODE_WP, USERFAULTFD_IOC,
+    uffd_msg, uffdio_api, uffdio_continue, uffdio_range, uffdio_register, uffdio_writeprotect,
 };
 use linux_raw_sys::ioctl::{UFFDIO_API, UFFDIO_REGISTER, UFFDIO_UNREGISTER, UFFDIO_WRITEPROTECT};
 
 use crate::memory::system::check;
 
+const UFFDIO_CONTINUE: u32 = libc::_IOWR::<uffdio_continue>(UFFDIO, _UFFDIO_CONTINUE) as u32;
 const FLAGS: libc::c_int = libc::O_CLOEXEC | libc::O_NONBLOCK;
 
 pub(super) struct Userfaultfd(OwnedFd);
@@ -55,9 +56,20 @@ impl Userfaultfd {
         self.control(UFFDIO_UNREGISTER, range(pages))
     }
 
-    /// Changes nothing, but fails with EAGAIN from the start of any watched unmap until its event has been read.
+    /// Changes nothing, but fails with EAGAIN from the start of any watched unmap until its event has been read,
+    /// and with ENOENT if any of the pages is not watched. It visits each page.
     pub(super) fn unprotect(&self, pages: &Range<usize>) -> io::Result<()> {
         self.control(UFFDIO_WRITEPROTECT, uffdio_writeprotect { range: range(pages), mode: 0 })
+    }
+
+    /// Asks for something that private memory never grants. From Linux 5.13 on, the refusal is one of those of
+    /// [`unprotect`](Self::unprotect) if they apply, and ENOENT also if the pages are in several mappings. No page is
+    /// visited.
+    pub(super) fn sound_out(&self, pages: &Range<usize>) -> io::Result<()> {
+        match self.control(UFFDIO_CONTINUE, uffdio_continue { range: range(pages), mode: 0, mapped: 0 }) {
+            Err(error) if matches!(error.raw_os_error(), Some(libc::EINVAL | libc::EFAULT)) => Ok(()),
+            outcome => outcome,
+        }
     }
 
     fn control<T>(&self, request: u32, mut argument: T) -> io::Result<()> {

@@ -64,6 +64,13 @@ impl Segment {
     }
 }
 
+/// Takes fresh addresses for `len` bytes, which line up with their IOVAs.
+fn take_addresses(next: &AtomicU64, iova: Iova, len: usize) -> u64 {
+    let page = 1 << LOG_MAX_PAGE;
+    let offset = iova.0 % page;
+    next.fetch_add((offset + len as u64 + 1).next_multiple_of(page), Relaxed) + offset
+}
+
 /// A registration. Once it is dropped, the device refuses the key.
 pub struct MemoryKey {
     domain: Arc<Allocation>,
@@ -73,20 +80,24 @@ pub struct MemoryKey {
 }
 
 impl MemoryKey {
-    /// A key for the safe API, under addresses that no other key of this process has ever had.
-    /// Key values recur, on another device or after a revocation; with these addresses a stray one matches nothing.
-    pub(super) fn unique(domain: &ProtectionDomain, iova: Iova, len: usize, rights: Rights) -> Result<Self> {
+    /// A key for buffers, under addresses that no other key of this process has ever had. Key values recur, on
+    /// another device or after a revocation; with these addresses a stray buffer matches nothing. No frame shows
+    /// them, so runs still repeat.
+    pub(super) fn local(domain: &ProtectionDomain, iova: Iova, len: usize, rights: Rights) -> Result<Self> {
         // Above every user address, which raw registrations use.
-        const FIRST: u64 = 1 << 60;
-        static NEXT: AtomicU64 = AtomicU64::new(FIRST);
-        let page = 1 << LOG_MAX_PAGE;
-        let offset = iova.0 % page;
-        let base = match domain.hca().progress().serial() {
+        static NEXT: AtomicU64 = AtomicU64::new(1 << 60);
+        Self::create(domain, take_addresses(&NEXT, iova, len), iova, len, rights)
+    }
+
+    /// A key for peers, under addresses that no buffer has, and that no other export has had for a long time.
+    pub(super) fn unique(domain: &ProtectionDomain, iova: Iova, len: usize, rights: Rights) -> Result<Self> {
+        static NEXT: AtomicU64 = AtomicU64::new(0);
+        let address = match domain.hca().progress().serial() {
             // A run that must repeat cannot depend on what else the process does. Each key gets a terabyte.
-            Some(serial) => FIRST | serial << 40,
-            None => NEXT.fetch_add((offset + len as u64 + 1).next_multiple_of(page), Relaxed),
+            Some(serial) => serial << 40 | (iova.0 % (1 << LOG_MAX_PAGE)),
+            None => take_addresses(&NEXT, iova, len),
         };
-        Self::create(domain, base + offset, iova, len, rights)
+        Self::create(domain, 1 << 63 | (address % (1 << 62)), iova, len, rights)
     }
 
     fn create(
@@ -164,7 +175,8 @@ impl ProtectionDomain {
     ///
     /// # Safety
     ///
-    /// The range must stay mapped until the key is dropped. Whatever `rights` let peers change must not be reached
+    /// The range must stay mapped until the key is dropped. A card and nicsim bear the usual breaches of that, but
+    /// pages that are moved stay registered. Whatever `rights` let peers change must not be reached
     /// through a Rust reference meanwhile, nor may what they can read be reached through a mutable one.
     pub unsafe fn register(&self, start: *mut u8, len: usize, rights: Rights) -> Result<MemoryKey> {
         // SAFETY: the caller's promise is the same.
@@ -216,9 +228,15 @@ impl ProtectionDomain {
         address: u64,
         rights: Rights,
     ) -> Result<MemoryKey> {
-        // SAFETY: the caller keeps the range mapped for as long as the key, which owns the pin.
-        let pin = unsafe { self.hca().pin(tenant, start, len, rights.local_write) }?;
-        let mut key = MemoryKey::create(self, address, pin.iova(), len, rights)?;
+        // Where runs must repeat, a mapping starts at the first byte that it is given, and this key needs its page.
+        let repeats = len > 0 && self.hca().progress().serial().is_some();
+        let lead = if repeats { start.addr() % hwmodel::PAGE_SIZE } else { 0 };
+        // SAFETY: the key owns the pin and keeps the device off the lead, and the watch bears an unmap.
+        let pin = unsafe {
+            self.hca().pin(tenant, start.wrapping_sub(lead), len.saturating_add(lead), rights.local_write)
+        }?;
+        pin.watch()?;
+        let mut key = MemoryKey::create(self, address, pin.iova().offset(lead as u64), len, rights)?;
         key.pin = Some(pin);
         Ok(key)
     }

@@ -178,7 +178,7 @@ impl<'a> Loan<'a> {
         if pin.key.is_none() {
             let ((pages, iova), rights) =
                 (pin.pages(), if *writable { Rights::LOCAL_WRITE } else { Rights::LOCAL_READ });
-            let key = MemoryKey::unique(domain, iova, pages.len(), rights)?;
+            let key = MemoryKey::local(domain, iova, pages.len(), rights)?;
             pin.key = Some(Box::new(LocalKey { key, start: pages.start, buffers: Arena::for_loans() }));
         }
         let LocalKey { key, start, buffers } = LocalKey::of(&pin).expect("only loans leave keys");

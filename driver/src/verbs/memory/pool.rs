@@ -165,7 +165,7 @@ impl ProtectionDomain {
         // Aligned for an atomic's result; and a buffer crosses no more cache lines than it must.
         let stride = capacity.next_multiple_of(CACHE_LINE).min(capacity.next_power_of_two()).max(8);
         let memory = self.hca().alloc_dma(count * stride)?;
-        let key = MemoryKey::unique(self, memory.iova(), count * stride, Rights::LOCAL_WRITE)?;
+        let key = MemoryKey::local(self, memory.iova(), count * stride, Rights::LOCAL_WRITE)?;
         let header = |offset: usize| {
             let place =
                 Segment { address: key.address() + offset as u64, len: capacity as u32, key: key.key() };
@@ -181,7 +181,7 @@ impl ProtectionDomain {
     pub fn adopt<T: AsMut<[u8]> + Send + 'static>(&self, owner: T) -> Result<Buffer, NotAdopted<T>> {
         let (memory, key) = Adopted::new(self, owner, |bytes, iova| {
             within("buffer capacity", bytes.len(), self.device().info().max_message)?;
-            MemoryKey::unique(self, iova, bytes.len(), Rights::LOCAL_WRITE)
+            MemoryKey::local(self, iova, bytes.len(), Rights::LOCAL_WRITE)
         })?;
         let place = Segment { address: key.address(), len: memory.bytes.len() as u32, key: key.key() };
         let header = UnsafeCell::new(Header::new(memory.bytes.as_ptr().cast(), place));

@@ -145,7 +145,8 @@ pub fn deafened(scene: &Scene) -> Checked {
     super::monitor()?;
     let (mut link, mut memory) = (scene.open()?, Pages::private(LEN)?);
     with_real_pin(LEN, || link.lends_new_bytes(&mut memory, 1))?;
-    cache::deafen_monitor(true);
+    // SAFETY: the case has the process to itself, and moves nothing.
+    unsafe { cache::deafen_monitor(true) };
     replace(&mut memory, PRIVATE)?;
     fill(&mut memory, 2);
     same_bytes("the message, which should be stale,", &link.carry_lent(&memory)?, &pattern(1, LEN))?;

@@ -1,0 +1,89 @@
+//! Memory of the raw layer that leaves the process while it is registered. `tests/run/verbs/unmaps.c` has more ways.
+
+use bareverbs::raw::{MemoryKey, Rights};
+use bareverbs::{Access, Remote, Status};
+use memmap2::MmapMut;
+
+use crate::support::{Rig, in_child, next, open, rig};
+
+const LEN: usize = 1 << 20;
+
+fn register(rig: &Rig, memory: &mut [u8]) -> MemoryKey {
+    let rights = Rights::LOCAL_WRITE.with_remote(Access::READ | Access::WRITE);
+    // SAFETY: a simulated device bears the unmap, and no request is outstanding while the bytes are looked at.
+    unsafe { rig.domain.register(memory.as_mut_ptr(), memory.len(), rights) }.unwrap()
+}
+
+fn all_of(key: &MemoryKey) -> Remote {
+    Remote::new(key.address(), LEN as u64, key.key())
+}
+
+fn peer_writes(rig: &mut Rig, key: &MemoryKey) {
+    let mut bytes = rig.domain.buffer(LEN).unwrap();
+    bytes.fill(7);
+    rig.alice.write(bytes, all_of(key)).unwrap();
+    assert_eq!(next(&mut rig.alice).status(), Status::Success);
+}
+
+/// Runs a case in a child, where no other test maps memory, and where a crash is only a failure.
+fn alone(case: impl FnOnce(&mut Rig)) {
+    let mut rig = rig();
+    assert!(in_child(|| {
+        rig.domain = open("");
+        (rig.alice, rig.bob) = rig.domain.loopback().unwrap();
+        case(&mut rig);
+        true
+    }));
+}
+
+#[test]
+fn a_write_to_an_unmapped_region_succeeds_and_a_read_fails() {
+    alone(|rig| {
+        let (bytes, mut memory) = (rig.domain.buffer(LEN).unwrap(), MmapMut::map_anon(LEN).unwrap());
+        let key = register(rig, &mut memory);
+        drop(memory);
+        rig.alice.write(bytes, all_of(&key)).unwrap();
+        let written = next(&mut rig.alice);
+        assert_eq!(written.status(), Status::Success);
+        rig.alice.read(rig.domain.buffer(LEN).unwrap(), all_of(&key)).unwrap();
+        assert_eq!(next(&mut rig.alice).status(), Status::RemoteAccess);
+    });
+}
+
+#[test]
+fn a_write_never_reaches_what_replaced_part_of_a_region() {
+    alone(|rig| {
+        let mut memory = MmapMut::map_anon(LEN).unwrap();
+        let key = register(rig, &mut memory);
+        let (kept, replaced) = memory.split_at_mut(LEN / 2);
+        let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_FIXED;
+        // SAFETY: the range stays mapped, and holds zeros before and after.
+        unsafe {
+            libc::mmap(
+                replaced.as_mut_ptr().cast(),
+                LEN / 2,
+                libc::PROT_READ | libc::PROT_WRITE,
+                flags,
+                -1,
+                0,
+            )
+        };
+        peer_writes(rig, &key);
+        assert!(!kept.contains(&0) && !replaced.contains(&7));
+    });
+}
+
+#[test]
+fn a_write_never_reaches_the_successor_of_a_large_vector() {
+    // The C library gives a block of this size a mapping of its own.
+    const LARGE: usize = 64 << 20;
+    alone(|rig| {
+        let mut memory = vec![0; LARGE];
+        let key = register(rig, &mut memory[..LEN]);
+        drop(memory);
+        let successor = vec![0u8; LARGE];
+        assert_eq!(successor.as_ptr().addr() as u64, key.address());
+        peer_writes(rig, &key);
+        assert!(!std::hint::black_box(&successor)[..LEN].contains(&7));
+    });
+}
