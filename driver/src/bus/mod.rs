@@ -20,7 +20,7 @@ pub(crate) use doorbell::{Doorbell, Progress};
 use hwmodel::Iova;
 pub(crate) use interrupt::Interrupt;
 pub(crate) use iova::IovaAllocator;
-pub(crate) use origin::{Origin, OwnPages, ProcessLocal, fork_flag, fork_generation, generation_of};
+pub(crate) use origin::{ForkFlag, Origin, OwnPages, ProcessLocal, RAISED, fork_generation};
 #[cfg(feature = "sim")]
 pub(crate) use sim::{VirtualFabric, check_option as check_sim_option};
 pub(crate) use withheld::Frozen;

@@ -1,7 +1,8 @@
 //! Tells the process that made a handle from a child that inherited it through fork.
 
-#![expect(unsafe_code, reason = "system calls")]
+#![expect(unsafe_code, reason = "system calls, and a flag that only a new child writes")]
 
+use std::cell::UnsafeCell;
 use std::mem::ManuallyDrop;
 use std::ops::Deref;
 use std::sync::atomic::{AtomicPtr, AtomicU32, Ordering};
@@ -15,17 +16,33 @@ pub(crate) struct OwnPages<T>(pub(crate) T);
 /// Grows in the child at each fork.
 static FORKS: OwnPages<AtomicU32> = OwnPages(AtomicU32::new(0));
 
-/// For each count of forks, whether this process has passed it. A child that is even deeper can use no queue.
-static PASSED: OwnPages<[AtomicU32; 1 << 16]> = OwnPages([const { AtomicU32::new(0) }; _]);
+/// A word that is zero in the process that it was given to, and not in that process's forked children.
+pub(crate) struct ForkFlag(UnsafeCell<u32>);
 
-/// A word that is zero in this process, and not in its forked children.
-pub(crate) fn fork_flag() -> Option<&'static AtomicU32> {
-    PASSED.0.get(fork_generation() as usize)
-}
+// SAFETY: it is written only in a new child, which has one thread.
+unsafe impl Sync for ForkFlag {}
 
-/// The count of forks that a [`fork_flag`] belongs to.
-pub(crate) fn generation_of(flag: &'static AtomicU32) -> u32 {
-    PASSED.0.element_offset(flag).map_or(u32::MAX, |index| index as u32)
+/// One for each count of forks. A child that is even deeper can use no queue.
+static FLAGS: OwnPages<[ForkFlag; 1 << 16]> = OwnPages([const { ForkFlag(UnsafeCell::new(0)) }; _]);
+/// That of no process.
+pub(crate) static RAISED: ForkFlag = ForkFlag(UnsafeCell::new(1));
+
+impl ForkFlag {
+    pub(crate) fn current() -> Option<&'static Self> {
+        FLAGS.0.get(fork_generation() as usize)
+    }
+
+    /// It is no atomic, since the compiler would not fold that load into the comparison.
+    #[inline(always)]
+    pub(crate) fn get(&self) -> u32 {
+        // SAFETY: as for `Sync`.
+        unsafe { *self.0.get() }
+    }
+
+    /// The [`fork_generation`] of its process.
+    pub(crate) fn generation(&self) -> u32 {
+        FLAGS.0.element_offset(self).map_or(u32::MAX, |index| index as u32)
+    }
 }
 
 /// A number that differs between a process and its forked children.
@@ -65,8 +82,13 @@ impl Origin {
     }
 
     /// Makes every earlier origin another process's. For the child's fork handler.
-    pub(super) fn count_fork() {
-        fork_flag().inspect(|flag| flag.store(1, Ordering::Relaxed));
+    ///
+    /// # Safety
+    ///
+    /// The process has one thread.
+    pub(super) unsafe fn count_fork() {
+        // SAFETY: no other thread reads the flag.
+        ForkFlag::current().inspect(|flag| unsafe { *flag.0.get() = 1 });
         FORKS.0.fetch_add(1, Ordering::Relaxed);
     }
 

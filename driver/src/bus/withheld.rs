@@ -81,7 +81,8 @@ impl Frozen {
     ///
     /// The caller is the only thread of a child that has just been forked.
     pub(crate) unsafe fn disown(self) {
-        Origin::count_fork();
+        // SAFETY: by the caller's promise.
+        unsafe { Origin::count_fork() };
         std::mem::forget(self.exclusive);
         // SAFETY: whoever else referred to the lock stayed in the parent.
         unsafe { TABLE.0.gate.get().write(RwLock::new(())) };

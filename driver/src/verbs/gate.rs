@@ -2,34 +2,30 @@
 //!
 //! A forked child has none of the driver's mappings, so every way to them passes such a comparison first.
 
-use std::sync::atomic::{AtomicU32, Ordering};
-
-use crate::bus::{fork_flag, generation_of};
-
-static SHUT: AtomicU32 = AtomicU32::new(1);
+use crate::bus::{ForkFlag, RAISED};
 
 /// The process in which something was made.
 ///
 /// It points to its flag. A global that other crates read would cost their loops a register for its address.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Generation(&'static AtomicU32);
+#[derive(Clone, Copy)]
+pub(super) struct Generation(&'static ForkFlag);
 
 impl Generation {
     /// Never current. Stands in a gate that is shut.
-    pub(super) const NEVER: Self = Self(&SHUT);
+    pub(super) const NEVER: Self = Self(&RAISED);
 
     pub(super) fn current() -> Self {
-        fork_flag().map_or(Self::NEVER, Self)
+        ForkFlag::current().map_or(Self::NEVER, Self)
     }
 
     pub(super) fn forks(self) -> u32 {
-        generation_of(self.0)
+        self.0.generation()
     }
 
     /// Zero if it is current.
     #[inline(always)]
     pub(super) fn staleness(self) -> u32 {
-        self.0.load(Ordering::Relaxed)
+        self.0.get()
     }
 
     #[inline(always)]

@@ -101,8 +101,8 @@ fn silence_uses_up_the_retries_and_flushes_the_rest() {
             a.function.tick(a.function.next_deadline().unwrap());
         }
     }
-    assert_eq!(a.completions(), [Err(Syndrome::TRANSPORT_RETRY_EXC_ERR), Err(Syndrome::WR_FLUSH_ERR)]);
     says(a, b, &[]);
+    assert_eq!(a.completions(), [Err(Syndrome::TRANSPORT_RETRY_EXC_ERR), Err(Syndrome::WR_FLUSH_ERR)]);
 }
 
 #[test]

@@ -72,6 +72,7 @@ impl Poller {
     #[inline(always)]
     pub(super) fn poll<T>(&mut self, mut take: impl FnMut(Completion) -> T) -> Option<T> {
         while self.born.is_current() {
+            let place = self.cursor.place();
             let Some(entry) = self.cursor.peek() else {
                 if self.handle.0.mailbox.is_quiet() {
                     self.progress.progress();
@@ -109,8 +110,8 @@ impl Poller {
             } else {
                 break;
             };
-            if consumed {
-                self.advance();
+            if consumed && self.cursor.advance_from(place) {
+                self.forget_recent();
             }
             return Some(taken);
         }

@@ -123,6 +123,10 @@ pub(super) struct Cursor {
     end: *const Cqe,
 }
 
+/// Where a [`Cursor`] stands.
+#[derive(Clone, Copy)]
+pub(super) struct Place(*const Cqe);
+
 impl Cursor {
     /// # Safety
     ///
@@ -154,8 +158,19 @@ impl Cursor {
     /// Hands the entry that `peek` found back to the device. Returns whether that ends a lap.
     #[inline(always)]
     pub(super) fn advance(&mut self) -> bool {
+        self.advance_from(self.place())
+    }
+
+    #[inline(always)]
+    pub(super) fn place(&self) -> Place {
+        Place(self.next)
+    }
+
+    /// As [`advance`](Self::advance), for a caller that has the place in a register already.
+    #[inline(always)]
+    pub(super) fn advance_from(&mut self, place: Place) -> bool {
         let (record, mut position) = (self.record, self.position + 1);
-        self.next = self.next.wrapping_add(1);
+        self.next = place.0.wrapping_add(1);
         let lapped = self.next == self.end;
         if lapped {
             std::hint::cold_path();

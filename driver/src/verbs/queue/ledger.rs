@@ -186,6 +186,13 @@ pub(in crate::verbs) enum Side {
     Receive,
 }
 
+impl Side {
+    #[inline(always)]
+    fn usual_opcode(self) -> CqeOpcode {
+        if self == Self::Send { CqeOpcode::REQ } else { CqeOpcode::RESP_SEND }
+    }
+}
+
 /// Matches only failures, and only for a number that no queue pair is given.
 const RETIRED: u64 = u64::MAX;
 
@@ -196,7 +203,7 @@ fn last_word(entry: &Cqe) -> u64 {
 
 /// The requests of one work queue between two resets, oldest first.
 pub(in crate::verbs) struct Ledger {
-    /// The queue pair's number, placed as in the last word of an entry. After a reset, [`RETIRED`].
+    /// The queue pair's number and the side's usual opcode, placed as in the last word of an entry. After a reset, [`RETIRED`].
     live_identity: AtomicU64,
     /// The poller's alone.
     oldest: Cell<NonNull<Slot>>,
@@ -223,7 +230,8 @@ impl Ledger {
     ) -> Arc<Self> {
         let slots = Slots::new(depth.max(1) as usize);
         let oldest = Cell::new(NonNull::from(&slots.all()[0]));
-        let live_identity = AtomicU64::new(last_word(Cqe::new().set_qpn(number)));
+        let live_identity =
+            AtomicU64::new(last_word(Cqe::new().set_qpn(number).set_opcode(side.usual_opcode())));
         Arc::new(Self { live_identity, oldest, shared, pinging: AtomicBool::new(false), number, side, slots })
     }
 
@@ -259,14 +267,15 @@ impl Ledger {
         NonNull::from(&self.slots.all()[0])
     }
 
-    /// Whether `entry` has this opcode, and is certainly this ledger's. A received send may have an immediate or
+    /// Whether `entry` has this opcode, which is one of this ledger's side, and is certainly this ledger's. A received send may have an immediate or
     /// not. Ask only after seeing the entry's owner bit.
     #[inline(always)]
     pub(in crate::verbs) fn owns(&self, entry: &Cqe, opcode: CqeOpcode) -> bool {
         let opcode_bits = CqeOpcode(if opcode == CqeOpcode::RESP_SEND { 0b1110 } else { 0b1111 });
         let mask = last_word(Cqe::new().set_qpn(Qpn(u32::MAX)).set_opcode(opcode_bits));
+        let usual = if opcode == CqeOpcode::REQ { Side::Send } else { Side::Receive }.usual_opcode();
         (self.live_identity.load(Relaxed) ^ last_word(entry)) & mask
-            == last_word(Cqe::new().set_opcode(opcode))
+            == last_word(Cqe::new().set_opcode(CqeOpcode(opcode.0 ^ usual.0)))
     }
 
     /// Whether any request that a reset would hand back is outstanding.
