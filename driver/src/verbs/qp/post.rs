@@ -155,13 +155,19 @@ impl<P: Probe> Drop for Batch<'_, P> {
     #[inline(always)]
     fn drop(&mut self) {
         if self.queue.has_posted_since(self.start) {
-            {
-                let _due = DueDoorbell { queue: self.queue, ends_batch: true };
-                self.probe.ringing(true);
-            }
-            self.probe.rang();
+            end_batch(self.queue, self.probe);
         }
     }
+}
+
+/// Out of line, so that the drop is small enough to be inlined and the batch stays in registers.
+#[inline(never)]
+fn end_batch(queue: &mut SendQueue, probe: &mut impl Probe) {
+    {
+        let _due = DueDoorbell { queue, ends_batch: true };
+        probe.ringing(true);
+    }
+    probe.rang();
 }
 
 /// The doorbell for requests that are written and await it. It rings at the drop, so also if a probe panics.
