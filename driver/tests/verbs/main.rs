@@ -11,6 +11,7 @@ mod panics;
 mod posting;
 mod profiling;
 mod raw_layer;
+mod strays;
 mod support;
 mod transports;
 mod waiting;
