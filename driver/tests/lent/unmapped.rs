@@ -25,15 +25,19 @@ fn peer_writes(rig: &mut Rig, key: &MemoryKey) {
     assert_eq!(next(&mut rig.alice).status(), Status::Success);
 }
 
-/// Runs a case in a child, where no other test maps memory, and where a crash is only a failure.
-fn alone(case: impl FnOnce(&mut Rig)) {
+/// Runs a case on real and on virtual time, each in a child, where no other test maps memory, and where a crash is
+/// only a failure.
+fn alone(case: impl Fn(&mut Rig)) {
     let mut rig = rig();
-    assert!(in_child(|| {
-        rig.domain = open("");
-        (rig.alice, rig.bob) = rig.domain.loopback().unwrap();
-        case(&mut rig);
-        true
-    }));
+    for options in ["", ",virtual"] {
+        let passed = in_child(|| {
+            rig.domain = open(options);
+            (rig.alice, rig.bob) = rig.domain.loopback().unwrap();
+            case(&mut rig);
+            true
+        });
+        assert!(passed, "sim{options}");
+    }
 }
 
 #[test]
