@@ -1,14 +1,21 @@
 //! Passes a function's interrupts on to eventfds, and its explanations to the user.
 
+use std::fmt;
 use std::fs::File;
 use std::io::Write;
 use std::net::Ipv4Addr;
 use std::os::fd::{AsRawFd, OwnedFd, RawFd};
+use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use crate::{Function, INTERRUPT_VECTORS};
 
 /// Explanations printed before the rest are dropped, when the program has no `tracing` subscriber.
 const MAX_PRINTED: u32 = 100;
+
+/// Logs from within a step. A panic in the program's logger would end the function's thread, and so the function.
+pub(crate) fn warn(line: fmt::Arguments<'_>) {
+    let _ = catch_unwind(AssertUnwindSafe(|| tracing::warn!(target: "nicsim", "{line}")));
+}
 
 pub(crate) struct Outlet {
     address: Ipv4Addr,
@@ -56,7 +63,7 @@ impl Outlet {
     pub(crate) fn explain(&mut self, line: &str) {
         let function = self.address;
         if tracing::dispatcher::has_been_set() {
-            return tracing::warn!(target: "nicsim", "{function}: {line}");
+            return warn(format_args!("{function}: {line}"));
         }
         self.printed = self.printed.saturating_add(1);
         let line = match self.printed {
@@ -66,6 +73,6 @@ impl Outlet {
         };
         // `eprint!` is what the test harness captures, but it panics if standard error is a broken pipe.
         let whole = format!("nicsim: {function}: {line}\n");
-        let _ = std::panic::catch_unwind(|| eprint!("{whole}"));
+        let _ = catch_unwind(|| eprint!("{whole}"));
     }
 }

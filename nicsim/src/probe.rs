@@ -25,7 +25,7 @@ pub(crate) struct Probe {
     pub(crate) kind: Kind,
     pub(crate) requester: Qpn,
     pub(crate) responder: Qpn,
-    /// The requester's oldest packet, and its clock, by which it knows the answer to its latest question.
+    /// The requester's oldest packet, and its clock, by which it knows an answer that is out of date.
     pub(crate) unacked: Psn,
     pub(crate) asked_at: u64,
 }

@@ -5,6 +5,7 @@ use std::hash::{BuildHasher, RandomState};
 use std::io;
 use std::net::Ipv4Addr;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::os::unix::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -31,7 +32,11 @@ impl Directory {
         check_fabric_name(if config.fabric.is_some() { "fabric" } else { "BAREVERBS_FABRIC" }, &name)?;
         let root = std::env::var_os("BAREVERBS_FABRIC_DIR").filter(|root| !root.is_empty());
         let root = root.map_or_else(|| "/dev/shm".into(), PathBuf::from);
-        Ok(Self { path: root.join(prefix() + &name), name })
+        let given = Self { path: root.join(prefix() + &name), name };
+        // A relative path would lead elsewhere after a `chdir`, but it may be the only one that is short enough.
+        let absolute = std::path::absolute(&given.path).map(|path| Self { path, name: given.name.clone() });
+        let fits = |absolute: &Self| SocketAddr::from_pathname(absolute.socket(Ipv4Addr::BROADCAST)).is_ok();
+        Ok(absolute.ok().filter(fits).unwrap_or(given))
     }
 
     pub(super) fn beacon(&self, address: Ipv4Addr) -> PathBuf {

@@ -62,7 +62,7 @@ impl Capture {
         );
         self.record.extend(frame);
         if let Err(error) = self.file.write_all(&self.record) {
-            tracing::warn!(target: "nicsim", "the capture ends here: {error}");
+            crate::outlet::warn(format_args!("the capture ends here: {error}"));
             self.failed = true;
         }
     }

@@ -141,7 +141,9 @@ impl Uplink {
             }
             Err(error) => {
                 if self.send_errors == 0 {
-                    tracing::warn!(target: "nicsim", "the link cannot send to a peer, and loses such frames: {error}");
+                    crate::outlet::warn(format_args!(
+                        "the link cannot send to a peer, and loses such frames: {error}"
+                    ));
                 }
                 self.send_errors += 1;
             }

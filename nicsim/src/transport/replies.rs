@@ -48,6 +48,8 @@ pub(super) struct Replies {
     pending: Option<(AckKind, u8, Psn)>,
     /// Runs while packets have arrived that nothing has acknowledged.
     pub(super) timer: Timer,
+    /// Answers had the last turn on the wire, so requests that are held back have the next.
+    pub(super) went_last: bool,
 }
 
 impl Replies {
@@ -147,6 +149,10 @@ impl QueuePair {
         around: &mut Surroundings<'_>,
         egress: &mut Egress<'_, W>,
     ) -> Turn {
+        let replies = &self.responder.replies;
+        if !replies.answers.is_empty() && replies.went_last && self.requester.held_back {
+            return Turn::Again;
+        }
         while let Some(&answer) = self.responder.replies.answers.front() {
             match self.send_answer(around.nic, egress, answer) {
                 Ok(Some(rest)) => self.responder.replies.answers[0] = rest,
@@ -154,6 +160,7 @@ impl QueuePair {
                 Err(Unsent::Later) => return Turn::Again,
                 Err(Unsent::Failed(error)) => self.abandon_read(around, answer, error),
             }
+            self.responder.replies.went_last = true;
         }
         if let Some((kind, code, psn)) = self.responder.replies.pending {
             let (bth, aeth) = (self.header(Operation::ACKNOWLEDGE, psn), self.aeth(kind, code));

@@ -67,8 +67,8 @@ pub(super) struct Requester {
     pub(super) rnr_wait: bool,
     /// Packets wait for their turn on the wire, so `timer` starts again when they go.
     pub(super) held_back: bool,
-    /// When the peer was sent the probe that it has not yet answered.
-    pub(super) asked_at: Option<u64>,
+    /// When the peer was sent the first and the last of the probes that it has not yet answered.
+    pub(super) asked_at: Option<(u64, u64)>,
     /// Packets are being sent again, and nothing has been acknowledged since.
     pub(super) retrying: bool,
     pub(super) retries: u8,

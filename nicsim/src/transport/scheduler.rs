@@ -31,7 +31,7 @@ impl QueuePair {
         if std::mem::replace(&mut self.requester.held_back, requests == Turn::Again)
             && self.requester.psn != psn
         {
-            self.time_from_now(around, egress.wire);
+            self.note_late_turn(around, egress.wire);
         }
         if requests == Turn::Again { requests } else { replies }
     }
@@ -50,9 +50,10 @@ impl QueuePair {
         }
     }
 
-    /// The timeout counts from when packets leave, unless nobody is there to answer them.
+    /// Requests that were held back have gone. The timeout counts from now, unless nobody is there to answer them.
     #[cold]
-    fn time_from_now(&mut self, around: &mut Surroundings<'_>, wire: &mut impl Wire) {
+    fn note_late_turn(&mut self, around: &mut Surroundings<'_>, wire: &mut impl Wire) {
+        self.responder.replies.went_last = false;
         if self.reliable
             && !self.requester.in_flight.is_empty()
             && (self.route.looped

@@ -31,8 +31,10 @@ impl Engine {
                 Presence::Gone | Presence::Unknown => {
                     qp.time_out(&mut Surroundings { nic, agenda: &mut self.agenda });
                 }
-                Presence::Running if requester.asked_at.is_none_or(|at| nic.now >= at + ASK_AGAIN_AFTER) => {
-                    requester.asked_at = Some(nic.now);
+                Presence::Running
+                    if requester.asked_at.is_none_or(|(_, last)| nic.now >= last + ASK_AGAIN_AFTER) =>
+                {
+                    requester.asked_at.get_or_insert((nic.now, 0)).1 = nic.now;
                     let (requester, responder) = (qpn, qp.bth.dest_qpn());
                     let probe =
                         Probe { kind: Kind::Question, requester, responder, unacked, asked_at: nic.now };
@@ -57,7 +59,11 @@ impl Engine {
             let queue = if looped { &mut self.loopback } else { &mut self.urgent };
             queue.enqueue(&answer.frame(nic.port.mac, asker));
         } else if let Some(qp) = self.qps.get_mut(probe.requester.0)
-            && qp.requester.asked_at.take_if(|at| *at == probe.asked_at).is_some()
+            && qp
+                .requester
+                .asked_at
+                .take_if(|(first, last)| (*first..=*last).contains(&probe.asked_at))
+                .is_some()
             && probe.kind == Kind::Idle
             && qp.awaits(probe.unacked)
         {

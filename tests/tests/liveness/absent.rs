@@ -1,7 +1,11 @@
 //! A peer that has gone, or has gone and come back.
 
+use std::collections::VecDeque;
+use std::net::Ipv4Addr;
+
 use bareverbs::{Access, Device, Status};
-use bareverbs_tests::Peer;
+use bareverbs_tests::{Peer, eventually};
+use nicsim::{Config, FabricPort, Wire};
 
 use crate::{Pairs, impatient, swap, timeouts, usual};
 
@@ -43,4 +47,36 @@ fn a_killed_peer_is_reported_while_packets_still_wait_their_turn() {
     peer.kill();
     near.expect(COUNT, Status::RetryExceeded);
     assert_eq!(timeouts(&peer.pd) as usize, 8 * COUNT);
+}
+
+/// Behind a long queue, each answer comes after the question has been repeated.
+#[test]
+fn a_slow_peer_s_answer_to_an_earlier_probe_counts() {
+    const PROBE: [u8; 2] = [0x88, 0xb5];
+    const IDLE: u8 = 2;
+    let (fabric, address) = (format!("slow{}", std::process::id()), Ipv4Addr::new(127, 9, 9, 8));
+    let open = |options| Device::open(&format!("sim:fabric={fabric},{options}")).unwrap();
+    let pd = open(String::new()).protection_domain().unwrap();
+    let [mut near, far] = Pairs::between(
+        &pd,
+        &open(format!("address={address}")).protection_domain().unwrap(),
+        1,
+        &impatient(),
+    );
+    drop(far);
+    let mut slow = FabricPort::join(&Config::default().fabric(&fabric).address(address)).unwrap();
+    near.pairs[0].send(&[1; 8]).unwrap();
+
+    let mut questions = VecDeque::new();
+    eventually("the request fails", || {
+        slow.receive(usize::MAX, |frame| questions.extend((frame[12..14] == PROBE).then(|| frame.to_vec())));
+        if questions.len() > 1 {
+            let mut answer = questions.pop_front().unwrap();
+            answer[..12].rotate_left(6);
+            answer[14] = IDLE;
+            slow.enqueue(&answer);
+            slow.flush();
+        }
+        near.cq.poll().inspect(|failed| assert_eq!(failed.status(), Status::RetryExceeded)).is_some()
+    });
 }

@@ -135,3 +135,29 @@ fn a_crowd_of_functions_writes_to_one() {
         }
     });
 }
+
+#[test]
+fn a_peer_that_keeps_reading_holds_up_no_request() {
+    const LEN: usize = 1 << 20;
+    let fabric = Fabric::virtual_time();
+    let limit = Action::RateLimit { bytes_per_second: 100_000_000, burst: None };
+    fabric.set_faults(&FaultPlan::new(1).rule(Rule::new(limit)));
+    let (server, client) = (fabric.domain().unwrap(), fabric.domain().unwrap());
+    let [ours, theirs] = [&server, &client].map(|pd| pd.region(LEN).unwrap());
+    let [ours, theirs] = [&ours, &theirs].map(|region| region.export(.., Access::all()).unwrap());
+    let [mut near, mut far] = Pairs::between(&server, &client, 1, &usual());
+    for buffer in client.buffers(4, LEN).unwrap() {
+        far.pairs[0].read(buffer, ours.remote()).unwrap();
+    }
+    let mut read_again = || {
+        let buffer = far.next().into_buffer().unwrap();
+        far.pairs[0].read(buffer, ours.remote()).unwrap();
+    };
+    read_again();
+    near.pairs[0].write(&[1; 8], theirs.remote()).unwrap();
+    let written = (0..16).find_map(|_| {
+        read_again();
+        near.cq.poll()
+    });
+    assert_eq!(written.map(|written| written.status()), Some(Status::Success));
+}

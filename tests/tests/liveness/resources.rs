@@ -3,6 +3,7 @@
 use std::fs::{self, File};
 use std::path::PathBuf;
 use std::thread::sleep;
+use std::time::Instant;
 
 use bareverbs::{Access, Device, ProtectionDomain, Remote, Status};
 use bareverbs_tests::{Peer, eventually};
@@ -133,4 +134,42 @@ fn functions_outlive_their_files() {
     remove_files(&peer);
     peer.kill();
     write_through(&mut near, peer.remote, Status::RetryExceeded);
+}
+
+#[test]
+fn a_peer_that_changes_its_working_folder_keeps_its_fabric() {
+    if std::env::var_os("BAREVERBS_FABRIC_DIR").is_none_or(|root| root != ".") {
+        let folder = tempfile::tempdir().unwrap();
+        fs::create_dir(folder.path().join("elsewhere")).unwrap();
+        let mut again = std::process::Command::new(std::env::current_exe().unwrap());
+        again.args(["--exact", std::thread::current().name().unwrap()]);
+        return assert!(
+            again.env("BAREVERBS_FABRIC_DIR", ".").current_dir(&folder).status().unwrap().success()
+        );
+    }
+    let mut peer = Peer::start(|_, connection, _| {
+        let _pairs = Pairs::across(connection, 1, &usual());
+        std::env::set_current_dir("elsewhere").unwrap();
+        Peer::block();
+    });
+    let (mut near, start) = (Pairs::across(&mut peer.connection, 1, &usual()), Instant::now());
+    while start.elapsed() < LONG {
+        write_through(&mut near, peer.remote, Status::Success);
+        sleep(LONG / 100);
+    }
+}
+
+/// The logger is called on the function's own thread, whose end would be the function's.
+#[test]
+fn a_peer_outlives_a_panic_in_its_logger() {
+    let mut peer = Peer::start(|_, connection, _| {
+        let writer = || -> std::io::Sink { panic!("the log is closed") };
+        tracing_subscriber::fmt().with_writer(writer).init();
+        let _pairs = Pairs::across(connection, 2, &usual());
+        Peer::block();
+    });
+    let mut near = Pairs::across(&mut peer.connection, 2, &usual());
+    write_through(&mut near, Remote::new(0, 8, !peer.remote.key()), Status::RemoteAccess);
+    near.pairs.remove(0);
+    write_through(&mut near, peer.remote, Status::Success);
 }
