@@ -11,9 +11,9 @@
 #![allow(unsafe_code, reason = "the whole crate is a C interface")]
 
 mod abi;
-mod cm;
 mod guard;
 mod paths;
+mod rdmacm;
 mod settings;
 mod threads;
 mod unmaps;
