@@ -22,14 +22,14 @@
 
 mod bus;
 mod connect;
+mod dma;
 mod error;
 mod hca;
 pub mod host;
-mod memory;
 pub mod profile;
 pub mod rails;
 mod spec;
-mod sync;
+mod sys;
 #[cfg(feature = "sim")]
 pub mod testing;
 mod verbs;
@@ -42,9 +42,9 @@ pub use connect::{
     Applicant, ConnectError, Connection, Connector, Departure, Endpoint, Failed, HubOptions, Listener,
     MAX_PRIVATE_DATA, Notice, PeerId,
 };
+pub use dma::{cache, fork};
 pub use error::{DeviceFailure, Error, Result};
 pub use hca::{FirmwareVersion, LinkLayer};
 pub use hwmodel::{Gid, Mac};
-pub use memory::{cache, fork};
 pub use spec::{DeviceSpec, NetworkOptions};
 pub use verbs::*;

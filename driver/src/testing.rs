@@ -25,7 +25,7 @@ use std::{fmt, thread};
 pub use nicsim::{Action, Direction, FaultPlan, Rule};
 
 use crate::bus::VirtualFabric;
-use crate::sync::lock;
+use crate::sys::lock;
 use crate::{Connection, Connector, Device, Error, ProtectionDomain, QpOptions, Result};
 
 /// Two connected ends, each on a function of its own, on a fabric of their own.

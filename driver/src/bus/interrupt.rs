@@ -8,14 +8,15 @@ use std::time::Duration;
 
 use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
 
-use super::Withheld;
+use crate::sys::CloseOnFork;
 
 /// Where a function's interrupt arrives.
-pub(crate) struct Interrupt(pub(super) Withheld<EventFd>);
+pub(crate) struct Interrupt(pub(super) CloseOnFork<EventFd>);
 
 impl Interrupt {
     pub(crate) fn new() -> io::Result<Self> {
-        Withheld::open(|| EventFd::new(EFD_CLOEXEC | EFD_NONBLOCK), |line| vec![line.as_raw_fd()]).map(Self)
+        CloseOnFork::open(|| EventFd::new(EFD_CLOEXEC | EFD_NONBLOCK), |line| vec![line.as_raw_fd()])
+            .map(Self)
     }
 
     /// Wakes the waiter as the function would.

@@ -6,11 +6,9 @@ pub(crate) mod barrier;
 mod doorbell;
 mod interrupt;
 mod iova;
-mod origin;
 #[cfg(feature = "sim")]
 mod sim;
 mod vfio;
-mod withheld;
 
 use std::io;
 use std::ops::RangeInclusive;
@@ -20,14 +18,12 @@ pub(crate) use doorbell::{Doorbell, Progress};
 use hwmodel::Iova;
 pub(crate) use interrupt::Interrupt;
 pub(crate) use iova::IovaAllocator;
-pub(crate) use origin::{ForkFlag, Origin, OwnPages, ProcessLocal, RAISED, fork_generation};
 #[cfg(feature = "sim")]
 pub(crate) use sim::{VirtualFabric, check_option as check_sim_option};
-pub(crate) use withheld::Frozen;
-pub use withheld::Withheld;
 
 use crate::error::Result;
 use crate::spec::{DeviceSpec, Target};
+use crate::sys::without_fork;
 
 /// One PCI function. As on PCIe, a read that fails gives all ones and a write that fails is lost.
 pub(crate) trait Bus: Send + Sync {
@@ -108,7 +104,7 @@ pub(crate) trait Bus: Send + Sync {
 pub(crate) fn open(spec: &DeviceSpec) -> Result<Arc<dyn Bus>> {
     match &spec.target {
         // A child must not get the registers before they are marked.
-        Target::Pci(address) => Ok(Arc::new(withheld::without_fork(|| vfio::VfioBus::open(*address))?)),
+        Target::Pci(address) => Ok(Arc::new(without_fork(|| vfio::VfioBus::open(*address))?)),
         #[cfg(feature = "sim")]
         Target::Sim(options) => Ok(Arc::new(sim::SimBus::start(options)?)),
         #[cfg(not(feature = "sim"))]

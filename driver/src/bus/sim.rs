@@ -12,16 +12,16 @@ pub(crate) use nicsim::VirtualFabric;
 use nicsim::{Config, Host};
 
 use super::doorbell::OwnTime;
-use super::withheld::without_fork;
-use super::{Bus, Doorbell, Interrupt, Progress, Withheld};
+use super::{Bus, Doorbell, Interrupt, Progress};
 use crate::error::{Error, Result};
+use crate::sys::{CloseOnFork, without_fork};
 
 /// Above 4 GiB, so that an address cut to 32 bits faults.
 const IOVA_WINDOW: RangeInclusive<u64> = 1 << 32..=(1 << 48) - 1;
 
 /// A simulated function, which stops when the last clone goes.
 #[derive(Clone)]
-pub(crate) struct SimBus(Arc<Withheld<Host>>);
+pub(crate) struct SimBus(Arc<CloseOnFork<Host>>);
 
 /// Whether the model knows `option`.
 pub(crate) fn check_option(option: &str, common_options: &str) -> Result<(), String> {
@@ -35,7 +35,7 @@ impl SimBus {
     pub(super) fn start(options: &[String]) -> Result<Self> {
         let config =
             options.join(",").parse::<Config>().map_err(|error| Error::Sim { reason: error.to_string() })?;
-        let function = Withheld::open(|| Host::start(config), Host::descriptors)
+        let function = CloseOnFork::open(|| Host::start(config), Host::descriptors)
             .map_err(|error| Error::Sim { reason: error.to_string() })?;
         Ok(Self(Arc::new(function)))
     }

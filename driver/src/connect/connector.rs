@@ -10,7 +10,7 @@ use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
 use super::greeting::check_private_data;
 use super::handshake::Deadline;
 use super::{ConnectError, Connection};
-use crate::bus::Withheld;
+use crate::sys::CloseOnFork;
 use crate::{Error, ProtectionDomain, QpOptions, Result};
 
 pub(super) const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30);
@@ -24,13 +24,13 @@ pub(super) fn no_address() -> Error {
 }
 
 /// A socket for reaching `address`, which a forked child does not keep.
-pub(super) fn socket(address: SocketAddr, flags: SocketFlags) -> io::Result<Withheld<TcpStream>> {
+pub(super) fn socket(address: SocketAddr, flags: SocketFlags) -> io::Result<CloseOnFork<TcpStream>> {
     let family = if address.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
     let flags = flags | SocketFlags::CLOEXEC;
-    Withheld::descriptor(|| Ok(net::socket_with(family, SocketType::STREAM, flags, None)?.into()))
+    CloseOnFork::descriptor(|| Ok(net::socket_with(family, SocketType::STREAM, flags, None)?.into()))
 }
 
-fn dial(address: SocketAddr, deadline: Deadline) -> Result<Withheld<TcpStream>, ConnectError> {
+fn dial(address: SocketAddr, deadline: Deadline) -> Result<CloseOnFork<TcpStream>, ConnectError> {
     let stream = socket(address, SocketFlags::empty()).map_err(ConnectError::Io)?;
     loop {
         // On Linux this also limits `connect`, and another call goes on waiting for the same attempt.
@@ -100,7 +100,7 @@ impl Connector {
         let connection = self.unconnected()?;
         let (stream, _) = listener.accept().map_err(Error::system("accept a TCP connection"))?;
         // Only now, or no thread could have forked during the wait.
-        let stream = Withheld::descriptor(|| Result::<_>::Ok(stream))?;
+        let stream = CloseOnFork::descriptor(|| Result::<_>::Ok(stream))?;
         self.finish(connection, &stream, Deadline::after(self.timeout))
     }
 

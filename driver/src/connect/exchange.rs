@@ -3,7 +3,7 @@
 pub use super::endpoint::Terms;
 pub use super::greeting::{Reader, greeting, rejection};
 pub use super::hub::{ANONYMOUS, Arrival, Bell, Reception};
-pub use crate::bus::Withheld;
+pub use crate::sys::CloseOnFork;
 use crate::{Device, Endpoint, Result, Transport};
 
 /// The endpoint of a queue pair that somebody else drives. Numbers are cut to their 24 bits.

@@ -6,7 +6,7 @@ use hwmodel::{LOG_PAGE_SIZE, Layout};
 
 use super::command::CommandQueue;
 use crate::error::{Error, Result};
-use crate::memory::host_page_size;
+use crate::sys::host_page_size;
 
 /// The capability pages in force. One that the device lacks is all zeroes.
 pub(crate) struct Capabilities {

@@ -18,9 +18,9 @@ use super::function::{Function, LONGEST_NAP};
 use super::health;
 use super::mailbox::Mailbox;
 use crate::bus::barrier;
+use crate::dma::DmaMemory;
 use crate::error::{DeviceFailure, Error, Result};
-use crate::memory::DmaMemory;
-use crate::sync::{after_locks, lock};
+use crate::sys::{after_locks, lock};
 
 /// The doorbell has one bit for each slot.
 const LOG_MAX_SLOTS: u8 = 5;

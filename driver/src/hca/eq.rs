@@ -11,8 +11,8 @@ use hwmodel::{LOG_PAGE_SIZE, Layout};
 use super::command::CommandQueue;
 use super::uar::Uar;
 use crate::bus::barrier;
+use crate::dma::DmaMemory;
 use crate::error::Result;
-use crate::memory::DmaMemory;
 
 /// Entries that may be read before the device is told so.
 const BATCH: u32 = 64;

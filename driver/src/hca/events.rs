@@ -15,7 +15,7 @@ use super::pages::FirmwarePages;
 use super::subscribers::{Subscribers, Topic};
 use super::uar::UarPool;
 use crate::error::{DeviceFailure, Error, Result};
-use crate::sync::contain_panic;
+use crate::sys::contain_panic;
 
 /// Room for an event from each of several thousand queues at once.
 const LOG_ENTRIES: u8 = 12;

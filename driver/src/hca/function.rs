@@ -9,11 +9,11 @@ use hwmodel::init_seg::{self, InitSegment};
 use hwmodel::{Iova, Layout, pci};
 
 use super::health;
-use crate::bus::{Bus, Interrupt, Origin, barrier};
+use crate::bus::{Bus, Interrupt, barrier};
+use crate::dma::DmaSpace;
 use crate::error::{DeviceFailure, Error, Result};
 use crate::host::Model;
-use crate::memory::DmaSpace;
-use crate::sync::after_locks;
+use crate::sys::{ForkEpoch, after_locks};
 
 const START_TIMEOUT: Duration = Duration::from_secs(120);
 const COMMAND_TIMEOUT: Duration = Duration::from_secs(60);
@@ -52,7 +52,7 @@ pub(super) struct Function {
     interrupt: Interrupt,
     model: Model,
     timeout: Option<Duration>,
-    origin: Origin,
+    origin: ForkEpoch,
     failure: OnceLock<DeviceFailure>,
     failure_logged: AtomicBool,
     leak_is_news: AtomicBool,
@@ -81,7 +81,7 @@ impl Function {
             interrupt,
             model,
             timeout,
-            origin: Origin::current(),
+            origin: ForkEpoch::current(),
             failure: OnceLock::new(),
             failure_logged: AtomicBool::new(false),
             leak_is_news: AtomicBool::new(false),
@@ -105,7 +105,7 @@ impl Function {
         self.model
     }
 
-    pub(super) fn origin(&self) -> Origin {
+    pub(super) fn origin(&self) -> ForkEpoch {
         self.origin
     }
 

@@ -6,7 +6,7 @@ use hwmodel::init_seg::{self, HealthBuffer, HealthSyndrome, RESET_REQUIRED};
 
 use super::function::Function;
 use crate::error::{DeviceFailure, Result};
-use crate::sync::{after_locks, contain_panic};
+use crate::sys::{after_locks, contain_panic};
 
 /// How often a function is looked at when nothing else is happening.
 const INTERVAL: Duration = Duration::from_secs(1);

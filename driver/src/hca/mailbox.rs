@@ -5,8 +5,8 @@ use std::sync::Arc;
 use hwmodel::Iova;
 use hwmodel::cmdq::{BLOCK_ALIGN, BLOCK_DATA_BYTES, MailboxBlock};
 
+use crate::dma::{DmaMemory, DmaSpace};
 use crate::error::Result;
-use crate::memory::{DmaMemory, DmaSpace};
 
 /// Memory for one chain, which grows to fit the longest message.
 #[derive(Default)]

@@ -31,11 +31,12 @@ pub(crate) use subscribers::{Event, Subscription, Topic};
 pub(crate) use uar::Uar;
 use uar::UarPool;
 
-use crate::bus::{self, ProcessLocal, Progress};
+use crate::bus::{self, Progress};
+use crate::dma::{CachePartition, DmaMemory, DoorbellRecord, Pin, RecordPool, with_room};
 use crate::error::{DeviceFailure, Error, Result};
 use crate::host::{Host, Model};
-use crate::memory::{DmaMemory, DoorbellRecord, Pin, RecordPool, Tenant, with_room};
 use crate::spec::DeviceSpec;
+use crate::sys::ProcessLocal;
 
 /// A running function. Any thread may use it, and the drop tears it down.
 pub(crate) struct Hca {
@@ -169,8 +170,8 @@ impl Hca {
     }
 
     /// A new part of the registration cache.
-    pub(crate) fn tenant(&self) -> Tenant {
-        Tenant::new(self.function().space())
+    pub(crate) fn tenant(&self) -> CachePartition {
+        CachePartition::new(self.function().space())
     }
 
     /// Pins memory that the application lends.
@@ -182,7 +183,7 @@ impl Hca {
     #[inline(always)]
     pub(crate) unsafe fn pin(
         &self,
-        tenant: Option<&Tenant>,
+        tenant: Option<&CachePartition>,
         start: *mut u8,
         len: usize,
         writable: bool,

@@ -8,9 +8,9 @@ use hwmodel::cmd::{ManagePagesIn, Opcode, PageOperation, PageStage, QueryPagesIn
 use hwmodel::{Iova, PAGE_SIZE};
 
 use super::command::CommandQueue;
+use crate::dma::DmaMemory;
 use crate::error::{DeviceFailure, Error, Result};
-use crate::memory::DmaMemory;
-use crate::sync::{contain_panic, lock};
+use crate::sys::{contain_panic, lock};
 
 /// Pages are mapped this many at a time at most, so that they can go back to the kernel piecemeal.
 const PAGES_PER_CHUNK: usize = 512;

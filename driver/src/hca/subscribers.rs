@@ -6,8 +6,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 
 use hwmodel::eqe::Eqe;
 
-use crate::bus::ProcessLocal;
-use crate::sync::lock;
+use crate::sys::{ProcessLocal, lock};
 
 /// A kind of event.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]

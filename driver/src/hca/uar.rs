@@ -8,9 +8,9 @@ use hwmodel::init_seg::HEALTH_COUNTER;
 
 use super::caps::Capabilities;
 use super::command::CommandQueue;
-use crate::bus::{Doorbell, ProcessLocal};
+use crate::bus::Doorbell;
 use crate::error::{DeviceFailure, Result};
-use crate::sync::lock;
+use crate::sys::{ProcessLocal, lock};
 
 pub(super) struct UarPool {
     commands: Arc<CommandQueue>,

@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use crate::Posted;
-use crate::sync::lock;
+use crate::sys::lock;
 
 /// No send queue is deeper, so more can wait only if nobody watches the completion queue.
 const MOST_WAITING: usize = 1 << 15;

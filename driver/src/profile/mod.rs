@@ -46,7 +46,7 @@ pub use trace::Trace;
 
 use self::clock::{DeviceClock, HostClock};
 use self::store::{Store, Totals};
-use crate::sync::lock;
+use crate::sys::lock;
 use crate::{CompletionQueue, Connection, Counters, Device, QueuePair, Result, SharedReceiveQueue};
 
 /// Records the queues of one device, on any number of threads, in memory that does not grow with the run.

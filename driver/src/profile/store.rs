@@ -9,7 +9,7 @@ use hdrhistogram::Histogram;
 
 use super::lane::{Apart, Arrival, Count, Departure, Lane};
 use crate::Operation;
-use crate::sync::lock;
+use crate::sys::lock;
 
 /// Queue pairs are spread over this many locks, so that threads seldom meet.
 const SHARDS: usize = 16;

@@ -10,7 +10,7 @@ use super::protocol::card::{Card, MAX_CARD};
 use super::protocol::net::Event;
 use super::provider::{Watch, start_connecting};
 use super::{BondError, Result};
-use crate::bus::Withheld;
+use crate::sys::CloseOnFork;
 
 /// All the rails of one bond. With it a peer can connect while the primary address is out of reach.
 ///
@@ -63,13 +63,13 @@ impl Address {
 
 /// A connection to a primary address, and what has come over it.
 struct Inquiry {
-    stream: Withheld<TcpStream>,
+    stream: CloseOnFork<TcpStream>,
     bytes: Vec<u8>,
 }
 
 impl Inquiry {
     fn start(primary: SocketAddr) -> io::Result<Self> {
-        Ok(Self { stream: Withheld::descriptor(|| start_connecting(None, primary))?, bytes: Vec::new() })
+        Ok(Self { stream: CloseOnFork::descriptor(|| start_connecting(None, primary))?, bytes: Vec::new() })
     }
 
     /// None if there is more to come.
@@ -129,7 +129,7 @@ impl Inquiries {
 /// of descriptors, leaves some waiting.
 pub(super) fn answer(listener: &TcpListener, card: &Card) -> io::Result<()> {
     loop {
-        match Withheld::descriptor(|| listener.accept().map(|(stream, _)| stream)) {
+        match CloseOnFork::descriptor(|| listener.accept().map(|(stream, _)| stream)) {
             // A client that has gone has no use for an error.
             Ok(stream) => _ = (&*stream).write_all(&Address { card: card.clone(), primary: None }.to_bytes()),
             Err(error) if error.kind() == ErrorKind::WouldBlock => return Ok(()),

@@ -10,7 +10,7 @@ use std::task::Poll;
 use super::protocol::net::RailId;
 use super::provider::{RdmaRail, Worker};
 use crate::raw::{MemoryKey, Rights};
-use crate::sync::lock;
+use crate::sys::lock;
 use crate::{ProtectionDomain, Remote};
 
 /// Whose the memory is, which says who waits for a key to go.

@@ -8,8 +8,7 @@ use std::sync::{Arc, Condvar, Mutex, Weak};
 use std::time::Duration;
 
 use super::gate::Generation;
-use crate::bus::Withheld;
-use crate::sync::{after_locks, lock};
+use crate::sys::{CloseOnFork, after_locks, lock};
 use crate::{Error, Result};
 
 /// Notices that nobody takes must not use up memory. Beyond this many, the oldest is dropped.
@@ -26,13 +25,13 @@ pub(super) struct Shared<T> {
     notices: Mutex<VecDeque<T>>,
     arrived: Condvar,
     /// The first holds one byte, written through the second, while `notices` is not empty.
-    sockets: Withheld<(UnixDatagram, UnixDatagram)>,
+    sockets: CloseOnFork<(UnixDatagram, UnixDatagram)>,
 }
 
 impl<T> Channel<T> {
     pub(super) fn new() -> Result<Self> {
         let pair = || UnixDatagram::pair().and_then(|pair| pair.0.set_nonblocking(true).map(|()| pair));
-        let sockets = Withheld::open(pair, |pair| vec![pair.0.as_raw_fd(), pair.1.as_raw_fd()])
+        let sockets = CloseOnFork::open(pair, |pair| vec![pair.0.as_raw_fd(), pair.1.as_raw_fd()])
             .map_err(Error::system("make a channel's descriptor"))?;
         let (notices, arrived) = (Mutex::new(VecDeque::new()), Condvar::new());
         Ok(Self(Arc::new(Shared { born: Generation::current(), notices, arrived, sockets })))

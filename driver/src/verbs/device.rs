@@ -9,7 +9,7 @@ use hwmodel::cmd::{AllocQCounterIn, DeallocQCounterIn};
 use super::DeviceInfo;
 use super::events::Audience;
 use crate::hca::{Hca, Uar};
-use crate::sync::lock;
+use crate::sys::lock;
 use crate::{DeviceSpec, Result};
 
 /// A ConnectX function, real or simulated, brought up and ready.

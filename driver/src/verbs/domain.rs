@@ -7,8 +7,8 @@ use hwmodel::cmd::{AllocPdIn, DeallocPdIn};
 
 use super::Device;
 use crate::Result;
+use crate::dma::CachePartition;
 use crate::hca::Hca;
-use crate::memory::Tenant;
 
 /// Memory and queue pairs that may be used together. A peer can use only the keys of its queue pair's domain.
 ///
@@ -17,7 +17,7 @@ use crate::memory::Tenant;
 pub struct ProtectionDomain(Arc<Shared>);
 
 struct Shared {
-    tenant: Tenant,
+    tenant: CachePartition,
     allocation: Arc<Allocation>,
 }
 
@@ -52,7 +52,7 @@ impl ProtectionDomain {
     }
 
     #[inline]
-    pub(super) fn tenant(&self) -> &Tenant {
+    pub(super) fn tenant(&self) -> &CachePartition {
         &self.0.tenant
     }
 

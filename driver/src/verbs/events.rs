@@ -9,9 +9,8 @@ use hwmodel::uar::INDEX_MASK;
 use super::cq::Wakeup;
 use super::{Channel, Device, channel};
 use crate::Result;
-use crate::bus::ProcessLocal;
 use crate::hca::{self, Hca, Subscription, Topic};
-use crate::sync::{contain_panic, lock};
+use crate::sys::{ProcessLocal, contain_panic, lock};
 
 /// Something that befell a queue, the port or the device, and that no completion reports.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

@@ -2,7 +2,7 @@
 //!
 //! A forked child has none of the driver's mappings, so every way to them passes such a comparison first.
 
-use crate::bus::{ForkFlag, RAISED};
+use crate::sys::{ForkFlag, RAISED};
 
 /// The process in which something was made.
 ///

@@ -28,7 +28,7 @@ pub use queue::SharedReceiveQueue;
 pub use refusal::{Refusal, Refused};
 pub use request::{Payload, Request, Target};
 
-use crate::memory::DmaMemory;
+use crate::dma::DmaMemory;
 use crate::{Error, Result};
 
 /// Refuses a size or a count past its limit.

@@ -33,7 +33,7 @@ pub use nicsim::unmapping_calls;
 pub use super::events::EventHook;
 pub use super::memory::{MemoryKey, Rights, Segment};
 pub use super::qp::{Attributes, Path};
-pub use crate::memory::page_size;
+pub use crate::dma::page_size;
 
 /// The data of a raw [`Request`](crate::Request).
 #[derive(Clone, Copy, Debug)]

@@ -8,7 +8,7 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 use std::{io, ptr, thread};
 
-use bareverbs::exchange::{self, ANONYMOUS, Arrival, Bell, Withheld};
+use bareverbs::exchange::{self, ANONYMOUS, Arrival, Bell, CloseOnFork};
 
 use super::abi::*;
 use super::adapter::Adapters;
@@ -44,7 +44,7 @@ unsafe impl Send for Manager {}
 pub struct Shared {
     manager: Mutex<Manager>,
     pub acknowledged: Condvar,
-    maker: Withheld<()>,
+    maker: CloseOnFork<()>,
 }
 
 /// Runs `work` under the lock.
@@ -116,7 +116,7 @@ impl Shared {
                 bell: Bell::new()?,
                 has_thread,
             });
-            let maker = Withheld::marker();
+            let maker = CloseOnFork::marker();
             let fresh = Box::into_raw(Box::new(Self { manager, acknowledged: Condvar::new(), maker }));
             if CURRENT.compare_exchange(current, fresh, AcqRel, Acquire).is_err() {
                 // SAFETY: no other thread saw it.

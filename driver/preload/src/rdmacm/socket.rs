@@ -4,7 +4,7 @@ use std::io::{self, ErrorKind, Read};
 use std::net::{Shutdown, SocketAddr, TcpStream};
 use std::os::fd::{AsRawFd, RawFd};
 
-use bareverbs::exchange::{Reader, Reception, Withheld};
+use bareverbs::exchange::{CloseOnFork, Reader, Reception};
 use bareverbs::{ConnectError, Endpoint};
 use socket2::{Domain, SockRef, Type};
 
@@ -45,7 +45,7 @@ pub struct Sharing {
 }
 
 pub struct Socket {
-    stream: Withheld<TcpStream>,
+    stream: CloseOnFork<TcpStream>,
     reader: Reader,
 }
 
@@ -57,7 +57,7 @@ pub fn source_for(destination: SocketAddr) -> io::Result<SocketAddr> {
 }
 
 impl Socket {
-    pub fn new(stream: Withheld<TcpStream>) -> io::Result<Self> {
+    pub fn new(stream: CloseOnFork<TcpStream>) -> io::Result<Self> {
         stream.set_nodelay(true).map(|()| Self { stream, reader: Reader::default() })
     }
 
@@ -65,7 +65,7 @@ impl Socket {
     /// earlier connections have left behind, and stops as soon as it has.
     pub fn bind(address: SocketAddr, sharing: Sharing) -> io::Result<Self> {
         let open = || socket2::Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None);
-        let socket = Self::new(Withheld::descriptor(|| open().map(TcpStream::from))?)?;
+        let socket = Self::new(CloseOnFork::descriptor(|| open().map(TcpStream::from))?)?;
         let raw = socket.raw();
         if let Some(only) = sharing.only_v6.filter(|_| address.is_ipv6()) {
             raw.set_only_v6(only)?;
@@ -90,7 +90,7 @@ impl Socket {
     pub fn listen(&self) -> io::Result<Reception> {
         self.raw().set_reuse_address(true)?;
         self.raw().listen(libc::c_int::MAX)?;
-        Reception::new(Withheld::descriptor(|| self.raw().try_clone().map(Into::into))?)
+        Reception::new(CloseOnFork::descriptor(|| self.raw().try_clone().map(Into::into))?)
     }
 
     /// Starts to connect.

@@ -10,7 +10,7 @@ use vfio_bindings::bindings::vfio::VFIO_PCI_BAR0_REGION_INDEX;
 use vfio_ioctls::VfioDevice;
 use volatile_register::{RO, WO};
 
-use crate::bus::ProcessLocal;
+use crate::sys::ProcessLocal;
 
 /// The function's registers. Touching them while its memory space is off raises SIGBUS.
 pub(super) struct Bar(MmapRaw);

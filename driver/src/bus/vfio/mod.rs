@@ -16,21 +16,22 @@ use claim::Claim;
 use hwmodel::Iova;
 use vfio_bindings::bindings::vfio::VFIO_PCI_CONFIG_REGION_INDEX;
 
-use super::{Bus, Doorbell, Interrupt, ProcessLocal, Progress, Withheld};
+use super::{Bus, Doorbell, Interrupt, Progress};
 use crate::error::{Error, Result};
 use crate::host::{Host, PciAddress};
+use crate::sys::{CloseOnFork, ProcessLocal};
 
 /// A function taken through VFIO. The kernel resets it on the way in and on the way out.
 pub(super) struct VfioBus {
     // The mapping holds the device open, so it goes first.
     bar: Arc<ProcessLocal<Bar>>,
-    claim: Withheld<Claim>,
+    claim: CloseOnFork<Claim>,
     iova_ranges: Vec<RangeInclusive<u64>>,
 }
 
 impl VfioBus {
     pub(super) fn open(address: PciAddress) -> Result<Self> {
-        let claim = Withheld::open(|| Claim::take(&Host::system(), address), Claim::descriptors)?;
+        let claim = CloseOnFork::open(|| Claim::take(&Host::system(), address), Claim::descriptors)?;
         let iova_ranges = iommu::iova_ranges(claim.container()).map_err(Error::system("query the IOMMU"))?;
         let bar = Bar::map(claim.device()).map_err(Error::system("map the function's registers"))?;
         Ok(Self { bar: Arc::new(ProcessLocal::new(bar)), claim, iova_ranges })

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use vmm_sys_util::epoll::{ControlOperation, Epoll, EpollEvent, EventSet};
 use vmm_sys_util::timerfd::TimerFd;
 
-use crate::bus::Withheld;
+use crate::sys::CloseOnFork;
 
 /// The token of descriptors that are looked at whether or not they are ready.
 pub const ANONYMOUS: u64 = 0;
@@ -16,8 +16,8 @@ const EVENTS_AT_ONCE: usize = 64;
 
 /// Readable when one of its sources is ready, or its alarm has rung. A forked child has no part in it.
 pub struct Bell {
-    epoll: Withheld<Epoll>,
-    timer: Withheld<TimerFd>,
+    epoll: CloseOnFork<Epoll>,
+    timer: CloseOnFork<TimerFd>,
     /// When the timer rings, or rang.
     alarm: Option<Instant>,
 }
@@ -25,8 +25,8 @@ pub struct Bell {
 impl Bell {
     /// With no sources and no alarm.
     pub fn new() -> io::Result<Self> {
-        let epoll = Withheld::open(Epoll::new, |epoll| vec![epoll.as_raw_fd()])?;
-        let timer = Withheld::open(TimerFd::new, |timer| vec![timer.as_raw_fd()])?;
+        let epoll = CloseOnFork::open(Epoll::new, |epoll| vec![epoll.as_raw_fd()])?;
+        let timer = CloseOnFork::open(TimerFd::new, |timer| vec![timer.as_raw_fd()])?;
         let bell = Self { epoll, timer, alarm: None };
         bell.watch(&bell.timer, ANONYMOUS).map(|()| bell)
     }

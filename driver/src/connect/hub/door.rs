@@ -9,9 +9,8 @@ use std::time::{Duration, Instant};
 
 use super::bell::{ANONYMOUS, Bell};
 use super::{Applicant, HubOptions, PeerId};
-use crate::bus::Withheld;
 use crate::connect::greeting::{READY, Reader, rejection};
-use crate::sync::after_locks;
+use crate::sys::{CloseOnFork, after_locks};
 use crate::{ConnectError, MAX_PRIVATE_DATA, Result};
 
 /// No visitor has this number.
@@ -37,16 +36,16 @@ enum Stage {
 }
 
 struct Visitor {
-    stream: Withheld<TcpStream>,
+    stream: CloseOnFork<TcpStream>,
     address: SocketAddr,
     arrived: Instant,
     stage: Stage,
 }
 
 pub(super) struct Door {
-    socket: Withheld<TcpListener>,
+    socket: CloseOnFork<TcpListener>,
     /// Is closed to make room for a newcomer that must be told that there is no descriptor for it.
-    spare: Option<Withheld<OwnedFd>>,
+    spare: Option<CloseOnFork<OwnedFd>>,
     /// Since when newcomers have been waiting for a descriptor.
     short_since: Option<Instant>,
     paused_until: Option<Instant>,
@@ -72,8 +71,8 @@ fn let_the_kernel_queue(socket: &TcpListener, timeout: Duration) {
 }
 
 /// A file of its own, so that closing it also helps when the whole system is out of them.
-fn spare() -> io::Result<Withheld<OwnedFd>> {
-    Withheld::descriptor(|| UnixDatagram::unbound().map(OwnedFd::from))
+fn spare() -> io::Result<CloseOnFork<OwnedFd>> {
+    CloseOnFork::descriptor(|| UnixDatagram::unbound().map(OwnedFd::from))
 }
 
 fn is_shortage(error: &io::Error) -> bool {
@@ -81,7 +80,11 @@ fn is_shortage(error: &io::Error) -> bool {
 }
 
 impl Door {
-    pub(super) fn new(socket: Withheld<TcpListener>, options: &HubOptions, bell: &Bell) -> io::Result<Self> {
+    pub(super) fn new(
+        socket: CloseOnFork<TcpListener>,
+        options: &HubOptions,
+        bell: &Bell,
+    ) -> io::Result<Self> {
         socket.set_nonblocking(true)?;
         let_the_kernel_queue(&socket, options.timeout);
         bell.watch(&*socket, SOCKET)?;
@@ -150,8 +153,8 @@ impl Door {
         }
     }
 
-    fn accept(&self) -> io::Result<Withheld<TcpStream>> {
-        Withheld::descriptor(|| self.socket.accept().map(|(stream, _)| stream))
+    fn accept(&self) -> io::Result<CloseOnFork<TcpStream>> {
+        CloseOnFork::descriptor(|| self.socket.accept().map(|(stream, _)| stream))
     }
 
     /// Rejects those who wait in the kernel's queue, one at a time through the spare descriptor.
@@ -159,7 +162,7 @@ impl Door {
         let reason =
             format!("the listener has no free file descriptor ({shortage}); `ulimit -n` raises its limit");
         self.spare = None;
-        let refuse = |stream: Withheld<TcpStream>| {
+        let refuse = |stream: CloseOnFork<TcpStream>| {
             let mut stream = &*stream;
             // Closing with the greeting unread would reset the connection. One that has gone needs no reason.
             _ = stream.set_nonblocking(true).and_then(|()| stream.read(&mut [0; 2 * MAX_PRIVATE_DATA]));
@@ -242,7 +245,7 @@ impl Door {
     }
 
     /// Gives up a visitor's socket, if it still has one.
-    pub(super) fn release(&mut self, id: PeerId, bell: &Bell) -> Option<Withheld<TcpStream>> {
+    pub(super) fn release(&mut self, id: PeerId, bell: &Bell) -> Option<CloseOnFork<TcpStream>> {
         self.visitors.remove(&id).map(|visitor| visitor.stream).inspect(|stream| bell.forget(&**stream))
     }
 

@@ -21,7 +21,7 @@ use peers::Peers;
 pub use reception::{Arrival, Reception};
 
 use super::greeting::greeting;
-use crate::bus::Withheld;
+use crate::sys::CloseOnFork;
 use crate::{Channel, ConnectError, Departure, Error, Pool, ProtectionDomain, QueuePair, Result};
 
 /// How often a hub that is busy with messages looks at its sockets and deadlines.
@@ -67,7 +67,7 @@ impl Hub {
 
     pub(super) fn listen(&mut self, address: impl ToSocketAddrs, options: &HubOptions) -> Result<SocketAddr> {
         let open = |address| {
-            let socket = Withheld::descriptor(|| TcpListener::bind(address))?;
+            let socket = CloseOnFork::descriptor(|| TcpListener::bind(address))?;
             Ok((socket.local_addr()?, Door::new(socket, options, &self.bell)?))
         };
         let mut outcome = Err(Error::Invalid { what: "address", reason: "it names none".to_owned() });

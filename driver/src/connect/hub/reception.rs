@@ -8,7 +8,7 @@ use std::time::Instant;
 use super::door::{Door, Outcome};
 use super::{Applicant, Bell, HubOptions};
 use crate::Endpoint;
-use crate::bus::Withheld;
+use crate::sys::CloseOnFork;
 
 /// Takes in clients until each has sent a whole greeting. Those that send nonsense or nothing never show.
 pub struct Reception {
@@ -19,7 +19,7 @@ pub struct Reception {
 /// A client whose greeting has been read.
 pub struct Arrival {
     /// Its socket, which does not block.
-    pub stream: Withheld<TcpStream>,
+    pub stream: CloseOnFork<TcpStream>,
     /// Its queue pair.
     pub endpoint: Endpoint,
     /// Its private data.
@@ -28,7 +28,7 @@ pub struct Arrival {
 
 impl Reception {
     /// Serves `socket`, with a [`Listener`](crate::Listener)'s default limits.
-    pub fn new(socket: Withheld<TcpListener>) -> io::Result<Self> {
+    pub fn new(socket: CloseOnFork<TcpListener>) -> io::Result<Self> {
         let bell = Bell::new()?;
         Ok(Self { door: Door::new(socket, &HubOptions::default(), &bell)?, bell })
     }

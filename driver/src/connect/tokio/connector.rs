@@ -14,10 +14,10 @@ use tokio::time::timeout;
 
 use super::Connection;
 use super::switchboard::{Owner, register};
-use crate::bus::Withheld;
 use crate::connect::connector::{no_address, socket, unresolved};
 use crate::connect::greeting::{READY, Reader, greeting};
 use crate::connect::hub::Hub;
+use crate::sys::CloseOnFork;
 use crate::{ConnectError, HubOptions, Pool, ProtectionDomain, Result};
 
 /// Makes [connections](Connection) that share one completion queue and one shared receive queue.
@@ -75,7 +75,7 @@ impl Connector {
     }
 }
 
-type Stream = Withheld<TcpStream>;
+type Stream = CloseOnFork<TcpStream>;
 
 async fn dial(address: SocketAddr) -> io::Result<AsyncFd<Stream>> {
     let stream = socket(address, SocketFlags::NONBLOCK)?;

@@ -17,9 +17,8 @@ use tokio::io::unix::AsyncFd;
 use tokio::sync::{Semaphore, SetOnce, mpsc, oneshot};
 
 use super::Connection;
-use crate::bus::Withheld;
 use crate::connect::hub::Hub;
-use crate::sync::{Postponing, contain_panic, lock};
+use crate::sys::{CloseOnFork, Postponing, contain_panic, lock};
 use crate::{Applicant, Completion, Departure, Error, HubOptions, Notice, PeerId, Result};
 
 /// Notices that are handed out before other tasks get the thread.
@@ -181,7 +180,7 @@ impl Owner {
         options: &HubOptions,
         applicants: Option<mpsc::Sender<Applicant>>,
     ) -> Result<Self> {
-        let descriptor = Withheld::descriptor(|| hub.bell().as_fd().try_clone_to_owned())
+        let descriptor = CloseOnFork::descriptor(|| hub.bell().as_fd().try_clone_to_owned())
             .and_then(|descriptor| register(descriptor, Interest::READABLE))
             .map_err(Error::system("register with the tokio runtime"))?;
         let state = Mutex::new(State { hub: Some(hub), lines: HashMap::new(), applicants, owned: true });
@@ -204,15 +203,15 @@ impl Drop for Owner {
 
 #[expect(unsafe_code, reason = "registers a descriptor with the runtime")]
 pub(super) fn register<T: AsRawFd>(
-    descriptor: Withheld<T>,
+    descriptor: CloseOnFork<T>,
     interest: Interest,
-) -> std::io::Result<AsyncFd<Withheld<T>>> {
+) -> std::io::Result<AsyncFd<CloseOnFork<T>>> {
     // SAFETY: the result owns the descriptor, which therefore stays open and the same in this process.
     Ok(unsafe { AsyncFd::register_with_interest(descriptor, interest) }?)
 }
 
 struct Operator {
-    descriptor: AsyncFd<Withheld<OwnedFd>>,
+    descriptor: AsyncFd<CloseOnFork<OwnedFd>>,
     board: Shift,
 }
 

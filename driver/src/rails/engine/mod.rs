@@ -17,8 +17,7 @@ use super::protocol::net::Event;
 use super::provider::{Look, Rails, Watch, Watched};
 use super::{Result, discovery};
 use crate::Error;
-use crate::bus::Origin;
-use crate::sync::{contain_panic, lock};
+use crate::sys::{ForkEpoch, contain_panic, lock};
 
 /// How often a busy caller looks at sockets and device events.
 const LOOK_EVERY: Duration = Duration::from_micros(200);
@@ -55,7 +54,7 @@ pub struct Engine {
     thread: OnceLock<Thread>,
     start: Instant,
     pub watch: Arc<Watch>,
-    pub origin: Origin,
+    pub origin: ForkEpoch,
 }
 
 /// Unlocks a machine that has been run, and then makes its callbacks.
@@ -96,7 +95,7 @@ impl Engine {
             thread,
             start: Instant::now(),
             watch,
-            origin: Origin::current(),
+            origin: ForkEpoch::current(),
         }
     }
 

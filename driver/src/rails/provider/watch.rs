@@ -9,20 +9,20 @@ use std::time::Duration;
 use vmm_sys_util::epoll::{ControlOperation, Epoll, EpollEvent, EventSet};
 use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
 
-use crate::bus::Withheld;
+use crate::sys::CloseOnFork;
 
 /// A socket that wakes the [`Watch`], and that a forked child does not keep open.
-pub type Watched<T> = Withheld<T>;
+pub type Watched<T> = CloseOnFork<T>;
 
 pub struct Watch {
-    epoll: Withheld<Epoll>,
-    bell: Withheld<EventFd>,
+    epoll: CloseOnFork<Epoll>,
+    bell: CloseOnFork<EventFd>,
     /// A worker has something to show.
     news: AtomicBool,
 }
 
-fn withhold<T: AsRawFd>(open: impl FnOnce() -> io::Result<T>) -> io::Result<Withheld<T>> {
-    Withheld::open(open, |value| vec![value.as_raw_fd()])
+fn withhold<T: AsRawFd>(open: impl FnOnce() -> io::Result<T>) -> io::Result<CloseOnFork<T>> {
+    CloseOnFork::open(open, |value| vec![value.as_raw_fd()])
 }
 
 impl Watch {

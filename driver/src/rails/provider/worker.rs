@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use super::Watch;
 use crate::rails::protocol::Limits;
-use crate::sync::contain_panic;
+use crate::sys::contain_panic;
 use crate::{Device, Error, QueuePair, Result};
 
 /// Firmware that takes longer over a command counts as slow.

@@ -14,8 +14,8 @@ use hwmodel::uar::{CQ_DOORBELL, INDEX_MASK, RECORD_CQ_ARM, RECORD_CQ_CONSUMER, c
 
 use crate::Result;
 use crate::bus::{Doorbell, barrier};
+use crate::dma::{DmaMemory, DoorbellRecord};
 use crate::hca::Uar;
-use crate::memory::{DmaMemory, DoorbellRecord};
 use crate::verbs::{Device, queue_pages};
 
 /// In an entry's last byte.

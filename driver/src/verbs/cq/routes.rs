@@ -13,7 +13,7 @@ use std::sync::{Arc, Mutex};
 use hwmodel::Qpn;
 use hwmodel::uar::INDEX_MASK;
 
-use crate::sync::lock;
+use crate::sys::lock;
 use crate::verbs::queue::{Ledger, Side};
 
 enum Change {

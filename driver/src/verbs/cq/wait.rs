@@ -6,7 +6,7 @@ use std::sync::{Condvar, Mutex};
 use std::time::{Duration, Instant};
 
 use super::{Completion, CompletionQueue};
-use crate::sync::{contain_panic, lock};
+use crate::sys::{contain_panic, lock};
 use crate::verbs::Probe;
 use crate::{Error, Result};
 

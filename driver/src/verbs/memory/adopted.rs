@@ -9,8 +9,8 @@ use std::ptr::NonNull;
 
 use hwmodel::Iova;
 
-use crate::bus::Origin;
-use crate::memory::Pin;
+use crate::dma::Pin;
+use crate::sys::ForkEpoch;
 use crate::verbs::{ProtectionDomain, at_least_one};
 use crate::{Error, Result};
 
@@ -18,7 +18,7 @@ use crate::{Error, Result};
 struct Owner {
     boxed: NonNull<dyn Any + Send>,
     kind: TypeId,
-    origin: Origin,
+    origin: ForkEpoch,
 }
 
 impl Owner {
@@ -54,7 +54,7 @@ impl Adopted {
         prepare: impl FnOnce(NonNull<[u8]>, Iova) -> Result<R>,
     ) -> Result<(Self, R), NotAdopted<T>> {
         let mut boxed = NonNull::from(Box::leak(Box::new(owner)));
-        let owner = Owner { boxed, kind: TypeId::of::<T>(), origin: Origin::current() };
+        let owner = Owner { boxed, kind: TypeId::of::<T>(), origin: ForkEpoch::current() };
         // SAFETY: nothing else refers to the box.
         let bytes = NonNull::from(unsafe { boxed.as_mut() }.as_mut());
         let prepared = at_least_one("length of adopted memory", bytes.len()).and_then(|()| {

@@ -12,7 +12,7 @@ use hwmodel::wqe::DataSegment;
 use hwmodel::{Iova, Mkey};
 
 use super::Access;
-use crate::memory::{Pin, Tenant};
+use crate::dma::{CachePartition, Pin};
 use crate::verbs::ProtectionDomain;
 use crate::verbs::domain::Allocation;
 use crate::{Error, Result};
@@ -222,7 +222,7 @@ impl ProtectionDomain {
     /// As for [`register`](Self::register).
     unsafe fn register_through(
         &self,
-        tenant: Option<&Tenant>,
+        tenant: Option<&CachePartition>,
         start: *mut u8,
         len: usize,
         address: u64,

@@ -12,7 +12,7 @@ use std::sync::atomic::{AtomicU8, fence};
 use super::pool::Arena;
 use super::remote::resolve;
 use super::{Access, Buffer, MemoryKey, Remote, Rights, Segment};
-use crate::memory::Pin;
+use crate::dma::Pin;
 use crate::verbs::{ProtectionDomain, at_least_one, within};
 use crate::{Error, Result};
 

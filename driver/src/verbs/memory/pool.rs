@@ -13,7 +13,7 @@ use crossbeam_queue::ArrayQueue;
 use super::adopted::{Adopted, NotAdopted};
 use super::buffer::Header;
 use super::{Buffer, MemoryKey, Rights, Segment};
-use crate::memory::DmaMemory;
+use crate::dma::DmaMemory;
 use crate::verbs::domain::Allocation;
 use crate::verbs::gate::Generation;
 use crate::verbs::{ProtectionDomain, at_least_one, within};

@@ -14,7 +14,7 @@ use hwmodel::Iova;
 use super::adopted::{Adopted, NotAdopted};
 use super::remote::resolve;
 use super::{Access, MemoryKey, Remote, Rights};
-use crate::memory::DmaMemory;
+use crate::dma::DmaMemory;
 use crate::verbs::gate::Generation;
 use crate::verbs::{ProtectionDomain, at_least_one};
 use crate::{Error, Result, fork};

@@ -27,8 +27,8 @@ use self::attributes::Grant;
 use super::gate::Generation;
 use super::queue::{Doorway, Ledger, ReceiveQueue, ReceiveShape, SendQueue, SendShape, Side};
 use super::{CqHandle, Event, NoProbe, Probe, ProtectionDomain, queue_pages};
-use crate::memory::{DmaMemory, DoorbellRecord};
-use crate::sync::after_locks;
+use crate::dma::{DmaMemory, DoorbellRecord};
+use crate::sys::after_locks;
 use crate::{Error, Result};
 
 /// The capability of a device that refuses format 0, free-running timestamps. Format 1 is its own default.

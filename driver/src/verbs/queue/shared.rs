@@ -14,7 +14,7 @@ use super::ledger::Slots;
 use super::receive::Record;
 use super::{ReceiveShape, Scatter, Slot};
 use crate::Result;
-use crate::memory::{DmaMemory, DoorbellRecord};
+use crate::dma::{DmaMemory, DoorbellRecord};
 use crate::verbs::gate::Generation;
 use crate::verbs::memory::Segment;
 use crate::verbs::{

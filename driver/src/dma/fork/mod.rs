@@ -11,7 +11,7 @@ mod handlers;
 mod kernel;
 mod marks;
 mod smaps;
-mod stash;
+mod snapshot;
 
 use std::fmt;
 

@@ -16,8 +16,8 @@ use super::cache::{Cache, Cached};
 use super::fork::Forks;
 use super::layout::Layout;
 use super::pin::LentPages;
-use crate::bus::{OwnPages, ProcessLocal};
 use crate::error::Result;
+use crate::sys::{OwnPages, ProcessLocal};
 
 /// A local key over all of an entry's pages. Only the layer that made it knows its type.
 pub(crate) type SpareKey = Box<dyn Any + Send>;

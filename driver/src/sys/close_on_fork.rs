@@ -11,7 +11,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::sync::{PoisonError, RwLock, RwLockWriteGuard};
 
-use super::origin::{Origin, OwnPages};
+use super::fork_epoch::{ForkEpoch, OwnPages};
 
 /// Enough for the kernel's default ceiling on descriptors.
 const WORDS: usize = (1 << 20) / 64;
@@ -49,7 +49,7 @@ fn set_listed(descriptors: Vec<RawFd>, listed: bool) {
 }
 
 /// Runs `work` while no thread forks.
-pub(super) fn without_fork<R>(work: impl FnOnce() -> R) -> R {
+pub(crate) fn without_fork<R>(work: impl FnOnce() -> R) -> R {
     thread_local!(static INSIDE: Cell<bool> = const { Cell::new(false) });
     struct Leaving;
     impl Drop for Leaving {
@@ -66,11 +66,11 @@ pub(super) fn without_fork<R>(work: impl FnOnce() -> R) -> R {
 }
 
 /// Keeps descriptors from being opened or closed during a fork.
-pub(crate) struct Frozen {
+pub(crate) struct ForkGuard {
     exclusive: RwLockWriteGuard<'static, ()>,
 }
 
-impl Frozen {
+impl ForkGuard {
     pub(crate) fn new() -> Self {
         Self { exclusive: gate().write().unwrap_or_else(PoisonError::into_inner) }
     }
@@ -82,14 +82,14 @@ impl Frozen {
     /// The caller is the only thread of a child that has just been forked.
     pub(crate) unsafe fn disown(self) {
         // SAFETY: by the caller's promise.
-        unsafe { Origin::count_fork() };
+        unsafe { ForkEpoch::count_fork() };
         std::mem::forget(self.exclusive);
         // SAFETY: whoever else referred to the lock stayed in the parent.
         unsafe { TABLE.0.gate.get().write(RwLock::new(())) };
         for (index, word) in TABLE.0.listed.iter().enumerate().take(TABLE.0.words_used.swap(0, Relaxed)) {
             let word = word.swap(0, Relaxed);
             for bit in (0..64).filter(|bit| word >> bit & 1 != 0) {
-                // SAFETY: its owner is a `Withheld`, which is not dropped or used outside its own process.
+                // SAFETY: its owner is a `CloseOnFork`, which is not dropped or used outside its own process.
                 unsafe { libc::close((index * 64 + bit) as RawFd) };
             }
         }
@@ -101,19 +101,19 @@ impl Frozen {
 /// Other crates cannot have it close a descriptor that it does not own:
 ///
 /// ```compile_fail,E0277
-/// bareverbs::exchange::Withheld::descriptor(|| Ok::<_, ()>(1));
+/// bareverbs::exchange::CloseOnFork::descriptor(|| Ok::<_, ()>(1));
 /// ```
 ///
 /// ```compile_fail,E0624
-/// bareverbs::exchange::Withheld::open(|| Ok::<_, ()>(()), |()| vec![1]);
+/// bareverbs::exchange::CloseOnFork::open(|| Ok::<_, ()>(()), |()| vec![1]);
 /// ```
-pub struct Withheld<T> {
+pub struct CloseOnFork<T> {
     value: ManuallyDrop<T>,
     descriptors: fn(&T) -> Vec<RawFd>,
-    origin: Origin,
+    origin: ForkEpoch,
 }
 
-impl<T> Withheld<T> {
+impl<T> CloseOnFork<T> {
     /// Makes the value while no thread forks. It must own the `descriptors` that it names, so this is not public.
     pub(crate) fn open<E>(
         open: impl FnOnce() -> Result<T, E>,
@@ -122,13 +122,13 @@ impl<T> Withheld<T> {
         without_fork(|| {
             let value = ManuallyDrop::new(open()?);
             set_listed(descriptors(&value), true);
-            Ok(Self { value, descriptors, origin: Origin::current() })
+            Ok(Self { value, descriptors, origin: ForkEpoch::current() })
         })
     }
 
     /// Runs something that changes which descriptors the value has.
     #[cfg(feature = "sim")]
-    pub(super) fn change<R>(&self, change: impl FnOnce(&T) -> R) -> R {
+    pub(crate) fn change<R>(&self, change: impl FnOnce(&T) -> R) -> R {
         without_fork(|| {
             set_listed((self.descriptors)(self), false);
             let result = change(self);
@@ -155,28 +155,28 @@ impl OwnsDescriptor for OwnedFd {}
 impl OwnsDescriptor for TcpListener {}
 impl OwnsDescriptor for TcpStream {}
 
-impl<T: OwnsDescriptor> Withheld<T> {
+impl<T: OwnsDescriptor> CloseOnFork<T> {
     /// Opens a TCP socket or an `OwnedFd` while no thread forks.
     pub fn descriptor<E>(open: impl FnOnce() -> Result<T, E>) -> Result<Self, E> {
         Self::open(open, |value| vec![value.as_raw_fd()])
     }
 }
 
-impl Withheld<()> {
+impl CloseOnFork<()> {
     /// Holds nothing, and serves only to ask [`is_local`](Self::is_local).
     pub fn marker() -> Self {
-        Self { value: ManuallyDrop::new(()), descriptors: |()| Vec::new(), origin: Origin::current() }
+        Self { value: ManuallyDrop::new(()), descriptors: |()| Vec::new(), origin: ForkEpoch::current() }
     }
 }
 
-impl<T: AsRawFd> AsRawFd for Withheld<T> {
+impl<T: AsRawFd> AsRawFd for CloseOnFork<T> {
     /// It is -1 in a forked child, where the number may have come to mean something else.
     fn as_raw_fd(&self) -> RawFd {
         if self.is_local() { self.value.as_raw_fd() } else { -1 }
     }
 }
 
-impl<T> Deref for Withheld<T> {
+impl<T> Deref for CloseOnFork<T> {
     type Target = T;
 
     #[inline(always)]
@@ -185,7 +185,7 @@ impl<T> Deref for Withheld<T> {
     }
 }
 
-impl<T> Drop for Withheld<T> {
+impl<T> Drop for CloseOnFork<T> {
     fn drop(&mut self) {
         if self.is_local() {
             without_fork(|| {

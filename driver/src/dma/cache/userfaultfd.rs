@@ -16,7 +16,7 @@ use linux_raw_sys::general::{
 };
 use linux_raw_sys::ioctl::{UFFDIO_API, UFFDIO_REGISTER, UFFDIO_UNREGISTER, UFFDIO_WRITEPROTECT};
 
-use crate::memory::system::check;
+use crate::sys::memory::check;
 
 const UFFDIO_CONTINUE: u32 = libc::_IOWR::<uffdio_continue>(UFFDIO, _UFFDIO_CONTINUE) as u32;
 const FLAGS: libc::c_int = libc::O_CLOEXEC | libc::O_NONBLOCK;
@@ -137,7 +137,7 @@ mod tests {
     use memmap2::MmapMut;
 
     use super::*;
-    use crate::memory::host_page_size;
+    use crate::sys::host_page_size;
 
     #[test]
     fn an_unmap_shows_until_its_event_is_read() {

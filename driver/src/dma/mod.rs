@@ -9,12 +9,10 @@ mod pin;
 mod records;
 mod registry;
 mod space;
-mod system;
 
-pub(crate) use cache::{Tenant, with_room};
+pub(crate) use cache::{CachePartition, with_room};
 pub(crate) use owned::DmaMemory;
 pub(crate) use pin::Pin;
 pub use pin::page_size;
 pub(crate) use records::{DoorbellRecord, RecordPool};
 pub(crate) use space::DmaSpace;
-pub(crate) use system::host_page_size;

@@ -12,9 +12,9 @@ use memmap2::{MmapOptions, MmapRaw};
 
 use super::fork::OwnedMark;
 use super::space::{DmaSpace, Kind, Mapping, device_page_size};
-use super::system::{Advice, advise, host_page_size};
-use crate::bus::ProcessLocal;
 use crate::error::{Error, Result};
+use crate::sys::ProcessLocal;
+use crate::sys::memory::{Advice, advise, host_page_size};
 
 const LOG_HUGE_PAGE: u8 = 21;
 const HUGE_PAGE: usize = 1 << LOG_HUGE_PAGE;

@@ -16,8 +16,8 @@ use linux_raw_sys::general::procmap_query_flags::{
     PROCMAP_QUERY_COVERING_OR_NEXT_VMA, PROCMAP_QUERY_VMA_SHARED,
 };
 
-use super::system::{Advice, advise, check, host_page_size};
-use crate::bus::Withheld;
+use crate::sys::CloseOnFork;
+use crate::sys::memory::{Advice, advise, check, host_page_size};
 
 const PROCMAP_QUERY: libc::Ioctl = libc::_IOWR::<procmap_query>(b'f' as u32, 17);
 /// The file behind `MAP_ANONYMOUS | MAP_HUGETLB`.
@@ -27,7 +27,7 @@ const PAGEMAP_FILE_OR_SHARED: u64 = 1 << 61;
 
 pub(super) struct Layout {
     /// The process's list of mappings, if the kernel takes queries on it.
-    maps: OnceCell<Option<Withheld<File>>>,
+    maps: OnceCell<Option<CloseOnFork<File>>>,
 }
 
 impl Layout {
@@ -76,7 +76,7 @@ impl Layout {
             let maps = File::open("/proc/thread-self/maps")?;
             query(&maps, ANONYMOUS_HUGE.as_ptr().addr(), &mut []).map(|_| maps)
         };
-        self.maps.get_or_init(|| Withheld::open(open, |maps| vec![maps.as_raw_fd()]).ok()).as_deref()
+        self.maps.get_or_init(|| CloseOnFork::open(open, |maps| vec![maps.as_raw_fd()]).ok()).as_deref()
     }
 }
 

@@ -5,9 +5,8 @@ use std::sync::{Arc, Mutex};
 use hwmodel::Iova;
 
 use super::{DmaMemory, DmaSpace};
-use crate::bus::ProcessLocal;
 use crate::error::Result;
-use crate::sync::lock;
+use crate::sys::{ProcessLocal, lock};
 
 const RECORD_BYTES: usize = 64;
 

@@ -8,14 +8,14 @@ use std::cell::UnsafeCell;
 use std::io::{self, Write};
 
 use super::Policy;
-use super::stash::Stash;
-use crate::bus::{Frozen, OwnPages};
-use crate::memory::registry::{Locked, lock};
+use super::snapshot::ForkSnapshot;
+use crate::dma::registry::{Locked, lock};
+use crate::sys::{ForkGuard, OwnPages};
 
 /// What the forking thread carries across the fork.
 struct Forking {
-    stash: Option<Stash>,
-    descriptors: Frozen,
+    stash: Option<ForkSnapshot>,
+    descriptors: ForkGuard,
     registry: Locked,
 }
 
@@ -46,8 +46,8 @@ extern "C" fn before() {
         registry.uncache_all();
     }
     let mut registry = lock();
-    let descriptors = Frozen::new();
-    let stash = if registry.forks.policy == Policy::Auto { Stash::hide(&mut registry) } else { None };
+    let descriptors = ForkGuard::new();
+    let stash = if registry.forks.policy == Policy::Auto { ForkSnapshot::hide(&mut registry) } else { None };
     // SAFETY: this thread holds the lock.
     unsafe { FORKING.0.0.get().write(Some(Forking { stash, descriptors, registry })) };
 }

@@ -16,8 +16,8 @@ use crossbeam_queue::ArrayQueue;
 use memmap2::{MmapOptions, MmapRaw, UncheckedAdvice};
 
 use super::userfaultfd::Userfaultfd;
-use crate::bus::Withheld;
-use crate::memory::system::{Advice, advise, host_page_size};
+use crate::sys::CloseOnFork;
+use crate::sys::memory::{Advice, advise, host_page_size};
 
 const QUEUE_DEPTH: usize = 1024;
 const STACK_BYTES: usize = 256 << 10;
@@ -42,7 +42,7 @@ impl Unavailable {
 pub(super) struct Monitor {
     state: AtomicU8,
     events: ArrayQueue<Range<usize>>,
-    source: Withheld<Userfaultfd>,
+    source: CloseOnFork<Userfaultfd>,
     /// A watched page that holds nothing.
     probe: MmapRaw,
     /// Whether the kernel can tell if a range is watched without visiting its pages.
@@ -54,7 +54,7 @@ pub(super) struct Monitor {
 impl Monitor {
     /// Starts a monitor, which lasts as long as the process, and sees that it hears.
     pub(super) fn start() -> Result<&'static Self, Unavailable> {
-        let source = Withheld::open(Userfaultfd::open, |source| vec![source.as_raw_fd()]).map_err(
+        let source = CloseOnFork::open(Userfaultfd::open, |source| vec![source.as_raw_fd()]).map_err(
             Unavailable::of("userfaultfd is refused, as it is by a container's default seccomp profile"),
         )?;
         source.ask_for_events().map_err(Unavailable::of("userfaultfd does not report unmaps"))?;

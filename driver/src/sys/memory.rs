@@ -20,7 +20,7 @@ pub(crate) fn host_page_size() -> usize {
 }
 
 /// The bytes that the process may lock, unless there is no limit.
-pub(super) fn locked_memory_limit() -> Option<u64> {
+pub(crate) fn locked_memory_limit() -> Option<u64> {
     let mut limit = libc::rlimit { rlim_cur: libc::RLIM_INFINITY, rlim_max: libc::RLIM_INFINITY };
     // SAFETY: the pointer is to one rlimit, which outlives the call.
     unsafe { libc::getrlimit(libc::RLIMIT_MEMLOCK, &mut limit) };
@@ -30,7 +30,7 @@ pub(super) fn locked_memory_limit() -> Option<u64> {
 /// Advice that changes no byte of this process.
 #[derive(Clone, Copy)]
 #[repr(i32)]
-pub(super) enum Advice {
+pub(crate) enum Advice {
     DontFork = libc::MADV_DONTFORK,
     DoFork = libc::MADV_DOFORK,
     Random = libc::MADV_RANDOM,
@@ -39,7 +39,7 @@ pub(super) enum Advice {
 }
 
 /// Advises whatever is mapped in `pages`. Holes are no error.
-pub(super) fn advise(pages: &Range<usize>, advice: Advice) -> io::Result<()> {
+pub(crate) fn advise(pages: &Range<usize>, advice: Advice) -> io::Result<()> {
     // SAFETY: no `Advice` changes what the process sees, wherever it is applied.
     let outcome = check(unsafe { libc::madvise(pages.start as _, pages.len(), advice as i32) });
     outcome
@@ -48,6 +48,6 @@ pub(super) fn advise(pages: &Range<usize>, advice: Advice) -> io::Result<()> {
 }
 
 /// Turns a system call's negative result into its error.
-pub(super) fn check(status: libc::c_int) -> io::Result<libc::c_int> {
+pub(crate) fn check(status: libc::c_int) -> io::Result<libc::c_int> {
     if status < 0 { Err(io::Error::last_os_error()) } else { Ok(status) }
 }

@@ -8,17 +8,17 @@ use std::ops::Range;
 
 use super::Policy;
 use super::kernel::Kernel;
-use crate::bus::fork_generation;
+use crate::dma::counts::Counts;
+use crate::dma::registry::{Registry, lock};
 use crate::error::{Error, Result};
-use crate::memory::counts::Counts;
-use crate::memory::registry::{Registry, lock};
-use crate::memory::system::{Advice, advise, host_page_size};
+use crate::sys::fork_generation;
+use crate::sys::memory::{Advice, advise, host_page_size};
 
-pub(in crate::memory) struct Forks {
+pub(in crate::dma) struct Forks {
     pub(super) policy: Policy,
     pub(super) assume_legacy: bool,
     /// Domains on a device that models an old kernel.
-    pub(in crate::memory) legacy_domains: usize,
+    pub(in crate::dma) legacy_domains: usize,
     /// Forks that have begun, and that have ended.
     pub(super) begun: u64,
     pub(super) ended: u64,
@@ -31,7 +31,7 @@ pub(in crate::memory) struct Forks {
 }
 
 impl Forks {
-    pub(in crate::memory) const fn new() -> Self {
+    pub(in crate::dma) const fn new() -> Self {
         Self {
             policy: Policy::Auto,
             assume_legacy: false,
@@ -46,7 +46,7 @@ impl Forks {
     }
 
     /// The child's generation has begun.
-    pub(in crate::memory) fn for_child(&self) -> Self {
+    pub(in crate::dma) fn for_child(&self) -> Self {
         let whole_since = if self.hides() { fork_generation() } else { self.whole_since };
         Self {
             policy: self.policy,
@@ -58,20 +58,20 @@ impl Forks {
     }
 
     #[inline(always)]
-    pub(in crate::memory) fn hides(&self) -> bool {
+    pub(in crate::dma) fn hides(&self) -> bool {
         self.policy == Policy::Hide
     }
 
-    pub(in crate::memory) fn kernel(&self) -> Kernel {
+    pub(in crate::dma) fn kernel(&self) -> Kernel {
         if self.assume_legacy || self.legacy_domains > 0 { Kernel::COPIES_NOTHING } else { Kernel::running() }
     }
 
-    pub(in crate::memory) fn epoch(&self) -> u64 {
+    pub(in crate::dma) fn epoch(&self) -> u64 {
         self.ended
     }
 
     /// Whether no fork was under way at `epoch`, and none has begun since.
-    pub(in crate::memory) fn is_quiet_since(&self, epoch: u64) -> bool {
+    pub(in crate::dma) fn is_quiet_since(&self, epoch: u64) -> bool {
         self.begun == epoch
     }
 
@@ -88,7 +88,7 @@ impl Forks {
 
 impl Registry {
     /// Marks or unmarks an entry that is in use.
-    pub(in crate::memory) fn apply_policy(&mut self, id: usize) -> Result<()> {
+    pub(in crate::dma) fn apply_policy(&mut self, id: usize) -> Result<()> {
         if !self.forks.hides() {
             self.unmark(id);
         } else if self.entries[id].mark.is_none()
@@ -103,7 +103,7 @@ impl Registry {
 
     /// Readies a cached entry for a user who lends the bytes `lent`. False if that user needs an entry of its own.
     #[inline]
-    pub(in crate::memory) fn protect_for(&mut self, id: usize, lent: &Range<usize>) -> bool {
+    pub(in crate::dma) fn protect_for(&mut self, id: usize, lent: &Range<usize>) -> bool {
         if !self.forks.hides() {
             return true;
         }
@@ -134,7 +134,7 @@ impl Registry {
         Some(start..end).filter(|pages| !pages.is_empty())
     }
 
-    pub(in crate::memory) fn unmark(&mut self, id: usize) {
+    pub(in crate::dma) fn unmark(&mut self, id: usize) {
         if let Some(pages) = self.entries[id].mark.take() {
             self.forks.unmark(&pages);
         }
@@ -157,10 +157,10 @@ impl Registry {
 }
 
 /// The mark on a mapping of the driver's own. It is counted, so that no registration there takes it away.
-pub(in crate::memory) struct OwnedMark(Range<usize>);
+pub(in crate::dma) struct OwnedMark(Range<usize>);
 
 impl OwnedMark {
-    pub(in crate::memory) fn new(pages: Range<usize>) -> io::Result<Self> {
+    pub(in crate::dma) fn new(pages: Range<usize>) -> io::Result<Self> {
         lock().forks.mark(&pages).map(|()| Self(pages))
     }
 }

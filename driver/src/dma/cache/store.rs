@@ -10,11 +10,11 @@ use super::hints::Hints;
 use super::index::Index;
 use super::monitor::{Monitor, Unavailable};
 use super::{Counters, Limits};
-use crate::bus::Origin;
+use crate::dma::DmaSpace;
+use crate::dma::counts::Counts;
+use crate::dma::registry::{Entry, Registry, lock};
 use crate::error::{Error, Result};
-use crate::memory::DmaSpace;
-use crate::memory::counts::Counts;
-use crate::memory::registry::{Entry, Registry, lock};
+use crate::sys::ForkEpoch;
 
 /// After an invalidation, this many hits ask the kernel whether another is on its way.
 const WARY_HITS: u64 = 256;
@@ -22,7 +22,7 @@ const WARY_HITS: u64 = 256;
 const ASKS: usize = 100;
 const EVERY_HIT: u64 = u64::MAX;
 
-pub(in crate::memory) struct Cache {
+pub(in crate::dma) struct Cache {
     tenants: Slab<Index>,
     hints: Hints,
     /// Every idle entry, and some that are in use, by the time at which each was queued. A use leaves its entry in
@@ -45,7 +45,7 @@ pub(in crate::memory) struct Cache {
 }
 
 /// An entry's place in the cache.
-pub(in crate::memory) struct Cached {
+pub(in crate::dma) struct Cached {
     tenant: usize,
     watched: Range<usize>,
     last_thread: usize,
@@ -54,22 +54,22 @@ pub(in crate::memory) struct Cached {
 }
 
 /// One protection domain's part of the cache, which the drop empties.
-pub(crate) struct Tenant {
+pub(crate) struct CachePartition {
     id: usize,
     legacy: bool,
-    origin: Origin,
+    origin: ForkEpoch,
 }
 
-impl Tenant {
+impl CachePartition {
     pub(crate) fn new(space: &DmaSpace) -> Self {
         let legacy = space.bus().fork_takes_pins();
         let mut registry = lock();
         registry.forks.legacy_domains += usize::from(legacy);
-        Self { id: registry.cache.tenants.insert(Index::default()), legacy, origin: Origin::current() }
+        Self { id: registry.cache.tenants.insert(Index::default()), legacy, origin: ForkEpoch::current() }
     }
 }
 
-impl Drop for Tenant {
+impl Drop for CachePartition {
     fn drop(&mut self) {
         if self.origin.is_this_process() {
             let mut registry = lock();
@@ -105,7 +105,7 @@ fn this_thread() -> usize {
 }
 
 impl Cache {
-    pub(in crate::memory) const fn new() -> Self {
+    pub(in crate::dma) const fn new() -> Self {
         Self {
             tenants: Slab::new(),
             hints: Hints::new(),
@@ -125,7 +125,7 @@ impl Cache {
         }
     }
 
-    pub(in crate::memory) fn for_child(&self) -> Self {
+    pub(in crate::dma) fn for_child(&self) -> Self {
         let mut cache = Self { limits: self.limits, ..Self::new() };
         cache.check_every_hit(self.hits_to_check == EVERY_HIT);
         cache
@@ -147,13 +147,13 @@ impl Cache {
 
     /// Notes the end of a use. True if the entry is queued for eviction already.
     #[inline(always)]
-    pub(in crate::memory) fn touch(&mut self, cached: &mut Cached) -> bool {
+    pub(in crate::dma) fn touch(&mut self, cached: &mut Cached) -> bool {
         self.clock += 1;
         cached.last_used = self.clock;
         cached.queued.is_some()
     }
 
-    pub(in crate::memory) fn enqueue(&mut self, cached: &mut Cached, id: usize) {
+    pub(in crate::dma) fn enqueue(&mut self, cached: &mut Cached, id: usize) {
         if cached.queued.is_none() {
             cached.queued = NonZeroU64::new(cached.last_used);
             self.queue.insert(cached.last_used, id);
@@ -168,9 +168,9 @@ impl Cache {
 impl Registry {
     /// The entry that covers `pages`, if the hint is right and nothing calls for care.
     #[inline(always)]
-    pub(in crate::memory) fn quick_hit(
+    pub(in crate::dma) fn quick_hit(
         &mut self,
-        tenant: &Tenant,
+        tenant: &CachePartition,
         pages: &Range<usize>,
     ) -> Option<(usize, &mut Entry)> {
         if !self.cache.monitor?.is_quiet() || self.cache.hits_to_check != 0 || self.forks.hides() {
@@ -189,9 +189,9 @@ impl Registry {
     }
 
     /// Starts a use of the entry that covers `pages`, if there is one.
-    pub(in crate::memory) fn hit(
+    pub(in crate::dma) fn hit(
         &mut self,
-        tenant: &Tenant,
+        tenant: &CachePartition,
         pages: &Range<usize>,
         lent: &Range<usize>,
         writable: bool,
@@ -207,7 +207,12 @@ impl Registry {
         Some(id)
     }
 
-    fn find_current(&mut self, tenant: &Tenant, pages: &Range<usize>, writable: bool) -> Option<usize> {
+    fn find_current(
+        &mut self,
+        tenant: &CachePartition,
+        pages: &Range<usize>,
+        writable: bool,
+    ) -> Option<usize> {
         self.catch_up();
         let mut id = self.cache.tenants[tenant.id].covering(pages)?;
         let last_thread = &mut self.entries[id].cached.as_mut()?.last_thread;
@@ -229,7 +234,7 @@ impl Registry {
     }
 
     /// Puts a new entry in the cache, if it fits and can be watched.
-    pub(in crate::memory) fn admit(&mut self, tenant: &Tenant, id: usize) {
+    pub(in crate::dma) fn admit(&mut self, tenant: &CachePartition, id: usize) {
         let pages = self.entries[id].pages.clone();
         let (bytes, limits) = (pages.len() as u64, self.cache.limits);
         if bytes > limits.bytes
@@ -295,7 +300,7 @@ impl Registry {
     }
 
     /// Takes an entry out of the cache. If it is in use, it lasts as long as that does.
-    pub(in crate::memory) fn uncache(&mut self, id: usize) {
+    pub(in crate::dma) fn uncache(&mut self, id: usize) {
         let (entry, cache) = (&mut *self.entries[id], &mut self.cache);
         let (Some(cached), Some(monitor)) = (entry.cached.take(), cache.monitor) else { return };
         cache.tenants[cached.tenant].remove(&entry.pages);
@@ -313,7 +318,7 @@ impl Registry {
         }
     }
 
-    pub(in crate::memory) fn uncache_all(&mut self) {
+    pub(in crate::dma) fn uncache_all(&mut self) {
         self.uncache_touching(&(0..usize::MAX));
     }
 

@@ -71,12 +71,12 @@ fn process_id() -> u32 {
 
 /// The process in which something was made.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Origin {
+pub(crate) struct ForkEpoch {
     forks: u32,
     pid: u32,
 }
 
-impl Origin {
+impl ForkEpoch {
     pub(crate) fn current() -> Self {
         Self { forks: fork_generation(), pid: process_id() }
     }
@@ -110,12 +110,12 @@ impl Origin {
 /// whatever the child has since put where a `MADV_DONTFORK` mapping was.
 pub(crate) struct ProcessLocal<T> {
     value: ManuallyDrop<T>,
-    origin: Origin,
+    origin: ForkEpoch,
 }
 
 impl<T> ProcessLocal<T> {
     pub(crate) fn new(value: T) -> Self {
-        Self { value: ManuallyDrop::new(value), origin: Origin::current() }
+        Self { value: ManuallyDrop::new(value), origin: ForkEpoch::current() }
     }
 }
 

@@ -15,7 +15,7 @@ mod userfaultfd;
 
 pub use monitor::Unavailable;
 pub(super) use store::{Cache, Cached};
-pub(crate) use store::{Tenant, with_room};
+pub(crate) use store::{CachePartition, with_room};
 
 use super::registry::lock;
 

@@ -5,7 +5,7 @@
 use std::sync::atomic::{AtomicU8, Ordering};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(in crate::memory) struct Kernel(u8);
+pub(in crate::dma) struct Kernel(u8);
 
 impl Kernel {
     pub(super) const COPIES_NOTHING: Self = Self(1);
@@ -42,7 +42,7 @@ impl Kernel {
         self != Self::COPIES_NOTHING
     }
 
-    pub(in crate::memory) fn copies_huge_pages(self) -> bool {
+    pub(in crate::dma) fn copies_huge_pages(self) -> bool {
         self == Self::COPIES_ALL
     }
 }

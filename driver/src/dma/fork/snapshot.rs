@@ -8,9 +8,9 @@ use std::ops::Range;
 use memmap2::{MmapOptions, MmapRaw};
 
 use super::smaps::{Area, copy_on_write_areas};
-use crate::memory::counts::Counts;
-use crate::memory::registry::Registry;
-use crate::memory::system::{Advice, advise, host_page_size};
+use crate::dma::counts::Counts;
+use crate::dma::registry::Registry;
+use crate::sys::memory::{Advice, advise, host_page_size};
 
 /// Whole pages of one mapping.
 #[derive(Clone, Copy)]
@@ -27,12 +27,12 @@ impl Piece {
 }
 
 /// A mapping that holds a table of pieces and then their copies. The child reads it before it has its heap.
-pub(super) struct Stash {
+pub(super) struct ForkSnapshot {
     memory: MmapRaw,
     pieces: usize,
 }
 
-impl Stash {
+impl ForkSnapshot {
     /// Hides the pinned pages that the kernel would not copy, if there are any.
     pub(super) fn hide(registry: &mut Registry) -> Option<Self> {
         if registry.entries.is_empty() || registry.forks.kernel().copies_huge_pages() {
@@ -102,7 +102,7 @@ impl Stash {
     }
 }
 
-impl Drop for Stash {
+impl Drop for ForkSnapshot {
     fn drop(&mut self) {
         // In the child the pieces are unmarked already, and the table is still mapped.
         self.copies().for_each(|(piece, _)| drop(advise(&piece.pages(), Advice::DoFork)));

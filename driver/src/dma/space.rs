@@ -9,10 +9,10 @@ use std::sync::{Arc, Mutex, MutexGuard};
 
 use hwmodel::Iova;
 
-use super::system::{host_page_size, locked_memory_limit};
 use crate::bus::{Bus, IovaAllocator};
 use crate::error::{Error, Result};
-use crate::sync::lock;
+use crate::sys::lock;
+use crate::sys::memory::{host_page_size, locked_memory_limit};
 
 /// The largest page that the device is told about. It keeps page lists short, and lets the IOMMU use huge pages.
 const LARGEST_DEVICE_PAGE: usize = 2 << 20;

@@ -7,12 +7,12 @@ use std::sync::Arc;
 
 use hwmodel::Iova;
 
-use super::cache::{Tenant, with_room};
+use super::cache::{CachePartition, with_room};
 use super::registry::{Entry, SpareKey, lock};
 use super::space::{DmaSpace, Kind, Mapping};
-use super::system::host_page_size;
-use crate::bus::{ProcessLocal, fork_generation};
 use crate::error::{Error, Result};
+use crate::sys::memory::host_page_size;
+use crate::sys::{ProcessLocal, fork_generation};
 
 const WORD: usize = size_of::<u64>();
 
@@ -40,7 +40,7 @@ impl Pin {
     #[inline(always)]
     pub(crate) unsafe fn new(
         space: &Arc<DmaSpace>,
-        tenant: Option<&Tenant>,
+        tenant: Option<&CachePartition>,
         start: *mut u8,
         len: usize,
         writable: bool,
@@ -78,7 +78,7 @@ impl Pin {
     #[inline(never)]
     unsafe fn slowly(
         space: &Arc<DmaSpace>,
-        tenant: Option<&Tenant>,
+        tenant: Option<&CachePartition>,
         start: *mut u8,
         len: usize,
         writable: bool,
