@@ -1,24 +1,14 @@
 //! The `bareverbs` command: its arguments, and the hand-over to each subcommand.
 
-mod bench;
-mod bind;
-mod devices;
-mod distinct;
-mod doctor;
-mod failure;
-mod logging;
-mod manual;
-mod output;
-mod run;
-mod selftest;
-mod sim;
-mod system;
-mod tcp;
-mod wire;
+mod commands;
+mod support;
 
 use std::process::ExitCode;
 
 use clap::{ArgAction, CommandFactory, Parser, Subcommand};
+
+use crate::commands::{bench, bind, devices, doctor, manual, run, selftest, sim};
+use crate::support::{failure, logging};
 
 /// RDMA with no kernel RDMA stack: a ConnectX (mlx5) driver for VFIO and for a software device.
 #[derive(Parser)]

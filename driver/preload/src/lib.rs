@@ -11,10 +11,8 @@
 #![allow(unsafe_code, reason = "the whole crate is a C interface")]
 
 mod abi;
-mod guard;
-mod paths;
+mod ffi;
+mod ibverbs;
 mod rdmacm;
 mod settings;
-mod threads;
-mod unmaps;
-mod verbs;
+mod shims;

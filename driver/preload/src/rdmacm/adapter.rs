@@ -7,8 +7,8 @@ use bareverbs::exchange;
 use bareverbs::{Device, Endpoint, Transport};
 
 use crate::abi::{ibv_context, ibv_pd};
-use crate::guard::{Errno, Result};
-use crate::verbs;
+use crate::ffi::guard::{Errno, Result};
+use crate::ibverbs;
 
 #[derive(Clone, Copy)]
 pub struct Adapter {
@@ -20,7 +20,7 @@ pub struct Adapter {
 impl Adapter {
     pub fn device(&self) -> &Device {
         // SAFETY: the context is never closed.
-        unsafe { verbs::device_of(self.context) }
+        unsafe { ibverbs::device_of(self.context) }
     }
 
     pub fn max_reads(&self) -> u8 {
@@ -47,14 +47,14 @@ impl Adapters {
             let mut count = 0;
             // SAFETY: each call is given what the one before returned, unless that was null.
             unsafe {
-                let list = verbs::ibv_get_device_list(&raw mut count);
+                let list = ibverbs::ibv_get_device_list(&raw mut count);
                 Errno(libc::ENODEV).unless(!list.is_null())?;
                 for index in 0..count as usize {
-                    let context = verbs::ibv_open_device(*list.add(index));
-                    let pd = if context.is_null() { ptr::null_mut() } else { verbs::ibv_alloc_pd(context) };
+                    let context = ibverbs::ibv_open_device(*list.add(index));
+                    let pd = if context.is_null() { ptr::null_mut() } else { ibverbs::ibv_alloc_pd(context) };
                     self.0.extend((!pd.is_null()).then_some(Adapter { context, pd }));
                 }
-                verbs::ibv_free_device_list(list);
+                ibverbs::ibv_free_device_list(list);
             }
         }
         Errno(libc::ENODEV).unless(!self.0.is_empty()).map(|()| &self.0[..])

@@ -5,7 +5,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use libc::{sockaddr, sockaddr_in, sockaddr_in6, sockaddr_storage};
 use socket2::SockAddr;
 
-use crate::guard::{Errno, Result};
+use crate::ffi::guard::{Errno, Result};
 
 /// # Safety
 ///

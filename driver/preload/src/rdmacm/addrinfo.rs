@@ -8,7 +8,7 @@ use libc::{sockaddr, socklen_t};
 use super::abi::*;
 use super::events::conclude;
 use crate::abi::{IBV_QPT_RC, IBV_QPT_UD};
-use crate::guard::{Errno, Result, catch};
+use crate::ffi::guard::{Errno, Result, catch};
 
 /// # Safety
 ///

@@ -8,8 +8,8 @@ use bareverbs::raw::Path;
 use super::abi::*;
 use super::id::{Id, public};
 use crate::abi::*;
-use crate::guard::{Errno, Result};
-use crate::verbs::{self, mtu_code};
+use crate::ffi::guard::{Errno, Result};
+use crate::ibverbs::{self, mtu_code};
 
 /// 268 ms. Linux assumes it of RoCE, and waits twice as long for an acknowledgement.
 const PACKET_LIFETIME: u8 = 16;
@@ -21,7 +21,7 @@ const EXACTLY: u8 = 2;
 /// `qp` is alive.
 pub unsafe fn modify(qp: *mut ibv_qp, (mut attributes, mask): (ibv_qp_attr, c_int)) -> Result {
     // SAFETY: the caller's contract.
-    let status = unsafe { verbs::ibv_modify_qp(qp, &raw mut attributes, mask) };
+    let status = unsafe { ibverbs::ibv_modify_qp(qp, &raw mut attributes, mask) };
     Errno(status).unless(status == 0)
 }
 
@@ -53,7 +53,7 @@ impl Id {
     pub fn address_of_peer(&self) -> Result<ibv_ah_attr> {
         let path = self.peer.ok_or(Errno::INVALID)?.terms.path;
         // SAFETY: the context is never closed.
-        unsafe { verbs::learn_neighbour(self.adapter()?.context, path.gid, path.mac) };
+        unsafe { ibverbs::learn_neighbour(self.adapter()?.context, path.gid, path.mac) };
         Ok(self.address_of(path))
     }
 

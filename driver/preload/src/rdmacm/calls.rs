@@ -13,7 +13,7 @@ use super::manager::{destroy, when_acknowledged, with, with_id};
 use super::message::reason;
 use super::{addresses, libfabric};
 use crate::abi::*;
-use crate::guard::{Errno, Result, catch, refuse};
+use crate::ffi::guard::{Errno, Result, catch, refuse};
 
 // The real rsockets read the private part of an id, and crash. Without `rsocket`, they refuse every descriptor.
 refuse!(minus_one -> c_int:

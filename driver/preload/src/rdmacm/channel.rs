@@ -9,8 +9,8 @@ use libc::pthread_t;
 
 use super::abi::*;
 use super::id::Key;
-use crate::guard::Result;
-use crate::verbs::Pollable;
+use crate::ffi::guard::Result;
+use crate::ffi::pollable::Pollable;
 
 #[repr(C)]
 pub struct Event {

@@ -12,7 +12,7 @@ use super::id::{Call, Id, Peer, Stage, public};
 use super::message::{Kind, Message, Offer, reason};
 use super::socket::{Silence, Socket};
 use crate::abi::*;
-use crate::guard::{Errno, Result};
+use crate::ffi::guard::{Errno, Result};
 use crate::settings;
 
 /// How long a side waits for the other's next message. Linux gives up after about as long.

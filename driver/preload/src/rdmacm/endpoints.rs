@@ -12,7 +12,7 @@ use super::id::public;
 use super::manager::with_id;
 use super::queues::{rdma_create_qp, rdma_destroy_qp, rdma_destroy_srq};
 use crate::abi::*;
-use crate::guard::{Errno, Result, catch};
+use crate::ffi::guard::{Errno, Result, catch};
 
 fn succeeds(status: c_int) -> Result {
     if status == 0 { Ok(()) } else { Err(Errno::last()) }

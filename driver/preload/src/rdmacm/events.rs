@@ -11,8 +11,8 @@ use super::channel::Event;
 use super::id::{Key, Stage, public};
 use super::manager::{Manager, Shared, with, with_id};
 use crate::abi::IBV_QPS_ERR;
-use crate::guard::{Errno, Result};
-use crate::verbs::peek;
+use crate::ffi::guard::{Errno, Result};
+use crate::ffi::pollable::peek;
 
 unsafe extern "C-unwind" {
     fn pause() -> c_int;

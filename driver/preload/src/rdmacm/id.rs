@@ -16,7 +16,7 @@ use super::message::Offer;
 use super::ports::PortSpace;
 use super::socket::{Sharing, Socket, source_for};
 use crate::abi::*;
-use crate::guard::{Errno, Result};
+use crate::ffi::guard::{Errno, Result};
 
 /// The address of an id's public part.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]

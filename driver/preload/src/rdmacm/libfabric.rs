@@ -12,7 +12,7 @@ use std::{iter, mem, ptr};
 use libc::ifaddrs;
 
 use super::addresses;
-use crate::guard::{self, Errno};
+use crate::ffi::guard::{self, Errno};
 
 const LOOPBACK: u32 = libc::IFF_LOOPBACK as u32;
 

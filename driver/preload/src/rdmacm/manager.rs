@@ -16,9 +16,9 @@ use super::channel::{Channel, Event};
 use super::id::{Id, Key, Stage, public};
 use super::message::{Kind, Message};
 use super::socket::Socket;
-use crate::guard::{Errno, Result, catch};
-use crate::threads;
-use crate::verbs::lock;
+use crate::ffi::guard::{Errno, Result, catch};
+use crate::ffi::lock::lock;
+use crate::ffi::threads;
 
 /// The most requests that wait for a listener's program to take them, each with a socket.
 const BACKLOG: usize = 1024;

@@ -6,7 +6,7 @@ use std::ffi::c_int;
 use std::sync::LazyLock;
 
 use super::abi::*;
-use crate::guard::{Errno, Result};
+use crate::ffi::guard::{Errno, Result};
 
 const VARIABLE: &str = "BAREVERBS_CM_PORT_SHIFT";
 /// It is even because Linux gives odd ports to those who ask for a free one, and even ports to outgoing connections.

@@ -8,8 +8,8 @@ use super::attributes::{modify, only};
 use super::events::conclude;
 use super::manager::with_id;
 use crate::abi::*;
-use crate::guard::{Errno, Result, catch};
-use crate::verbs;
+use crate::ffi::guard::{Errno, Result, catch};
+use crate::ibverbs;
 
 const IBV_SRQ_INIT_ATTR_TYPE: u32 = 1;
 const IBV_SRQ_INIT_ATTR_PD: u32 = 1 << 1;
@@ -41,10 +41,10 @@ unsafe fn destroy_completion_queues(id: *mut rdma_cm_id) {
         if (*id).send_cq_channel == (*id).recv_cq_channel {
             (*id).send_cq_channel = ptr::null_mut();
         }
-        destroy!((*id).send_cq, verbs::ibv_destroy_cq);
-        destroy!((*id).recv_cq, verbs::ibv_destroy_cq);
-        destroy!((*id).send_cq_channel, verbs::ibv_destroy_comp_channel);
-        destroy!((*id).recv_cq_channel, verbs::ibv_destroy_comp_channel);
+        destroy!((*id).send_cq, ibverbs::ibv_destroy_cq);
+        destroy!((*id).recv_cq, ibverbs::ibv_destroy_cq);
+        destroy!((*id).send_cq_channel, ibverbs::ibv_destroy_comp_channel);
+        destroy!((*id).recv_cq_channel, ibverbs::ibv_destroy_comp_channel);
     }
 }
 
@@ -71,12 +71,12 @@ unsafe fn create_qp(id: *mut rdma_cm_id, asked: &mut ibv_qp_init_attr_ex) -> Res
             ];
             for (named, depth, channel, cq) in sides.into_iter().filter(|side| side.0.is_null()) {
                 if cq.is_null() && depth > 0 {
-                    *channel = made(verbs::ibv_create_comp_channel((*id).verbs))?;
-                    *cq = made(verbs::ibv_create_cq((*id).verbs, depth as c_int, id.cast(), *channel, 0))?;
+                    *channel = made(ibverbs::ibv_create_comp_channel((*id).verbs))?;
+                    *cq = made(ibverbs::ibv_create_cq((*id).verbs, depth as c_int, id.cast(), *channel, 0))?;
                 }
                 *named = *cq;
             }
-            let qp = made(verbs::create_qp_ex((*id).verbs, asked))?;
+            let qp = made(ibverbs::create_qp_ex((*id).verbs, asked))?;
             ((*id).qp, (*id).pd) = (qp, asked.pd);
             modify(qp, initial)?;
             if is_datagram {
@@ -129,7 +129,7 @@ pub unsafe extern "C" fn rdma_destroy_qp(id: *mut rdma_cm_id) {
         // Under the lock, since another thread may be taking an event that changes the queue pair's state.
         let take = || mem::replace(&mut (*id).qp, ptr::null_mut());
         let mut qp = with_id(id, |_, _| Ok(take())).unwrap_or_else(|_| take());
-        destroy!(qp, verbs::ibv_destroy_qp);
+        destroy!(qp, ibverbs::ibv_destroy_qp);
         destroy_completion_queues(id);
         Ok(())
     });
@@ -144,7 +144,7 @@ unsafe extern "C" fn rdma_create_srq(
     // SAFETY: the caller's contract.
     conclude(catch(|| unsafe {
         Errno::INVALID.unless(!(*id).verbs.is_null() && (*id).srq.is_null())?;
-        (*id).srq = made(verbs::ibv_create_srq(if pd.is_null() { (*id).pd } else { pd }, asked))?;
+        (*id).srq = made(ibverbs::ibv_create_srq(if pd.is_null() { (*id).pd } else { pd }, asked))?;
         Ok(())
     }))
 }
@@ -167,6 +167,6 @@ unsafe extern "C" fn rdma_create_srq_ex(id: *mut rdma_cm_id, asked: *mut ibv_srq
 pub unsafe extern "C" fn rdma_destroy_srq(id: *mut rdma_cm_id) {
     // SAFETY: the caller's contract.
     unsafe {
-        destroy!((*id).srq, verbs::ibv_destroy_srq);
+        destroy!((*id).srq, ibverbs::ibv_destroy_srq);
     }
 }

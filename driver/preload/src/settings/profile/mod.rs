@@ -15,7 +15,7 @@ use bareverbs::{Device, Result};
 
 use self::file::ProfileFile;
 use super::variables;
-use crate::guard;
+use crate::ffi::guard;
 
 const WRITE_EVERY: Duration = Duration::from_secs(1);
 

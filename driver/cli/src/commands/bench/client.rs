@@ -1,0 +1,67 @@
+//! The side that chooses the tests and times them.
+
+use std::time::Duration;
+
+use bareverbs::ProtectionDomain;
+
+use super::control::Control;
+use super::crew::Crew;
+use super::loops;
+use super::meter::{Meter, Timing};
+use super::plan::{Limit, Plan};
+use super::report::Report;
+use super::side::{Role, Side, Watcher};
+use crate::support::failure::{Failure, Outcome};
+
+const WARM_UP_ITERS: u64 = 10_000;
+const WARM_UP_TIME: Duration = Duration::from_millis(20);
+
+pub struct Client<'a> {
+    pub domain: &'a ProtectionDomain,
+    control: Control,
+}
+
+impl<'a> Client<'a> {
+    /// Lets `tests` run, and then tells the server that they are over, or why they failed.
+    pub fn drive(
+        domain: &'a ProtectionDomain,
+        control: Control,
+        tests: impl FnOnce(&mut Self) -> Outcome,
+    ) -> Outcome {
+        let mut client = Self { domain, control };
+        let outcome = tests(&mut client).and_then(|()| client.control.send(&None::<Plan>));
+        outcome.inspect_err(|failure| client.control.abort(failure))
+    }
+
+    /// Runs one test, and returns with its report what `watcher` saw of the timed part.
+    pub fn run<W: Watcher>(&mut self, plan: &Plan, watcher: &W) -> Outcome<(Report, W::Seen)> {
+        self.try_run(plan, watcher).map_err(|failure| Failure::new(format!("{}: {failure}", plan.test)))
+    }
+
+    fn try_run<W: Watcher>(&mut self, plan: &Plan, watcher: &W) -> Outcome<(Report, W::Seen)> {
+        let Self { domain, control } = self;
+        plan.check_for(domain.device().info())?;
+        control.send(&Some(plan))?;
+        let mut crew = Crew::connect(domain, control, plan, Role::Client, watcher)?;
+        let mut measure = |limit: Limit| {
+            crew.run(|thread, sides| {
+                let mut meter = Meter::start(plan.test, limit.share(thread, plan.threads), thread == 0)?;
+                let iters = loops::measure(sides, &mut meter)?;
+                Ok(meter.finish(iters))
+            })
+        };
+        // A verified run reports exactly the messages that it was asked for.
+        if !plan.verify {
+            let iters = plan.limit.iters.map_or(WARM_UP_ITERS, |iters| iters.min(WARM_UP_ITERS));
+            measure(Limit { iters: Some(iters), duration: Some(WARM_UP_TIME) })?;
+        }
+        watcher.begin();
+        let timings = measure(plan.limit)?;
+        let seen = watcher.end();
+        crew.run(|_, sides| sides.iter_mut().try_for_each(Side::stop_server))?;
+
+        let report = Report::new(plan, &Timing::merge(timings)?, [crew.tally(), control.receive()?]);
+        control.send(&report)?;
+        Ok((report, seen))
+    }
+}

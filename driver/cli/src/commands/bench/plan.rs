@@ -1,0 +1,289 @@
+//! What one test will do. The client decides it and sends it to the server.
+
+use std::fmt;
+use std::time::Duration;
+
+use bareverbs::DeviceInfo;
+use clap::ValueEnum;
+use serde::{Deserialize, Serialize};
+
+use super::side::Role;
+use super::{Args, sweep, units};
+use crate::support::failure::{Failure, Outcome};
+use crate::support::system;
+
+pub const MAX_DEPTH: u32 = 4096;
+pub const MAX_QPS: u32 = 1024;
+pub const MAX_THREADS: u32 = 64;
+/// Messages up to this size travel inside their work request.
+pub const MAX_INLINE: usize = 128;
+const DEFAULT_DEPTH: usize = 256;
+/// By default, no more than this is in flight, so that it stays in the cache.
+const DEFAULT_WINDOW: usize = 512 << 10;
+/// From this size on, the gap between one message and the next is not worth a second buffer.
+const HUGE: usize = 16 << 20;
+/// No choice of depth puts more than this, or one message, in flight.
+const MAX_WINDOW: usize = 256 << 20;
+const ATOMIC_SIZE: usize = 8;
+
+#[derive(Clone, Copy, Debug, PartialEq, ValueEnum, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Test {
+    SendLat,
+    SendBw,
+    WriteLat,
+    WriteBw,
+    ReadLat,
+    ReadBw,
+    AtomicLat,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Verb {
+    Send,
+    Write,
+    Read,
+    Atomic,
+}
+
+impl Test {
+    pub fn verb(self) -> Verb {
+        match self {
+            Self::SendLat | Self::SendBw => Verb::Send,
+            Self::WriteLat | Self::WriteBw => Verb::Write,
+            Self::ReadLat | Self::ReadBw => Verb::Read,
+            Self::AtomicLat => Verb::Atomic,
+        }
+    }
+
+    pub fn is_bandwidth(self) -> bool {
+        matches!(self, Self::SendBw | Self::WriteBw | Self::ReadBw)
+    }
+
+    /// Whether the server answers each message with one of its own.
+    pub fn is_ping_pong(self) -> bool {
+        matches!(self, Self::SendLat | Self::WriteLat)
+    }
+}
+
+impl fmt::Display for Test {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.to_possible_value().ok_or(fmt::Error)?.get_name())
+    }
+}
+
+/// A run ends at whichever of the two comes first.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Limit {
+    pub iters: Option<u64>,
+    pub duration: Option<Duration>,
+}
+
+impl Limit {
+    /// The part of it that falls to one of several threads.
+    pub fn share(self, thread: u32, threads: u32) -> Self {
+        let (thread, threads) = (u64::from(thread), u64::from(threads));
+        Self { iters: self.iters.map(|iters| iters / threads + u64::from(thread < iters % threads)), ..self }
+    }
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Plan {
+    pub test: Test,
+    pub size: usize,
+    pub limit: Limit,
+    pub depth: u32,
+    pub batch: u32,
+    /// Queue pairs on each thread.
+    pub qps: u32,
+    pub threads: u32,
+    /// Whether the user chose each of those four, so that the table shows it.
+    pub chosen: [bool; 4],
+    pub verify: bool,
+    pub corrupt: Option<u64>,
+    /// The client's, then the server's.
+    pub cpus: Option<[usize; 2]>,
+    /// Both sides are known to share a core.
+    pub one_core: bool,
+}
+
+/// The plan for each test that `args` asks for, at each combination of its values.
+pub fn from_args(args: &Args) -> Outcome<Vec<Plan>> {
+    let given = sweep::each(&args.size);
+    if args.test == Some(Test::AtomicLat) && given.iter().flatten().any(|&size| size != ATOMIC_SIZE) {
+        return Err(Failure::usage(format!(
+            "an atomic operation is always {ATOMIC_SIZE} bytes; leave --size out"
+        )));
+    }
+    let sizes = if args.sweep { sweep::SIZES.map(Some).to_vec() } else { given };
+    let tests = if args.test.is_some() { args.test.as_slice() } else { Test::value_variants() };
+    let (windows, crews) = (pairs(&args.depth, &args.batch), pairs(&args.qps, &args.threads));
+    // A sweep passes over the batches that are longer than a depth, unless all are.
+    let fits = |[depth, batch]: &[Option<u32>; 2]| depth.is_none() || batch <= depth;
+    let windows: Vec<_> =
+        windows.iter().copied().filter(|it| fits(it) || !windows.iter().any(fits)).collect();
+
+    let mut plans = Vec::new();
+    for &test in tests {
+        for size in if test == Test::AtomicLat { &[Some(ATOMIC_SIZE)] } else { &sizes[..] } {
+            let size = size.unwrap_or(if test.is_bandwidth() { 64 << 10 } else { 8 });
+            for &window in if test.is_bandwidth() { &windows[..] } else { &[[None; 2]] } {
+                plans.extend(crews.iter().map(|&crew| Plan::new(test, size, window, crew, args)));
+            }
+        }
+    }
+    let usual_duration = Duration::from_millis(match plans.len() {
+        1 => 1000,
+        count if count == tests.len() => 500,
+        _ => 200,
+    });
+    for plan in &mut plans {
+        plan.limit.duration = args.duration.or(args.iters.is_none().then_some(usual_duration));
+        plan.check().map_err(Failure::usage)?;
+    }
+    Ok(plans)
+}
+
+/// Every value of one option with every value of another.
+fn pairs(first: &Option<sweep::Values>, second: &Option<sweep::Values>) -> Vec<[Option<u32>; 2]> {
+    let with_each = |first| sweep::each(second).into_iter().map(move |second| [first, second]);
+    let narrow = |pair: [Option<usize>; 2]| pair.map(|count| count.map(|count| count as u32));
+    sweep::each(first).into_iter().flat_map(with_each).map(narrow).collect()
+}
+
+/// The depth and the batch, each as it was chosen or else as suits the size.
+fn window(test: Test, size: usize, [depth, batch]: [Option<u32>; 2]) -> (u32, u32) {
+    if !test.is_bandwidth() {
+        return (1, 1);
+    }
+    let usual = if size >= HUGE { 1 } else { (DEFAULT_WINDOW / size.max(1)).clamp(2, DEFAULT_DEPTH) };
+    let depth = depth.unwrap_or(batch.unwrap_or(0).max(usual as u32));
+    (depth, batch.unwrap_or(depth.div_ceil(4)))
+}
+
+impl Plan {
+    fn new(
+        test: Test,
+        size: usize,
+        asked: [Option<u32>; 2],
+        [qps, threads]: [Option<u32>; 2],
+        args: &Args,
+    ) -> Self {
+        let (depth, batch) = window(test, size, asked);
+        Self {
+            test,
+            size,
+            limit: Limit { iters: args.iters, duration: None },
+            depth,
+            batch,
+            qps: qps.unwrap_or(1),
+            threads: threads.unwrap_or(1),
+            chosen: [&args.depth, &args.batch, &args.qps, &args.threads].map(Option::is_some),
+            verify: args.verify,
+            corrupt: args.corrupt,
+            cpus: args.cpus,
+            one_core: args.connect.is_none() && args.cpus.is_some_and(|[client, server]| client == server),
+        }
+    }
+
+    /// Another test on the same CPUs, with every other option at its default.
+    pub fn plain(&self, test: Test, size: usize, limit: Limit) -> Self {
+        let (depth, batch) = window(test, size, [None; 2]);
+        Self { test, size, limit, depth, batch, qps: 1, threads: 1, verify: false, corrupt: None, ..*self }
+    }
+
+    /// The test, the size, and what else is more than one.
+    pub fn title(&self) -> String {
+        let shape =
+            [("depth", self.depth), ("batch", self.batch), ("qps", self.qps), ("threads", self.threads)];
+        let start = format!("{}, {}", self.test, units::size(self.size));
+        shape
+            .iter()
+            .filter(|(_, count)| *count > 1)
+            .fold(start, |title, (name, count)| format!("{title}, {name} {count}"))
+    }
+
+    /// Keeps the caller, which is one side's thread number `thread`, on its CPU if it has one.
+    pub fn pin(&self, role: Role, thread: u32) -> Outcome {
+        self.cpus.map_or(Ok(()), |cpus| {
+            system::pin_this_thread(cpus[role as usize].saturating_add(thread as usize))
+        })
+    }
+
+    fn check(&self) -> Result<(), String> {
+        let Self { size, depth, batch, qps, threads, .. } = *self;
+        if !(1..=MAX_QPS).contains(&qps) || !(1..=MAX_THREADS).contains(&threads) {
+            return Err(format!("--qps may be 1 to {MAX_QPS}, and --threads 1 to {MAX_THREADS}"));
+        }
+        if self.limit.iters.is_some_and(|iters| iters < threads.into()) {
+            return Err(format!("--iters counts for all threads, so it must be at least {threads}"));
+        }
+        if depth > MAX_DEPTH || !(1..=depth).contains(&batch) {
+            return Err(format!(
+                "--batch {batch} does not fit --depth {depth}; lower the one or raise the other"
+            ));
+        }
+        let (most, pairs) = ((MAX_WINDOW / size.max(1)).max(1), (qps * threads) as usize);
+        if depth as usize * pairs > most {
+            let (count, size, window) = (depth as usize * pairs, units::size(size), units::size(MAX_WINDOW));
+            let remedy = match most / pairs {
+                0 => "fewer queue pairs".to_owned(),
+                depth => format!("--depth {depth}"),
+            };
+            return Err(format!(
+                "{count} messages of {size} would put over {window} in flight; use {remedy}"
+            ));
+        }
+        Ok(())
+    }
+
+    /// Checks the plan, which may have come over the network, against a device.
+    pub fn check_for(&self, device: &DeviceInfo) -> Outcome {
+        self.check().map_err(Failure::new)?;
+        let most = device.max_message as usize;
+        if self.size > most {
+            let (size, most) = (units::size(self.size), units::size(most));
+            return Err(Failure::new(format!(
+                "--size {size} is more than the device's largest message, {most}"
+            )));
+        }
+        Ok(())
+    }
+
+    pub fn is_inline(&self) -> bool {
+        self.size <= MAX_INLINE && matches!(self.test.verb(), Verb::Send | Verb::Write)
+    }
+
+    /// Whether writes carry an immediate, and so complete a receive. Otherwise only their last byte can tell
+    /// the target of them, which proves nothing of the other bytes, and an empty write has none.
+    pub fn announces_writes(&self) -> bool {
+        self.test.verb() == Verb::Write && (self.verify || self.size == 0 && self.test.is_ping_pong())
+    }
+
+    /// How many requests may await their completion. Inline pings need no buffer back, so most can go unsignalled.
+    pub fn window(&self) -> u32 {
+        if self.test.is_ping_pong() && self.is_inline() { 64 } else { self.depth }
+    }
+
+    /// How many receives the target keeps posted.
+    pub fn receives(&self) -> u32 {
+        match self.size {
+            ..=MAX_INLINE => (2 * self.depth).max(16),
+            _ if self.depth == 1 => 1,
+            _ => self.depth + self.depth.div_ceil(2),
+        }
+    }
+
+    /// How many places in the target's memory writes take in turn.
+    ///
+    /// Message `n` is posted once `n - depth` has completed. That took a receive, which was reposted only after
+    /// `n - depth - receives` had been checked, so that message's place is free.
+    pub fn slots(&self) -> u64 {
+        if self.verify && self.test == Test::WriteBw { (self.depth + self.receives()).into() } else { 1 }
+    }
+
+    /// The number whose pattern message `number` really carries.
+    pub fn contents_of(&self, number: u64) -> u64 {
+        number + u64::from(self.corrupt == Some(number))
+    }
+}

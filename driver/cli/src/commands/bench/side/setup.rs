@@ -1,0 +1,137 @@
+//! Makes one end's queues and memory, and connects it to the other.
+
+use bareverbs::{
+    Access, Buffer, CompletionQueue, NoProbe, Probe, ProtectionDomain, QpOptions, QueuePair, Region,
+};
+
+use super::{Messages, Side};
+use crate::commands::bench::control::Control;
+use crate::commands::bench::idle::Idle;
+use crate::commands::bench::pattern::{Pattern, READ_STARTS};
+use crate::commands::bench::plan::{MAX_INLINE, Plan, Test, Verb};
+use crate::commands::bench::report::Tally;
+use crate::support::failure::Outcome;
+
+/// 10 us, the shortest: a receiver that is out of buffers is only busy checking one.
+const RNR_DELAY: u8 = 1;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Role {
+    Client,
+    Server,
+}
+
+/// Gives the queues of a test their probes, and says what those saw of its timed part. `()` watches nothing.
+pub trait Watcher: Sync {
+    type Probe: Probe + Send;
+    type Seen;
+
+    fn watch(
+        &self,
+        pair: QueuePair,
+        cq: CompletionQueue,
+    ) -> (QueuePair<Self::Probe>, CompletionQueue<Self::Probe>);
+    fn begin(&self);
+    fn end(&self) -> Self::Seen;
+}
+
+impl Watcher for () {
+    type Probe = NoProbe;
+    type Seen = ();
+
+    fn watch(&self, pair: QueuePair, cq: CompletionQueue) -> (QueuePair, CompletionQueue) {
+        (pair, cq)
+    }
+
+    fn begin(&self) {}
+
+    fn end(&self) {}
+}
+
+impl<P: Probe> Side<P> {
+    /// Returns once both ends are ready.
+    pub fn connect(
+        domain: &ProtectionDomain,
+        control: &mut Control,
+        plan: &Plan,
+        (role, thread): (Role, u32),
+        watcher: &impl Watcher<Probe = P>,
+    ) -> Outcome<Self> {
+        let idle = Idle::new(plan.one_core);
+        // Before any memory is touched, so that it comes from this CPU's node.
+        plan.pin(role, thread)?;
+        let initiates = role == Role::Client || plan.test.is_ping_pong();
+        let is_target = role == Role::Server || plan.test.is_ping_pong();
+
+        let (send_depth, receive_depth) = (plan.window(), plan.receives());
+        let completions = domain.device().completion_queue(send_depth + receive_depth)?;
+        let options = QpOptions::default()
+            .send_depth(send_depth)
+            .receive_depth(receive_depth)
+            .max_inline(if plan.is_inline() { plan.size as u32 } else { 0 })
+            .rnr_delay(RNR_DELAY);
+        let mut queue_pair = domain.queue_pair(&completions, &options)?;
+
+        let receive_size = if plan.test.verb() == Verb::Send { plan.size } else { 0 };
+        for buffer in buffers(domain, if is_target { receive_depth } else { 0 }, receive_size)? {
+            queue_pair.receive(buffer)?;
+        }
+        let free =
+            buffers(domain, if initiates && !plan.is_inline() { plan.window() } else { 0 }, plan.size)?;
+        let region = if is_target { target_region(domain, plan)? } else { domain.region(size_of::<u64>())? };
+        let access = match plan.test.verb() {
+            Verb::Send | Verb::Read => Access::READ,
+            Verb::Write => Access::WRITE,
+            Verb::Atomic => Access::ATOMIC,
+        };
+        let export = region.export(.., access)?;
+
+        let (endpoint, remote) = control.exchange(&(queue_pair.endpoint(), export.remote()))?;
+        queue_pair.connect(&endpoint)?;
+        control.exchange(&())?;
+        let (queue_pair, completions) = watcher.watch(queue_pair, completions);
+
+        Ok(Self {
+            plan: *plan,
+            device: domain.device().clone(),
+            queue_pair,
+            completions,
+            region,
+            _export: export,
+            messages: Messages { remote, free, inline: [0; MAX_INLINE] },
+            spent: None,
+            window: plan.window().into(),
+            watches_memory: plan.test == Test::WriteLat && !plan.announces_writes(),
+            posted: 0,
+            unsignalled: 0,
+            completed: 0,
+            received: 0,
+            stopped: false,
+            tally: Tally::default(),
+            idle,
+        })
+    }
+}
+
+/// Untouched memory is all one page of zeros, which would flatter every copy from it.
+fn buffers(domain: &ProtectionDomain, count: u32, size: usize) -> Outcome<Vec<Buffer>> {
+    if count == 0 {
+        return Ok(Vec::new());
+    }
+    let mut buffers = domain.buffers(count as usize, size)?;
+    buffers.iter_mut().for_each(|buffer| buffer.fill(0x5a));
+    Ok(buffers)
+}
+
+fn target_region(domain: &ProtectionDomain, plan: &Plan) -> Outcome<Region> {
+    let len = match plan.test.verb() {
+        Verb::Send | Verb::Atomic => 0,
+        Verb::Write => plan.slots() as usize * plan.size,
+        Verb::Read => Pattern::of_read(READ_STARTS - 1).1 + plan.size,
+    };
+    let region = domain.region(len.max(1).next_multiple_of(size_of::<u64>()))?;
+    if plan.test.verb() == Verb::Read {
+        Pattern::of_message(0).fill_region(&region)?;
+    }
+    Ok(region)
+}

@@ -1,0 +1,126 @@
+//! Learns an interface's place on the network, from sysfs and from iproute2's JSON.
+
+use std::fs;
+use std::net::IpAddr;
+
+use bareverbs::host::{BindRecord, InterfaceRecord, PciFunction};
+use hwmodel::Mac;
+use serde_json::Value;
+
+use super::BindArgs;
+use super::kernel::Kernel;
+use crate::support::failure::{Failure, Outcome};
+
+pub fn parse_address(text: &str) -> Result<(IpAddr, Option<u8>), String> {
+    let (ip, prefix) = text.split_once('/').map_or((text, None), |(ip, prefix)| (ip, Some(prefix)));
+    let ip: IpAddr = ip.parse().map_err(|_| "expected an address such as 192.0.2.7/24")?;
+    let bits = if ip.is_ipv4() { 32 } else { 128 };
+    let length = |text: &str| text.parse().ok().filter(|&length| length <= bits);
+    let prefix = prefix.map(|text| length(text).ok_or(format!("the prefix length must be 0 to {bits}")));
+    Ok((ip, prefix.transpose()?))
+}
+
+pub fn parse_unicast_mac(text: &str) -> Result<Mac, &'static str> {
+    let unicast = |mac: &Mac| mac.0[0] & 1 == 0 && *mac != Mac::default();
+    text.parse().ok().filter(unicast).ok_or("expected a unicast address such as 02:00:00:00:00:01")
+}
+
+pub fn attribute(function: &PciFunction, interface: &str, name: &str) -> Option<String> {
+    let text = fs::read_to_string(function.sysfs_path().join("net").join(interface).join(name)).ok()?;
+    Some(text.trim().to_owned())
+}
+
+/// An interface whose flags cannot be read counts as up.
+pub fn is_up(function: &PciFunction, interface: &str) -> bool {
+    attribute(function, interface, "flags")
+        .and_then(|flags| i32::from_str_radix(flags.trim_start_matches("0x"), 16).ok())
+        .is_none_or(|flags| flags & libc::IFF_UP != 0)
+}
+
+pub fn is_infiniband(function: &PciFunction, interface: &str) -> bool {
+    attribute(function, interface, "type") == Some(libc::ARPHRD_INFINIBAND.to_string())
+}
+
+/// Describes `name`. Its address may sit on a VLAN above it; the route and neighbours are then the VLAN's.
+pub fn survey(kernel: &dyn Kernel, name: &str, args: &BindArgs) -> Outcome<InterfaceRecord> {
+    let links = query(kernel, &["-details", "address", "show"])?;
+    let base = links.iter().find(|link| link["ifname"] == name);
+    let base = base.ok_or_else(|| Failure::new(format!("`ip address show` does not list {name}")))?;
+    let vlans = links.iter().filter(|link| link["link"] == name && vlan_id(link).is_some());
+    let candidates = std::iter::once(base).chain(vlans);
+    let chosen = candidates
+        .filter(|link| args.vlan.is_none() || vlan_id(link) == args.vlan)
+        .flat_map(|link| addresses(link).map(move |address| (link, address)))
+        .min_by_key(|(_, (ip, _))| ip.is_ipv4() != args.ip.is_none_or(|(wanted, _)| wanted.is_ipv4()));
+
+    let mut record = InterfaceRecord::default();
+    record.name = name.to_owned();
+    record.mac = parse(&base["address"]);
+    record.mtu = number(&base["mtu"]);
+    let Some((link, (ip, prefix_len))) = chosen else { return Ok(record) };
+    record.ip = Some(ip);
+    record.prefix_len = prefix_len;
+    record.vlan = vlan_id(link);
+    record.mtu = number(&link["mtu"]);
+
+    let (device, family) = (link["ifname"].as_str().unwrap_or(name), if ip.is_ipv4() { "-4" } else { "-6" });
+    let neighbours = query(kernel, &[family, "neighbour", "show", "dev", device])?;
+    record.neighbours = neighbours
+        .iter()
+        .filter_map(|entry| Some((parse(&entry["dst"])?, parse(&entry["lladdr"])?)))
+        .collect();
+    // The default route comes first; a storage network often has only a narrower one.
+    let routes = query(kernel, &[family, "route", "show", "dev", device])?;
+    record.gateway = routes.iter().find_map(|route| parse(&route["gateway"]));
+    record.next_hop = record.gateway.and_then(|gateway| record.neighbours.get(&gateway).copied());
+    if let (Some(gateway), None, Some(_)) = (record.gateway, record.next_hop, record.mac) {
+        tracing::warn!(target: "bareverbs::bind::network",
+            "the MAC address of the gateway {gateway} is unknown; routed peers will need the next hop"
+        );
+    }
+    Ok(record)
+}
+
+/// Lets --ip and --vlan overrule what was found.
+pub fn apply_options(record: &mut BindRecord, args: &BindArgs) {
+    if let Some((ip, prefix_len)) = args.ip {
+        let interface = record.interface.get_or_insert_default();
+        interface.ip = Some(ip);
+        interface.prefix_len = prefix_len.or(interface.prefix_len);
+    }
+    if args.vlan.is_some() {
+        record.interface.get_or_insert_default().vlan = args.vlan;
+    }
+}
+
+/// The address that the PF's administrator has given a VF; all zeros if none.
+pub fn vf_mac(kernel: &dyn Kernel, interface: &str, index: usize) -> Outcome<Mac> {
+    let links = query(kernel, &["link", "show", "dev", interface])?;
+    Ok(links.first().and_then(|link| parse(&link["vfinfo_list"][index]["address"])).unwrap_or_default())
+}
+
+fn query(kernel: &dyn Kernel, args: &[&str]) -> Outcome<Vec<Value>> {
+    let text = kernel.run("ip", &[&["-json"], args].concat())?;
+    serde_json::from_str(&text).map_err(|error| {
+        Failure::new(format!("`ip -json {}` gave no JSON ({error}); install iproute2", args.join(" ")))
+    })
+}
+
+fn addresses(link: &Value) -> impl Iterator<Item = (IpAddr, Option<u8>)> {
+    let global =
+        link["addr_info"].as_array().into_iter().flatten().filter(|address| address["scope"] == "global");
+    global.filter_map(|address| Some((parse(&address["local"])?, number(&address["prefixlen"]))))
+}
+
+fn vlan_id(link: &Value) -> Option<u16> {
+    let details = &link["linkinfo"];
+    number(&details["info_data"]["id"]).filter(|_| details["info_kind"] == "vlan")
+}
+
+fn parse<T: std::str::FromStr>(value: &Value) -> Option<T> {
+    value.as_str()?.parse().ok()
+}
+
+fn number<T: TryFrom<u64>>(value: &Value) -> Option<T> {
+    value.as_u64()?.try_into().ok()
+}

@@ -1,0 +1,157 @@
+//! The devices of a run, and the options that all the simulated ones get.
+
+use std::env;
+use std::path::Path;
+use std::process::Command;
+
+use bareverbs::host::{Host, PciAddress};
+use bareverbs::{Device, DeviceSpec};
+
+use super::{Args, files};
+use crate::support::distinct::Distinct;
+use crate::support::failure::{Failure, Outcome};
+use crate::support::system::can_read_and_write;
+use crate::support::variables;
+
+const DEFAULT_DEVICE: &str = "BAREVERBS_DEVICE";
+
+pub struct Devices {
+    /// The variable that passes them on, unless the program is to inherit it as it is.
+    variable: Option<&'static str>,
+    devices: Vec<DeviceSpec>,
+    options: String,
+}
+
+impl Devices {
+    /// What `args` says, and for the rest what an outer `run` said.
+    pub fn of(args: &Args) -> Outcome<Self> {
+        let (variable, devices) = match (&args.devices[..], variables::named_devices()) {
+            ([], Some(outer)) => (None, outer.map_err(Failure::usage)?),
+            ([], None) => {
+                let device = DeviceSpec::from_env().map_err(Failure::usage)?;
+                ((device != DeviceSpec::sim()).then_some(DEFAULT_DEVICE), vec![device])
+            }
+            (named, _) => (Some(variables::DEVICES), named.to_vec()),
+        };
+        let devices = devices.iter().map(with_lasting_paths).collect::<Outcome<Vec<_>>>()?;
+
+        let asked = [
+            ("--faults", args.faults.as_deref().map(faults).transpose()?),
+            ("--pcap", args.pcap.as_deref().map(capture).transpose()?),
+            ("--legacy-fork", args.legacy_fork.then(|| "legacy-kernel".into())),
+            ("--wait-for-stopped", args.wait_for_stopped.then(|| "wait-for-stopped".into())),
+        ];
+        let mut options = String::new();
+        for (flag, option) in asked.iter().filter_map(|(flag, option)| Some((flag, option.as_ref()?))) {
+            if devices.iter().all(|device| device.pci_address().is_some()) {
+                return Err(Failure::usage(format!("{flag} needs a simulated device")));
+            }
+            options = variables::merge(&options, option);
+        }
+        let options = variables::merge(&options, &env::var(variables::OPTIONS).unwrap_or_default());
+        Ok(Self { variable, devices, options })
+    }
+
+    pub fn count(&self) -> usize {
+        self.devices.len()
+    }
+
+    pub fn add_files(&self, files: &mut Distinct) -> Outcome {
+        self.devices.iter().try_for_each(|device| {
+            files.add_device(
+                &variables::with_options(device, &self.options).map_err(Failure::usage)?.to_string(),
+            )
+        })
+    }
+
+    /// Sees that each device could be opened, and starts the captures afresh.
+    pub fn check(&self) -> Outcome {
+        let mut simulated = Vec::new();
+        for (index, device) in self.devices.iter().enumerate() {
+            let Some(address) = device.pci_address() else {
+                simulated.push(variables::with_options(device, &self.options).map_err(Failure::usage)?);
+                continue;
+            };
+            if self.devices[..index].iter().any(|other| other.pci_address() == Some(address)) {
+                return Err(Failure::usage(format!("{address} is named twice, and can be opened only once")));
+            }
+            check_card(address)?;
+        }
+        // They are all open at once, as in the program, so that two with one address or port are found out.
+        simulated.iter().map(rehearse).collect::<Outcome<Vec<_>>>().map(drop)
+    }
+
+    pub fn export(&self, command: &mut Command) {
+        if let Some(variable) = self.variable {
+            let devices: Vec<_> = self.devices.iter().map(|device| appending(&device.to_string())).collect();
+            command.env(variable, devices.join(variables::SEPARATOR));
+        }
+        if !self.options.is_empty() {
+            command.env(variables::OPTIONS, appending(&self.options));
+        }
+    }
+}
+
+/// Opening a card resets it and takes seconds, so that is left to the program.
+fn check_card(address: PciAddress) -> Outcome {
+    let host = Host::system();
+    let function = host.connectx(address)?;
+    let closed =
+        function.iommu_group().map(|group| host.group_node(group)).filter(|node| !can_read_and_write(node));
+    let closed =
+        closed.map(|node| format!("this user cannot open {}; run `bareverbs doctor`", node.display()));
+    match crate::commands::devices::obstacle(&function).or(closed) {
+        Some(obstacle) => Err(Failure::new(format!("cannot use {address}: {obstacle}"))),
+        None => Ok(()),
+    }
+}
+
+/// Turns each capture in `options` into one that the program's processes add to, and that none of them empties.
+fn appending(options: &str) -> String {
+    let parts = options.split_inclusive([':', ',']);
+    parts
+        .map(|part| part.strip_prefix("pcap=").map_or(part.into(), |file| format!("pcap-append={file}")))
+        .collect()
+}
+
+/// Opens a simulated device, without the faults that are meant for the program, or an outer run's capture.
+fn rehearse(device: &DeviceSpec) -> Outcome<Device> {
+    let outer = [variables::DEVICES, variables::OPTIONS, DEFAULT_DEVICE].map(env::var);
+    let outer: Vec<_> = outer.iter().flatten().flat_map(|all| all.split([':', ',', ';'])).collect();
+    let text = device.to_string();
+    let options = variables::options_of(&text).filter(|option| match variables::key(option).as_str() {
+        "fault" | "faults" => false,
+        "pcap" => !outer.contains(&appending(option).as_str()),
+        _ => true,
+    });
+    Ok(Device::open(&format!("sim:{}", options.collect::<Vec<_>>().join(",")))?)
+}
+
+fn faults(file: &Path) -> Outcome<String> {
+    Ok(format!("faults={}", files::as_option(&files::input(file)?)?))
+}
+
+fn capture(file: &Path) -> Outcome<String> {
+    Ok(format!("pcap={}", files::as_option(&files::output(file)?)?))
+}
+
+/// Makes the files that a device names mean the same to every process, wherever it works.
+fn with_lasting_paths(device: &DeviceSpec) -> Outcome<DeviceSpec> {
+    if device.pci_address().is_some() {
+        return Ok(device.clone());
+    }
+    variables::options_of(&device.to_string()).try_fold(DeviceSpec::sim(), |device, option| {
+        let (name, value) = option.split_once('=').unwrap_or_default();
+        let file = Path::new(value.trim());
+        let option = match variables::key(option).as_str() {
+            "faults" => faults(file)?,
+            "pcap" if name.trim().eq_ignore_ascii_case("pcap") => capture(file)?,
+            "pcap" => appending(&capture(file)?),
+            _ if option.contains(variables::SEPARATOR) => {
+                return Err(Failure::usage(format!("under `run`, the option `{option}` cannot hold a `;`")));
+            }
+            _ => option.to_owned(),
+        };
+        Ok(device.option(&option)?)
+    })
+}

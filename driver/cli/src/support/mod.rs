@@ -1,0 +1,11 @@
+//! What the subcommands share.
+
+pub mod distinct;
+pub mod failure;
+pub mod logging;
+pub mod output;
+pub mod system;
+pub mod tcp;
+#[path = "../../../preload/src/settings/variables.rs"]
+pub mod variables;
+pub mod wire;

@@ -1,0 +1,148 @@
+//! Paths and address handles.
+
+use std::ffi::c_int;
+use std::net::Ipv4Addr;
+
+use bareverbs::raw::Path;
+use bareverbs::{AddressHandle, GRH_LEN, Gid};
+
+use super::PORT;
+use super::context::Context;
+use super::function::Function;
+use super::memory::Pd;
+use super::object::{Object, Use, argument, input};
+use crate::abi::*;
+use crate::ffi::guard::{self, Errno, Result};
+use crate::ffi::lock::lock;
+
+pub type Ah = Object<ibv_ah, (AddressHandle, Use)>;
+
+const NO_VLAN: u16 = 0xffff;
+/// UCX sets every bit of the word.
+const FLOW_LABEL_MASK: u32 = 0xf_ffff;
+
+/// The path that `attributes` describe. Where they leave the class or the level at 0, the device's options hold.
+pub fn path(function: &Function, attributes: &ibv_ah_attr) -> Result<Path> {
+    let global = attributes.is_global != 0;
+    let route = if global { attributes.grh } else { Default::default() };
+    let gid = Gid(route.dgid.raw);
+    let mac = lock(&function.neighbours).find(gid);
+    let mut path = function.device.path_to(gid, attributes.dlid, mac);
+    if !global && (path.global || function.is_ethernet()) {
+        tracing::warn!(target: "bareverbs_preload::verbs::address",
+            "this port's addresses need a GID; the example programs take `-g 0`, and perftest `-x 0`"
+        );
+        return Err(Errno::INVALID);
+    }
+    if attributes.port_num != PORT || route.sgid_index != path.gid_index {
+        return Err(Errno::invalid("the only port is 1, and its only GID has index 0"));
+    }
+    (path.global, path.flow_label) = (global, route.flow_label & FLOW_LABEL_MASK);
+    for (field, asked) in [
+        (&mut path.service_level, attributes.sl),
+        (&mut path.traffic_class, route.traffic_class),
+        (&mut path.hop_limit, route.hop_limit),
+    ] {
+        *field = if asked == 0 { *field } else { asked };
+    }
+    Ok(path)
+}
+
+/// The way back to the sender of a datagram with this network header.
+fn reply_route(function: &Function, header: &[u8; GRH_LEN]) -> Result<ibv_global_route> {
+    let own = function.port.gid;
+    let mut route = ibv_global_route { hop_limit: u8::MAX, ..Default::default() };
+    let destination = if function.is_ethernet() && own.to_ip().is_ipv4() {
+        // An IPv4 header is the second half of the space.
+        let [.., [_, service, ..], _, _, source, destination] = *header.as_chunks::<4>().0 else {
+            return Err(Errno::INVALID);
+        };
+        let mapped = |address| Ipv4Addr::from(address).to_ipv6_mapped().octets();
+        (route.dgid.raw, route.traffic_class) = (mapped(source), service);
+        mapped(destination)
+    } else {
+        let first = u32::from_be_bytes(header.as_chunks().0[0]);
+        let addresses = header.as_rchunks().1;
+        (route.dgid.raw, route.traffic_class, route.flow_label) =
+            (addresses[0], (first >> 20) as u8, first & FLOW_LABEL_MASK);
+        addresses[1]
+    };
+    Errno(libc::ENOENT).unless(destination == own.0).map(|()| route)
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ibv_create_ah(pd: *mut ibv_pd, attributes: *mut ibv_ah_attr) -> *mut ibv_ah {
+    guard::pointer(|| {
+        // SAFETY: the caller's contract.
+        let (domain, attributes) = unsafe { (Pd::of(pd)?, input(attributes)?) };
+        let context = domain.context();
+        let handle = AddressHandle::new(context.device(), &path(&context.function, attributes)?)?;
+        Ok(Ah::create(context, ibv_ah { context: context.as_c(), pd, handle: 0 }, (handle, domain.used()))
+            .as_c())
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ibv_init_ah_from_wc(
+    context: *mut ibv_context,
+    port_num: u8,
+    wc: *mut ibv_wc,
+    header: *mut [u8; GRH_LEN],
+    out: *mut ibv_ah_attr,
+) -> c_int {
+    // SAFETY: the caller's contract.
+    guard::minus_one(|| unsafe {
+        let (function, wc) = (&Context::of(context)?.function, input(wc)?);
+        Errno::INVALID.unless(port_num == PORT && !out.is_null())?;
+        let mut attributes = ibv_ah_attr { port_num, ..Default::default() };
+        // On Ethernet these fields hold the packet's type and its UDP port.
+        if !function.is_ethernet() {
+            (attributes.dlid, attributes.sl) = (wc.slid, wc.sl);
+        }
+        if wc.wc_flags & IBV_WC_GRH != 0 {
+            (attributes.is_global, attributes.grh) = (1, reply_route(function, input(header)?)?);
+        }
+        out.write(attributes);
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ibv_create_ah_from_wc(
+    pd: *mut ibv_pd,
+    wc: *mut ibv_wc,
+    header: *mut [u8; GRH_LEN],
+    port_num: u8,
+) -> *mut ibv_ah {
+    // SAFETY: the caller's contract.
+    guard::pointer(|| unsafe {
+        let mut attributes = ibv_ah_attr::default();
+        match ibv_init_ah_from_wc(Pd::of(pd)?.context().as_c(), port_num, wc, header, &mut attributes) {
+            0 => Ok(ibv_create_ah(pd, &mut attributes)),
+            _ => Err(Errno::last()),
+        }
+    })
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ibv_destroy_ah(ah: *mut ibv_ah) -> c_int {
+    // SAFETY: the caller's contract.
+    unsafe { Ah::destroy(ah, |_| ()) }
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ibv_resolve_eth_l2_from_gid(
+    context: *mut ibv_context,
+    attributes: *mut ibv_ah_attr,
+    mac: *mut [u8; 6],
+    vlan: *mut u16,
+) -> c_int {
+    // SAFETY: the caller's contract.
+    -guard::status(|| unsafe {
+        *argument(mac)? = path(&Context::of(context)?.function, input(attributes)?)?.mac.0;
+        if let Ok(vlan) = argument(vlan) {
+            *vlan = NO_VLAN;
+        }
+        Ok(())
+    })
+}

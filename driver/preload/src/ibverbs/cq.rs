@@ -1,0 +1,108 @@
+//! Completion queues: making, arming and destroying them.
+
+use std::ffi::{c_int, c_void};
+
+use bareverbs::{CompletionQueue, CqHandle};
+
+use super::channel::Channel;
+use super::context::Context;
+use super::events::{Subject, Subscriber};
+use super::inbox::{Owned, Source};
+use super::object::{Object, Use, input};
+use super::poll::{self, Poller};
+use super::probed::{Probed, with_queue};
+use crate::abi::*;
+use crate::ffi::guard::{self, Errno, Result};
+use crate::ffi::lock::Lock;
+
+pub type Cq = Object<ibv_cq_ex, CqState>;
+
+pub struct CqState {
+    pub events: Subscriber,
+    pub channel: Option<(Owned, Use)>,
+    pub poller: Lock<Poller>,
+    pub handle: CqHandle,
+}
+
+/// # Safety
+///
+/// The channel is null or live.
+unsafe fn create(context: &Context, init: &ibv_cq_init_attr_ex) -> Result<*mut ibv_cq_ex> {
+    Errno::INVALID.unless(init.comp_vector == 0)?;
+    Errno::UNSUPPORTED
+        .unless(init.wc_flags & !(IBV_WC_STANDARD_FLAGS | IBV_WC_EX_WITH_COMPLETION_TIMESTAMP) == 0)?;
+    let device = context.device();
+    if init.wc_flags & IBV_WC_EX_WITH_COMPLETION_TIMESTAMP != 0 {
+        // nicsim stamps completions exactly only once its clock has been read.
+        device.clock()?;
+    }
+    // SAFETY: by the caller's promise.
+    let channel = (!init.channel.is_null()).then(|| unsafe { Channel::of(init.channel) }).transpose()?;
+    let channel = channel.map(|channel| (Owned(Source::new(channel)), channel.used()));
+    let queue: CompletionQueue = match channel.as_ref().map(|(notices, _)| notices.0.clone()) {
+        Some(notices) => device.completion_queue_calling(init.cqe, move |_| notices.raise(0))?,
+        None => device.completion_queue(init.cqe)?,
+    };
+    let c = ibv_cq_ex {
+        context: context.as_c(),
+        channel: init.channel,
+        cq_context: init.cq_context,
+        handle: queue.number(),
+        cqe: ((init.cqe + 1).next_power_of_two() - 1) as c_int,
+        ..poll::operations()
+    };
+    let (events, handle) = (context.events.subscribe(Subject::Cq(queue.number())), queue.handle());
+    let poller = Lock::new(Poller::new(Probed::new(queue, &context.function)));
+    let cq = Cq::create(context, c, CqState { events, channel, poller, handle });
+    cq.events.open(cq.as_c());
+    cq.channel.iter().for_each(|(notices, _)| notices.0.open(cq.as_c()));
+    Ok(cq.as_c())
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ibv_create_cq(
+    context: *mut ibv_context,
+    cqe: c_int,
+    cq_context: *mut c_void,
+    channel: *mut ibv_comp_channel,
+    comp_vector: c_int,
+) -> *mut ibv_cq {
+    let (cqe, comp_vector) = (cqe as u32, comp_vector as u32);
+    let init = ibv_cq_init_attr_ex { cqe, cq_context, channel, comp_vector, ..Default::default() };
+    // SAFETY: the caller's contract.
+    guard::pointer(|| unsafe { create(Context::of(context)?, &init) }).cast()
+}
+
+pub unsafe extern "C" fn create_cq_ex(
+    context: *mut ibv_context,
+    init: *mut ibv_cq_init_attr_ex,
+) -> *mut ibv_cq_ex {
+    // SAFETY: the caller's contract.
+    guard::pointer(|| unsafe {
+        let init = input(init)?;
+        Errno::INVALID
+            .unless(init.comp_mask & !(IBV_CQ_INIT_ATTR_MASK_FLAGS | IBV_CQ_INIT_ATTR_MASK_PD) == 0)?;
+        Errno::UNSUPPORTED.unless(init.comp_mask & IBV_CQ_INIT_ATTR_MASK_PD == 0)?;
+        Errno::UNSUPPORTED
+            .unless(init.comp_mask == 0 || init.flags & !IBV_CREATE_CQ_ATTR_SINGLE_THREADED == 0)?;
+        create(Context::of(context)?, init)
+    })
+}
+
+pub unsafe extern "C" fn req_notify_cq(cq: *mut ibv_cq, solicited_only: c_int) -> c_int {
+    guard::status(|| {
+        // SAFETY: the caller's contract.
+        let mut poller = unsafe { Cq::at(cq.cast()) }.poller.lock()?;
+        Ok(with_queue!(&mut poller.queue, |queue| queue.rearm(solicited_only != 0))?)
+    })
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ibv_destroy_cq(cq: *mut ibv_cq) -> c_int {
+    let await_acknowledgements = |cq: &Cq| {
+        cq.events.close();
+        cq.channel.iter().for_each(|(notices, _)| notices.0.close());
+    };
+    // SAFETY: the caller's contract.
+    unsafe { Cq::destroy(cq.cast(), await_acknowledgements) }
+}

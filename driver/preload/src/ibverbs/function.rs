@@ -1,0 +1,103 @@
+//! The function behind each device, which starts at its first use and lasts until the process ends.
+
+use std::ptr;
+use std::sync::atomic::AtomicPtr;
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
+use std::sync::{Arc, Mutex, Once, Weak};
+
+use bareverbs::{Device, LinkLayer, PortInfo};
+
+use super::device::Listed;
+use super::neighbours::Neighbours;
+use crate::abi::*;
+use crate::ffi::guard::{self, Errno, Result};
+use crate::ffi::lock::{count_fork, lock};
+use crate::ffi::threads;
+use crate::settings::{self, Profile};
+
+/// What all of a process's opens of one device share.
+pub struct Function {
+    pub profile: Option<Profile>,
+    pub device: Device,
+    /// As it was at the start. Only `active` changes.
+    pub port: PortInfo,
+    pub neighbours: Mutex<Neighbours>,
+}
+
+#[derive(Default)]
+struct Functions {
+    /// By the device's index.
+    started: Vec<Weak<Function>>,
+    /// Until the process begins to exit. From then on, a function lasts as long as its contexts.
+    kept: Vec<Arc<Function>>,
+}
+
+/// A forked child starts again with none, and so never meets a lock that another thread held.
+static FUNCTIONS: AtomicPtr<Mutex<Functions>> = AtomicPtr::new(ptr::null_mut());
+
+/// Registering at load puts the handler ahead of the program's own, which may clean up what the child inherited.
+#[used]
+#[unsafe(link_section = ".init_array")]
+static ON_LOAD: extern "C" fn() = {
+    extern "C" fn in_child() {
+        count_fork();
+        FUNCTIONS.store(ptr::null_mut(), Release);
+    }
+    extern "C" fn on_load() {
+        // SAFETY: the handler is sound at any time, and this library is never unloaded.
+        unsafe { libc::pthread_atfork(None, None, Some(in_child)) };
+    }
+    on_load
+};
+
+fn functions() -> &'static Mutex<Functions> {
+    /// A function with no open context is shut down in order, which leaves nothing of it in the fabric.
+    extern "C" fn at_exit() {
+        guard::status(|| functions().try_lock().map(|mut functions| functions.kept.clear()).or(Ok(())));
+    }
+    static AT_EXIT: Once = Once::new();
+    // SAFETY: the handler is sound at any time, and this library is never unloaded.
+    AT_EXIT.call_once(|| _ = unsafe { libc::atexit(at_exit) });
+    if FUNCTIONS.load(Acquire).is_null() {
+        // The loser of a race leaks an empty list.
+        _ = FUNCTIONS.compare_exchange(ptr::null_mut(), Box::into_raw(Box::default()), AcqRel, Acquire);
+    }
+    // SAFETY: it is set, and never freed.
+    unsafe { &*FUNCTIONS.load(Acquire) }
+}
+
+impl Function {
+    /// # Safety
+    ///
+    /// `device` is null, or from the list.
+    pub unsafe fn of(device: *mut ibv_device) -> Result<Arc<Self>> {
+        // SAFETY: by the caller's promise.
+        let &Listed { index, ref link_layer, .. } =
+            unsafe { device.cast::<Listed>().as_ref() }.ok_or(Errno::INVALID)?;
+        let mut functions = lock(functions());
+        functions.started.resize(settings::devices().len(), Weak::new());
+        if let Some(function) = functions.started[index].upgrade() {
+            return Ok(function);
+        }
+        let (device, profile) = threads::starting(|| settings::open(index))?;
+        if device.spec().pci_address().is_none() {
+            guard::note_simulation();
+        }
+        let function = Arc::new(Self { profile, port: device.port()?, device, neighbours: Mutex::default() });
+        link_layer.get_or_init(|| function.port.link_layer);
+        functions.started[index] = Arc::downgrade(&function);
+        functions.kept.push(function.clone());
+        Ok(function)
+    }
+
+    pub fn is_ethernet(&self) -> bool {
+        self.port.link_layer == LinkLayer::Ethernet
+    }
+
+    /// In network byte order. On Ethernet it is the MAC's EUI-64.
+    pub fn guid(&self) -> u64 {
+        let [a, b, c, d, e, f] = self.port.mac.0;
+        let of_gid = self.port.gid.0.as_chunks().0[1];
+        u64::from_ne_bytes(if self.is_ethernet() { [a, b, c, 0xff, 0xfe, d, e, f] } else { of_gid })
+    }
+}

@@ -1,0 +1,139 @@
+//! Events on their way to the program, behind a descriptor, and the count of those not yet acknowledged.
+
+use std::collections::VecDeque;
+use std::ffi::{c_int, c_void};
+use std::ptr;
+use std::sync::atomic::AtomicPtr;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Condvar, Mutex, PoisonError};
+
+use crate::ffi::guard::{self, Errno, Result};
+use crate::ffi::lock::lock;
+use crate::ffi::pollable::{Pollable, peek};
+
+/// A completion channel, or a context's asynchronous events.
+pub struct Inbox {
+    events: Pollable<(Arc<Source>, u32)>,
+}
+
+/// An object, as the subject of events in one inbox.
+pub struct Source {
+    inbox: Arc<Inbox>,
+    /// What its events name. While it is null they are dropped.
+    element: AtomicPtr<c_void>,
+    unacknowledged: Mutex<u32>,
+    acknowledged: Condvar,
+}
+
+/// Room for the C library's record of a cleanup handler.
+type Cleanup = [usize; 4];
+
+// A cancelled thread runs these handlers, where Rust promises nothing of its destructors.
+unsafe extern "C" {
+    fn _pthread_cleanup_push(
+        record: *mut Cleanup,
+        run: unsafe extern "C" fn(*const c_void),
+        on: *const c_void,
+    );
+    fn _pthread_cleanup_pop(record: *mut Cleanup, execute: c_int);
+}
+
+impl Inbox {
+    pub fn new() -> Result<Arc<Self>> {
+        Ok(Arc::new(Self { events: Pollable::new()? }))
+    }
+
+    pub fn descriptor(&self) -> c_int {
+        self.events.descriptor()
+    }
+
+    /// Takes the next event's element and kind, or sets `errno`. Its callers must allow for what [`peek`] does.
+    ///
+    /// Another thread may meanwhile destroy the channel or close the context. As on Linux, the wait then goes on.
+    pub fn next(self: Arc<Self>) -> Option<(*mut c_void, u32)> {
+        unsafe extern "C" fn release(inbox: *const c_void) {
+            guard::status(|| {
+                // SAFETY: it came from `into_raw`, and this runs once.
+                drop(unsafe { Arc::from_raw(inbox.cast::<Inbox>()) });
+                Ok(())
+            });
+        }
+        let (inbox, mut cleanup) = (Arc::into_raw(self), Cleanup::default());
+        // SAFETY: the inbox lives until `release`, and the record stays in place until it is popped or unwound.
+        let event = unsafe {
+            _pthread_cleanup_push(&raw mut cleanup, release, inbox.cast());
+            let event = (*inbox).wait();
+            _pthread_cleanup_pop(&raw mut cleanup, 1);
+            event
+        };
+        event.map_err(Errno::set).ok()
+    }
+
+    fn wait(&self) -> Result<(*mut c_void, u32)> {
+        loop {
+            match peek(self.descriptor()) {
+                ..0 => return Err(Errno::last()),
+                0 => return Err(Errno(libc::EIO)),
+                _ => {}
+            }
+            let take = |events: &mut VecDeque<(Arc<Source>, u32)>| {
+                let (source, kind) = events.pop_front()?;
+                *lock(&source.unacknowledged) += 1;
+                Some((source.element.load(Relaxed), kind))
+            };
+            // Another thread may have been quicker.
+            if let Some(event) = guard::catch(|| Ok(self.events.change(take)))? {
+                return Ok(event);
+            }
+        }
+    }
+}
+
+impl Source {
+    pub fn new(inbox: &Arc<Inbox>) -> Arc<Self> {
+        let (element, unacknowledged, acknowledged) = Default::default();
+        Arc::new(Self { inbox: inbox.clone(), element, unacknowledged, acknowledged })
+    }
+
+    pub fn open<T>(&self, element: *mut T) {
+        self.inbox.events.change(|_| self.element.store(element.cast(), Relaxed));
+    }
+
+    pub fn raise(self: &Arc<Self>, kind: u32) {
+        self.inbox.events.change(|events| {
+            if !self.element.load(Relaxed).is_null() {
+                events.push_back((self.clone(), kind));
+            }
+        });
+    }
+
+    pub fn acknowledge(&self, count: u32) {
+        let mut unacknowledged = lock(&self.unacknowledged);
+        *unacknowledged = unacknowledged.saturating_sub(count);
+        self.acknowledged.notify_all();
+    }
+
+    /// Withdraws the events that the program has not taken, and allows no more.
+    pub fn withdraw(&self) {
+        self.inbox.events.change(|events| {
+            self.element.store(ptr::null_mut(), Relaxed);
+            events.retain(|(source, _)| !ptr::eq(&**source, self));
+        });
+    }
+
+    /// Withdraws, and waits until the program has acknowledged the events that it did take.
+    pub fn close(&self) {
+        self.withdraw();
+        let waited = self.acknowledged.wait_while(lock(&self.unacknowledged), |count| *count > 0);
+        drop(waited.unwrap_or_else(PoisonError::into_inner));
+    }
+}
+
+/// An object's own handle to its source. Waiting events refer to the inbox that holds them, so they go with this.
+pub struct Owned(pub Arc<Source>);
+
+impl Drop for Owned {
+    fn drop(&mut self) {
+        self.0.withdraw();
+    }
+}

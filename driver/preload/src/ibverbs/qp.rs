@@ -1,0 +1,170 @@
+//! Queue pairs: making and destroying them.
+
+use std::ffi::c_int;
+use std::ptr;
+
+use bareverbs::{DeviceInfo, QpOptions, QueuePair, Transport};
+
+use super::builder::{self, Builder};
+use super::cq::Cq;
+use super::events::{Subject, Subscriber};
+use super::memory::Pd;
+use super::object::{Object, Use, argument};
+use super::post::Sending;
+use super::probed::{Probed, with_queue};
+use super::srq::Srq;
+use crate::abi::*;
+use crate::ffi::guard::{self, Errno, Result};
+use crate::ffi::lock::Lock;
+
+pub type Qp = Object<ibv_qp_ex, QpState>;
+
+pub struct QpState {
+    pub events: Subscriber,
+    pub sending: Sending,
+    pub queues: Lock<Queues>,
+    /// Held from `ibv_wr_start` on. Its lock is its own, so that other threads can post receives meanwhile.
+    pub builder: Lock<Builder>,
+    /// As it was made, with the sizes that it got.
+    pub init: ibv_qp_init_attr,
+    extended: bool,
+    _uses: Vec<Use>,
+}
+
+pub struct Queues {
+    pub pair: Probed<QueuePair>,
+    /// All that `ibv_modify_qp` has set since the last reset.
+    pub attributes: ibv_qp_attr,
+}
+
+/// The sizes that a queue pair gets. Programs count on the inline room that a ConnectX request has to spare.
+fn granted(init: &ibv_qp_init_attr, info: &DeviceInfo) -> ibv_qp_cap {
+    const BLOCK: u32 = 64;
+    const SEGMENT: u32 = 16;
+    const CONNECTED_HEADERS: u32 = 2 * SEGMENT + 4;
+    let address = if init.qp_type == IBV_QPT_UD { 2 * SEGMENT } else { 0 };
+    let (asked, headers) = (init.cap, CONNECTED_HEADERS + address);
+    let spare = (headers + asked.max_inline_data.min(info.max_inline)).next_multiple_of(BLOCK) - headers;
+    let own_receives = init.srq.is_null();
+    ibv_qp_cap {
+        max_send_wr: asked.max_send_wr.max(1),
+        max_send_sge: asked.max_send_sge.max(1),
+        max_recv_wr: if own_receives { asked.max_recv_wr } else { 0 },
+        max_recv_sge: if own_receives { asked.max_recv_sge.max(1) } else { 0 },
+        max_inline_data: spare.min(info.max_inline.saturating_sub(address)).max(asked.max_inline_data),
+    }
+}
+
+/// Makes a queue pair that takes the `ibv_wr_*` calls for `operations`, if there are any, and updates `init.cap`.
+///
+/// # Safety
+///
+/// The objects are null or live.
+unsafe fn create(
+    pd: *mut ibv_pd,
+    init: &mut ibv_qp_init_attr,
+    operations: Option<u64>,
+) -> Result<*mut ibv_qp> {
+    let transport = match init.qp_type {
+        IBV_QPT_RC => Transport::Rc,
+        IBV_QPT_UC => Transport::Uc,
+        IBV_QPT_UD => Transport::Ud,
+        _ => return Err(Errno::UNSUPPORTED),
+    };
+    // SAFETY: by the caller's promise.
+    let (domain, send_cq, receive_cq) =
+        unsafe { (Pd::of(pd)?, Cq::of(init.send_cq.cast())?, Cq::of(init.recv_cq.cast())?) };
+    let (context, info) = (domain.context(), domain.device().info());
+    let cap = granted(init, info);
+    let sending = Sending::new(init, &cap);
+    let supported = builder::supported(transport, info);
+    Errno::UNSUPPORTED.unless(operations.unwrap_or(0) & !supported == 0)?;
+
+    let mut uses = vec![domain.used(), send_cq.used(), receive_cq.used()];
+    let mut options = QpOptions::default()
+        .transport(transport)
+        .send_depth(cap.max_send_wr)
+        .receive_depth(cap.max_recv_wr)
+        .max_gather(cap.max_send_sge)
+        .max_scatter(cap.max_recv_sge.max(1))
+        .max_inline(cap.max_inline_data);
+    if !init.srq.is_null() {
+        // SAFETY: by the caller's promise.
+        let srq = unsafe { Srq::of(init.srq) }?;
+        options = with_queue!(&*srq.queue.lock()?, |queue| options.shared_receives(queue));
+        uses.push(srq.used());
+    }
+    let pair = domain.raw_queue_pair(&send_cq.handle, &receive_cq.handle, &options)?;
+    init.cap = cap;
+
+    let ibv_qp_init_attr { qp_context, send_cq, recv_cq, srq, qp_type, .. } = *init;
+    let qp_base = ibv_qp {
+        context: context.as_c(),
+        qp_context,
+        pd,
+        send_cq,
+        recv_cq,
+        srq,
+        handle: pair.number(),
+        qp_num: pair.number(),
+        state: IBV_QPS_RESET,
+        qp_type,
+        ..Default::default()
+    };
+    let state = QpState {
+        events: context.events.subscribe(Subject::Qp(pair.number())),
+        sending,
+        queues: Lock::new(Queues {
+            pair: Probed::new(pair, &context.function),
+            attributes: Default::default(),
+        }),
+        builder: Lock::new(Builder::new(&cap, operations.map_or(0, |_| supported))),
+        init: *init,
+        extended: operations.is_some(),
+        _uses: uses,
+    };
+    let qp = Qp::create(context, ibv_qp_ex { qp_base, ..builder::operations() }, state);
+    qp.events.open(qp.as_c());
+    Ok(qp.as_c().cast())
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ibv_create_qp(pd: *mut ibv_pd, init: *mut ibv_qp_init_attr) -> *mut ibv_qp {
+    // SAFETY: the caller's contract.
+    guard::pointer(|| unsafe { create(pd, argument(init)?, None) })
+}
+
+pub unsafe extern "C" fn create_qp_ex(_: *mut ibv_context, init: *mut ibv_qp_init_attr_ex) -> *mut ibv_qp {
+    // SAFETY: the caller's contract. Its struct may end after the last field that the mask names, and begins as the
+    // classic one does.
+    guard::pointer(|| unsafe {
+        Errno::INVALID.unless(!init.is_null())?;
+        let has = |field| (*init).comp_mask & field != 0;
+        let known = IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_CREATE_FLAGS | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS;
+        Errno::UNSUPPORTED.unless(!has(!known))?;
+        let flags = if has(IBV_QP_INIT_ATTR_CREATE_FLAGS) { (*init).create_flags } else { 0 };
+        // With no multicast, none comes back.
+        Errno::UNSUPPORTED.unless(flags & !IBV_QP_CREATE_BLOCK_SELF_MCAST_LB == 0)?;
+        let pd = if has(IBV_QP_INIT_ATTR_PD) { (*init).pd } else { ptr::null_mut() };
+        let operations = has(IBV_QP_INIT_ATTR_SEND_OPS_FLAGS).then(|| (*init).send_ops_flags);
+        create(pd, &mut *init.cast(), operations)
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ibv_qp_to_qp_ex(qp: *mut ibv_qp) -> *mut ibv_qp_ex {
+    // SAFETY: the caller's contract.
+    if unsafe { Qp::at(qp.cast()) }.extended { qp.cast() } else { ptr::null_mut() }
+}
+
+/// No promise is made about the order in which a message's bytes land.
+#[unsafe(no_mangle)]
+extern "C" fn ibv_query_qp_data_in_order() -> c_int {
+    0
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ibv_destroy_qp(qp: *mut ibv_qp) -> c_int {
+    // SAFETY: the caller's contract.
+    unsafe { Qp::destroy(qp.cast(), |qp| qp.events.close()) }
+}

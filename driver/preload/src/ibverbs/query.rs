@@ -1,0 +1,275 @@
+//! What a device says of itself and its port.
+
+use std::ffi::c_int;
+use std::mem::offset_of;
+
+use super::PORT;
+use super::context::Context;
+use super::device::write_text;
+use super::function::Function;
+use super::modify::mtu_code;
+use super::object::{argument, write_sized};
+use crate::abi::*;
+use crate::ffi::guard::{self, Errno, Result};
+
+const MELLANOX_OUI: u32 = 0x02c9;
+/// For limits that the driver does not read, a ConnectX's. A device with fewer fails with `ENOMEM` sooner.
+const PLENTY: c_int = 1 << 23;
+const DEFAULT_PARTITION: u16 = 0xffff;
+/// The driver does not read the link's rate. These say four lanes of 25 Gb/s, a ConnectX-5's.
+const WIDTH_4X: u8 = 2;
+const SPEED_EDR: u8 = 32;
+const NOMINAL_MEGABITS: u64 = 100_000;
+const PHYSICAL_LINK_UP: u8 = 5;
+const PHYSICAL_DISABLED: u8 = 3;
+
+fn device_attributes(function: &Function) -> ibv_device_attr_ex {
+    let info = function.device.info();
+    let count = |limit: u32| limit.min(c_int::MAX as u32) as c_int;
+    let mut orig_attr = ibv_device_attr {
+        node_guid: function.guid(),
+        sys_image_guid: function.guid(),
+        max_mr_size: u64::MAX,
+        page_size_cap: !0xfff,
+        vendor_id: MELLANOX_OUI,
+        vendor_part_id: info.model.device_id().into(),
+        device_cap_flags: IBV_DEVICE_PORT_ACTIVE_EVENT
+            | IBV_DEVICE_SYS_IMAGE_GUID
+            | IBV_DEVICE_RC_RNR_NAK_GEN,
+        max_qp: count(info.max_queue_pairs),
+        max_qp_wr: count(info.max_queue_depth - 1),
+        max_sge: count(info.max_gather.min(info.max_scatter)),
+        max_sge_rd: count(info.max_gather),
+        max_cq: count(info.max_completion_queues),
+        max_cqe: count(info.max_completions),
+        max_mr: PLENTY,
+        max_pd: PLENTY,
+        max_ah: c_int::MAX,
+        max_qp_rd_atom: count(info.max_reads),
+        max_qp_init_rd_atom: count(info.max_reads),
+        max_res_rd_atom: count(info.max_reads.saturating_mul(info.max_queue_pairs)),
+        atomic_cap: if info.atomics { IBV_ATOMIC_HCA } else { IBV_ATOMIC_NONE },
+        max_srq: PLENTY,
+        max_srq_wr: count(info.max_shared_depth),
+        max_srq_sge: count(info.max_scatter - 1),
+        max_pkeys: 1,
+        phys_port_cnt: 1,
+        ..Default::default()
+    };
+    write_text(&mut orig_attr.fw_ver, &info.firmware.to_string());
+    ibv_device_attr_ex {
+        orig_attr,
+        completion_timestamp_mask: u64::MAX >> 1,
+        hca_core_clock: info.clock_khz.into(),
+        device_cap_flags_ex: orig_attr.device_cap_flags.into(),
+        phys_port_cnt_ex: 1,
+        ..Default::default()
+    }
+}
+
+fn port_attributes(function: &Function) -> Result<ibv_port_attr> {
+    let (device, ethernet) = (&function.device, function.is_ethernet());
+    let port = device.port()?;
+    let needs_gid = ethernet || device.path_to(port.gid, port.lid, None).global;
+    Ok(ibv_port_attr {
+        state: if port.active { IBV_PORT_ACTIVE } else { IBV_PORT_DOWN },
+        phys_state: if port.active { PHYSICAL_LINK_UP } else { PHYSICAL_DISABLED },
+        max_mtu: IBV_MTU_4096,
+        active_mtu: mtu_code(port.mtu),
+        gid_tbl_len: 1,
+        pkey_tbl_len: 1,
+        port_cap_flags: if ethernet { IBV_PORT_IP_BASED_GIDS } else { 0 },
+        max_msg_sz: device.info().max_message as u32,
+        lid: port.lid,
+        max_vl_num: 1,
+        active_width: WIDTH_4X,
+        active_speed: SPEED_EDR,
+        link_layer: if ethernet { IBV_LINK_LAYER_ETHERNET } else { IBV_LINK_LAYER_INFINIBAND },
+        flags: if needs_gid { IBV_QPF_GRH_REQUIRED } else { 0 },
+        ..Default::default()
+    })
+}
+
+fn gid_entry(function: &Function) -> ibv_gid_entry {
+    let gid_type = if function.is_ethernet() { IBV_GID_TYPE_ROCE_V2 } else { IBV_GID_TYPE_IB };
+    ibv_gid_entry {
+        gid: ibv_gid { raw: function.port.gid.0 },
+        port_num: PORT.into(),
+        gid_type,
+        ..Default::default()
+    }
+}
+
+/// The function, if it has such a port and such an entry in the port's tables.
+///
+/// # Safety
+///
+/// `context` is null or open.
+unsafe fn with_entry<'a>(
+    context: *mut ibv_context,
+    port: impl Into<u32>,
+    index: u32,
+) -> Result<&'a Function> {
+    Errno::INVALID.unless(port.into() == u32::from(PORT) && index == 0)?;
+    // SAFETY: by the caller's promise.
+    Ok(&unsafe { Context::of(context) }?.function)
+}
+
+pub unsafe extern "C" fn query_device_ex(
+    context: *mut ibv_context,
+    mask: *const u32,
+    out: *mut ibv_device_attr_ex,
+    size: usize,
+) -> c_int {
+    // SAFETY: the caller's contract.
+    guard::status(|| unsafe {
+        Errno::INVALID
+            .unless(mask.as_ref().is_none_or(|&mask| mask == 0) && size >= size_of::<ibv_device_attr>())?;
+        write_sized(out, size, &device_attributes(&Context::of(context)?.function))
+    })
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ibv_query_device(context: *mut ibv_context, out: *mut ibv_device_attr) -> c_int {
+    // SAFETY: the caller's contract; the longer struct begins with this one.
+    unsafe { query_device_ex(context, std::ptr::null(), out.cast(), size_of::<ibv_device_attr>()) }
+}
+
+pub unsafe extern "C" fn query_port(
+    context: *mut ibv_context,
+    port: u8,
+    out: *mut ibv_port_attr,
+    size: usize,
+) -> c_int {
+    // SAFETY: the caller's contract.
+    guard::status(|| unsafe { write_sized(out, size, &port_attributes(with_entry(context, port, 0)?)?) })
+}
+
+/// The exported function takes the struct as it was before `port_cap_flags2`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ibv_query_port(
+    context: *mut ibv_context,
+    port: u8,
+    out: *mut ibv_port_attr,
+) -> c_int {
+    // SAFETY: the caller's contract.
+    unsafe { query_port(context, port, out, offset_of!(ibv_port_attr, port_cap_flags2)) }
+}
+
+/// In units of 100 Mb/s.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ibv_query_port_speed(context: *mut ibv_context, port: u32, out: *mut u64) -> c_int {
+    // SAFETY: the caller's contract.
+    guard::status(|| unsafe {
+        with_entry(context, port, 0)?;
+        argument(out).map(|out| *out = NOMINAL_MEGABITS / 100)
+    })
+}
+
+pub unsafe extern "C" fn query_rt_values(context: *mut ibv_context, values: *mut ibv_values_ex) -> c_int {
+    guard::status(|| {
+        // SAFETY: the caller's contract.
+        let (context, values) = unsafe { (Context::of(context)?, argument(values)?) };
+        Errno::INVALID.unless(values.comp_mask & !IBV_VALUES_MASK_RAW_CLOCK == 0)?;
+        // A ConnectX gives its ticks in the place of nanoseconds.
+        values.raw_clock = libc::timespec { tv_sec: 0, tv_nsec: context.device().clock()? as _ };
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ibv_query_gid(
+    context: *mut ibv_context,
+    port: u8,
+    index: u32,
+    out: *mut ibv_gid,
+) -> c_int {
+    // SAFETY: the caller's contract. Programs pass plain arrays of bytes too, so it may not be aligned.
+    guard::minus_one(|| unsafe {
+        write_sized(out, size_of::<ibv_gid>(), &gid_entry(with_entry(context, port, index)?).gid)
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn _ibv_query_gid_ex(
+    context: *mut ibv_context,
+    port: u32,
+    index: u32,
+    out: *mut ibv_gid_entry,
+    flags: u32,
+    size: usize,
+) -> c_int {
+    // SAFETY: the caller's contract.
+    guard::status(|| unsafe {
+        Errno::INVALID.unless(flags == 0)?;
+        write_sized(out, size, &gid_entry(with_entry(context, port, index)?))
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn _ibv_query_gid_table(
+    context: *mut ibv_context,
+    out: *mut ibv_gid_entry,
+    room: usize,
+    flags: u32,
+    size: usize,
+) -> isize {
+    let out = if room == 0 { std::ptr::null_mut() } else { out };
+    // SAFETY: the caller's contract.
+    match unsafe { _ibv_query_gid_ex(context, PORT.into(), 0, out, flags, size) } {
+        0 => 1,
+        errno => -errno as isize,
+    }
+}
+
+/// Private to rdma-core, whose own tools call it. 1 is RoCE v2, and 0 anything else.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ibv_query_gid_type(
+    context: *mut ibv_context,
+    port: u8,
+    index: u32,
+    out: *mut u32,
+) -> c_int {
+    // SAFETY: the caller's contract.
+    guard::minus_one(|| unsafe {
+        *argument(out)? = with_entry(context, port, index)?.is_ethernet().into();
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ibv_query_pkey(context: *mut ibv_context, port: u8, index: u32, out: *mut u16) -> c_int {
+    // SAFETY: the caller's contract.
+    guard::minus_one(|| unsafe {
+        with_entry(context, port, index)?;
+        argument(out).map(|out| *out = DEFAULT_PARTITION)
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ibv_get_pkey_index(context: *mut ibv_context, port: u8, pkey: u16) -> c_int {
+    guard::minus_one(|| {
+        // SAFETY: the caller's contract.
+        unsafe { with_entry(context, port, 0) }?;
+        Errno(libc::ENOENT).unless(pkey == DEFAULT_PARTITION)
+    })
+}
+
+/// The start of `struct mlx5dv_context`.
+#[repr(C)]
+#[derive(Default)]
+struct DirectVerbs {
+    version: u8,
+    flags: u64,
+    comp_mask: u64,
+}
+
+/// Reports no capability. perftest gives up on a ConnectX for which this fails.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn mlx5dv_query_device(context: *mut ibv_context, out: *mut DirectVerbs) -> c_int {
+    // SAFETY: the caller's contract.
+    guard::status(|| unsafe {
+        Context::of(context)?;
+        argument(out).map(|out| *out = DirectVerbs::default())
+    })
+}

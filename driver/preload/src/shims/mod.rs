@@ -1,0 +1,4 @@
+//! Wrappers of the C library's own functions.
+
+mod paths;
+mod unmaps;
