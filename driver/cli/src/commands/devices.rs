@@ -2,11 +2,11 @@
 
 use std::path::PathBuf;
 
-use bareverbs::Device;
 use bareverbs::host::{Host, Model, PciFunction};
 use serde::Serialize;
 
 use crate::support::failure::Outcome;
+use crate::support::host::{obstacle, obstacle_to_opening, parse_sysroot};
 use crate::support::output::{self, or_dash};
 
 const SIMULATED: [(&str, &str); 2] =
@@ -18,15 +18,8 @@ pub struct Args {
     #[arg(long)]
     json: bool,
     /// Look at the /sys under this directory in place of the machine's own
-    #[arg(long, value_name = "DIR", default_value = "/", value_parser = sysroot)]
+    #[arg(long, value_name = "DIR", default_value = "/", value_parser = parse_sysroot)]
     sysroot: PathBuf,
-}
-
-/// Without this check, a mistyped `--sysroot` would pass for a machine that has no card.
-pub fn sysroot(text: &str) -> Result<PathBuf, &'static str> {
-    Some(PathBuf::from(text))
-        .filter(|root| root.is_dir())
-        .ok_or("expected a directory that holds a copy of /sys")
 }
 
 #[derive(Default, Serialize)]
@@ -52,11 +45,6 @@ pub fn run(args: &Args) -> Outcome {
     output::table(header, listings.map(row))
 }
 
-/// Why `device` cannot be opened, if it cannot.
-pub fn obstacle_to_opening(device: &str) -> Option<String> {
-    Device::open(device).err().map(|error| error.to_string())
-}
-
 fn simulated((device, model): (&str, &'static str)) -> Listing {
     let obstacle = obstacle_to_opening(device);
     Listing {
@@ -66,19 +54,6 @@ fn simulated((device, model): (&str, &'static str)) -> Listing {
         ready: obstacle.is_none(),
         status: obstacle.unwrap_or_else(|| "ready".into()),
         ..Listing::default()
-    }
-}
-
-/// What sysfs shows to be in the way of opening `function`.
-pub fn obstacle(function: &PciFunction) -> Option<String> {
-    if !function.model().is_some_and(Model::is_supported) {
-        Some("older than ConnectX-5".to_owned())
-    } else if function.iommu_group().is_none() {
-        Some("no IOMMU: run `bareverbs doctor`".to_owned())
-    } else if !function.is_bound_to_vfio() {
-        Some(format!("needs `bareverbs bind {}`", function.address()))
-    } else {
-        None
     }
 }
 

@@ -1,4 +1,4 @@
-//! Sees that no file which a subcommand writes is also one of its inputs or other outputs, by whatever name.
+//! Checks that no file which a subcommand writes is also one of its inputs or other outputs, by whatever name.
 
 use std::fs::{self, Metadata};
 use std::os::unix::fs::MetadataExt;

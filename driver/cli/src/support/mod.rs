@@ -2,10 +2,11 @@
 
 pub mod distinct;
 pub mod failure;
+pub mod fault_args;
+pub mod host;
 pub mod logging;
 pub mod output;
 pub mod system;
 pub mod tcp;
 #[path = "../../../preload/src/settings/variables.rs"]
 pub mod variables;
-pub mod wire;

@@ -8,7 +8,7 @@ use crate::support::failure::{Failure, Outcome};
 
 const DEFAULT_PORT: u16 = 18515;
 /// A script may start both sides at once.
-const CONNECT_PATIENCE: Duration = Duration::from_secs(5);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Accepts `HOST:PORT`, a host alone or a port alone.
 pub fn parse_address(text: &str) -> Result<String, &'static str> {
@@ -38,7 +38,7 @@ pub fn connect(address: &str, subcommand: &str) -> Outcome<TcpStream> {
         match dial(address) {
             Ok(stream) => return Ok(stream),
             Err(error)
-                if error.kind() == ErrorKind::ConnectionRefused && started.elapsed() < CONNECT_PATIENCE =>
+                if error.kind() == ErrorKind::ConnectionRefused && started.elapsed() < CONNECT_TIMEOUT =>
             {
                 std::thread::sleep(Duration::from_millis(20));
             }
@@ -53,6 +53,6 @@ pub fn connect(address: &str, subcommand: &str) -> Outcome<TcpStream> {
 fn dial(address: &str) -> io::Result<TcpStream> {
     let nowhere = Err(io::Error::other("the name has no address"));
     address.to_socket_addrs()?.fold(nowhere, |so_far, candidate| {
-        so_far.or_else(|_| TcpStream::connect_timeout(&candidate, CONNECT_PATIENCE))
+        so_far.or_else(|_| TcpStream::connect_timeout(&candidate, CONNECT_TIMEOUT))
     })
 }

@@ -2,7 +2,7 @@
 
 use std::ffi::c_int;
 
-super::c_constants! {
+super::macros::c_constants! {
     c_int { IBV_NODE_CA = 1, IBV_TRANSPORT_IB = 0, IBV_FORK_DISABLED = 0, IBV_FORK_ENABLED = 1, IBV_FORK_UNNEEDED = 2 }
     u8 { IBV_LINK_LAYER_INFINIBAND = 1, IBV_LINK_LAYER_ETHERNET = 2, IBV_QPF_GRH_REQUIRED = 1 }
     u32 { IBV_GID_TYPE_IB = 0, IBV_GID_TYPE_ROCE_V2 = 2 }

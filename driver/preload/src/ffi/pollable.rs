@@ -11,9 +11,9 @@ use crate::ffi::guard::Result;
 
 pub struct Pollable<T> {
     queue: Mutex<VecDeque<T>>,
-    /// The program's descriptor. It holds one byte, sent through `bell`, while `queue` is not empty.
-    door: UnixStream,
-    bell: UnixStream,
+    /// The program's descriptor. It holds one byte, sent through `writer`, while `queue` is not empty.
+    reader: UnixStream,
+    writer: UnixStream,
 }
 
 unsafe extern "C-unwind" {
@@ -33,12 +33,12 @@ pub fn peek(descriptor: c_int) -> isize {
 
 impl<T> Pollable<T> {
     pub fn new() -> Result<Self> {
-        let (door, bell) = UnixStream::pair()?;
-        Ok(Self { queue: Mutex::default(), door, bell })
+        let (reader, writer) = UnixStream::pair()?;
+        Ok(Self { queue: Mutex::default(), reader, writer })
     }
 
     pub fn descriptor(&self) -> c_int {
-        self.door.as_raw_fd()
+        self.reader.as_raw_fd()
     }
 
     /// Changes the queue, and keeps the descriptor in step.
@@ -50,7 +50,7 @@ impl<T> Pollable<T> {
         // SAFETY: the buffer is one byte. The calls fail only if the program has closed or read its descriptor.
         unsafe {
             match (was_empty, queue.is_empty()) {
-                (true, false) => _ = libc::send(self.bell.as_raw_fd(), (&raw const byte).cast(), 1, flags),
+                (true, false) => _ = libc::send(self.writer.as_raw_fd(), (&raw const byte).cast(), 1, flags),
                 (false, true) => _ = libc::recv(self.descriptor(), (&raw mut byte).cast(), 1, flags),
                 _ => {}
             }

@@ -6,9 +6,8 @@ use std::net::Ipv4Addr;
 use bareverbs::raw::Path;
 use bareverbs::{AddressHandle, GRH_LEN, Gid};
 
-use super::PORT;
 use super::context::Context;
-use super::function::Function;
+use super::function::{Function, PORT};
 use super::memory::Pd;
 use super::object::{Object, Use, argument, input};
 use crate::abi::*;
@@ -29,7 +28,8 @@ pub fn path(function: &Function, attributes: &ibv_ah_attr) -> Result<Path> {
     let mac = lock(&function.neighbours).find(gid);
     let mut path = function.device.path_to(gid, attributes.dlid, mac);
     if !global && (path.global || function.is_ethernet()) {
-        tracing::warn!(target: "bareverbs_preload::verbs::address",
+        tracing::warn!(
+            target: "bareverbs_preload::verbs::address",
             "this port's addresses need a GID; the example programs take `-g 0`, and perftest `-x 0`"
         );
         return Err(Errno::INVALID);

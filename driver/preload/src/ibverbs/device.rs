@@ -6,13 +6,12 @@ use std::sync::OnceLock;
 
 use bareverbs::LinkLayer;
 
-use super::function::Function;
 use crate::abi::*;
 use crate::ffi::guard::{self, Errno};
 use crate::settings;
 
 #[repr(C)]
-pub struct Listed {
+pub struct ListedDevice {
     c: ibv_device,
     /// Providers look here for a pointer of their own, to tell whether the device is theirs.
     not_a_provider: [usize; 16],
@@ -21,10 +20,10 @@ pub struct Listed {
     pub link_layer: OnceLock<LinkLayer>,
 }
 
-static LISTED: OnceLock<Vec<Listed>> = OnceLock::new();
+static LISTED: OnceLock<Vec<ListedDevice>> = OnceLock::new();
 
 /// The device of this name, once the program has listed them. It neither locks nor allocates.
-pub fn listed(name: &[u8]) -> Option<&'static Listed> {
+pub fn listed(name: &[u8]) -> Option<&'static ListedDevice> {
     LISTED.get()?.iter().find(|device| {
         device
             .c
@@ -42,7 +41,7 @@ pub fn write_text(field: &mut [c_char], text: &str) {
     field.iter_mut().zip(text.bytes()).take(room).for_each(|(place, byte)| *place = byte as c_char);
 }
 
-impl Listed {
+impl ListedDevice {
     fn new(index: usize) -> Self {
         let mut c =
             ibv_device { node_type: IBV_NODE_CA, transport_type: IBV_TRANSPORT_IB, ..Default::default() };
@@ -59,7 +58,7 @@ impl Listed {
 pub unsafe extern "C" fn ibv_get_device_list(count: *mut c_int) -> *mut *mut ibv_device {
     guard::pointer(|| {
         settings::withdraw_unknown_variable();
-        let listed = LISTED.get_or_init(|| (0..settings::devices().len()).map(Listed::new).collect());
+        let listed = LISTED.get_or_init(|| (0..settings::devices().len()).map(ListedDevice::new).collect());
         // SAFETY: the array has room for each device and a null; `count` is the caller's.
         unsafe {
             let list = libc::calloc(listed.len() + 1, size_of::<*mut ibv_device>()).cast::<*mut ibv_device>();
@@ -91,12 +90,6 @@ unsafe extern "C" fn ibv_get_device_name(device: *mut ibv_device) -> *const c_ch
 #[unsafe(no_mangle)]
 extern "C" fn ibv_get_device_index(_: *mut ibv_device) -> c_int {
     -1
-}
-
-#[unsafe(no_mangle)]
-unsafe extern "C" fn ibv_get_device_guid(device: *mut ibv_device) -> u64 {
-    // SAFETY: the caller's contract.
-    guard::catch(|| Ok(unsafe { Function::of(device) }?.guid())).unwrap_or(0)
 }
 
 #[unsafe(no_mangle)]

@@ -7,13 +7,16 @@ use std::sync::{Arc, Mutex, Once, Weak};
 
 use bareverbs::{Device, LinkLayer, PortInfo};
 
-use super::device::Listed;
+use super::device::ListedDevice;
 use super::neighbours::Neighbours;
 use crate::abi::*;
 use crate::ffi::guard::{self, Errno, Result};
 use crate::ffi::lock::{count_fork, lock};
 use crate::ffi::threads;
 use crate::settings::{self, Profile};
+
+/// Each device has one port, with one GID and one partition.
+pub const PORT: u8 = 1;
 
 /// What all of a process's opens of one device share.
 pub struct Function {
@@ -72,8 +75,8 @@ impl Function {
     /// `device` is null, or from the list.
     pub unsafe fn of(device: *mut ibv_device) -> Result<Arc<Self>> {
         // SAFETY: by the caller's promise.
-        let &Listed { index, ref link_layer, .. } =
-            unsafe { device.cast::<Listed>().as_ref() }.ok_or(Errno::INVALID)?;
+        let &ListedDevice { index, ref link_layer, .. } =
+            unsafe { device.cast::<ListedDevice>().as_ref() }.ok_or(Errno::INVALID)?;
         let mut functions = lock(functions());
         functions.started.resize(settings::devices().len(), Weak::new());
         if let Some(function) = functions.started[index].upgrade() {

@@ -1,12 +1,10 @@
 //! What all objects have in common: a C struct in front, a context that owns them, and others that depend on them.
 
-use std::any::Any;
 use std::cell::UnsafeCell;
-use std::collections::BTreeMap;
 use std::ffi::c_int;
 use std::ops::Deref;
 use std::ptr::NonNull;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use super::context::Context;
 use crate::ffi::guard::{self, Errno, Result};
@@ -21,22 +19,10 @@ pub struct Use(Arc<()>);
 pub struct Object<C, T> {
     c: UnsafeCell<C>,
     state: T,
-    born: u32,
+    epoch: u32,
     serial: u64,
     users: Use,
     context: NonNull<Context>,
-}
-
-/// Those of one context, by their serial numbers.
-#[derive(Default)]
-pub struct Objects(Mutex<BTreeMap<u64, NonNull<dyn Any>>>);
-
-impl Drop for Objects {
-    fn drop(&mut self) {
-        // Newest first, so that a buffer outlasts the keys through which the device writes to it.
-        // SAFETY: each came from a box, and goes with its context.
-        lock(&self.0).values().rev().for_each(|object| drop(unsafe { Box::from_raw(object.as_ptr()) }));
-    }
 }
 
 impl<C: 'static, T: 'static> Object<C, T> {
@@ -44,7 +30,7 @@ impl<C: 'static, T: 'static> Object<C, T> {
         let mut objects = lock(&context.objects.0);
         let serial = objects.last_key_value().map_or(0, |(newest, _)| newest + 1);
         let (c, users) = (UnsafeCell::new(c), Use::default());
-        let object = Box::new(Self { c, state, born: generation(), serial, users, context: context.into() });
+        let object = Box::new(Self { c, state, epoch: generation(), serial, users, context: context.into() });
         let object = NonNull::from(Box::leak(object));
         objects.insert(serial, object);
         // SAFETY: it lives until it is destroyed, or its context is closed.
@@ -69,7 +55,7 @@ impl<C: 'static, T: 'static> Object<C, T> {
     pub unsafe fn of<'a>(c: *mut C) -> Result<&'a Self> {
         // SAFETY: by the caller's promise.
         let object = unsafe { c.cast::<Self>().as_ref() }.ok_or(Errno::INVALID)?;
-        Errno::INHERITED.unless(object.born == generation()).map(|()| object)
+        Errno::INHERITED.unless(object.epoch == generation()).map(|()| object)
     }
 
     /// The body of an `ibv_destroy_*`. `last` runs once it is certain to go. In a forked child it is only forgotten.

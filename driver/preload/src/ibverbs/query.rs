@@ -3,11 +3,9 @@
 use std::ffi::c_int;
 use std::mem::offset_of;
 
-use super::PORT;
 use super::context::Context;
 use super::device::write_text;
-use super::function::Function;
-use super::modify::mtu_code;
+use super::function::{Function, PORT};
 use super::object::{argument, write_sized};
 use crate::abi::*;
 use crate::ffi::guard::{self, Errno, Result};
@@ -22,6 +20,16 @@ const SPEED_EDR: u8 = 32;
 const NOMINAL_MEGABITS: u64 = 100_000;
 const PHYSICAL_LINK_UP: u8 = 5;
 const PHYSICAL_DISABLED: u8 = 3;
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ibv_get_device_guid(device: *mut ibv_device) -> u64 {
+    // SAFETY: the caller's contract.
+    guard::catch(|| Ok(unsafe { Function::of(device) }?.guid())).unwrap_or(0)
+}
+
+pub fn mtu_code(bytes: u32) -> u32 {
+    bytes.ilog2() - 7
+}
 
 fn device_attributes(function: &Function) -> ibv_device_attr_ex {
     let info = function.device.info();

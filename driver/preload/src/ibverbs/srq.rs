@@ -4,10 +4,10 @@ use std::ffi::c_int;
 
 use bareverbs::SharedReceiveQueue;
 
-use super::events::{Subject, Subscriber};
 use super::memory::Pd;
 use super::object::{Object, Use, argument, input};
 use super::probed::{Probed, with_queue};
+use super::subscriptions::{Subject, Subscriber};
 use crate::abi::*;
 use crate::ffi::guard::{self, Errno};
 use crate::ffi::lock::Lock;

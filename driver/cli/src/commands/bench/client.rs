@@ -5,12 +5,13 @@ use std::time::Duration;
 use bareverbs::ProtectionDomain;
 
 use super::control::Control;
-use super::crew::Crew;
 use super::loops;
 use super::meter::{Meter, Timing};
-use super::plan::{Limit, Plan};
+use super::plan::{Limit, Plan, Role};
 use super::report::Report;
-use super::side::{Role, Side, Watcher};
+use super::stream::Stream;
+use super::watcher::Watcher;
+use super::workers::Workers;
 use crate::support::failure::{Failure, Outcome};
 
 const WARM_UP_ITERS: u64 = 10_000;
@@ -42,11 +43,11 @@ impl<'a> Client<'a> {
         let Self { domain, control } = self;
         plan.check_for(domain.device().info())?;
         control.send(&Some(plan))?;
-        let mut crew = Crew::connect(domain, control, plan, Role::Client, watcher)?;
+        let mut workers = Workers::connect(domain, control, plan, Role::Client, watcher)?;
         let mut measure = |limit: Limit| {
-            crew.run(|thread, sides| {
+            workers.run(|thread, streams| {
                 let mut meter = Meter::start(plan.test, limit.share(thread, plan.threads), thread == 0)?;
-                let iters = loops::measure(sides, &mut meter)?;
+                let iters = loops::measure(streams, &mut meter)?;
                 Ok(meter.finish(iters))
             })
         };
@@ -58,9 +59,9 @@ impl<'a> Client<'a> {
         watcher.begin();
         let timings = measure(plan.limit)?;
         let seen = watcher.end();
-        crew.run(|_, sides| sides.iter_mut().try_for_each(Side::stop_server))?;
+        workers.run(|_, streams| streams.iter_mut().try_for_each(Stream::stop_server))?;
 
-        let report = Report::new(plan, &Timing::merge(timings)?, [crew.tally(), control.receive()?]);
+        let report = Report::new(plan, &Timing::merge(timings)?, [workers.tally(), control.receive()?]);
         control.send(&report)?;
         Ok((report, seen))
     }

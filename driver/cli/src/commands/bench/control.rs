@@ -12,23 +12,23 @@ use serde::de::DeserializeOwned;
 use crate::support::failure::{Failure, Outcome};
 use crate::support::tcp;
 
-const GREETING: &str = "bareverbs bench 2";
+const VERSION_LINE: &str = "bareverbs bench 2";
 /// How a failure that the other side reported begins.
 pub const PEER_FAILED: &str = "the peer failed";
 pub const GARBLED: &str = "the peer does not speak as `bareverbs bench` does";
 const LONGEST_MESSAGE: u64 = 16 << 10;
-const GREETING_PATIENCE: Duration = Duration::from_secs(10);
+const VERSION_TIMEOUT: Duration = Duration::from_secs(10);
 /// Long enough for the peer to pin and fill gigabytes.
-const REPLY_PATIENCE: Duration = Duration::from_secs(120);
+const REPLY_TIMEOUT: Duration = Duration::from_secs(120);
 
-trait Stream: Read + Write + Send {}
-impl<T: Read + Write + Send> Stream for T {}
+trait Socket: Read + Write + Send {}
+impl<T: Read + Write + Send> Socket for T {}
 
-pub struct Control(BufReader<Box<dyn Stream>>);
+pub struct Control(BufReader<Box<dyn Socket>>);
 
 impl Control {
     pub fn local(stream: UnixStream) -> Outcome<Self> {
-        stream.set_read_timeout(Some(REPLY_PATIENCE))?;
+        stream.set_read_timeout(Some(REPLY_TIMEOUT))?;
         Ok(Self(BufReader::new(Box::new(stream))))
     }
 
@@ -36,12 +36,12 @@ impl Control {
         Self::local(io::stdin().as_fd().try_clone_to_owned()?.into())
     }
 
-    /// Waits for a client. A caller that is none, such as a script that probes the port, is passed over.
+    /// Waits for a client. Any other connection, such as a port probe, is ignored.
     pub fn listen(address: &str) -> Outcome<Self> {
         let listener = tcp::listen(address)?;
         loop {
             let (stream, caller) = listener.accept()?;
-            match Self::greet(stream) {
+            match Self::check_version(stream) {
                 Ok(control) => return Ok(control),
                 Err(failure) => {
                     tracing::warn!(target: "bareverbs::bench::control", "ignoring {caller}: {failure}")
@@ -51,20 +51,20 @@ impl Control {
     }
 
     pub fn connect(address: &str) -> Outcome<Self> {
-        Self::greet(tcp::connect(address, "bench")?)
+        Self::check_version(tcp::connect(address, "bench")?)
             .map_err(|failure| Failure::new(format!("{address}: {failure}")))
     }
 
-    fn greet(stream: TcpStream) -> Outcome<Self> {
+    fn check_version(stream: TcpStream) -> Outcome<Self> {
         stream.set_nodelay(true)?;
-        stream.set_read_timeout(Some(GREETING_PATIENCE))?;
+        stream.set_read_timeout(Some(VERSION_TIMEOUT))?;
         let mut control = Self(BufReader::new(Box::new(stream.try_clone()?)));
-        if control.exchange(&GREETING.to_owned())? != GREETING {
+        if control.exchange(&VERSION_LINE.to_owned())? != VERSION_LINE {
             return Err(Failure::new(
                 "the peer is another version of `bareverbs bench`; run the same on both sides",
             ));
         }
-        stream.set_read_timeout(Some(REPLY_PATIENCE))?;
+        stream.set_read_timeout(Some(REPLY_TIMEOUT))?;
         Ok(control)
     }
 

@@ -47,11 +47,11 @@ impl OwnPeer {
         Ok((Self::Process(child), Control::local(ours)?))
     }
 
-    /// Sees the peer out, once the client has ended with `outcome` and closed the control channel.
+    /// Waits for the peer to end, once the client has ended with `outcome` and closed the control channel.
     pub fn finish(self, outcome: Outcome) -> Outcome {
         match self {
             Self::Process(mut child) => {
-                // A peer that ends by itself takes its files with it; one in mid-test would be seconds in noticing.
+                // A peer that exits removes its files, but one in mid-test would take seconds to notice the failure.
                 if outcome.is_err() && !ends_soon(&mut child) {
                     let _ = child.kill();
                 }
@@ -77,7 +77,7 @@ impl OwnPeer {
     }
 }
 
-/// The life of the peer process. It leaves a failure on stdout, so that the parent alone speaks to the user.
+/// The peer process. It writes a failure to stdout, for the parent to report.
 pub fn serve_parent(spec: &DeviceSpec) -> Outcome {
     let serve =
         || server::serve(&Device::open(spec)?.protection_domain()?, Control::on_stdin()?, |_, _| Ok(()));

@@ -7,8 +7,7 @@ use bareverbs::DeviceInfo;
 use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
 
-use super::side::Role;
-use super::{Args, sweep, units};
+use super::units;
 use crate::support::failure::{Failure, Outcome};
 use crate::support::system;
 
@@ -24,7 +23,6 @@ const DEFAULT_WINDOW: usize = 512 << 10;
 const HUGE: usize = 16 << 20;
 /// No choice of depth puts more than this, or one message, in flight.
 const MAX_WINDOW: usize = 256 << 20;
-const ATOMIC_SIZE: usize = 8;
 
 #[derive(Clone, Copy, Debug, PartialEq, ValueEnum, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
@@ -72,6 +70,12 @@ impl fmt::Display for Test {
     }
 }
 
+#[derive(Clone, Copy, PartialEq)]
+pub enum Role {
+    Client,
+    Server,
+}
+
 /// A run ends at whichever of the two comes first.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct Limit {
@@ -107,52 +111,8 @@ pub struct Plan {
     pub one_core: bool,
 }
 
-/// The plan for each test that `args` asks for, at each combination of its values.
-pub fn from_args(args: &Args) -> Outcome<Vec<Plan>> {
-    let given = sweep::each(&args.size);
-    if args.test == Some(Test::AtomicLat) && given.iter().flatten().any(|&size| size != ATOMIC_SIZE) {
-        return Err(Failure::usage(format!(
-            "an atomic operation is always {ATOMIC_SIZE} bytes; leave --size out"
-        )));
-    }
-    let sizes = if args.sweep { sweep::SIZES.map(Some).to_vec() } else { given };
-    let tests = if args.test.is_some() { args.test.as_slice() } else { Test::value_variants() };
-    let (windows, crews) = (pairs(&args.depth, &args.batch), pairs(&args.qps, &args.threads));
-    // A sweep passes over the batches that are longer than a depth, unless all are.
-    let fits = |[depth, batch]: &[Option<u32>; 2]| depth.is_none() || batch <= depth;
-    let windows: Vec<_> =
-        windows.iter().copied().filter(|it| fits(it) || !windows.iter().any(fits)).collect();
-
-    let mut plans = Vec::new();
-    for &test in tests {
-        for size in if test == Test::AtomicLat { &[Some(ATOMIC_SIZE)] } else { &sizes[..] } {
-            let size = size.unwrap_or(if test.is_bandwidth() { 64 << 10 } else { 8 });
-            for &window in if test.is_bandwidth() { &windows[..] } else { &[[None; 2]] } {
-                plans.extend(crews.iter().map(|&crew| Plan::new(test, size, window, crew, args)));
-            }
-        }
-    }
-    let usual_duration = Duration::from_millis(match plans.len() {
-        1 => 1000,
-        count if count == tests.len() => 500,
-        _ => 200,
-    });
-    for plan in &mut plans {
-        plan.limit.duration = args.duration.or(args.iters.is_none().then_some(usual_duration));
-        plan.check().map_err(Failure::usage)?;
-    }
-    Ok(plans)
-}
-
-/// Every value of one option with every value of another.
-fn pairs(first: &Option<sweep::Values>, second: &Option<sweep::Values>) -> Vec<[Option<u32>; 2]> {
-    let with_each = |first| sweep::each(second).into_iter().map(move |second| [first, second]);
-    let narrow = |pair: [Option<usize>; 2]| pair.map(|count| count.map(|count| count as u32));
-    sweep::each(first).into_iter().flat_map(with_each).map(narrow).collect()
-}
-
 /// The depth and the batch, each as it was chosen or else as suits the size.
-fn window(test: Test, size: usize, [depth, batch]: [Option<u32>; 2]) -> (u32, u32) {
+pub fn window(test: Test, size: usize, [depth, batch]: [Option<u32>; 2]) -> (u32, u32) {
     if !test.is_bandwidth() {
         return (1, 1);
     }
@@ -162,30 +122,6 @@ fn window(test: Test, size: usize, [depth, batch]: [Option<u32>; 2]) -> (u32, u3
 }
 
 impl Plan {
-    fn new(
-        test: Test,
-        size: usize,
-        asked: [Option<u32>; 2],
-        [qps, threads]: [Option<u32>; 2],
-        args: &Args,
-    ) -> Self {
-        let (depth, batch) = window(test, size, asked);
-        Self {
-            test,
-            size,
-            limit: Limit { iters: args.iters, duration: None },
-            depth,
-            batch,
-            qps: qps.unwrap_or(1),
-            threads: threads.unwrap_or(1),
-            chosen: [&args.depth, &args.batch, &args.qps, &args.threads].map(Option::is_some),
-            verify: args.verify,
-            corrupt: args.corrupt,
-            cpus: args.cpus,
-            one_core: args.connect.is_none() && args.cpus.is_some_and(|[client, server]| client == server),
-        }
-    }
-
     /// Another test on the same CPUs, with every other option at its default.
     pub fn plain(&self, test: Test, size: usize, limit: Limit) -> Self {
         let (depth, batch) = window(test, size, [None; 2]);
@@ -210,7 +146,7 @@ impl Plan {
         })
     }
 
-    fn check(&self) -> Result<(), String> {
+    pub fn check(&self) -> Result<(), String> {
         let Self { size, depth, batch, qps, threads, .. } = *self;
         if !(1..=MAX_QPS).contains(&qps) || !(1..=MAX_THREADS).contains(&threads) {
             return Err(format!("--qps may be 1 to {MAX_QPS}, and --threads 1 to {MAX_THREADS}"));

@@ -14,8 +14,8 @@ use serde::Serialize;
 use super::client::Client;
 use super::plan::{Limit, Plan, Test};
 use super::report::{Printer, Report};
-use super::side::Watcher;
-use super::sweep;
+use super::watcher::Watcher;
+use super::{start, sweep};
 use crate::support::distinct::{Distinct, Role};
 use crate::support::failure::{Failure, Outcome};
 use crate::support::output;
@@ -28,7 +28,7 @@ const TIME_FOR_A_POINT: Duration = Duration::from_millis(40);
 #[group(id = "profile")]
 pub struct Args {
     #[command(flatten)]
-    bench: super::Args,
+    bench: super::args::Args,
     /// Write a page with histograms, a breakdown by stage, and latency and bandwidth against size
     #[arg(long, value_name = "FILE", conflicts_with = "listen")]
     html: Option<PathBuf>,
@@ -74,7 +74,7 @@ pub fn run(args: &Args) -> Outcome {
     for (what, path) in [("the page", &args.html), ("the trace", &args.trace)] {
         path.iter().try_for_each(|path| files.add(Role::Output, what, path))?;
     }
-    super::with_peer(&args.bench, files, |client, plans, printer| {
+    start::with_peer(&args.bench, files, |client, plans, printer| {
         // Before the run, so that a bad path wastes none.
         let (html, trace_file) = (Output::open(&args.html)?, Output::open(&args.trace)?);
         let (mut page, mut trace) = (Page::new("bareverbs profile"), Trace::default());

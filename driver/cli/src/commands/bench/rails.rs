@@ -4,17 +4,16 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bareverbs::DeviceSpec;
-use bareverbs::rails::{Address, Bond, BondOptions, Peer, Rail, RailState, RailStatus};
+use bareverbs::rails::{Address, Bond, BondOptions, Peer, Rail, RailState};
 use serde::{Deserialize, Serialize};
 
+use super::args::{Args, on_real_time};
 use super::control::{Control, GARBLED};
 use super::meter::Meter;
 use super::pattern::Pattern;
 use super::peer::OwnPeer;
-use super::plan::{self, MAX_INLINE, Plan, Test, Verb};
-use super::report::{Printer, Report, Tally};
-use super::side::Role;
-use super::{Args, on_real_time};
+use super::plan::{MAX_INLINE, Plan, Role, Test, Verb};
+use super::report::{Printer, RailReport, Report, Tally};
 use crate::support::distinct::{self, Distinct};
 use crate::support::failure::{Failure, Outcome};
 use crate::support::output;
@@ -24,42 +23,15 @@ const DEPTH: u32 = 64;
 /// The most that `--verify` keeps in flight, since each message then needs memory of its own.
 const VERIFY_BYTES: usize = 32 << 20;
 /// How long a test waits for the last rails to come up.
-const JOIN_PATIENCE: Duration = Duration::from_secs(2);
+const JOIN_TIMEOUT: Duration = Duration::from_secs(2);
 const ONE_SIDED: &str = "give --rails to both sides, or to neither";
-
-/// One rail at the end of a test. Its share is as the server counts it, and its resends are those of both ends.
-#[derive(Serialize, Deserialize)]
-pub struct RailReport {
-    name: String,
-    state: String,
-    health: u8,
-    share: f64,
-    resends: u64,
-    failures: u64,
-    joins: u64,
-}
 
 /// What the server saw of one test.
 #[derive(Default, Serialize, Deserialize)]
-struct Seen {
+struct ServerReport {
     tally: Tally,
     longest_pause_ns: Option<u64>,
     rails: Vec<RailReport>,
-}
-
-impl From<RailStatus> for RailReport {
-    fn from(RailStatus { name, state, health, share, resends, failures, joins, .. }: RailStatus) -> Self {
-        Self { name, state: state.to_string(), health, share, resends, failures, joins }
-    }
-}
-
-impl std::fmt::Display for RailReport {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let Self { name, state, health, resends, failures, joins, .. } = self;
-        let (name, state, share) = (name.escape_debug(), state.escape_debug(), 100.0 * self.share);
-        write!(f, "  rail {name}: {state}, health {health}, share {share:.1}%, ")?;
-        write!(f, "{resends} resends, {failures} failures, {joins} joins")
-    }
 }
 
 pub fn run(args: &Args, rails: &str, spec: &DeviceSpec) -> Outcome {
@@ -70,7 +42,7 @@ pub fn run(args: &Args, rails: &str, spec: &DeviceSpec) -> Outcome {
         let serve = || serve(&options(args, rails, spec)?.open()?, Control::on_stdin()?, |_, _| Ok(()));
         return serve().or_else(output::line);
     }
-    let mut plans = plan::from_args(args)?;
+    let mut plans = args.plans()?;
     plans.retain(|plan| plan.test.verb() == Verb::Send);
     let bond = options(args, rails, spec)?.open()?;
     let mut printer = Printer::new(&format!("rails:{rails}"), args.json);
@@ -107,7 +79,7 @@ fn options(args: &Args, rails: &str, spec: &DeviceSpec) -> Outcome<BondOptions> 
             spec = spec.option(&format!("name={side}{count}"))?;
         }
         count += 1;
-        let spec = args.wire.apply(on_real_time(spec)?)?;
+        let spec = args.fault_args.apply(on_real_time(spec)?)?;
         files.add_device(&spec.to_string()).map(|()| spec)
     })
 }
@@ -198,7 +170,7 @@ fn drive(bond: &Bond, mut control: Control, plans: &[Plan], printer: &mut Printe
         let peer = bond.connect_to(&address)?;
         let start = Instant::now();
         while bond.status(&peer)?.iter().any(|rail| rail.state != RailState::Up)
-            && start.elapsed() < JOIN_PATIENCE
+            && start.elapsed() < JOIN_TIMEOUT
         {
             std::thread::sleep(Duration::from_millis(1));
         }
@@ -210,7 +182,7 @@ fn drive(bond: &Bond, mut control: Control, plans: &[Plan], printer: &mut Printe
         let timing = meter.finish(count);
         bond.send(&peer, last_message(&plan))?;
 
-        let Seen { tally: theirs, longest_pause_ns, mut rails } = control.receive()?;
+        let ServerReport { tally: theirs, longest_pause_ns, mut rails } = control.receive()?;
         for own in bond.status(&peer)? {
             for rail in rails.iter_mut().filter(|rail| rail.name == own.name) {
                 rail.resends = rail.resends.saturating_add(own.resends);
@@ -237,7 +209,7 @@ fn serve(bond: &Bond, mut control: Control, mut print: impl FnMut(&Plan, &Report
             let (peer, seen) = answer(bond, &plan)?;
             control.send(&seen)?;
             print(&plan, &control.receive()?)?;
-            // The client has said goodbye, and the notice of that must not reach the next test.
+            // The client has disconnected, and the notice of that must not reach the next test.
             bond.disconnect(&peer)?;
             _ = bond.receive_timeout(Duration::ZERO);
         }
@@ -247,10 +219,10 @@ fn serve(bond: &Bond, mut control: Control, mut print: impl FnMut(&Plan, &Report
 }
 
 /// The server's part in one test.
-fn answer(bond: &Bond, plan: &Plan) -> Outcome<(Peer, Seen)> {
+fn answer(bond: &Bond, plan: &Plan) -> Outcome<(Peer, ServerReport)> {
     let first = bond.receive_timeout(Duration::from_secs(120))?;
     let mut message = first.ok_or_else(|| Failure::new("no rail reached the client"))?;
-    let (peer, mut seen, mut arrived) = (message.peer().clone(), Seen::default(), Instant::now());
+    let (peer, mut seen, mut arrived) = (message.peer().clone(), ServerReport::default(), Instant::now());
     let answers = plan.test == Test::SendLat && message.len() == plan.size;
     let mut sender = answers.then(|| Sender::new(bond, &peer, plan));
     for number in 1.. {

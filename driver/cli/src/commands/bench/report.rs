@@ -1,10 +1,10 @@
 //! The result of one test, and its two printed forms.
 
+use bareverbs::rails::RailStatus;
 use serde::{Deserialize, Serialize};
 
 use super::meter::Timing;
 use super::plan::{Plan, Test};
-use super::rails::RailReport;
 use super::units;
 use crate::support::failure::{Failure, Outcome};
 use crate::support::output;
@@ -87,6 +87,33 @@ impl Report {
                 "{test}: {verified} of {iters} messages were verified, and {mismatches} had wrong contents"
             )
         })
+    }
+}
+
+/// One rail at the end of a test. Its share is as the server counts it, and its resends are those of both ends.
+#[derive(Serialize, Deserialize)]
+pub struct RailReport {
+    pub name: String,
+    state: String,
+    health: u8,
+    share: f64,
+    pub resends: u64,
+    failures: u64,
+    joins: u64,
+}
+
+impl From<RailStatus> for RailReport {
+    fn from(RailStatus { name, state, health, share, resends, failures, joins, .. }: RailStatus) -> Self {
+        Self { name, state: state.to_string(), health, share, resends, failures, joins }
+    }
+}
+
+impl std::fmt::Display for RailReport {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let Self { name, state, health, resends, failures, joins, .. } = self;
+        let (name, state, share) = (name.escape_debug(), state.escape_debug(), 100.0 * self.share);
+        write!(f, "  rail {name}: {state}, health {health}, share {share:.1}%, ")?;
+        write!(f, "{resends} resends, {failures} failures, {joins} joins")
     }
 }
 

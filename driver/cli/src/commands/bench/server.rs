@@ -3,11 +3,10 @@
 use bareverbs::ProtectionDomain;
 
 use super::control::Control;
-use super::crew::Crew;
 use super::loops;
-use super::plan::Plan;
+use super::plan::{Plan, Role};
 use super::report::Report;
-use super::side::Role;
+use super::workers::Workers;
 use crate::support::failure::{Failure, Outcome};
 
 /// Serves tests until the client has no more, and hands each of its reports to `on_report`.
@@ -29,9 +28,9 @@ pub fn serve(
 
 fn run(domain: &ProtectionDomain, control: &mut Control, plan: &Plan) -> Outcome<Report> {
     plan.check_for(domain.device().info())?;
-    let mut crew = Crew::connect(domain, control, plan, Role::Server, &())?;
-    crew.run(|_, sides| loops::respond(sides))?;
-    control.send(&crew.tally())?;
+    let mut workers = Workers::connect(domain, control, plan, Role::Server, &())?;
+    workers.run(|_, streams| loops::respond(streams))?;
+    control.send(&workers.tally())?;
     // The queue pairs live until the report comes, since the client may still be owed an acknowledgement.
     control.receive()
 }

@@ -7,23 +7,9 @@ use bareverbs::host::{BindRecord, InterfaceRecord, PciFunction};
 use hwmodel::Mac;
 use serde_json::Value;
 
-use super::BindArgs;
+use super::args::BindArgs;
 use super::kernel::Kernel;
 use crate::support::failure::{Failure, Outcome};
-
-pub fn parse_address(text: &str) -> Result<(IpAddr, Option<u8>), String> {
-    let (ip, prefix) = text.split_once('/').map_or((text, None), |(ip, prefix)| (ip, Some(prefix)));
-    let ip: IpAddr = ip.parse().map_err(|_| "expected an address such as 192.0.2.7/24")?;
-    let bits = if ip.is_ipv4() { 32 } else { 128 };
-    let length = |text: &str| text.parse().ok().filter(|&length| length <= bits);
-    let prefix = prefix.map(|text| length(text).ok_or(format!("the prefix length must be 0 to {bits}")));
-    Ok((ip, prefix.transpose()?))
-}
-
-pub fn parse_unicast_mac(text: &str) -> Result<Mac, &'static str> {
-    let unicast = |mac: &Mac| mac.0[0] & 1 == 0 && *mac != Mac::default();
-    text.parse().ok().filter(unicast).ok_or("expected a unicast address such as 02:00:00:00:00:01")
-}
 
 pub fn attribute(function: &PciFunction, interface: &str, name: &str) -> Option<String> {
     let text = fs::read_to_string(function.sysfs_path().join("net").join(interface).join(name)).ok()?;
@@ -79,6 +65,19 @@ pub fn survey(kernel: &dyn Kernel, name: &str, args: &BindArgs) -> Outcome<Inter
         );
     }
     Ok(record)
+}
+
+pub fn describe(interface: &InterfaceRecord) -> String {
+    let prefix = interface.prefix_len.map_or_else(String::new, |len| format!("/{len}"));
+    let facts = [
+        interface.ip.map(|ip| format!("address {ip}{prefix}")),
+        interface.vlan.map(|vlan| format!("VLAN {vlan}")),
+        interface.mac.map(|mac| format!("MAC {mac}")),
+        interface.mtu.map(|mtu| format!("MTU {mtu}")),
+        interface.gateway.map(|gateway| format!("gateway {gateway}")),
+        Some(format!("neighbours {}", interface.neighbours.len())),
+    ];
+    facts.into_iter().flatten().collect::<Vec<_>>().join(", ")
 }
 
 /// Lets --ip and --vlan overrule what was found.

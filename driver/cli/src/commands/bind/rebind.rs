@@ -5,8 +5,9 @@ use std::path::PathBuf;
 
 use bareverbs::host::{BindRecord, Host, PciAddress, PciFunction, VFIO_DRIVER};
 
+use super::args::BindArgs;
 use super::transaction::{Step, Transaction};
-use super::{BindArgs, describe, network, sriov};
+use super::{network, sriov};
 use crate::support::failure::{Failure, Outcome};
 
 /// Binds the function that `args` names, or one of its VFs, and returns the address of the one bound.
@@ -82,7 +83,7 @@ pub fn unbind(transaction: &mut Transaction, address: PciAddress) -> Outcome<Str
         (None, _) => format!("{address} has no driver now"),
         (Some(driver), Some(interface)) if interface.ip.is_some() => format!(
             "{address} is back with {driver}; its interface starts unconfigured, and had {}",
-            describe(&interface)
+            network::describe(&interface)
         ),
         (Some(driver), _) => format!("{address} is back with {driver}"),
     })

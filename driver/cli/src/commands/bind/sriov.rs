@@ -7,8 +7,9 @@ use std::net::IpAddr;
 use bareverbs::host::{BindRecord, PciFunction};
 use hwmodel::Mac;
 
+use super::args::BindArgs;
+use super::network;
 use super::transaction::{Step, Transaction};
-use super::{BindArgs, network};
 use crate::support::failure::{Failure, Outcome};
 
 /// Returns an addressed VF of `pf` that has no driver, and the record to keep for it.

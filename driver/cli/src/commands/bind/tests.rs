@@ -57,7 +57,7 @@ fn bind_records_the_interface_and_unbind_restores_the_driver() {
     let record = machine.record(PF).unwrap();
     let interface = record.interface.as_ref().unwrap();
     assert_eq!(
-        describe(interface),
+        network::describe(interface),
         "address 192.0.2.7/24, VLAN 100, MAC 0c:42:a1:00:00:01, MTU 4200, gateway 192.0.2.1, neighbours 2"
     );
     assert_eq!(interface.next_hop.unwrap().to_string(), "00:00:5e:00:01:01");
@@ -106,7 +106,7 @@ fn a_vf_is_made_and_addressed_while_the_pf_stays_up() {
     assert_eq!(machine.driver(VF).as_deref(), Some("vfio-pci"));
     assert_eq!(machine.commands.take(), ["ip link set dev ens1 vf 0 mac 02:62:c0:00:02:14"]);
     assert_eq!(
-        describe(&machine.record(VF).unwrap().interface.unwrap()),
+        network::describe(&machine.record(VF).unwrap().interface.unwrap()),
         "address 192.0.2.20/24, VLAN 100, MAC 02:62:c0:00:02:14, MTU 4200, gateway 192.0.2.1, neighbours 3"
     );
 

@@ -2,7 +2,8 @@
 
 use bareverbs::host::{Host, PciFunction, PcieLink};
 
-use super::{Finding, Status, machine};
+use super::finding::{Finding, Status};
+use super::machine;
 use crate::support::failure::Outcome;
 use crate::support::system;
 

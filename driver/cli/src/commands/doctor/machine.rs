@@ -5,8 +5,8 @@ use std::fs;
 use bareverbs::DeviceSpec;
 use bareverbs::host::{Host, VFIO_DRIVER};
 
-use super::{Finding, Status};
-use crate::commands::devices;
+use super::finding::{Finding, Status};
+use crate::support::host::{obstacle, obstacle_to_opening};
 
 /// Firmware pages alone take tens of MiB on a physical function.
 const LEAST_MEMLOCK: u64 = 64 << 20;
@@ -25,7 +25,7 @@ fn field(host: &Host, path: &str, label: &str) -> Option<String> {
 
 pub fn sim(severity: Status) -> Finding {
     let remedy = "mount a writable /dev/shm with free space; in a container, `--shm-size=64m`";
-    match devices::obstacle_to_opening("sim") {
+    match obstacle_to_opening("sim") {
         None => Finding::ok("sim", "a simulated function opens"),
         Some(reason) => Finding::problem("sim", severity, reason, remedy),
     }
@@ -48,7 +48,7 @@ pub fn default_device(host: &Host) -> Option<Finding> {
 /// A simulated device is not opened, since that would empty its capture and set off its faults.
 fn obstacle_to_naming(host: &Host, device: &DeviceSpec) -> Option<String> {
     let address = device.pci_address()?;
-    let found = host.connectx(address).map(|function| devices::obstacle(&function));
+    let found = host.connectx(address).map(|function| obstacle(&function));
     found
         .unwrap_or_else(|error| Some(error.to_string()))
         .map(|why| format!("BAREVERBS_DEVICE names {address}: {why}"))

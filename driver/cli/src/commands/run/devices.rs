@@ -7,11 +7,12 @@ use std::process::Command;
 use bareverbs::host::{Host, PciAddress};
 use bareverbs::{Device, DeviceSpec};
 
-use super::{Args, files};
+use super::args::Args;
+use super::files;
 use crate::support::distinct::Distinct;
 use crate::support::failure::{Failure, Outcome};
 use crate::support::system::can_read_and_write;
-use crate::support::variables;
+use crate::support::{host, variables};
 
 const DEFAULT_DEVICE: &str = "BAREVERBS_DEVICE";
 
@@ -33,7 +34,7 @@ impl Devices {
             }
             (named, _) => (Some(variables::DEVICES), named.to_vec()),
         };
-        let devices = devices.iter().map(with_lasting_paths).collect::<Outcome<Vec<_>>>()?;
+        let devices = devices.iter().map(with_absolute_paths).collect::<Outcome<Vec<_>>>()?;
 
         let asked = [
             ("--faults", args.faults.as_deref().map(faults).transpose()?),
@@ -64,7 +65,7 @@ impl Devices {
         })
     }
 
-    /// Sees that each device could be opened, and starts the captures afresh.
+    /// Checks that each device could be opened, and starts the captures afresh.
     pub fn check(&self) -> Outcome {
         let mut simulated = Vec::new();
         for (index, device) in self.devices.iter().enumerate() {
@@ -78,7 +79,7 @@ impl Devices {
             check_card(address)?;
         }
         // They are all open at once, as in the program, so that two with one address or port are found out.
-        simulated.iter().map(rehearse).collect::<Outcome<Vec<_>>>().map(drop)
+        simulated.iter().map(trial_open).collect::<Outcome<Vec<_>>>().map(drop)
     }
 
     pub fn export(&self, command: &mut Command) {
@@ -100,7 +101,7 @@ fn check_card(address: PciAddress) -> Outcome {
         function.iommu_group().map(|group| host.group_node(group)).filter(|node| !can_read_and_write(node));
     let closed =
         closed.map(|node| format!("this user cannot open {}; run `bareverbs doctor`", node.display()));
-    match crate::commands::devices::obstacle(&function).or(closed) {
+    match host::obstacle(&function).or(closed) {
         Some(obstacle) => Err(Failure::new(format!("cannot use {address}: {obstacle}"))),
         None => Ok(()),
     }
@@ -115,7 +116,7 @@ fn appending(options: &str) -> String {
 }
 
 /// Opens a simulated device, without the faults that are meant for the program, or an outer run's capture.
-fn rehearse(device: &DeviceSpec) -> Outcome<Device> {
+fn trial_open(device: &DeviceSpec) -> Outcome<Device> {
     let outer = [variables::DEVICES, variables::OPTIONS, DEFAULT_DEVICE].map(env::var);
     let outer: Vec<_> = outer.iter().flatten().flat_map(|all| all.split([':', ',', ';'])).collect();
     let text = device.to_string();
@@ -136,7 +137,7 @@ fn capture(file: &Path) -> Outcome<String> {
 }
 
 /// Makes the files that a device names mean the same to every process, wherever it works.
-fn with_lasting_paths(device: &DeviceSpec) -> Outcome<DeviceSpec> {
+fn with_absolute_paths(device: &DeviceSpec) -> Outcome<DeviceSpec> {
     if device.pci_address().is_some() {
         return Ok(device.clone());
     }

@@ -20,12 +20,12 @@ fn regular(file: &Path) -> io::Result<PathBuf> {
     file.canonicalize()
 }
 
-/// The lasting path of a file to read.
+/// The absolute path of a file to read.
 pub fn input(file: &Path) -> Outcome<PathBuf> {
     regular(file).map_err(failure("read", file))
 }
 
-/// The lasting path of a file to write, which need not exist yet.
+/// The absolute path of a file to write, which need not exist yet.
 pub fn output(file: &Path) -> Outcome<PathBuf> {
     match regular(file) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => std::path::absolute(file),
@@ -76,7 +76,7 @@ impl Profile {
         Ok(Self { path, file })
     }
 
-    /// Empties it for the first process with traffic, unless a process or an outer run has it. Gives its lasting path.
+    /// Empties it for the first process with traffic, unless a process or an outer run has it. Gives its absolute path.
     pub fn start(self) -> Outcome<PathBuf> {
         let is_outer = std::env::var_os(variables::PROFILE).is_some_and(|outer| outer == self.path);
         let started = match self.file.try_lock() {

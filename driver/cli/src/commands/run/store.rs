@@ -75,15 +75,15 @@ pub fn link_to(target: &Path) -> Outcome<String> {
 }
 
 fn in_first_folder<T>(purpose: &str, attempt: impl Fn(&Path) -> io::Result<T>) -> Outcome<T> {
-    let mut refusals = String::new();
+    let mut reasons = String::new();
     for (parent, name) in candidates() {
         match own_folder(&parent, &name).and_then(|folder| attempt(&folder)) {
             Ok(done) => return Ok(done),
-            Err(error) => refusals += &format!("\n  {}: {error}", parent.join(name).display()),
+            Err(error) => reasons += &format!("\n  {}: {error}", parent.join(name).display()),
         }
     }
     Err(Failure::new(format!(
-        "there is nowhere to {purpose}; set XDG_CACHE_HOME to a folder of your own{refusals}"
+        "there is nowhere to {purpose}; set XDG_CACHE_HOME to a folder of your own{reasons}"
     )))
 }
 
@@ -111,11 +111,11 @@ fn is_own(found: &fs::Metadata) -> bool {
     found.uid() == user() && found.mode() & OTHERS_WRITE == 0
 }
 
-/// Makes `name` under `parent`, and sees that no other user can change what its path leads to.
+/// Makes `name` under `parent`, and checks that no other user can change what its path leads to.
 fn own_folder(parent: &Path, name: &str) -> io::Result<PathBuf> {
     let mut folder = parent.canonicalize()?;
     for part in Path::new(name) {
-        guarded(&folder)?;
+        check_private(&folder)?;
         folder.push(part);
         match DirBuilder::new().mode(MODE).create(&folder) {
             Err(error) if error.kind() != io::ErrorKind::AlreadyExists => return Err(error),
@@ -124,7 +124,7 @@ fn own_folder(parent: &Path, name: &str) -> io::Result<PathBuf> {
             _ => return Err(io::Error::other(format!("{} belongs to another user", folder.display()))),
         }
     }
-    guarded(&folder)?;
+    check_private(&folder)?;
     if !is_own(&fs::symlink_metadata(&folder)?) {
         return Err(io::Error::other("another user can write to it"));
     }
@@ -132,7 +132,7 @@ fn own_folder(parent: &Path, name: &str) -> io::Result<PathBuf> {
 }
 
 /// Fails if another user could replace an entry of ours in `folder`, or the folder itself.
-fn guarded(folder: &Path) -> io::Result<()> {
+fn check_private(folder: &Path) -> io::Result<()> {
     // In a user namespace, root's folders have some other number.
     let trusted = [user(), 0, fs::metadata("/")?.uid()];
     for ancestor in folder.ancestors() {

@@ -1,19 +1,16 @@
-//! Asynchronous events. Those of a queue go to the context that made it, and those of the port to every context.
+//! Routes asynchronous events: a queue's to the context that made it, and the port's to every context.
 
 use std::collections::HashMap;
-use std::ffi::c_int;
 use std::ptr;
 use std::sync::{Arc, Mutex};
 
 use bareverbs::raw::EventHook;
 use bareverbs::{Device, Event};
 
-use super::PORT;
-use super::context::Context;
-use super::inbox::{Inbox, Owned, Source};
-use super::{cq::Cq, qp::Qp, srq::Srq};
+use super::event_queue::{EventQueue, OwnedSource, Source};
+use super::function::PORT;
 use crate::abi::*;
-use crate::ffi::guard::{self, Result};
+use crate::ffi::guard::Result;
 use crate::ffi::lock::lock;
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -26,17 +23,17 @@ pub enum Subject {
 
 type Sources = Arc<Mutex<HashMap<Subject, Arc<Source>>>>;
 
-/// Those of one context.
+/// The asynchronous events of one context.
 pub struct Events {
     _hook: EventHook,
     _port: Subscriber,
     sources: Sources,
-    pub inbox: Arc<Inbox>,
+    pub queue: Arc<EventQueue>,
 }
 
-/// An object's place among the sources. It must be dropped before the object's number is free for another.
+/// Subscribes an object to its events. It must be dropped before the object's number is free for another.
 pub struct Subscriber {
-    source: Owned,
+    source: OwnedSource,
     subject: Subject,
     sources: Sources,
 }
@@ -61,32 +58,32 @@ fn translate(event: Event) -> Option<(Subject, u32)> {
 
 impl Events {
     pub fn new(device: &Device) -> Result<Self> {
-        let (inbox, sources) = (Inbox::new()?, Sources::default());
-        let port = Subscriber::new(&inbox, &sources, Subject::Port);
+        let (queue, sources) = (EventQueue::new()?, Sources::default());
+        let port = Subscriber::new(&queue, &sources, Subject::Port);
         // The element is a union, of which this is the `int`.
         let port_number = usize::from(PORT) << if cfg!(target_endian = "big") { usize::BITS - 32 } else { 0 };
         port.open(ptr::without_provenance_mut::<()>(port_number));
-        let heard = sources.clone();
+        let subscribed = sources.clone();
         let hook = device.on_event(move |event| {
             if let Some((subject, kind)) = translate(event)
-                && let Some(source) = lock(&heard).get(&subject)
+                && let Some(source) = lock(&subscribed).get(&subject)
             {
                 source.raise(kind);
             }
         })?;
-        Ok(Self { _hook: hook, _port: port, sources, inbox })
+        Ok(Self { _hook: hook, _port: port, sources, queue })
     }
 
     pub fn subscribe(&self, subject: Subject) -> Subscriber {
-        Subscriber::new(&self.inbox, &self.sources, subject)
+        Subscriber::new(&self.queue, &self.sources, subject)
     }
 }
 
 impl Subscriber {
-    fn new(inbox: &Arc<Inbox>, sources: &Sources, subject: Subject) -> Self {
-        let source = Source::new(inbox);
+    fn new(queue: &Arc<EventQueue>, sources: &Sources, subject: Subject) -> Self {
+        let source = Source::new(queue);
         lock(sources).insert(subject, source.clone());
-        Self { source: Owned(source), subject, sources: sources.clone() }
+        Self { source: OwnedSource(source), subject, sources: sources.clone() }
     }
 }
 
@@ -102,35 +99,4 @@ impl Drop for Subscriber {
     fn drop(&mut self) {
         lock(&self.sources).remove(&self.subject);
     }
-}
-
-#[unsafe(no_mangle)]
-unsafe extern "C-unwind" fn ibv_get_async_event(
-    context: *mut ibv_context,
-    event: *mut ibv_async_event,
-) -> c_int {
-    // SAFETY: the caller's contract.
-    let Ok(context) = guard::catch(|| unsafe { Context::of(context) }) else { return -1 };
-    let Some((element, event_type)) = context.events.inbox.clone().next() else { return -1 };
-    // SAFETY: the caller's contract.
-    unsafe { event.write(ibv_async_event { element, event_type }) };
-    0
-}
-
-#[unsafe(no_mangle)]
-unsafe extern "C" fn ibv_ack_async_event(event: *mut ibv_async_event) {
-    // SAFETY: the caller's contract; an object outlives the events that are not acknowledged.
-    guard::status(|| unsafe {
-        let ibv_async_event { element, event_type } = *event;
-        let subscriber = match event_type {
-            IBV_EVENT_CQ_ERR => &Cq::of(element.cast())?.events,
-            IBV_EVENT_SRQ_ERR | IBV_EVENT_SRQ_LIMIT_REACHED => &Srq::of(element.cast())?.events,
-            IBV_EVENT_QP_FATAL..=IBV_EVENT_COMM_EST | IBV_EVENT_QP_LAST_WQE_REACHED => {
-                &Qp::of(element.cast())?.events
-            }
-            _ => return Ok(()),
-        };
-        subscriber.acknowledge(1);
-        Ok(())
-    });
 }

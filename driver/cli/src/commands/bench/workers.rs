@@ -1,23 +1,24 @@
-//! All of one side's queue pairs, and the threads that they are shared out to.
+//! All of one side's queue pairs, and the threads that drive them.
 
 use std::thread;
 
 use bareverbs::ProtectionDomain;
 
 use super::control::Control;
-use super::plan::Plan;
+use super::plan::{Plan, Role};
 use super::report::Tally;
-use super::side::{Role, Side, Watcher};
+use super::stream::Stream;
+use super::watcher::Watcher;
 use crate::support::failure::{Failure, Outcome};
 
-pub struct Crew<P> {
+pub struct Workers<P> {
     plan: Plan,
     role: Role,
     /// By thread.
-    sides: Vec<Vec<Side<P>>>,
+    streams: Vec<Vec<Stream<P>>>,
 }
 
-impl<P: bareverbs::Probe + Send> Crew<P> {
+impl<P: bareverbs::Probe + Send> Workers<P> {
     /// Each thread's queues are made on a thread of their own, and so get a doorbell page of their own.
     pub fn connect(
         domain: &ProtectionDomain,
@@ -27,9 +28,9 @@ impl<P: bareverbs::Probe + Send> Crew<P> {
         watcher: &impl Watcher<Probe = P>,
     ) -> Outcome<Self> {
         let mut connect = |thread| -> Outcome<Vec<_>> {
-            (0..plan.qps).map(|_| Side::connect(domain, control, plan, (role, thread), watcher)).collect()
+            (0..plan.qps).map(|_| Stream::connect(domain, control, plan, (role, thread), watcher)).collect()
         };
-        let sides = match plan.threads {
+        let streams = match plan.threads {
             1 => vec![connect(0)?],
             threads => (0..threads)
                 .map(|index| {
@@ -39,32 +40,32 @@ impl<P: bareverbs::Probe + Send> Crew<P> {
                 })
                 .collect::<Outcome<_>>()?,
         };
-        tracing::info!(target: "bareverbs::bench::crew", "{} has started", plan.test);
-        Ok(Self { plan: *plan, role, sides })
+        tracing::info!(target: "bareverbs::bench::workers", "{} has started", plan.test);
+        Ok(Self { plan: *plan, role, streams })
     }
 
     /// Runs `work` on every thread at once. One that fails drops its queue pairs, so that their peers fail too.
     pub fn run<T: Send>(
         &mut self,
-        work: impl Fn(u32, &mut [Side<P>]) -> Outcome<T> + Sync,
+        work: impl Fn(u32, &mut [Stream<P>]) -> Outcome<T> + Sync,
     ) -> Outcome<Vec<T>> {
-        if let [sides] = &mut self.sides[..] {
-            return Ok(vec![work(0, sides)?]);
+        if let [streams] = &mut self.streams[..] {
+            return Ok(vec![work(0, streams)?]);
         }
-        let Self { plan, role, sides } = self;
-        let work = |index, sides: &mut Vec<Side<P>>| {
-            plan.pin(*role, index).and_then(|()| work(index, sides)).inspect_err(|_| sides.clear())
+        let Self { plan, role, streams } = self;
+        let work = |index, streams: &mut Vec<Stream<P>>| {
+            plan.pin(*role, index).and_then(|()| work(index, streams)).inspect_err(|_| streams.clear())
         };
         thread::scope(|scope| {
             let spawn =
-                |(index, sides)| thread::Builder::new().spawn_scoped(scope, move || work(index, sides));
-            let threads: Vec<_> = (0..).zip(sides).map(spawn).collect();
+                |(index, streams)| thread::Builder::new().spawn_scoped(scope, move || work(index, streams));
+            let threads: Vec<_> = (0..).zip(streams).map(spawn).collect();
             threads.into_iter().map(|thread| join(thread?)).collect()
         })
     }
 
     pub fn tally(&self) -> Tally {
-        self.sides.iter().flatten().map(Side::tally).fold(Tally::default(), |sum, tally| Tally {
+        self.streams.iter().flatten().map(Stream::tally).fold(Tally::default(), |sum, tally| Tally {
             checked: sum.checked + tally.checked,
             wrong: sum.wrong + tally.wrong,
         })

@@ -1,4 +1,4 @@
-//! Events on their way to the program, behind a descriptor, and the count of those not yet acknowledged.
+//! Events that wait for the program behind a descriptor, and the count of those not yet acknowledged.
 
 use std::collections::VecDeque;
 use std::ffi::{c_int, c_void};
@@ -12,13 +12,13 @@ use crate::ffi::lock::lock;
 use crate::ffi::pollable::{Pollable, peek};
 
 /// A completion channel, or a context's asynchronous events.
-pub struct Inbox {
+pub struct EventQueue {
     events: Pollable<(Arc<Source>, u32)>,
 }
 
-/// An object, as the subject of events in one inbox.
+/// An object, as the subject of events in one queue.
 pub struct Source {
-    inbox: Arc<Inbox>,
+    queue: Arc<EventQueue>,
     /// What its events name. While it is null they are dropped.
     element: AtomicPtr<c_void>,
     unacknowledged: Mutex<u32>,
@@ -38,7 +38,7 @@ unsafe extern "C" {
     fn _pthread_cleanup_pop(record: *mut Cleanup, execute: c_int);
 }
 
-impl Inbox {
+impl EventQueue {
     pub fn new() -> Result<Arc<Self>> {
         Ok(Arc::new(Self { events: Pollable::new()? }))
     }
@@ -51,18 +51,18 @@ impl Inbox {
     ///
     /// Another thread may meanwhile destroy the channel or close the context. As on Linux, the wait then goes on.
     pub fn next(self: Arc<Self>) -> Option<(*mut c_void, u32)> {
-        unsafe extern "C" fn release(inbox: *const c_void) {
+        unsafe extern "C" fn release(queue: *const c_void) {
             guard::status(|| {
                 // SAFETY: it came from `into_raw`, and this runs once.
-                drop(unsafe { Arc::from_raw(inbox.cast::<Inbox>()) });
+                drop(unsafe { Arc::from_raw(queue.cast::<EventQueue>()) });
                 Ok(())
             });
         }
-        let (inbox, mut cleanup) = (Arc::into_raw(self), Cleanup::default());
-        // SAFETY: the inbox lives until `release`, and the record stays in place until it is popped or unwound.
+        let (queue, mut cleanup) = (Arc::into_raw(self), Cleanup::default());
+        // SAFETY: the queue lives until `release`, and the record stays in place until it is popped or unwound.
         let event = unsafe {
-            _pthread_cleanup_push(&raw mut cleanup, release, inbox.cast());
-            let event = (*inbox).wait();
+            _pthread_cleanup_push(&raw mut cleanup, release, queue.cast());
+            let event = (*queue).wait();
             _pthread_cleanup_pop(&raw mut cleanup, 1);
             event
         };
@@ -90,17 +90,17 @@ impl Inbox {
 }
 
 impl Source {
-    pub fn new(inbox: &Arc<Inbox>) -> Arc<Self> {
+    pub fn new(queue: &Arc<EventQueue>) -> Arc<Self> {
         let (element, unacknowledged, acknowledged) = Default::default();
-        Arc::new(Self { inbox: inbox.clone(), element, unacknowledged, acknowledged })
+        Arc::new(Self { queue: queue.clone(), element, unacknowledged, acknowledged })
     }
 
     pub fn open<T>(&self, element: *mut T) {
-        self.inbox.events.change(|_| self.element.store(element.cast(), Relaxed));
+        self.queue.events.change(|_| self.element.store(element.cast(), Relaxed));
     }
 
     pub fn raise(self: &Arc<Self>, kind: u32) {
-        self.inbox.events.change(|events| {
+        self.queue.events.change(|events| {
             if !self.element.load(Relaxed).is_null() {
                 events.push_back((self.clone(), kind));
             }
@@ -115,7 +115,7 @@ impl Source {
 
     /// Withdraws the events that the program has not taken, and allows no more.
     pub fn withdraw(&self) {
-        self.inbox.events.change(|events| {
+        self.queue.events.change(|events| {
             self.element.store(ptr::null_mut(), Relaxed);
             events.retain(|(source, _)| !ptr::eq(&**source, self));
         });
@@ -129,10 +129,10 @@ impl Source {
     }
 }
 
-/// An object's own handle to its source. Waiting events refer to the inbox that holds them, so they go with this.
-pub struct Owned(pub Arc<Source>);
+/// Withdraws a source's events when dropped. Each refers to the queue that holds it, and would keep that alive.
+pub struct OwnedSource(pub Arc<Source>);
 
-impl Drop for Owned {
+impl Drop for OwnedSource {
     fn drop(&mut self) {
         self.0.withdraw();
     }

@@ -5,19 +5,13 @@ use std::mem::ManuallyDrop;
 
 use bareverbs::{Completion, CompletionQueue, Operation, Probe, Status};
 
-use super::cq::Cq;
-use super::probed::{Probed, with_queue};
+use super::{Cq, Poller};
 use crate::abi::*;
 use crate::ffi::guard::{self, Errno, Result};
+use crate::ibverbs::probed::with_queue;
 
 /// `ibv_start_poll` and `ibv_next_poll` found nothing.
 const EMPTY: c_int = libc::ENOENT;
-
-pub struct Poller {
-    pub queue: Probed<CompletionQueue>,
-    /// The completion that the `ibv_wc_read_*` calls describe, and its timestamp.
-    current: (ibv_wc, u64),
-}
 
 #[cold]
 fn failure(status: Status) -> u32 {
@@ -80,10 +74,6 @@ fn next<P: Probe>(queue: &mut CompletionQueue<P>, mut take: impl FnMut(&Completi
 }
 
 impl Poller {
-    pub fn new(queue: Probed<CompletionQueue>) -> Self {
-        Self { queue, current: Default::default() }
-    }
-
     /// Makes the next completion the current one.
     ///
     /// # Safety

@@ -1,28 +1,19 @@
-//! Completion queues: making, arming and destroying them.
+//! Creates completion queues.
 
 use std::ffi::{c_int, c_void};
 
-use bareverbs::{CompletionQueue, CqHandle};
+use bareverbs::CompletionQueue;
 
-use super::channel::Channel;
-use super::context::Context;
-use super::events::{Subject, Subscriber};
-use super::inbox::{Owned, Source};
-use super::object::{Object, Use, input};
-use super::poll::{self, Poller};
-use super::probed::{Probed, with_queue};
+use super::{Cq, CqState, Poller, poll};
 use crate::abi::*;
 use crate::ffi::guard::{self, Errno, Result};
 use crate::ffi::lock::Lock;
-
-pub type Cq = Object<ibv_cq_ex, CqState>;
-
-pub struct CqState {
-    pub events: Subscriber,
-    pub channel: Option<(Owned, Use)>,
-    pub poller: Lock<Poller>,
-    pub handle: CqHandle,
-}
+use crate::ibverbs::channel::Channel;
+use crate::ibverbs::context::Context;
+use crate::ibverbs::event_queue::{OwnedSource, Source};
+use crate::ibverbs::object::input;
+use crate::ibverbs::probed::Probed;
+use crate::ibverbs::subscriptions::Subject;
 
 /// # Safety
 ///
@@ -38,7 +29,7 @@ unsafe fn create(context: &Context, init: &ibv_cq_init_attr_ex) -> Result<*mut i
     }
     // SAFETY: by the caller's promise.
     let channel = (!init.channel.is_null()).then(|| unsafe { Channel::of(init.channel) }).transpose()?;
-    let channel = channel.map(|channel| (Owned(Source::new(channel)), channel.used()));
+    let channel = channel.map(|channel| (OwnedSource(Source::new(channel)), channel.used()));
     let queue: CompletionQueue = match channel.as_ref().map(|(notices, _)| notices.0.clone()) {
         Some(notices) => device.completion_queue_calling(init.cqe, move |_| notices.raise(0))?,
         None => device.completion_queue(init.cqe)?,
@@ -52,7 +43,8 @@ unsafe fn create(context: &Context, init: &ibv_cq_init_attr_ex) -> Result<*mut i
         ..poll::operations()
     };
     let (events, handle) = (context.events.subscribe(Subject::Cq(queue.number())), queue.handle());
-    let poller = Lock::new(Poller::new(Probed::new(queue, &context.function)));
+    let poller =
+        Lock::new(Poller { queue: Probed::new(queue, &context.function), current: Default::default() });
     let cq = Cq::create(context, c, CqState { events, channel, poller, handle });
     cq.events.open(cq.as_c());
     cq.channel.iter().for_each(|(notices, _)| notices.0.open(cq.as_c()));
@@ -87,22 +79,4 @@ pub unsafe extern "C" fn create_cq_ex(
             .unless(init.comp_mask == 0 || init.flags & !IBV_CREATE_CQ_ATTR_SINGLE_THREADED == 0)?;
         create(Context::of(context)?, init)
     })
-}
-
-pub unsafe extern "C" fn req_notify_cq(cq: *mut ibv_cq, solicited_only: c_int) -> c_int {
-    guard::status(|| {
-        // SAFETY: the caller's contract.
-        let mut poller = unsafe { Cq::at(cq.cast()) }.poller.lock()?;
-        Ok(with_queue!(&mut poller.queue, |queue| queue.rearm(solicited_only != 0))?)
-    })
-}
-
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn ibv_destroy_cq(cq: *mut ibv_cq) -> c_int {
-    let await_acknowledgements = |cq: &Cq| {
-        cq.events.close();
-        cq.channel.iter().for_each(|(notices, _)| notices.0.close());
-    };
-    // SAFETY: the caller's contract.
-    unsafe { Cq::destroy(cq.cast(), await_acknowledgements) }
 }

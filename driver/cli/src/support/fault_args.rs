@@ -8,7 +8,7 @@ use nicsim::FaultPlan;
 use crate::support::failure::{Failure, Outcome};
 
 #[derive(clap::Args)]
-pub struct WireArgs {
+pub struct FaultArgs {
     /// Inject the faults in this TOML file, on `sim`; -v shows how often each fired
     #[arg(long, value_name = "FILE")]
     faults: Option<PathBuf>,
@@ -17,7 +17,7 @@ pub struct WireArgs {
     pcap: Option<PathBuf>,
 }
 
-impl WireArgs {
+impl FaultArgs {
     pub fn is_given(&self) -> bool {
         self.faults.is_some() || self.pcap.is_some()
     }

@@ -2,39 +2,18 @@
 
 use std::ffi::c_int;
 use std::mem::MaybeUninit;
-use std::{ptr, slice};
+use std::slice;
 
 use bareverbs::raw::{Data, Segment};
 use bareverbs::{Batch, Probe, QueuePair, Refusal, Remote, Request};
 
-use super::address::Ah;
-use super::probed::with_queue;
-use super::qp::Qp;
-use super::srq::Srq;
+use super::Qp;
+use super::request::{MOST_PIECES, SendConfig, bytes_at};
 use crate::abi::*;
 use crate::ffi::guard::{self, Errno, Result};
-
-/// More than any queue pair's `max_send_sge`.
-const MOST_PIECES: usize = 32;
-
-/// What a queue pair makes of its requests.
-#[derive(Clone, Copy)]
-pub struct Sending {
-    pub datagrams: bool,
-    pub max_sge: usize,
-    /// Added to every request's.
-    flags: u32,
-}
-
-impl Sending {
-    pub fn new(init: &ibv_qp_init_attr, cap: &ibv_qp_cap) -> Self {
-        Self {
-            datagrams: init.qp_type == IBV_QPT_UD,
-            max_sge: (cap.max_send_sge as usize).min(MOST_PIECES),
-            flags: if init.sq_sig_all == 0 { 0 } else { IBV_SEND_SIGNALED },
-        }
-    }
-}
+use crate::ibverbs::address::Ah;
+use crate::ibverbs::probed::with_queue;
+use crate::ibverbs::srq::Srq;
 
 /// # Safety
 ///
@@ -51,17 +30,6 @@ unsafe fn segments<'a>(list: *const ibv_sge, count: c_int, most: usize) -> Resul
     }
 }
 
-/// The bytes that an entry of an inline request names.
-///
-/// # Safety
-///
-/// They are readable.
-#[inline(always)]
-pub unsafe fn bytes_at<'a>(address: usize, len: usize) -> &'a [u8] {
-    // SAFETY: by the caller's promise. An empty entry may have any address.
-    if len == 0 { &[] } else { unsafe { slice::from_raw_parts(ptr::with_exposed_provenance(address), len) } }
-}
-
 /// Posts `wr` if it is a plain send or write of one entry on a connected queue pair, as most are. The driver's post
 /// is inlined, so each of the four kinds gets a copy with no branches on the kind and no loop.
 ///
@@ -70,13 +38,13 @@ pub unsafe fn bytes_at<'a>(address: usize, len: usize) -> &'a [u8] {
 /// `wr` is as `ibv_post_send` asks.
 #[inline(always)]
 unsafe fn post_plain(
-    sending: Sending,
+    config: SendConfig,
     wr: &ibv_send_wr,
     mut post: impl FnMut(Request<'_, Data<'_>>) -> Result<(), Refusal>,
 ) -> Option<Result> {
-    let flags = wr.send_flags | sending.flags;
-    if sending.datagrams
-        || sending.max_sge == 0
+    let flags = wr.send_flags | config.flags;
+    if config.datagrams
+        || config.max_sge == 0
         || wr.num_sge != 1
         || flags & (IBV_SEND_FENCE | IBV_SEND_SOLICITED) != 0
     {
@@ -112,11 +80,10 @@ unsafe fn post_plain(
 ///
 /// `wr` is as `ibv_post_send` asks.
 #[inline(never)]
-unsafe fn post_any<P: Probe>(batch: &mut Batch<'_, P>, sending: Sending, wr: &ibv_send_wr) -> Result {
+unsafe fn post_any<P: Probe>(batch: &mut Batch<'_, P>, config: SendConfig, wr: &ibv_send_wr) -> Result {
     // SAFETY: by the caller's promise, which also makes the opcode choose the right member of the union.
     unsafe {
-        let (list, flags) =
-            (segments(wr.sg_list, wr.num_sge, sending.max_sge)?, wr.send_flags | sending.flags);
+        let (list, flags) = (segments(wr.sg_list, wr.num_sge, config.max_sge)?, wr.send_flags | config.flags);
         let mut pieces = [const { MaybeUninit::uninit() }; MOST_PIECES];
         // Only sends and writes can be inline, and on the others the flag means nothing.
         let data = if flags & IBV_SEND_INLINE != 0 && wr.opcode <= IBV_WR_SEND_WITH_IMM {
@@ -142,7 +109,7 @@ unsafe fn post_any<P: Probe>(batch: &mut Batch<'_, P>, sending: Sending, wr: &ib
             IBV_WR_ATOMIC_FETCH_AND_ADD => Request::fetch_add(data, word(), wr.wr.atomic.compare_add),
             opcode => return Err(Errno::invalid(format_args!("opcode {opcode} is not supported"))),
         };
-        if sending.datagrams && matches!(wr.opcode, IBV_WR_SEND | IBV_WR_SEND_WITH_IMM) {
+        if config.datagrams && matches!(wr.opcode, IBV_WR_SEND | IBV_WR_SEND_WITH_IMM) {
             let DatagramTarget { ah, remote_qpn, remote_qkey } = wr.wr.ud;
             request = request.to(&Ah::of(ah)?.0, remote_qpn, remote_qkey);
         }
@@ -166,7 +133,7 @@ unsafe fn post_any<P: Probe>(batch: &mut Batch<'_, P>, sending: Sending, wr: &ib
 #[inline(always)]
 pub unsafe fn post_list<P: Probe>(
     pair: &mut QueuePair<P>,
-    sending: Sending,
+    config: SendConfig,
     wr: &mut *mut ibv_send_wr,
 ) -> Result {
     // SAFETY: by the caller's promise.
@@ -174,7 +141,7 @@ pub unsafe fn post_list<P: Probe>(
         if let Some(alone) = wr.as_ref()
             && alone.next.is_null()
             && let Some(outcome) = post_plain(
-                sending,
+                config,
                 alone,
                 #[inline(always)]
                 |request| pair.post_raw(request),
@@ -183,7 +150,7 @@ pub unsafe fn post_list<P: Probe>(
             return outcome;
         }
         let outcome;
-        (outcome, *wr) = post_batch(pair, sending, *wr);
+        (outcome, *wr) = post_batch(pair, config, *wr);
         outcome
     }
 }
@@ -196,7 +163,7 @@ pub unsafe fn post_list<P: Probe>(
 #[inline(never)]
 unsafe fn post_batch<P: Probe>(
     pair: &mut QueuePair<P>,
-    sending: Sending,
+    config: SendConfig,
     mut wr: *mut ibv_send_wr,
 ) -> (Result, *mut ibv_send_wr) {
     let mut batch = pair.batch();
@@ -204,12 +171,12 @@ unsafe fn post_batch<P: Probe>(
     unsafe {
         while let Some(request) = wr.as_ref() {
             let plain = post_plain(
-                sending,
+                config,
                 request,
                 #[inline(always)]
                 |request| batch.post_raw(request),
             );
-            if let Err(errno) = plain.unwrap_or_else(|| post_any(&mut batch, sending, request)) {
+            if let Err(errno) = plain.unwrap_or_else(|| post_any(&mut batch, config, request)) {
                 return (Err(errno), wr);
             }
             wr = request.next;
@@ -242,7 +209,7 @@ pub unsafe extern "C" fn post_send(
     unsafe {
         let qp = Qp::at(qp.cast());
         let outcome = guard::catch_doorbell(|| {
-            with_queue!(&mut qp.queues.lock()?.pair, |pair| post_list(pair, qp.sending, &mut wr))
+            with_queue!(&mut qp.queues.lock()?.pair, |pair| post_list(pair, qp.send_config, &mut wr))
         });
         report(outcome, wr, bad)
     }
@@ -252,14 +219,14 @@ pub unsafe extern "C" fn post_send(
 ///
 /// The list is as `ibv_post_recv` asks.
 #[inline(always)]
-unsafe fn offer_list(
+unsafe fn post_receives(
     wr: &mut *mut ibv_recv_wr,
-    mut offer: impl FnMut(u64, &[Segment]) -> Result<(), Refusal>,
+    mut post: impl FnMut(u64, &[Segment]) -> Result<(), Refusal>,
 ) -> Result {
     // SAFETY: by the caller's promise.
     while let Some(receive) = unsafe { wr.as_ref() } {
         // SAFETY: likewise. The driver checks the count, but for its sign.
-        offer(receive.wr_id, unsafe { segments(receive.sg_list, receive.num_sge, c_int::MAX as usize) }?)?;
+        post(receive.wr_id, unsafe { segments(receive.sg_list, receive.num_sge, c_int::MAX as usize) }?)?;
         *wr = receive.next;
     }
     Ok(())
@@ -274,7 +241,8 @@ pub unsafe extern "C" fn post_recv(
     unsafe {
         let outcome = guard::catch_quickly(|| {
             let mut queues = Qp::at(qp.cast()).queues.lock()?;
-            with_queue!(&mut queues.pair, |pair| offer_list(&mut wr, |id, list| pair.receive_raw(id, list)))
+            with_queue!(&mut queues.pair, |pair| post_receives(&mut wr, |id, list| pair
+                .receive_raw(id, list)))
         });
         report(outcome, wr, bad)
     }
@@ -289,7 +257,7 @@ pub unsafe extern "C" fn post_srq_recv(
     unsafe {
         let outcome = guard::catch_quickly(|| {
             let mut queue = Srq::at(srq).queue.lock()?;
-            with_queue!(&mut *queue, |queue| offer_list(&mut wr, |id, list| queue.receive_raw(id, list)))
+            with_queue!(&mut *queue, |queue| post_receives(&mut wr, |id, list| queue.receive_raw(id, list)))
         });
         report(outcome, wr, bad)
     }

@@ -3,90 +3,13 @@
 use std::ffi::{c_int, c_void};
 use std::{ptr, slice};
 
-use bareverbs::{DeviceInfo, Transport};
-
-use super::post::{Sending, bytes_at, post_list};
-use super::probed::with_queue;
-use super::qp::Qp;
+use super::Qp;
+use super::builder::Builder;
+use super::post::post_list;
+use super::request::SendConfig;
 use crate::abi::*;
 use crate::ffi::guard::{self, Errno, Result};
-
-/// The `send_ops_flags` that a queue pair can have. Each flag is the bit that its opcode numbers.
-pub fn supported(transport: Transport, info: &DeviceInfo) -> u64 {
-    let up_to = |opcode: u32| (2 << opcode) - 1;
-    match transport {
-        Transport::Rc if info.atomics => up_to(IBV_WR_ATOMIC_FETCH_AND_ADD),
-        Transport::Rc => up_to(IBV_WR_RDMA_READ),
-        Transport::Uc => up_to(IBV_WR_SEND_WITH_IMM),
-        _ => 1 << IBV_WR_SEND | 1 << IBV_WR_SEND_WITH_IMM,
-    }
-}
-
-/// The lists have room for a full send queue. They never grow, so requests can point into them.
-pub struct Builder {
-    requests: Vec<ibv_send_wr>,
-    segments: Vec<ibv_sge>,
-    inline: Vec<u8>,
-    max_inline: usize,
-    /// The opcodes that the queue pair takes, as in [`supported`].
-    operations: u64,
-    /// The first failure, which waits for `ibv_wr_complete`.
-    outcome: Result,
-}
-
-/// Appends to a list without moving it, and returns where.
-#[inline(always)]
-fn append<T: Copy>(list: &mut Vec<T>, items: &[T]) -> Result<*mut T> {
-    let start = list.len();
-    Errno::NO_ROOM.unless(items.len() <= list.capacity() - start)?;
-    list.extend_from_slice(items);
-    Ok(list.as_mut_ptr().wrapping_add(start))
-}
-
-impl Builder {
-    pub fn new(cap: &ibv_qp_cap, operations: u64) -> Self {
-        let depth = if operations == 0 { 0 } else { cap.max_send_wr as usize };
-        Self {
-            requests: Vec::with_capacity(depth),
-            segments: Vec::with_capacity(depth * cap.max_send_sge as usize),
-            inline: Vec::with_capacity(depth * cap.max_inline_data as usize),
-            max_inline: cap.max_inline_data as usize,
-            operations,
-            outcome: Ok(()),
-        }
-    }
-
-    #[inline(always)]
-    fn current(&mut self) -> Result<&mut ibv_send_wr> {
-        self.requests.last_mut().ok_or(Errno::INVALID)
-    }
-
-    #[inline(always)]
-    fn set_list(&mut self, list: &[ibv_sge], sending: Sending) -> Result {
-        let is_atomic = self.current()?.opcode >= IBV_WR_ATOMIC_CMP_AND_SWP;
-        Errno::INVALID.unless(list.len() <= if is_atomic { 1 } else { sending.max_sge })?;
-        Errno::INVALID.unless(list.iter().all(|entry| i32::try_from(entry.length).is_ok()))?;
-        let (start, request) = (append(&mut self.segments, list)?, self.current()?);
-        (request.sg_list, request.num_sge) = (start, list.len() as c_int);
-        Ok(())
-    }
-
-    /// # Safety
-    ///
-    /// The pieces are readable.
-    #[inline(always)]
-    unsafe fn set_inline(&mut self, pieces: &[ibv_data_buf], sending: Sending) -> Result {
-        let len = pieces.iter().fold(0, |len: usize, piece| len.saturating_add(piece.length));
-        Errno::INVALID.unless(len <= self.max_inline && self.current()?.opcode <= IBV_WR_SEND_WITH_IMM)?;
-        let addr = append(&mut self.inline, &[])?.expose_provenance() as u64;
-        for piece in pieces {
-            // SAFETY: by the caller's promise.
-            append(&mut self.inline, unsafe { bytes_at(piece.addr.expose_provenance(), piece.length) })?;
-        }
-        self.current()?.send_flags |= IBV_SEND_INLINE;
-        self.set_list(&[ibv_sge { addr, length: len as u32, lkey: 0 }], sending)
-    }
-}
+use crate::ibverbs::probed::with_queue;
 
 /// Takes one step of building, unless an earlier one failed.
 ///
@@ -94,14 +17,14 @@ impl Builder {
 ///
 /// The calling thread is between `ibv_wr_start` and `ibv_wr_complete` on `qp`.
 #[inline(always)]
-unsafe fn step(qp: *mut ibv_qp_ex, step: impl FnOnce(&mut Builder, Sending) -> Result) {
+unsafe fn step(qp: *mut ibv_qp_ex, step: impl FnOnce(&mut Builder, SendConfig) -> Result) {
     // SAFETY: by the caller's promise.
     let qp = unsafe { Qp::at(qp) };
     // SAFETY: likewise.
     if let Ok(builder) = unsafe { qp.builder.held() }
         && builder.outcome.is_ok()
     {
-        builder.outcome = step(builder, qp.sending);
+        builder.outcome = step(builder, qp.send_config);
     }
 }
 
@@ -153,17 +76,17 @@ unsafe extern "C" fn wr_complete(qp: *mut ibv_qp_ex) -> c_int {
         let Builder { requests, outcome, .. } = &mut *qp.builder.resume()?;
         (*outcome)?;
         let pair = &mut qp.queues.lock()?.pair;
-        // What else the queue may refuse, it refuses of the first request.
+        // Any other reason to refuse the list already applies to its first request.
         if requests.len() > 1 {
             Errno::INVALID
-                .unless(!qp.sending.datagrams || requests.iter().all(|wr| !wr.wr.ud.ah.is_null()))?;
+                .unless(!qp.send_config.datagrams || requests.iter().all(|wr| !wr.wr.ud.ah.is_null()))?;
             Errno::NO_ROOM.unless(with_queue!(&*pair, |pair| pair.has_room_for(requests.len())))?;
         }
         let mut first = if requests.is_empty() { ptr::null_mut() } else { requests.as_mut_ptr() };
         for index in 1..requests.len() {
             (*first.add(index - 1)).next = first.add(index);
         }
-        with_queue!(pair, |pair| post_list(pair, qp.sending, &mut first))
+        with_queue!(pair, |pair| post_list(pair, qp.send_config, &mut first))
     });
     posted.err().map_or(0, |errno| errno.0)
 }
@@ -184,10 +107,7 @@ macro_rules! operations {
 operations! {
     wr_start(qp) {
         if let Ok(mut builder) = Qp::at(qp).builder.lock() {
-            builder.requests.clear();
-            builder.segments.clear();
-            builder.inline.clear();
-            builder.outcome = Ok(());
+            builder.clear();
             builder.hold();
         }
     }
@@ -208,21 +128,21 @@ operations! {
     }
 
     wr_set_ud_addr(qp, ah: *mut ibv_ah, remote_qpn: u32, remote_qkey: u32) {
-        step(qp, |builder, sending| {
+        step(qp, |builder, config| {
             builder.current()?.wr.ud = DatagramTarget { ah, remote_qpn, remote_qkey };
-            Errno::INVALID.unless(sending.datagrams)
+            Errno::INVALID.unless(config.datagrams)
         })
     }
     wr_set_sge(qp, lkey: u32, addr: u64, length: u32) {
-        step(qp, |builder, sending| builder.set_list(&[ibv_sge { addr, length, lkey }], sending))
+        step(qp, |builder, config| builder.set_list(&[ibv_sge { addr, length, lkey }], config))
     }
     wr_set_sge_list(qp, count: usize, list: *const ibv_sge) {
-        step(qp, |builder, sending| builder.set_list(items(list, count), sending))
+        step(qp, |builder, config| builder.set_list(items(list, count), config))
     }
     wr_set_inline_data(qp, addr: *mut c_void, length: usize) {
-        step(qp, |builder, sending| builder.set_inline(&[ibv_data_buf { addr, length }], sending))
+        step(qp, |builder, config| builder.set_inline(&[ibv_data_buf { addr, length }], config))
     }
     wr_set_inline_data_list(qp, count: usize, list: *const ibv_data_buf) {
-        step(qp, |builder, sending| builder.set_inline(items(list, count), sending))
+        step(qp, |builder, config| builder.set_inline(items(list, count), config))
     }
 }

@@ -1,41 +1,21 @@
-//! Queue pairs: making and destroying them.
+//! Creates queue pairs.
 
-use std::ffi::c_int;
 use std::ptr;
 
-use bareverbs::{DeviceInfo, QpOptions, QueuePair, Transport};
+use bareverbs::{DeviceInfo, QpOptions, Transport};
 
 use super::builder::{self, Builder};
-use super::cq::Cq;
-use super::events::{Subject, Subscriber};
-use super::memory::Pd;
-use super::object::{Object, Use, argument};
-use super::post::Sending;
-use super::probed::{Probed, with_queue};
-use super::srq::Srq;
+use super::request::SendConfig;
+use super::{Qp, QpState, Queues, wr};
 use crate::abi::*;
 use crate::ffi::guard::{self, Errno, Result};
 use crate::ffi::lock::Lock;
-
-pub type Qp = Object<ibv_qp_ex, QpState>;
-
-pub struct QpState {
-    pub events: Subscriber,
-    pub sending: Sending,
-    pub queues: Lock<Queues>,
-    /// Held from `ibv_wr_start` on. Its lock is its own, so that other threads can post receives meanwhile.
-    pub builder: Lock<Builder>,
-    /// As it was made, with the sizes that it got.
-    pub init: ibv_qp_init_attr,
-    extended: bool,
-    _uses: Vec<Use>,
-}
-
-pub struct Queues {
-    pub pair: Probed<QueuePair>,
-    /// All that `ibv_modify_qp` has set since the last reset.
-    pub attributes: ibv_qp_attr,
-}
+use crate::ibverbs::cq::Cq;
+use crate::ibverbs::memory::Pd;
+use crate::ibverbs::object::argument;
+use crate::ibverbs::probed::{Probed, with_queue};
+use crate::ibverbs::srq::Srq;
+use crate::ibverbs::subscriptions::Subject;
 
 /// The sizes that a queue pair gets. Programs count on the inline room that a ConnectX request has to spare.
 fn granted(init: &ibv_qp_init_attr, info: &DeviceInfo) -> ibv_qp_cap {
@@ -76,7 +56,7 @@ unsafe fn create(
         unsafe { (Pd::of(pd)?, Cq::of(init.send_cq.cast())?, Cq::of(init.recv_cq.cast())?) };
     let (context, info) = (domain.context(), domain.device().info());
     let cap = granted(init, info);
-    let sending = Sending::new(init, &cap);
+    let send_config = SendConfig::new(init, &cap);
     let supported = builder::supported(transport, info);
     Errno::UNSUPPORTED.unless(operations.unwrap_or(0) & !supported == 0)?;
 
@@ -113,7 +93,7 @@ unsafe fn create(
     };
     let state = QpState {
         events: context.events.subscribe(Subject::Qp(pair.number())),
-        sending,
+        send_config,
         queues: Lock::new(Queues {
             pair: Probed::new(pair, &context.function),
             attributes: Default::default(),
@@ -123,7 +103,7 @@ unsafe fn create(
         extended: operations.is_some(),
         _uses: uses,
     };
-    let qp = Qp::create(context, ibv_qp_ex { qp_base, ..builder::operations() }, state);
+    let qp = Qp::create(context, ibv_qp_ex { qp_base, ..wr::operations() }, state);
     qp.events.open(qp.as_c());
     Ok(qp.as_c().cast())
 }
@@ -143,28 +123,10 @@ pub unsafe extern "C" fn create_qp_ex(_: *mut ibv_context, init: *mut ibv_qp_ini
         let known = IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_CREATE_FLAGS | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS;
         Errno::UNSUPPORTED.unless(!has(!known))?;
         let flags = if has(IBV_QP_INIT_ATTR_CREATE_FLAGS) { (*init).create_flags } else { 0 };
-        // With no multicast, none comes back.
+        // Multicast is not supported, so there is no loopback to block.
         Errno::UNSUPPORTED.unless(flags & !IBV_QP_CREATE_BLOCK_SELF_MCAST_LB == 0)?;
         let pd = if has(IBV_QP_INIT_ATTR_PD) { (*init).pd } else { ptr::null_mut() };
         let operations = has(IBV_QP_INIT_ATTR_SEND_OPS_FLAGS).then(|| (*init).send_ops_flags);
         create(pd, &mut *init.cast(), operations)
     })
-}
-
-#[unsafe(no_mangle)]
-unsafe extern "C" fn ibv_qp_to_qp_ex(qp: *mut ibv_qp) -> *mut ibv_qp_ex {
-    // SAFETY: the caller's contract.
-    if unsafe { Qp::at(qp.cast()) }.extended { qp.cast() } else { ptr::null_mut() }
-}
-
-/// No promise is made about the order in which a message's bytes land.
-#[unsafe(no_mangle)]
-extern "C" fn ibv_query_qp_data_in_order() -> c_int {
-    0
-}
-
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn ibv_destroy_qp(qp: *mut ibv_qp) -> c_int {
-    // SAFETY: the caller's contract.
-    unsafe { Qp::destroy(qp.cast(), |qp| qp.events.close()) }
 }

@@ -1,4 +1,4 @@
-//! One end of a test: posts its messages, and accounts for each completion.
+//! One queue pair of a test: posts its messages, and accounts for each completion.
 
 mod messages;
 mod setup;
@@ -10,14 +10,13 @@ use bareverbs::{
 };
 
 use self::messages::{Messages, marker, slot};
-pub use self::setup::{Role, Watcher};
 use super::idle::Idle;
 use super::pattern::Pattern;
 use super::plan::{Plan, Test, Verb};
 use super::report::Tally;
 use crate::support::failure::Outcome;
 
-pub struct Side<P> {
+pub struct Stream<P> {
     plan: Plan,
     device: Device,
     queue_pair: QueuePair<P>,
@@ -41,7 +40,7 @@ pub struct Side<P> {
     idle: Idle,
 }
 
-impl<P: Probe> Side<P> {
+impl<P: Probe> Stream<P> {
     pub fn plan(&self) -> &Plan {
         &self.plan
     }
@@ -167,7 +166,7 @@ impl<P: Probe> Side<P> {
                 }
                 self.received += 1;
                 if let Some(buffer) = completion.into_buffer() {
-                    self.restock(buffer)?;
+                    self.repost(buffer)?;
                 }
             }
             operation => {
@@ -185,7 +184,7 @@ impl<P: Probe> Side<P> {
 
     /// Small ping-pongs have receives to spare, so the repost can wait until the answer has left.
     #[inline]
-    fn restock(&mut self, buffer: Buffer) -> Outcome {
+    fn repost(&mut self, buffer: Buffer) -> Outcome {
         let due = if self.plan.test == Test::SendLat && self.plan.is_inline() {
             self.spent.replace(buffer)
         } else {
@@ -212,7 +211,7 @@ impl<P: Probe> Side<P> {
             }
         };
         if !right && self.tally.wrong == 0 {
-            tracing::warn!(target: "bareverbs::bench::side", "{test}: message {number} is the first with wrong contents");
+            tracing::warn!(target: "bareverbs::bench::stream", "{test}: message {number} is the first with wrong contents");
         }
         self.tally.checked += 1;
         self.tally.wrong += u64::from(!right);

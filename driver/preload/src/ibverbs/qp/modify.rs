@@ -5,14 +5,14 @@ use std::ffi::c_int;
 use bareverbs::QpState;
 use bareverbs::raw::Attributes;
 
-use super::function::Function;
-use super::memory::remote_access;
-use super::object::{argument, input};
-use super::probed::with_queue;
-use super::qp::Qp;
-use super::{PORT, address};
+use super::Qp;
 use crate::abi::*;
 use crate::ffi::guard::{self, Errno, Result};
+use crate::ibverbs::address;
+use crate::ibverbs::function::{Function, PORT};
+use crate::ibverbs::memory::remote_access;
+use crate::ibverbs::object::{argument, input};
+use crate::ibverbs::probed::with_queue;
 
 /// Programs pass random words, of which the kernel keeps this much.
 const PSN_MASK: u32 = 0xff_ffff;
@@ -65,10 +65,6 @@ fn check_change(qp_type: u32, from: u32, to: u32, mask: c_int) -> Result {
             "from state {from} to state {to}, the attribute mask lacks {missing:#x} and must not have {extra:#x}"
         ))),
     }
-}
-
-pub fn mtu_code(bytes: u32) -> u32 {
-    bytes.ilog2() - 7
 }
 
 /// The driver's form of the attributes that `mask` names, which are also copied to `kept`. No other is read.

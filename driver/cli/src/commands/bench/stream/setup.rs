@@ -1,54 +1,20 @@
 //! Makes one end's queues and memory, and connects it to the other.
 
-use bareverbs::{
-    Access, Buffer, CompletionQueue, NoProbe, Probe, ProtectionDomain, QpOptions, QueuePair, Region,
-};
+use bareverbs::{Access, Buffer, Probe, ProtectionDomain, QpOptions, Region};
 
-use super::{Messages, Side};
+use super::{Messages, Stream};
 use crate::commands::bench::control::Control;
 use crate::commands::bench::idle::Idle;
 use crate::commands::bench::pattern::{Pattern, READ_STARTS};
-use crate::commands::bench::plan::{MAX_INLINE, Plan, Test, Verb};
+use crate::commands::bench::plan::{MAX_INLINE, Plan, Role, Test, Verb};
 use crate::commands::bench::report::Tally;
+use crate::commands::bench::watcher::Watcher;
 use crate::support::failure::Outcome;
 
 /// 10 us, the shortest: a receiver that is out of buffers is only busy checking one.
 const RNR_DELAY: u8 = 1;
 
-#[derive(Clone, Copy, PartialEq)]
-pub enum Role {
-    Client,
-    Server,
-}
-
-/// Gives the queues of a test their probes, and says what those saw of its timed part. `()` watches nothing.
-pub trait Watcher: Sync {
-    type Probe: Probe + Send;
-    type Seen;
-
-    fn watch(
-        &self,
-        pair: QueuePair,
-        cq: CompletionQueue,
-    ) -> (QueuePair<Self::Probe>, CompletionQueue<Self::Probe>);
-    fn begin(&self);
-    fn end(&self) -> Self::Seen;
-}
-
-impl Watcher for () {
-    type Probe = NoProbe;
-    type Seen = ();
-
-    fn watch(&self, pair: QueuePair, cq: CompletionQueue) -> (QueuePair, CompletionQueue) {
-        (pair, cq)
-    }
-
-    fn begin(&self) {}
-
-    fn end(&self) {}
-}
-
-impl<P: Probe> Side<P> {
+impl<P: Probe> Stream<P> {
     /// Returns once both ends are ready.
     pub fn connect(
         domain: &ProtectionDomain,

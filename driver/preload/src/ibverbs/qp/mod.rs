@@ -1,0 +1,59 @@
+//! Queue pairs: their state and their destruction.
+
+mod builder;
+pub mod create;
+pub mod modify;
+pub mod post;
+mod request;
+mod wr;
+
+use std::ffi::c_int;
+use std::ptr;
+
+use bareverbs::QueuePair;
+
+use self::builder::Builder;
+use self::request::SendConfig;
+use super::object::{Object, Use};
+use super::probed::Probed;
+use super::subscriptions::Subscriber;
+use crate::abi::*;
+use crate::ffi::lock::Lock;
+
+pub type Qp = Object<ibv_qp_ex, QpState>;
+
+pub struct QpState {
+    pub events: Subscriber,
+    send_config: SendConfig,
+    queues: Lock<Queues>,
+    /// Held from `ibv_wr_start` on. Its lock is its own, so that other threads can post receives meanwhile.
+    builder: Lock<Builder>,
+    /// As it was made, with the sizes that it got.
+    init: ibv_qp_init_attr,
+    extended: bool,
+    _uses: Vec<Use>,
+}
+
+struct Queues {
+    pair: Probed<QueuePair>,
+    /// All that `ibv_modify_qp` has set since the last reset.
+    attributes: ibv_qp_attr,
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ibv_qp_to_qp_ex(qp: *mut ibv_qp) -> *mut ibv_qp_ex {
+    // SAFETY: the caller's contract.
+    if unsafe { Qp::at(qp.cast()) }.extended { qp.cast() } else { ptr::null_mut() }
+}
+
+/// No promise is made about the order in which a message's bytes land.
+#[unsafe(no_mangle)]
+extern "C" fn ibv_query_qp_data_in_order() -> c_int {
+    0
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ibv_destroy_qp(qp: *mut ibv_qp) -> c_int {
+    // SAFETY: the caller's contract.
+    unsafe { Qp::destroy(qp.cast(), |qp| qp.events.close()) }
+}
