@@ -29,7 +29,8 @@ pub mod host;
 pub mod profile;
 pub mod rails;
 mod spec;
-mod sys;
+#[doc(hidden)]
+pub mod sys;
 #[cfg(feature = "sim")]
 pub mod testing;
 mod verbs;
@@ -43,7 +44,7 @@ pub use connect::{
     MAX_PRIVATE_DATA, Notice, PeerId,
 };
 pub use dma::{cache, fork};
-pub use error::{DeviceFailure, Error, Result};
+pub use error::{DeviceFailure, Error, Operation, Refusal, Result, Status};
 pub use hca::{FirmwareVersion, LinkLayer};
 pub use hwmodel::{Gid, Mac};
 pub use spec::{DeviceSpec, NetworkOptions};

@@ -25,8 +25,10 @@ use std::{fmt, thread};
 pub use nicsim::{Action, Direction, FaultPlan, Rule};
 
 use crate::bus::VirtualFabric;
+use crate::error::{Error, Result};
 use crate::sys::lock;
-use crate::{Connection, Connector, Device, Error, ProtectionDomain, QpOptions, Result};
+use crate::verbs::{Device, ProtectionDomain, QpOptions};
+use crate::{Connection, Connector};
 
 /// Two connected ends, each on a function of its own, on a fabric of their own.
 pub fn pair() -> Result<(Connection, Connection)> {
@@ -164,7 +166,7 @@ pub fn connect(
     if first.device() != second.device() && gid(first) == gid(second) {
         // Virtual fabrics all use the same addresses and numbers, so each end would be connected to itself.
         let reason = "they have the same address, and so are on different fabrics".to_owned();
-        return Err(Error::Invalid { what: "domains to connect", reason });
+        return Err(Error::invalid("domains to connect", reason));
     }
     let [first, second] = [first, second].map(|domain| Connector::new(domain).queues(options.clone()));
     first.meet(&second)

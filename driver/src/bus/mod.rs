@@ -4,7 +4,6 @@
 
 pub(crate) mod barrier;
 mod doorbell;
-mod interrupt;
 mod iova;
 #[cfg(feature = "sim")]
 mod sim;
@@ -16,14 +15,15 @@ use std::sync::Arc;
 
 pub(crate) use doorbell::{Doorbell, Progress};
 use hwmodel::Iova;
-pub(crate) use interrupt::Interrupt;
 pub(crate) use iova::IovaAllocator;
+#[cfg(feature = "sim")]
+pub use sim::unmapping_calls;
 #[cfg(feature = "sim")]
 pub(crate) use sim::{VirtualFabric, check_option as check_sim_option};
 
 use crate::error::Result;
-use crate::spec::{DeviceSpec, Target};
-use crate::sys::without_fork;
+use crate::host::PciAddress;
+use crate::sys::{EventFd, without_fork};
 
 /// One PCI function. As on PCIe, a read that fails gives all ones and a write that fails is lost.
 pub(crate) trait Bus: Send + Sync {
@@ -88,7 +88,7 @@ pub(crate) trait Bus: Send + Sync {
     }
 
     /// Routes the first MSI-X vectors to `vectors`.
-    fn set_interrupts(&self, vectors: &[&Interrupt]) -> io::Result<()>;
+    fn set_interrupts(&self, vectors: &[&EventFd]) -> io::Result<()>;
     /// Resets the function.
     fn reset(&self);
 
@@ -100,15 +100,22 @@ pub(crate) trait Bus: Send + Sync {
     }
 }
 
-/// Takes the function that `spec` names.
-pub(crate) fn open(spec: &DeviceSpec) -> Result<Arc<dyn Bus>> {
-    match &spec.target {
+/// Which function to open.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum Target {
+    /// A new simulated function, with the options that are the model's to read.
+    Sim(Vec<String>),
+    Pci(PciAddress),
+}
+
+pub(crate) fn open(target: &Target) -> Result<Arc<dyn Bus>> {
+    match target {
         // A child must not get the registers before they are marked.
         Target::Pci(address) => Ok(Arc::new(without_fork(|| vfio::VfioBus::open(*address))?)),
         #[cfg(feature = "sim")]
         Target::Sim(options) => Ok(Arc::new(sim::SimBus::start(options)?)),
         #[cfg(not(feature = "sim"))]
-        Target::Sim(_) => Err(crate::Error::Sim { reason: NO_SIM.into() }),
+        Target::Sim(_) => Err(crate::error::Error::Sim { reason: NO_SIM.into() }),
     }
 }
 

@@ -4,17 +4,19 @@
 
 use std::io;
 use std::ops::RangeInclusive;
+use std::os::fd::AsFd;
 use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant};
 
 use hwmodel::Iova;
 pub(crate) use nicsim::VirtualFabric;
+pub use nicsim::unmapping_calls;
 use nicsim::{Config, Host};
 
 use super::doorbell::OwnTime;
-use super::{Bus, Doorbell, Interrupt, Progress};
+use super::{Bus, Doorbell, Progress};
 use crate::error::{Error, Result};
-use crate::sys::{CloseOnFork, without_fork};
+use crate::sys::{CloseOnFork, EventFd, without_fork};
 
 /// Above 4 GiB, so that an address cut to 32 bits faults.
 const IOVA_WINDOW: RangeInclusive<u64> = 1 << 32..=(1 << 48) - 1;
@@ -146,10 +148,10 @@ impl Bus for SimBus {
         Ok(())
     }
 
-    fn set_interrupts(&self, vectors: &[&Interrupt]) -> io::Result<()> {
+    fn set_interrupts(&self, vectors: &[&EventFd]) -> io::Result<()> {
         for (vector, interrupt) in (0..).zip(vectors) {
             self.0.change(|function| {
-                interrupt.duplicate().map(|line| function.set_interrupt(vector, Some(line)))
+                interrupt.as_fd().try_clone_to_owned().map(|line| function.set_interrupt(vector, Some(line)))
             })?;
         }
         Ok(())

@@ -31,7 +31,7 @@ impl<P> Connection<P> {
         } else {
             return Ok(Self { pair, cq, quiet_since: None, peer_data: Vec::new() });
         };
-        Err(Error::Invalid { what: "queue pair for a connection", reason: reason.to_owned() })
+        Err(Error::invalid("queue pair for a connection", reason))
     }
 
     pub(super) fn with_peer_data(self, peer_data: Vec<u8>) -> Self {

@@ -45,7 +45,7 @@ pub struct Terms {
 }
 
 fn invalid(reason: String) -> Error {
-    Error::Invalid { what: "endpoint", reason }
+    Error::invalid("endpoint", reason)
 }
 
 fn code<T: PartialEq>(list: &[T], value: T) -> u8 {

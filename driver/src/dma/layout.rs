@@ -76,7 +76,7 @@ impl Layout {
             let maps = File::open("/proc/thread-self/maps")?;
             query(&maps, ANONYMOUS_HUGE.as_ptr().addr(), &mut []).map(|_| maps)
         };
-        self.maps.get_or_init(|| CloseOnFork::open(open, |maps| vec![maps.as_raw_fd()]).ok()).as_deref()
+        self.maps.get_or_init(|| CloseOnFork::owning(open).ok()).as_deref()
     }
 }
 

@@ -12,7 +12,7 @@ use super::registry::{Entry, SpareKey, lock};
 use super::space::{DmaSpace, Kind, Mapping};
 use crate::error::{Error, Result};
 use crate::sys::memory::host_page_size;
-use crate::sys::{ProcessLocal, fork_generation};
+use crate::sys::{ProcessLocal, fork_count};
 
 const WORD: usize = size_of::<u64>();
 
@@ -69,7 +69,7 @@ impl Pin {
             entry.lent.start.max(range.start)..entry.lent.end.min(range.end)
         };
         let key = entry.holdings.keys[usize::from(writable)].take();
-        Self { key, entry: id as u32, forks: fork_generation(), start: range.start, writable }
+        Self { key, entry: id as u32, forks: fork_count(), start: range.start, writable }
     }
 
     /// # Safety
@@ -146,7 +146,7 @@ impl Pin {
 
     /// Has the pages unmapped when their use ends. That stops a device which no longer takes commands.
     pub(crate) fn uncache(&self) {
-        if self.forks == fork_generation() {
+        if self.forks == fork_count() {
             lock().uncache(self.entry as usize);
         }
     }
@@ -156,7 +156,7 @@ impl Drop for Pin {
     #[inline(always)]
     fn drop(&mut self) {
         // A child's registry knows nothing of its parent's entries.
-        if self.forks == fork_generation() {
+        if self.forks == fork_count() {
             lock().release(self.entry as usize, self.writable, self.key.take());
         }
     }

@@ -112,7 +112,7 @@ impl Capabilities {
             _ => return error,
         };
         let reason = format!("the device has no more, and its limit is {}; drop some", power(log_limit));
-        Error::Invalid { what, reason }
+        Error::Invalid { what, reason, exhausted: true }
     }
 }
 

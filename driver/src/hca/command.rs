@@ -14,13 +14,13 @@ use hwmodel::init_seg::{self, InitSegment};
 use hwmodel::{Exchange, LOG_PAGE_SIZE, Layout, PAGE_SIZE};
 use tracing::level_filters::LevelFilter;
 
-use super::function::{Function, LONGEST_NAP};
+use super::function::Function;
 use super::health;
 use super::mailbox::Mailbox;
 use crate::bus::barrier;
 use crate::dma::DmaMemory;
 use crate::error::{DeviceFailure, Error, Result};
-use crate::sys::{after_locks, lock};
+use crate::sys::{Backoff, after_locks, lock};
 
 /// The doorbell has one bit for each slot.
 const LOG_MAX_SLOTS: u8 = 5;
@@ -140,7 +140,7 @@ impl CommandQueue {
 
     /// Runs a command that makes firmware let go of something. If it will not, the function is stopped instead.
     pub(super) fn destroy<C: Command>(&self, command: &C) {
-        if self.function.origin().is_this_process()
+        if self.function.epoch().is_this_process()
             && let Err(error) = self.execute(command)
         {
             self.function.fail(DeviceFailure::NotReleased { detail: error.to_string() });
@@ -226,7 +226,7 @@ impl CommandQueue {
             if let Some(gives_up) = self.supervisor.get().filter(|_| entry.ownership()) {
                 // A longer gap is this process's doing, and a simulated device stands still with it.
                 let before = std::mem::replace(&mut last_look, Instant::now());
-                waited += (last_look - before).min(2 * LONGEST_NAP);
+                waited += (last_look - before).min(2 * Backoff::LONGEST_SLEEP);
                 if gives_up(waited) {
                     return Err(self.function.fail(DeviceFailure::CommandTimeout { opcode, waited }));
                 }

@@ -16,6 +16,7 @@ use super::subscribers::{Subscribers, Topic};
 use super::uar::UarPool;
 use crate::error::{DeviceFailure, Error, Result};
 use crate::sys::contain_panic;
+use crate::sys::thread::spawn;
 
 /// Room for an event from each of several thousand queues at once.
 const LOG_ENTRIES: u8 = 12;
@@ -71,7 +72,7 @@ impl Events {
             closing: AtomicBool::new(false),
         });
         let server = shared.clone();
-        let thread = std::thread::Builder::new().name("bareverbs-event".into()).spawn(move || {
+        let thread = spawn("bareverbs-event", move || {
             if server.serve(&mut queues).is_err() {
                 server.subscribers.publish_failure();
             }
@@ -97,7 +98,7 @@ impl Events {
 impl Drop for Events {
     fn drop(&mut self) {
         self.shared.closing.store(true, Ordering::Release);
-        self.shared.function.interrupt().raise();
+        self.shared.function.interrupt().signal();
         drop(self.thread.take().map(JoinHandle::join));
     }
 }

@@ -9,17 +9,14 @@ use hwmodel::init_seg::{self, InitSegment};
 use hwmodel::{Iova, Layout, pci};
 
 use super::health;
-use crate::bus::{Bus, Interrupt, barrier};
+use crate::bus::{Bus, barrier};
 use crate::dma::DmaSpace;
 use crate::error::{DeviceFailure, Error, Result};
 use crate::host::Model;
-use crate::sys::{ForkEpoch, after_locks};
+use crate::sys::{Backoff, EventFd, ForkEpoch, after_locks};
 
 const START_TIMEOUT: Duration = Duration::from_secs(120);
 const COMMAND_TIMEOUT: Duration = Duration::from_secs(60);
-/// Most commands finish within this, so it is not worth sleeping before.
-const SPIN: Duration = Duration::from_micros(200);
-pub(super) const LONGEST_NAP: Duration = Duration::from_millis(5);
 
 /// The version of a device's firmware. It prints as the vendor's tools print it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -49,10 +46,10 @@ impl fmt::Display for FirmwareVersion {
 pub(super) struct Function {
     bus: Arc<dyn Bus>,
     space: Arc<DmaSpace>,
-    interrupt: Interrupt,
+    interrupt: EventFd,
     model: Model,
     timeout: Option<Duration>,
-    origin: ForkEpoch,
+    epoch: ForkEpoch,
     failure: OnceLock<DeviceFailure>,
     failure_logged: AtomicBool,
     leak_is_news: AtomicBool,
@@ -72,7 +69,7 @@ impl Function {
         if bus.command_register().is_none_or(|command| command & pci::COMMAND_MASTER == 0) {
             return Err(Error::Unsupported { reason: "bus mastering cannot be switched on".into() });
         }
-        let interrupt = Interrupt::new().map_err(Error::system("make an eventfd"))?;
+        let interrupt = EventFd::new().map_err(Error::system("make an eventfd"))?;
         bus.set_interrupts(&[&interrupt]).map_err(Error::system("switch on MSI-X"))?;
         let space = DmaSpace::new(bus.clone());
         Ok(Arc::new(Self {
@@ -81,7 +78,7 @@ impl Function {
             interrupt,
             model,
             timeout,
-            origin: ForkEpoch::current(),
+            epoch: ForkEpoch::current(),
             failure: OnceLock::new(),
             failure_logged: AtomicBool::new(false),
             leak_is_news: AtomicBool::new(false),
@@ -97,7 +94,7 @@ impl Function {
     }
 
     /// MSI-X vector 0, which every event queue uses. It is also raised when the function fails.
-    pub(super) fn interrupt(&self) -> &Interrupt {
+    pub(super) fn interrupt(&self) -> &EventFd {
         &self.interrupt
     }
 
@@ -105,8 +102,8 @@ impl Function {
         self.model
     }
 
-    pub(super) fn origin(&self) -> ForkEpoch {
-        self.origin
+    pub(super) fn epoch(&self) -> ForkEpoch {
+        self.epoch
     }
 
     pub(super) fn command_timeout(&self) -> Duration {
@@ -165,17 +162,14 @@ impl Function {
                 return Ok(true);
             } else if waited >= timeout {
                 return Ok(false);
-            } else if waited < SPIN {
-                std::hint::spin_loop();
-            } else {
-                std::thread::sleep((waited / 8).min(LONGEST_NAP));
             }
+            Backoff::FIRMWARE.pause(waited);
         }
     }
 
     #[inline]
     pub(super) fn check_alive(&self) -> Result<()> {
-        if self.origin.is_inherited() {
+        if self.epoch.is_inherited() {
             return Err(Error::Inherited);
         }
         self.failure.get().map_or(Ok(()), |failure| Err(Error::DeviceFailed(failure.clone())))
@@ -192,14 +186,14 @@ impl Function {
     /// As [`fail`](Self::fail), for a caller who may hold a lock. The event thread logs it.
     #[cold]
     pub(super) fn fail_quietly(&self, failure: DeviceFailure) -> Error {
-        if !self.origin.is_this_process() {
+        if !self.epoch.is_this_process() {
             return Error::Inherited;
         }
         let first = self.failure.get_or_init(|| {
             self.stop_dma();
             failure
         });
-        self.interrupt.raise();
+        self.interrupt.signal();
         Error::DeviceFailed(first.clone())
     }
 

@@ -63,7 +63,8 @@ impl Hca {
 
     fn bring_up(spec: &DeviceSpec) -> Result<Arc<Self>> {
         let network = spec.network_on(&Host::system())?;
-        let (firmware, capabilities) = Firmware::boot(Function::enable(bus::open(spec)?, spec.timeout)?)?;
+        let (firmware, capabilities) =
+            Firmware::boot(Function::enable(bus::open(&spec.target)?, spec.timeout)?)?;
         let events = Events::start(&firmware, &capabilities)?;
         let uars = UarPool::new(firmware.commands().clone(), &capabilities);
         let port = Port::bring_up(firmware.commands(), &capabilities, network)?;

@@ -8,8 +8,8 @@ use std::sync::Mutex;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 
-use crate::Posted;
 use crate::sys::lock;
+use crate::verbs::Posted;
 
 /// No send queue is deeper, so more can wait only if nobody watches the completion queue.
 const MOST_WAITING: usize = 1 << 15;

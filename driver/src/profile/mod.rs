@@ -44,10 +44,13 @@ pub use recorder::Recorder;
 pub use report::{CacheCounts, Counts, CpuTime, Distribution, Overhead, Report, Stage, Unavailable};
 pub use trace::Trace;
 
-use self::clock::{DeviceClock, HostClock};
+use self::clock::DeviceClock;
 use self::store::{Store, Totals};
+use crate::Connection;
+use crate::error::Result;
+use crate::sys::clock::HostClock;
 use crate::sys::lock;
-use crate::{CompletionQueue, Connection, Counters, Device, QueuePair, Result, SharedReceiveQueue};
+use crate::verbs::{CompletionQueue, Counters, Device, QueuePair, SharedReceiveQueue};
 
 /// Records the queues of one device, on any number of threads, in memory that does not grow with the run.
 pub struct Profiler {

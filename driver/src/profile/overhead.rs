@@ -3,11 +3,12 @@
 use std::hint::black_box;
 use std::sync::Arc;
 
-use super::clock::now;
 use super::recorder::Seen;
 use super::store::Store;
 use super::{Profiler, Recorder};
-use crate::{Operation, Posted, Probe};
+use crate::error::Operation;
+use crate::sys::clock::now;
+use crate::verbs::{Posted, Probe};
 
 const ROUNDS: u64 = 5;
 const REQUESTS: u64 = 2048;

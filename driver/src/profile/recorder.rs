@@ -4,10 +4,12 @@ use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::clock::{DeviceClock, now};
+use super::clock::DeviceClock;
 use super::lane::{Arrival, Departure, Lane, Picker};
 use super::store::{Counted, Series, Store, Tally};
-use crate::{Completion, Operation, Posted, Probe};
+use crate::error::Operation;
+use crate::sys::clock::now;
+use crate::verbs::{Completion, Posted, Probe};
 
 /// A longer message is not worth copying into its request.
 pub(super) const SMALL_BYTES: u64 = 64;

@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex, MutexGuard, Weak};
 use hdrhistogram::Histogram;
 
 use super::lane::{Apart, Arrival, Count, Departure, Lane};
-use crate::Operation;
+use crate::error::Operation;
 use crate::sys::lock;
 
 /// Queue pairs are spread over this many locks, so that threads seldom meet.

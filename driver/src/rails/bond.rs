@@ -12,12 +12,13 @@ use super::memory::{Source, Spares};
 use super::options::{Interface, check_weight, invalid};
 use super::protocol::card::{Port, RailCard};
 use super::protocol::{Delivery, Limits, Posting, Protocol};
-use super::provider::{Backlog, Closing, Rails, Watch};
+use super::provider::{Backlog, Closing, Rails, Reactor};
 use super::reopening::{Opener, retire};
 use super::topology::Topology;
 use super::{Address, BondError, BondOptions, Message, Peer, Rail, RailStatus, Result};
-use crate::Error;
+use crate::error::Error;
 use crate::host::Host;
+use crate::sys::thread::spawn;
 
 /// Rails that act as one, to any number of peers.
 ///
@@ -40,13 +41,13 @@ impl Bond {
 
     pub(super) fn open(options: &BondOptions) -> Result<Self> {
         let BondOptions { limits, listen, ref host, ref rails } = *options;
-        let watch = Arc::new(Watch::new().map_err(Error::system("make a bond's descriptors"))?);
+        let reactor = Arc::new(Reactor::new().map_err(Error::system("make a bond's descriptors"))?);
         let spares = Spares::new(limits.window.saturating_mul(2).try_into().unwrap_or(usize::MAX));
-        let net = Rails::new(Topology::of(host), spares, watch.clone());
+        let net = Rails::new(Topology::of(host), spares, reactor.clone());
         let mut machine = Protocol::new(net, RandomState::new().hash_one(std::process::id()), limits);
-        let (listener, primary) = listen.map(|address| watch.listener(address)).transpose()?.unzip();
+        let (listener, primary) = listen.map(|address| reactor.listener(address)).transpose()?.unzip();
         machine.set_primary(primary);
-        let engine = Arc::new(Engine::new(machine, watch));
+        let engine = Arc::new(Engine::new(machine, reactor));
         let opener = Opener::new(&engine, limits);
         let mut bond = Self { engine, thread: None, primary, limits, host: host.clone(), opener };
         for rail in rails {
@@ -54,7 +55,7 @@ impl Bond {
         }
         let engine = bond.engine.clone();
         engine.answer_at(listener)?;
-        let thread = thread::Builder::new().name("bareverbs-bond".into()).spawn(move || engine.serve());
+        let thread = spawn("bareverbs-bond", move || engine.serve());
         bond.thread = Some(thread.map_err(Error::system("start a bond's thread"))?);
         Ok(bond)
     }
@@ -91,8 +92,7 @@ impl Bond {
             // Any change wakes those who wait.
             engine.upgrade().map(|engine| engine.change(|_| ()))
         };
-        let thread = thread::Builder::new().name("bareverbs-ask".into());
-        thread.spawn(discover).map_err(Error::system("start a thread to learn a peer's rails"))?;
+        spawn("bareverbs-ask", discover).map_err(Error::system("start a thread to learn a peer's rails"))?;
         let mut address = None;
         let found = &mut address;
         let is_found = move |_: &mut Machine| {
@@ -326,7 +326,7 @@ fn take_delivery(machine: &mut Machine) -> Result<Message> {
 
 impl Drop for Bond {
     fn drop(&mut self) {
-        if !self.engine.origin.is_this_process() {
+        if !self.engine.epoch.is_this_process() {
             return std::mem::forget((self.engine.clone(), self.thread.take()));
         }
         // The goodbye carries the last receipts. It is answered, or given up after the timeout.

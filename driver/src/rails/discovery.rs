@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use super::options::invalid;
 use super::protocol::card::{Card, MAX_CARD};
 use super::protocol::net::Event;
-use super::provider::{Watch, start_connecting};
+use super::provider::{Reactor, start_connecting};
 use super::{BondError, Result};
 use crate::sys::CloseOnFork;
 
@@ -105,10 +105,10 @@ pub struct Inquiries(BTreeMap<u64, (Inquiry, Instant)>);
 
 impl Inquiries {
     /// One that fails, or is not answered in `time`, says nothing about the peer.
-    pub fn start(&mut self, session: u64, primary: SocketAddr, time: Duration, watch: &Watch) {
+    pub fn start(&mut self, session: u64, primary: SocketAddr, time: Duration, reactor: &Reactor) {
         if !self.0.contains_key(&session)
             && let Ok(inquiry) = Inquiry::start(primary)
-            && watch.add(&*inquiry.stream).is_ok()
+            && reactor.add(&*inquiry.stream).is_ok()
         {
             self.0.insert(session, (inquiry, Instant::now() + time));
         }

@@ -9,9 +9,9 @@ use std::task::Poll;
 
 use super::protocol::net::RailId;
 use super::provider::{RdmaRail, Worker};
-use crate::raw::{MemoryKey, Rights};
 use crate::sys::lock;
-use crate::{ProtectionDomain, Remote};
+use crate::verbs::raw::{MemoryKey, Rights};
+use crate::verbs::{ProtectionDomain, Remote};
 
 /// Whose the memory is, which says who waits for a key to go.
 #[derive(Clone, Copy)]

@@ -13,8 +13,9 @@ use super::keys::{Keys, Owner, Span};
 use super::protocol::frame::{Bytes, EAGER_LIMIT};
 use super::protocol::net::RailId;
 use super::provider::{RdmaRail, WorkerState};
-use crate::raw::{self, Rights, Segment};
-use crate::{Access, QueuePair, Refusal, Remote, Request};
+use crate::error::Refusal;
+use crate::verbs::raw::{self, Rights, Segment};
+use crate::verbs::{Access, QueuePair, Remote, Request};
 
 /// A message that is being sent.
 pub struct Source {

@@ -5,8 +5,7 @@ use std::ops::Deref;
 
 use super::Peer;
 use super::memory::{Pages, Target};
-use super::protocol::Body;
-use super::protocol::frame;
+use super::protocol::{Body, frame};
 
 /// A whole message from a peer. It dereferences to its bytes, and a large one's memory is used again once it is dropped.
 pub struct Message {

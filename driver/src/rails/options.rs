@@ -7,8 +7,8 @@ use std::time::Duration;
 use super::protocol::Limits;
 use super::protocol::card::{MAX_NAME, MAX_RAILS};
 use super::{Bond, BondError, Result};
-use crate::DeviceSpec;
 use crate::host::Host;
+use crate::spec::DeviceSpec;
 
 const TIMES: std::ops::RangeInclusive<Duration> =
     Duration::from_millis(1)..=Duration::from_secs(365 * 86_400);

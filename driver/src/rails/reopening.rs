@@ -10,13 +10,14 @@ use super::engine::{Engine, Machine};
 use super::protocol::card::Port;
 use super::protocol::net::RailId;
 use super::protocol::{FIRST_BACKOFF, Limits};
-use super::provider::{Closing, OpenRail, Watch};
+use super::provider::{Closing, OpenRail, Reactor};
+use crate::sys::thread::spawn;
 
 /// It does not keep its bond open.
 #[derive(Clone)]
 pub struct Opener {
     engine: Weak<Engine>,
-    watch: Arc<Watch>,
+    reactor: Arc<Reactor>,
     limits: Limits,
     last_rail: Arc<AtomicU32>,
 }
@@ -31,7 +32,7 @@ impl Opener {
     pub fn new(engine: &Arc<Engine>, limits: Limits) -> Self {
         Self {
             engine: Arc::downgrade(engine),
-            watch: engine.watch.clone(),
+            reactor: engine.reactor.clone(),
             limits,
             last_rail: Arc::default(),
         }
@@ -40,12 +41,11 @@ impl Opener {
     pub fn open(&self, rail: &Rail, node: Option<u32>) -> crate::Result<OpenRail> {
         let (id, opener, same) = (self.last_rail.fetch_add(1, Relaxed), self.clone(), rail.clone());
         let alarm = move || {
-            let thread = thread::Builder::new().name("bareverbs-open".into());
-            if let Err(error) = thread.spawn(move || opener.reopen(id, &same, node)) {
+            if let Err(error) = spawn("bareverbs-open", move || opener.reopen(id, &same, node)) {
                 tracing::warn!("a rail's device has failed, and no thread can reopen it: {error}");
             }
         };
-        OpenRail::open(id, rail, node, &self.limits, &self.watch, Box::new(alarm))
+        OpenRail::open(id, rail, node, &self.limits, &self.reactor, Box::new(alarm))
     }
 
     /// Changes the bond, given the place of a rail on its card. None once the rail or the bond has gone.

@@ -9,6 +9,7 @@ use std::time::Duration;
 
 pub use network::NetworkOptions;
 
+use crate::bus::{self, Target};
 use crate::error::{Error, Result};
 use crate::host::{Host, PciAddress};
 
@@ -31,14 +32,6 @@ pub struct DeviceSpec {
     pub(crate) target: Target,
     network: NetworkOptions,
     pub(crate) timeout: Option<Duration>,
-}
-
-/// The function that a device string names.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) enum Target {
-    /// A new simulated function, with the options that are the model's to read.
-    Sim(Vec<String>),
-    Pci(PciAddress),
 }
 
 impl DeviceSpec {
@@ -153,7 +146,7 @@ impl DeviceSpec {
             let Target::Sim(model_options) = &mut self.target else {
                 return Err(format!("unknown option `{option}`; the options are {OPTIONS}"));
             };
-            crate::bus::check_sim_option(option, OPTIONS)?;
+            bus::check_sim_option(option, OPTIONS)?;
             model_options.push(option.to_owned());
         }
         Ok(())

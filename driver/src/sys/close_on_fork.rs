@@ -6,7 +6,7 @@ use std::cell::{Cell, UnsafeCell};
 use std::mem::ManuallyDrop;
 use std::net::{TcpListener, TcpStream};
 use std::ops::Deref;
-use std::os::fd::{AsRawFd, OwnedFd, RawFd};
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::sync::{PoisonError, RwLock, RwLockWriteGuard};
@@ -19,7 +19,7 @@ const WORDS: usize = (1 << 20) / 64;
 /// It is not on the heap, of which a child may lack parts.
 struct Table {
     /// Shared while descriptors are opened or closed, and exclusive across a fork.
-    gate: UnsafeCell<RwLock<()>>,
+    lock: UnsafeCell<RwLock<()>>,
     words_used: AtomicUsize,
     listed: [AtomicU64; WORDS],
 }
@@ -28,14 +28,14 @@ struct Table {
 unsafe impl Sync for Table {}
 
 static TABLE: OwnPages<Table> = OwnPages(Table {
-    gate: UnsafeCell::new(RwLock::new(())),
+    lock: UnsafeCell::new(RwLock::new(())),
     words_used: AtomicUsize::new(0),
     listed: [const { AtomicU64::new(0) }; _],
 });
 
-fn gate() -> &'static RwLock<()> {
+fn lock() -> &'static RwLock<()> {
     // SAFETY: as for `Sync`.
-    unsafe { &*TABLE.0.gate.get() }
+    unsafe { &*TABLE.0.lock.get() }
 }
 
 fn set_listed(descriptors: Vec<RawFd>, listed: bool) {
@@ -61,7 +61,7 @@ pub(crate) fn without_fork<R>(work: impl FnOnce() -> R) -> R {
     if INSIDE.replace(true) {
         return work();
     }
-    let _held = (Leaving, gate().read().unwrap_or_else(PoisonError::into_inner));
+    let _held = (Leaving, lock().read().unwrap_or_else(PoisonError::into_inner));
     work()
 }
 
@@ -72,7 +72,7 @@ pub(crate) struct ForkGuard {
 
 impl ForkGuard {
     pub(crate) fn new() -> Self {
-        Self { exclusive: gate().write().unwrap_or_else(PoisonError::into_inner) }
+        Self { exclusive: lock().write().unwrap_or_else(PoisonError::into_inner) }
     }
 
     /// Disowns every handle that the parent made, and closes their descriptors.
@@ -83,9 +83,10 @@ impl ForkGuard {
     pub(crate) unsafe fn disown(self) {
         // SAFETY: by the caller's promise.
         unsafe { ForkEpoch::count_fork() };
+        super::thread::forget_all();
         std::mem::forget(self.exclusive);
         // SAFETY: whoever else referred to the lock stayed in the parent.
-        unsafe { TABLE.0.gate.get().write(RwLock::new(())) };
+        unsafe { TABLE.0.lock.get().write(RwLock::new(())) };
         for (index, word) in TABLE.0.listed.iter().enumerate().take(TABLE.0.words_used.swap(0, Relaxed)) {
             let word = word.swap(0, Relaxed);
             for bit in (0..64).filter(|bit| word >> bit & 1 != 0) {
@@ -101,16 +102,16 @@ impl ForkGuard {
 /// Other crates cannot have it close a descriptor that it does not own:
 ///
 /// ```compile_fail,E0277
-/// bareverbs::exchange::CloseOnFork::descriptor(|| Ok::<_, ()>(1));
+/// bareverbs::sys::CloseOnFork::descriptor(|| Ok::<_, ()>(1));
 /// ```
 ///
 /// ```compile_fail,E0624
-/// bareverbs::exchange::CloseOnFork::open(|| Ok::<_, ()>(()), |()| vec![1]);
+/// bareverbs::sys::CloseOnFork::open(|| Ok::<_, ()>(()), |()| vec![1]);
 /// ```
 pub struct CloseOnFork<T> {
     value: ManuallyDrop<T>,
     descriptors: fn(&T) -> Vec<RawFd>,
-    origin: ForkEpoch,
+    epoch: ForkEpoch,
 }
 
 impl<T> CloseOnFork<T> {
@@ -122,7 +123,7 @@ impl<T> CloseOnFork<T> {
         without_fork(|| {
             let value = ManuallyDrop::new(open()?);
             set_listed(descriptors(&value), true);
-            Ok(Self { value, descriptors, origin: ForkEpoch::current() })
+            Ok(Self { value, descriptors, epoch: ForkEpoch::current() })
         })
     }
 
@@ -144,7 +145,7 @@ impl<T> CloseOnFork<T> {
 
     /// Whether this is the process that made the value.
     pub fn is_local(&self) -> bool {
-        self.origin.is_this_process()
+        self.epoch.is_this_process()
     }
 }
 
@@ -158,14 +159,28 @@ impl OwnsDescriptor for TcpStream {}
 impl<T: OwnsDescriptor> CloseOnFork<T> {
     /// Opens a TCP socket or an `OwnedFd` while no thread forks.
     pub fn descriptor<E>(open: impl FnOnce() -> Result<T, E>) -> Result<Self, E> {
-        Self::open(open, |value| vec![value.as_raw_fd()])
+        Self::owning(open)
     }
 }
 
 impl CloseOnFork<()> {
     /// Holds nothing, and serves only to ask [`is_local`](Self::is_local).
     pub fn marker() -> Self {
-        Self { value: ManuallyDrop::new(()), descriptors: |()| Vec::new(), origin: ForkEpoch::current() }
+        Self { value: ManuallyDrop::new(()), descriptors: |()| Vec::new(), epoch: ForkEpoch::current() }
+    }
+}
+
+impl<T: AsRawFd> CloseOnFork<T> {
+    /// As [`open`](Self::open), for a value that owns its one descriptor.
+    pub(crate) fn owning<E>(open: impl FnOnce() -> Result<T, E>) -> Result<Self, E> {
+        Self::open(open, |value| vec![value.as_raw_fd()])
+    }
+
+    /// It panics in a forked child.
+    pub(super) fn borrow_fd(&self) -> BorrowedFd<'_> {
+        assert!(self.is_local(), "a forked child has closed its parent's descriptor");
+        // SAFETY: in its own process, the value keeps the descriptor open for the length of the borrow.
+        unsafe { BorrowedFd::borrow_raw(self.value.as_raw_fd()) }
     }
 }
 
@@ -204,6 +219,6 @@ mod tests {
     #[test]
     fn forks_are_still_held_off_after_a_panic() {
         std::panic::catch_unwind(|| without_fork(|| panic!("the work fails"))).unwrap_err();
-        assert!(without_fork(|| gate().try_write().is_err()));
+        assert!(without_fork(|| lock().try_write().is_err()));
     }
 }

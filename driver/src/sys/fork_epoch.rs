@@ -16,38 +16,72 @@ pub(crate) struct OwnPages<T>(pub(crate) T);
 /// Grows in the child at each fork.
 static FORKS: OwnPages<AtomicU32> = OwnPages(AtomicU32::new(0));
 
-/// A word that is zero in the process that it was given to, and not in that process's forked children.
-pub(crate) struct ForkFlag(UnsafeCell<u32>);
+/// Zero in the process that it belongs to, and not in that process's forked children.
+struct Flag(UnsafeCell<u32>);
 
 // SAFETY: it is written only in a new child, which has one thread.
-unsafe impl Sync for ForkFlag {}
+unsafe impl Sync for Flag {}
 
-/// One for each count of forks. A child that is even deeper can use no queue.
-static FLAGS: OwnPages<[ForkFlag; 1 << 16]> = OwnPages([const { ForkFlag(UnsafeCell::new(0)) }; _]);
+/// One for each [`fork_count`]. A child that is even deeper can use no queue.
+static FLAGS: OwnPages<[Flag; 1 << 16]> = OwnPages([const { Flag(UnsafeCell::new(0)) }; _]);
 /// That of no process.
-pub(crate) static RAISED: ForkFlag = ForkFlag(UnsafeCell::new(1));
+static RAISED: Flag = Flag(UnsafeCell::new(1));
+
+/// A [`ForkEpoch`] for the fast path. A forked child has none of the driver's mappings, so every way to them checks one.
+///
+/// It points to its flag. A global that other crates read would cost their loops a register for its address.
+#[derive(Clone, Copy)]
+pub(crate) struct ForkFlag(&'static Flag);
 
 impl ForkFlag {
-    pub(crate) fn current() -> Option<&'static Self> {
-        FLAGS.0.get(fork_generation() as usize)
+    /// Never current.
+    pub(crate) const NEVER: Self = Self(&RAISED);
+
+    pub(crate) fn current() -> Self {
+        FLAGS.0.get(fork_count() as usize).map_or(Self::NEVER, Self)
     }
 
-    /// It is no atomic, since the compiler would not fold that load into the comparison.
+    /// The [`fork_count`] of its process.
+    pub(crate) fn forks(self) -> u32 {
+        FLAGS.0.element_offset(self.0).map_or(u32::MAX, |index| index as u32)
+    }
+
+    /// Zero if it is current. It is no atomic, since the compiler would not fold that load into the comparison.
     #[inline(always)]
-    pub(crate) fn get(&self) -> u32 {
+    pub(crate) fn staleness(self) -> u32 {
         // SAFETY: as for `Sync`.
-        unsafe { *self.0.get() }
+        unsafe { *self.0.0.get() }
     }
 
-    /// The [`fork_generation`] of its process.
-    pub(crate) fn generation(&self) -> u32 {
-        FLAGS.0.element_offset(self).map_or(u32::MAX, |index| index as u32)
+    #[inline(always)]
+    pub(crate) fn is_current(self) -> bool {
+        self.staleness() == 0
+    }
+
+    /// Itself or [`NEVER`](Self::NEVER), so that one comparison checks both `condition` and the process.
+    pub(crate) fn only_if(self, condition: bool) -> Self {
+        if condition { self } else { Self::NEVER }
+    }
+
+    /// For calls that have no way to return an error.
+    #[inline(always)]
+    #[track_caller]
+    pub(crate) fn assert_current(self, what: &'static str) {
+        if !self.is_current() {
+            inherited(what);
+        }
     }
 }
 
-/// A number that differs between a process and its forked children.
+#[cold]
+#[track_caller]
+fn inherited(what: &'static str) -> ! {
+    panic!("this {what} belongs to the parent process; a forked child must open a device of its own")
+}
+
+/// The number of forks that lead to this process.
 #[inline(always)]
-pub(crate) fn fork_generation() -> u32 {
+pub fn fork_count() -> u32 {
     FORKS.0.load(Ordering::Relaxed)
 }
 
@@ -71,35 +105,36 @@ fn process_id() -> u32 {
 
 /// The process in which something was made.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct ForkEpoch {
+pub struct ForkEpoch {
     forks: u32,
     pid: u32,
 }
 
 impl ForkEpoch {
-    pub(crate) fn current() -> Self {
-        Self { forks: fork_generation(), pid: process_id() }
+    /// That of the calling process.
+    pub fn current() -> Self {
+        Self { forks: fork_count(), pid: process_id() }
     }
 
-    /// Makes every earlier origin another process's. For the child's fork handler.
+    /// Makes every earlier epoch another process's. For the child's fork handler.
     ///
     /// # Safety
     ///
     /// The process has one thread.
     pub(super) unsafe fn count_fork() {
         // SAFETY: no other thread reads the flag.
-        ForkFlag::current().inspect(|flag| unsafe { *flag.0.get() = 1 });
+        FLAGS.0.get(fork_count() as usize).inspect(|flag| unsafe { *flag.0.get() = 1 });
         FORKS.0.fetch_add(1, Ordering::Relaxed);
     }
 
-    /// Whether this process is a descendant of the origin, made by the C library's `fork`. One load.
+    /// Whether this process is a descendant of that one, made by the C library's `fork`. One load.
     #[inline(always)]
-    pub(crate) fn is_inherited(self) -> bool {
-        self.forks != fork_generation()
+    pub fn is_inherited(self) -> bool {
+        self.forks != fork_count()
     }
 
     /// Whether this is the very process. It also sees through a raw `clone`.
-    pub(crate) fn is_this_process(self) -> bool {
+    pub fn is_this_process(self) -> bool {
         !self.is_inherited() && self.pid == process_id()
     }
 }
@@ -110,12 +145,12 @@ impl ForkEpoch {
 /// whatever the child has since put where a `MADV_DONTFORK` mapping was.
 pub(crate) struct ProcessLocal<T> {
     value: ManuallyDrop<T>,
-    origin: ForkEpoch,
+    epoch: ForkEpoch,
 }
 
 impl<T> ProcessLocal<T> {
     pub(crate) fn new(value: T) -> Self {
-        Self { value: ManuallyDrop::new(value), origin: ForkEpoch::current() }
+        Self { value: ManuallyDrop::new(value), epoch: ForkEpoch::current() }
     }
 }
 
@@ -130,7 +165,7 @@ impl<T> Deref for ProcessLocal<T> {
 
 impl<T> Drop for ProcessLocal<T> {
     fn drop(&mut self) {
-        if self.origin.is_this_process() {
+        if self.epoch.is_this_process() {
             // SAFETY: this is the value's only drop, and nothing uses it afterwards.
             unsafe { ManuallyDrop::drop(&mut self.value) };
         }

@@ -8,9 +8,10 @@ use hwmodel::cmd::{AllocQCounterIn, DeallocQCounterIn};
 
 use super::DeviceInfo;
 use super::events::Audience;
+use crate::error::Result;
 use crate::hca::{Hca, Uar};
+use crate::spec::DeviceSpec;
 use crate::sys::lock;
-use crate::{DeviceSpec, Result};
 
 /// A ConnectX function, real or simulated, brought up and ready.
 ///

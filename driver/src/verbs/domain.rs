@@ -6,8 +6,8 @@ use std::sync::Arc;
 use hwmodel::cmd::{AllocPdIn, DeallocPdIn};
 
 use super::Device;
-use crate::Result;
 use crate::dma::CachePartition;
+use crate::error::Result;
 use crate::hca::Hca;
 
 /// Memory and queue pairs that may be used together. A peer can use only the keys of its queue pair's domain.

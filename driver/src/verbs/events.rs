@@ -8,7 +8,7 @@ use hwmodel::uar::INDEX_MASK;
 
 use super::cq::Wakeup;
 use super::{Channel, Device, channel};
-use crate::Result;
+use crate::error::Result;
 use crate::hca::{self, Hca, Subscription, Topic};
 use crate::sys::{ProcessLocal, contain_panic, lock};
 

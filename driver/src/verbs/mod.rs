@@ -5,18 +5,17 @@ mod cq;
 mod device;
 mod domain;
 mod events;
-mod gate;
 mod memory;
 mod probe;
 mod qp;
 mod query;
 mod queue;
 pub mod raw;
-mod refusal;
+mod refused;
 mod request;
 
 pub use channel::Channel;
-pub use cq::{Completion, CompletionQueue, CqHandle, GRH_LEN, Operation, Source, Status};
+pub use cq::{Completion, CompletionQueue, CqHandle, GRH_LEN, Source};
 pub use device::{Device, ToDeviceSpec};
 pub use domain::ProtectionDomain;
 pub use events::Event;
@@ -25,11 +24,11 @@ pub use probe::{NoProbe, Posted, Probe};
 pub use qp::{AddressHandle, Batch, QpInfo, QpOptions, QpState, QueuePair, Transport};
 pub use query::{Counters, DeviceInfo, PortCounters, PortInfo};
 pub use queue::SharedReceiveQueue;
-pub use refusal::{Refusal, Refused};
+pub use refused::Refused;
 pub use request::{Payload, Request, Target};
 
 use crate::dma::DmaMemory;
-use crate::{Error, Result};
+use crate::error::{Error, Result};
 
 /// Refuses a size or a count past its limit.
 #[inline]
@@ -43,7 +42,7 @@ pub(crate) fn within(
 }
 
 fn at_least_one(what: &'static str, count: usize) -> Result<()> {
-    if count > 0 { Ok(()) } else { Err(Error::Invalid { what, reason: "it must be at least 1".to_owned() }) }
+    if count > 0 { Ok(()) } else { Err(Error::invalid(what, "it must be at least 1")) }
 }
 
 /// A queue's page size as its context holds it, and its pages.

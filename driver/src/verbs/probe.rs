@@ -1,6 +1,7 @@
 //! Hooks for watching the fast path, which compile to nothing unless a queue is given a probe.
 
-use super::{Completion, Operation};
+use super::Completion;
+use crate::error::Operation;
 
 /// Observes one queue. Every hook runs on the fast path, on the caller's thread, and does nothing by default.
 #[expect(unused_variables, reason = "the names document the hooks")]

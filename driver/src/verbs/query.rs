@@ -7,9 +7,9 @@ use hwmodel::{Gid, Mac};
 
 use super::queue::SendShape;
 use super::{Device, Transport, within};
-use crate::hca::Hca;
+use crate::error::Result;
+use crate::hca::{FirmwareVersion, Hca, LinkLayer};
 use crate::host::Model;
-use crate::{FirmwareVersion, LinkLayer, Result};
 
 /// Work queues count in 16 bits, and the driver compares counters by their difference.
 const MAX_RING: u32 = 1 << 15;

@@ -25,14 +25,13 @@
 //! and if the device is to write to it nothing may read it either. A shared receive lasts until its completion, or
 //! until its queue and all that queue's queue pairs are dropped.
 
-#[cfg(feature = "sim")]
-#[doc(hidden)]
-pub use nicsim::unmapping_calls;
-
 #[doc(hidden)]
 pub use super::events::EventHook;
 pub use super::memory::{MemoryKey, Rights, Segment};
 pub use super::qp::{Attributes, Path};
+#[cfg(feature = "sim")]
+#[doc(hidden)]
+pub use crate::bus::unmapping_calls;
 pub use crate::dma::page_size;
 
 /// The data of a raw [`Request`](crate::Request).

@@ -1,6 +1,7 @@
 //! What a program asks of a send queue.
 
-use super::{AddressHandle, Buffer, Operation, Remote, raw};
+use super::{AddressHandle, Buffer, Remote, raw};
+use crate::error::Operation;
 
 /// Everything in a request but its data.
 #[derive(Clone, Copy, Debug)]

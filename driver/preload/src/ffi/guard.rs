@@ -75,7 +75,7 @@ impl From<Error> for Errno {
     fn from(error: Error) -> Self {
         let errno = match &error {
             Error::Refused(refusal) => return (*refusal).into(),
-            Error::Invalid { what, .. } if what.starts_with("number of") => libc::ENOMEM,
+            Error::Invalid { exhausted: true, .. } => libc::ENOMEM,
             Error::Limit { .. } | Error::Invalid { .. } | Error::Command { .. } => {
                 return Self::invalid(error);
             }

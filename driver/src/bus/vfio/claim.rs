@@ -11,6 +11,7 @@ use vfio_ioctls::{VfioContainer, VfioDevice, VfioError};
 
 use crate::error::{Error, Result};
 use crate::host::{Host, PciAddress, PciFunction};
+use crate::sys::thread::spawn;
 
 /// An open function, in a container of its own.
 pub(super) struct Claim {
@@ -67,7 +68,7 @@ impl Drop for Claim {
         let close = move || device.into_iter().for_each(|device| close(device, &group_link));
         if *self.in_background.get_mut() {
             // Without a thread the closure is dropped here, which closes the function too.
-            drop(std::thread::Builder::new().name("bareverbs-close".into()).spawn(close));
+            drop(spawn("bareverbs-close", close));
         } else {
             close();
         }

@@ -16,10 +16,10 @@ use claim::Claim;
 use hwmodel::Iova;
 use vfio_bindings::bindings::vfio::VFIO_PCI_CONFIG_REGION_INDEX;
 
-use super::{Bus, Doorbell, Interrupt, Progress};
+use super::{Bus, Doorbell, Progress};
 use crate::error::{Error, Result};
 use crate::host::{Host, PciAddress};
-use crate::sys::{CloseOnFork, ProcessLocal};
+use crate::sys::{CloseOnFork, EventFd, ProcessLocal};
 
 /// A function taken through VFIO. The kernel resets it on the way in and on the way out.
 pub(super) struct VfioBus {
@@ -91,10 +91,10 @@ impl Bus for VfioBus {
         self.claim.container().vfio_dma_unmap(iova.0, len).map_err(io::Error::other)
     }
 
-    fn set_interrupts(&self, vectors: &[&Interrupt]) -> io::Result<()> {
+    fn set_interrupts(&self, vectors: &[&EventFd]) -> io::Result<()> {
         self.claim
             .device()
-            .enable_msix(vectors.iter().map(|vector| &*vector.0).collect())
+            .enable_msix(vectors.iter().map(|vector| vector.inner()).collect())
             .map_err(io::Error::other)
     }
 

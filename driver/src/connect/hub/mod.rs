@@ -48,7 +48,7 @@ impl Hub {
             ("ping_after", options.ping_after.is_zero()),
         ];
         if let Some((what, _)) = zero.into_iter().find(|(_, is_zero)| *is_zero) {
-            return Err(Error::Invalid { what, reason: "it must be more than zero".to_owned() });
+            return Err(Error::invalid(what, "it must be more than zero"));
         }
         let channel = domain.device().completion_channel()?;
         let bell = Bell::new().and_then(|bell| bell.watch(&channel, ANONYMOUS).map(|()| bell));
@@ -70,7 +70,7 @@ impl Hub {
             let socket = CloseOnFork::descriptor(|| TcpListener::bind(address))?;
             Ok((socket.local_addr()?, Door::new(socket, options, &self.bell)?))
         };
-        let mut outcome = Err(Error::Invalid { what: "address", reason: "it names none".to_owned() });
+        let mut outcome = Err(Error::invalid("address", "it names none"));
         for address in address.to_socket_addrs().map_err(Error::system("listen on that address"))? {
             outcome = outcome.or_else(|_| open(address).map_err(|cause| Error::Listen { address, cause }));
         }

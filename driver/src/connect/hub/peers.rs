@@ -55,7 +55,7 @@ impl Peers {
     ) -> Result<Self> {
         if options.queues.transport != Transport::Rc {
             let reason = "connections must be RC, to tell a dead peer from a silent one".to_owned();
-            return Err(Error::Invalid { what: "transport", reason });
+            return Err(Error::invalid("transport", reason));
         }
         pool.check_domain(domain)?;
         let receives = domain.shared_receive_queue(pool.count() as u32, 1)?;

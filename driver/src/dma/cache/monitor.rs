@@ -18,6 +18,7 @@ use memmap2::{MmapOptions, MmapRaw, UncheckedAdvice};
 use super::userfaultfd::Userfaultfd;
 use crate::sys::CloseOnFork;
 use crate::sys::memory::{Advice, advise, host_page_size};
+use crate::sys::thread::spawn_with;
 
 const QUEUE_DEPTH: usize = 1024;
 const STACK_BYTES: usize = 256 << 10;
@@ -79,7 +80,7 @@ impl Monitor {
             .watch(&monitor.probe_pages())
             .map_err(Unavailable::of("userfaultfd has no write-protect mode, which came with Linux 5.7"))?;
         let builder = thread::Builder::new().name("bareverbs-unmap".into()).stack_size(STACK_BYTES);
-        with_signals_blocked(|| builder.spawn(|| monitor.run()))
+        spawn_with(builder, || monitor.run())
             .map_err(Unavailable::of("cannot start the monitor's thread"))?;
 
         let mut heard = false;
@@ -187,19 +188,4 @@ impl Monitor {
             _ = self.probe.unchecked_advise(UncheckedAdvice::DontNeed);
         }
     }
-}
-
-/// A thread that `work` starts never runs the application's signal handlers, which might unmap or allocate.
-fn with_signals_blocked<R>(work: impl FnOnce() -> R) -> R {
-    // SAFETY: zeros are a valid set, and the calls touch only these two.
-    let before = unsafe {
-        let (mut all, mut before) = std::mem::zeroed();
-        libc::sigfillset(&mut all);
-        libc::pthread_sigmask(libc::SIG_BLOCK, &all, &mut before);
-        before
-    };
-    let result = work();
-    // SAFETY: the call only reads the set.
-    unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, &before, std::ptr::null_mut()) };
-    result
 }

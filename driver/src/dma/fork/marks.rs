@@ -11,7 +11,7 @@ use super::kernel::Kernel;
 use crate::dma::counts::Counts;
 use crate::dma::registry::{Registry, lock};
 use crate::error::{Error, Result};
-use crate::sys::fork_generation;
+use crate::sys::fork_count;
 use crate::sys::memory::{Advice, advise, host_page_size};
 
 pub(in crate::dma) struct Forks {
@@ -47,7 +47,7 @@ impl Forks {
 
     /// The child's generation has begun.
     pub(in crate::dma) fn for_child(&self) -> Self {
-        let whole_since = if self.hides() { fork_generation() } else { self.whole_since };
+        let whole_since = if self.hides() { fork_count() } else { self.whole_since };
         Self {
             policy: self.policy,
             assume_legacy: self.assume_legacy,

@@ -12,10 +12,7 @@ use crate::rails::protocol::frame::Bytes;
 use crate::rails::protocol::net::Event;
 use crate::rails::provider::Look;
 use crate::rails::{Message, Result};
-
-/// How long a caller spins after the last traffic, and how long it goes on by yielding.
-const SPIN: Duration = Duration::from_micros(20);
-const YIELD: Duration = Duration::from_micros(500);
+use crate::sys::Backoff;
 
 /// The locked machine. Dropping it sends what the caller has made possible.
 pub struct Call<'a> {
@@ -150,9 +147,9 @@ impl<'a> Call<'a> {
     fn rest(&mut self, idle: Duration, longest: Duration) -> bool {
         let engine = self.engine;
         let has_callbacks = self.has_callbacks();
-        let is_due = idle >= SPIN || has_callbacks || engine.contenders.load(Relaxed) > 0;
+        let is_due = !Backoff::PEER.spins(idle) || has_callbacks || engine.contenders.load(Relaxed) > 0;
         let Some(mut state) = self.state.take_if(|_| is_due) else { return false };
-        if idle >= YIELD && !has_callbacks {
+        if Backoff::PEER.sleeps(idle) && !has_callbacks {
             engine.hand_over();
             state.sleepers += 1;
             state = engine.changed.wait_timeout(state, longest).unwrap_or_else(PoisonError::into_inner).0;

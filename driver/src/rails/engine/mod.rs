@@ -14,10 +14,10 @@ use std::time::{Duration, Instant};
 pub use self::call::{Call, Wait};
 use super::protocol::Protocol;
 use super::protocol::net::Event;
-use super::provider::{Look, Rails, Watch, Watched};
+use super::provider::{Look, Rails, Reactor};
 use super::{Result, discovery};
-use crate::Error;
-use crate::sys::{ForkEpoch, contain_panic, lock};
+use crate::error::Error;
+use crate::sys::{CloseOnFork, ForkEpoch, contain_panic, lock};
 
 /// How often a busy caller looks at sockets and device events.
 const LOOK_EVERY: Duration = Duration::from_micros(200);
@@ -30,7 +30,7 @@ pub type Machine = Protocol<Rails>;
 
 struct State {
     machine: Machine,
-    primary: Option<Watched<TcpListener>>,
+    primary: Option<CloseOnFork<TcpListener>>,
     /// It has clients that could not be accepted.
     primary_is_stuck: bool,
     events: Vec<Event>,
@@ -53,8 +53,8 @@ pub struct Engine {
     contenders: AtomicU32,
     thread: OnceLock<Thread>,
     start: Instant,
-    pub watch: Arc<Watch>,
-    pub origin: ForkEpoch,
+    pub reactor: Arc<Reactor>,
+    pub epoch: ForkEpoch,
 }
 
 /// Unlocks a machine that has been run, and then makes its callbacks.
@@ -72,7 +72,7 @@ fn release(state: Guard<'_>) {
 }
 
 impl Engine {
-    pub fn new(machine: Machine, watch: Arc<Watch>) -> Self {
+    pub fn new(machine: Machine, reactor: Arc<Reactor>) -> Self {
         let (primary, primary_is_stuck, events, next_look, parked, sleepers, wakers, stopping) =
             Default::default();
         let state = State {
@@ -94,12 +94,12 @@ impl Engine {
             contenders,
             thread,
             start: Instant::now(),
-            watch,
-            origin: ForkEpoch::current(),
+            reactor,
+            epoch: ForkEpoch::current(),
         }
     }
 
-    pub fn answer_at(&self, primary: Option<Watched<TcpListener>>) -> Result<()> {
+    pub fn answer_at(&self, primary: Option<CloseOnFork<TcpListener>>) -> Result<()> {
         self.lock().map(|mut state| state.primary = primary)
     }
 
@@ -110,7 +110,7 @@ impl Engine {
 
     #[inline(always)]
     fn lock(&self) -> Result<Guard<'_>> {
-        if self.origin.is_inherited() {
+        if self.epoch.is_inherited() {
             return Err(Error::Inherited.into());
         }
         Ok(self.acquire())
@@ -204,7 +204,7 @@ impl Engine {
     #[inline(always)]
     fn rouse(&self, state: &mut State) {
         if std::mem::take(&mut state.parked) {
-            self.watch.ring();
+            self.reactor.wake();
         }
     }
 
@@ -337,7 +337,7 @@ impl Engine {
                 let longest = if state.primary_is_stuck { ACCEPT_AGAIN } else { Duration::MAX };
                 let longest = longest.min(state.machine.due().saturating_sub(self.now()));
                 release(state);
-                self.watch.sleep(longest);
+                self.reactor.sleep(longest);
             } else {
                 release(state);
             }

@@ -8,7 +8,7 @@ use std::net::SocketAddr;
 pub use super::bytes::Bytes;
 use super::card::Card;
 use super::net::RailId;
-use crate::Remote;
+use crate::verbs::Remote;
 
 /// The longest message that travels in a frame of its own.
 pub const EAGER_LIMIT: usize = 4096;

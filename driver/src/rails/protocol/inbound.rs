@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use super::frame::{Bytes, Stripe};
 use super::net::{Net, RailId};
 use super::{Body, CREDITS, Violation};
-use crate::Remote;
+use crate::verbs::Remote;
 
 /// A large message that is being pulled.
 pub struct Pull<T> {

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use super::card::Card;
 use super::frame::Bytes;
-use crate::Remote;
+use crate::verbs::Remote;
 
 /// One of a bond's own rails. A number is never used twice.
 pub type RailId = u32;

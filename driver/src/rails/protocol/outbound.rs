@@ -5,7 +5,7 @@ use std::collections::{BTreeSet, VecDeque};
 use super::frame::{EAGER_LIMIT, Receipt};
 use super::net::RailId;
 use super::{CREDITS, Violation};
-use crate::Remote;
+use crate::verbs::Remote;
 
 pub struct Outgoing<S> {
     pub source: S,

@@ -1,9 +1,9 @@
 //! The real rails, as the protocol's [`Net`].
 
 mod rdma;
+mod reactor;
 mod setup;
 mod tcp;
-mod watch;
 mod worker;
 
 use std::net::SocketAddr;
@@ -14,9 +14,9 @@ use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 pub use self::rdma::RdmaRail;
+pub use self::reactor::Reactor;
 use self::tcp::TcpRail;
 pub use self::tcp::start_connecting;
-pub use self::watch::{Watch, Watched};
 pub use self::worker::{Backlog, Worker, WorkerState};
 use super::Rail;
 use super::discovery::Inquiries;
@@ -26,7 +26,8 @@ use super::protocol::frame::EAGER_LIMIT;
 use super::protocol::net::{Event, LinkId, Net, RailId};
 use super::protocol::{Limits, STRIPE};
 use super::topology::Topology;
-use crate::{Error, Remote, Result};
+use crate::error::{Error, Result};
+use crate::verbs::Remote;
 
 /// How often a lingering look polls, all told: for about a microsecond.
 const LINGERING_POLLS: usize = 64;
@@ -92,15 +93,17 @@ impl OpenRail {
         rail: &Rail,
         node: Option<u32>,
         limits: &Limits,
-        watch: &Arc<Watch>,
+        reactor: &Arc<Reactor>,
         alarm: Alarm,
     ) -> Result<Self> {
         let (worker, provider, longest_body): (_, Box<dyn Provider>, _) = match &rail.interface {
             Interface::Device(spec) => {
-                let (rail, thread) = RdmaRail::open(id, spec, limits, watch, alarm)?;
+                let (rail, thread) = RdmaRail::open(id, spec, limits, reactor, alarm)?;
                 (Some((rail.worker().clone(), thread)), Box::new(rail), EAGER_LIMIT)
             }
-            Interface::Tcp(address) => (None, Box::new(TcpRail::open(id, *address, limits, watch)?), STRIPE),
+            Interface::Tcp(address) => {
+                (None, Box::new(TcpRail::open(id, *address, limits, reactor)?), STRIPE)
+            }
         };
         Ok(Self { id, node, longest_body, provider: Some(provider), worker })
     }
@@ -140,12 +143,12 @@ pub struct Rails {
     pub topology: Topology,
     spares: Spares,
     inquiries: Inquiries,
-    watch: Arc<Watch>,
+    reactor: Arc<Reactor>,
 }
 
 impl Rails {
-    pub fn new(topology: Topology, spares: Spares, watch: Arc<Watch>) -> Self {
-        Self { open: Vec::new(), topology, spares, inquiries: Inquiries::default(), watch }
+    pub fn new(topology: Topology, spares: Spares, reactor: Arc<Reactor>) -> Self {
+        Self { open: Vec::new(), topology, spares, inquiries: Inquiries::default(), reactor }
     }
 
     fn rail(&self, id: RailId) -> Option<&OpenRail> {
@@ -174,7 +177,7 @@ impl Rails {
     /// True if the rails had anything to do. There may be events even if they had not.
     #[inline(always)]
     pub fn poll(&mut self, look: Look, events: &mut Vec<Event>) -> bool {
-        if self.watch.take_news() {
+        if self.reactor.take_notified() {
             self.collect(events);
         }
         if look == Look::Thorough {
@@ -209,7 +212,7 @@ impl Rails {
         (0..rounds).any(|_| self.open.iter_mut().fold(false, |busy, rail| rail.poll(look, events) | busy))
     }
 
-    /// Has the next completion on any rail wake the [`Watch`].
+    /// Has the next completion on any rail wake the [`Reactor`].
     pub fn arm(&mut self) {
         self.open.iter_mut().filter_map(OpenRail::rdma).for_each(RdmaRail::arm);
     }
@@ -220,7 +223,7 @@ impl Net for Rails {
     type Target = Target;
 
     fn dial(&mut self, rail: RailId, address: &[u8]) -> Result<LinkId> {
-        let closed = || Error::Invalid { what: "rail", reason: "its device is being reopened".into() };
+        let closed = || Error::invalid("rail", "its device is being reopened");
         self.provider(rail).ok_or_else(closed)?.dial(address)
     }
 
@@ -235,7 +238,7 @@ impl Net for Rails {
     }
 
     fn inquire(&mut self, session: u64, primary: SocketAddr, time: Duration) {
-        self.inquiries.start(session, primary, time, &self.watch);
+        self.inquiries.start(session, primary, time, &self.reactor);
     }
 
     fn is_slow(&self, rail: RailId) -> bool {

@@ -9,15 +9,18 @@ use std::sync::mpsc::{self, Receiver, Sender};
 use std::thread::JoinHandle;
 
 use super::setup::{Datagram, End, Kind, RECEIVES, Setup};
-use super::{Alarm, LINGERING_POLLS, Look, Provider, Watch, Worker, most_links};
+use super::{Alarm, LINGERING_POLLS, Look, Provider, Reactor, Worker, most_links};
+use crate::Endpoint;
+use crate::error::{Operation, Result, Status};
 use crate::rails::memory::Target;
 use crate::rails::protocol::Limits;
 use crate::rails::protocol::frame::{self, Bytes};
 use crate::rails::protocol::net::{Event, LinkId, RailId};
 use crate::rails::table::Table;
-use crate::{
-    Buffer, Channel, Completion, CompletionQueue, Device, DeviceSpec, Endpoint, GRH_LEN, Operation, Pool,
-    ProtectionDomain, QpOptions, QueuePair, Remote, Request, Result, Status, Transport,
+use crate::spec::DeviceSpec;
+use crate::verbs::{
+    Buffer, Channel, Completion, CompletionQueue, Device, GRH_LEN, Pool, ProtectionDomain, QpOptions,
+    QueuePair, Remote, Request, Transport,
 };
 
 const SEND_DEPTH: u32 = 64;
@@ -89,15 +92,15 @@ impl RdmaRail {
         id: RailId,
         spec: &DeviceSpec,
         limits: &Limits,
-        watch: &Arc<Watch>,
+        reactor: &Arc<Reactor>,
         alarm: Alarm,
     ) -> Result<(Self, JoinHandle<()>)> {
         let device = Device::open(spec)?;
         let (domain, notices, events) =
             (device.protection_domain()?, device.completion_channel()?, device.events()?);
-        watch
+        reactor
             .add(&notices)
-            .and_then(|()| watch.add(&events))
+            .and_then(|()| reactor.add(&events))
             .map_err(crate::Error::system("watch a device"))?;
         let most_links = most_links(limits);
         let cq = device.completion_queue_on((most_links as u32 + 1) * (SEND_DEPTH + RECEIVES), &notices)?;
@@ -114,7 +117,7 @@ impl RdmaRail {
         // The device has two to four tries at a lost packet within the timeout, and gives up after eight.
         let exponent = (limits.timeout.as_nanos() / 4096 / 4).max(2).ilog2().min(30) as u8 + 1;
         let options = queues.max_inline(INLINE as u32).timeout(exponent);
-        let (worker, thread) = Worker::start(&device, limits, watch)?;
+        let (worker, thread) = Worker::start(&device, limits, reactor)?;
         let rail = Self {
             id,
             links: Table::new(),

@@ -4,8 +4,10 @@
 //! The dialler repeats its request until it has a reply, and each request for one link gets the same reply.
 
 use super::worker::Worker;
+use crate::Endpoint;
+use crate::error::Result;
 use crate::rails::protocol::frame::{EAGER_LIMIT, OVERHEAD, Reader};
-use crate::{CqHandle, Endpoint, Pool, ProtectionDomain, QpOptions, QueuePair, Result};
+use crate::verbs::{CqHandle, Pool, ProtectionDomain, QpOptions, QueuePair};
 
 pub const RECEIVES: u32 = 48;
 const SEND_BUFFERS: usize = 16;

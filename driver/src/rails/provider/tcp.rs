@@ -9,11 +9,12 @@ use std::sync::Arc;
 use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketFlags, SocketType};
 
-use super::{Look, Provider, Watch, Watched, most_links};
+use super::{Look, Provider, Reactor, most_links};
+use crate::error::{Error, Result};
 use crate::rails::protocol::frame::{Bytes, OVERHEAD};
 use crate::rails::protocol::net::{Event, LinkId, RailId};
 use crate::rails::protocol::{Limits, STRIPE};
-use crate::{Error, Result};
+use crate::sys::CloseOnFork;
 
 const LONGEST_FRAME: usize = OVERHEAD + STRIPE;
 /// A link with this much that the kernel has not taken refuses frames.
@@ -22,7 +23,7 @@ const BACKLOG: usize = STRIPE;
 const EAGER_POLLS: u32 = 1000;
 
 struct Link {
-    stream: Watched<TcpStream>,
+    stream: CloseOnFork<TcpStream>,
     connected: bool,
     /// The start of a frame.
     input: Vec<u8>,
@@ -32,14 +33,14 @@ struct Link {
 
 pub struct TcpRail {
     id: RailId,
-    listener: Watched<TcpListener>,
+    listener: CloseOnFork<TcpListener>,
     address: SocketAddr,
     links: BTreeMap<u64, Link>,
     last_serial: u64,
     most_links: usize,
     eager_polls: u32,
     scratch: Vec<u8>,
-    watch: Arc<Watch>,
+    reactor: Arc<Reactor>,
 }
 
 /// None if the call has to be made again later.
@@ -50,8 +51,8 @@ fn unless_blocked<T>(result: io::Result<T>) -> io::Result<Option<T>> {
     }
 }
 
-impl Watch {
-    pub fn listener(&self, address: SocketAddr) -> Result<(Watched<TcpListener>, SocketAddr)> {
+impl Reactor {
+    pub fn listener(&self, address: SocketAddr) -> Result<(CloseOnFork<TcpListener>, SocketAddr)> {
         let listen = || {
             let listener = self.socket(|| TcpListener::bind(address))?;
             listener.set_nonblocking(true)?;
@@ -63,8 +64,8 @@ impl Watch {
 }
 
 impl TcpRail {
-    pub fn open(id: RailId, address: SocketAddr, limits: &Limits, watch: &Arc<Watch>) -> Result<Self> {
-        let (listener, address) = watch.listener(address)?;
+    pub fn open(id: RailId, address: SocketAddr, limits: &Limits, reactor: &Arc<Reactor>) -> Result<Self> {
+        let (listener, address) = reactor.listener(address)?;
         Ok(Self {
             id,
             listener,
@@ -74,11 +75,11 @@ impl TcpRail {
             most_links: most_links(limits),
             eager_polls: 0,
             scratch: vec![0; LONGEST_FRAME],
-            watch: watch.clone(),
+            reactor: reactor.clone(),
         })
     }
 
-    fn keep(&mut self, stream: Watched<TcpStream>, connected: bool) -> Result<LinkId> {
+    fn keep(&mut self, stream: CloseOnFork<TcpStream>, connected: bool) -> Result<LinkId> {
         crate::verbs::within("number of links", self.links.len() + 1, self.most_links)?;
         stream
             .set_nonblocking(true)
@@ -173,9 +174,8 @@ impl Provider for TcpRail {
 
     fn dial(&mut self, address: &[u8]) -> Result<LinkId> {
         let peer = str::from_utf8(address).ok().and_then(|text| text.parse().ok());
-        let peer =
-            peer.ok_or_else(|| Error::Invalid { what: "rail", reason: "its partner is no TCP rail".into() })?;
-        let stream = self.watch.socket(|| start_connecting(Some(self.address), peer));
+        let peer = peer.ok_or_else(|| Error::invalid("rail", "its partner is no TCP rail"))?;
+        let stream = self.reactor.socket(|| start_connecting(Some(self.address), peer));
         self.keep(stream.map_err(Error::system("connect"))?, false)
     }
 
@@ -207,7 +207,7 @@ impl Provider for TcpRail {
         if !thorough && self.eager_polls == 0 {
             return false;
         }
-        while thorough && let Ok(stream) = self.watch.socket(|| Ok(self.listener.accept()?.0)) {
+        while thorough && let Ok(stream) = self.reactor.socket(|| Ok(self.listener.accept()?.0)) {
             events.extend(self.keep(stream, true).ok().map(Event::Accepted));
         }
         let mut busy = false;

@@ -5,13 +5,15 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
-use std::thread::{self, JoinHandle};
+use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use super::Watch;
+use super::Reactor;
+use crate::error::{Error, Result};
 use crate::rails::protocol::Limits;
 use crate::sys::contain_panic;
-use crate::{Device, Error, QueuePair, Result};
+use crate::sys::thread::spawn;
+use crate::verbs::{Device, QueuePair};
 
 /// Firmware that takes longer over a command counts as slow.
 const SLOW: Duration = Duration::from_millis(10);
@@ -69,23 +71,22 @@ impl Backlog {
 }
 
 impl Worker {
-    /// The `watch` is told of each job that ends, and when the firmware turns slow or recovers.
-    pub fn start(device: &Device, limits: &Limits, watch: &Arc<Watch>) -> Result<(Self, JoinHandle<()>)> {
+    /// The `reactor` is notified of each job that ends, and when the firmware turns slow or recovers.
+    pub fn start(device: &Device, limits: &Limits, reactor: &Arc<Reactor>) -> Result<(Self, JoinHandle<()>)> {
         let ((jobs, queue), state) = (mpsc::channel(), Arc::<WorkerState>::default());
-        let (own, told) = (state.clone(), watch.clone());
+        let (own, notified) = (state.clone(), reactor.clone());
         let [urgent, closing] = [limits.timeout, limits.probe_timeout()].map(|time| time.max(LEAST_PATIENCE));
         device.hca().supervise_commands(move |waited| {
             if waited > SLOW {
                 own.lagged.store(true, SeqCst);
                 if !own.slow.swap(true, SeqCst) {
-                    told.tell();
+                    notified.notify();
                 }
             }
             waited >= urgent && own.urgent.load(SeqCst) > 0 || waited >= closing && own.closing.load(SeqCst)
         });
-        let (device, own, watch) = (device.clone(), state.clone(), watch.clone());
-        let thread = thread::Builder::new().name("bareverbs-rail".into());
-        let thread = thread.spawn(move || serve(&queue, &own, &device, &watch));
+        let (device, own, reactor) = (device.clone(), state.clone(), reactor.clone());
+        let thread = spawn("bareverbs-rail", move || serve(&queue, &own, &device, &reactor));
         Ok((Self { jobs, state }, thread.map_err(Error::system("start a rail's thread"))?))
     }
 
@@ -151,7 +152,7 @@ impl Worker {
     }
 }
 
-fn serve(queue: &Receiver<Job>, state: &WorkerState, device: &Device, watch: &Watch) {
+fn serve(queue: &Receiver<Job>, state: &WorkerState, device: &Device, reactor: &Reactor) {
     let mut retried = Instant::now();
     loop {
         match queue.recv_timeout(if state.is_slow() { RETRY_EVERY } else { Duration::MAX }) {
@@ -162,13 +163,13 @@ fn serve(queue: &Receiver<Job>, state: &WorkerState, device: &Device, watch: &Wa
             Err(RecvTimeoutError::Timeout) => {}
             Err(RecvTimeoutError::Disconnected) => return,
         }
-        watch.tell();
+        reactor.notify();
         if state.is_slow() && retried.elapsed() >= RETRY_EVERY {
             state.lagged.store(false, SeqCst);
             let answered = catch_unwind(AssertUnwindSafe(|| device.hca().link_is_up().is_ok()));
             state.slow.store(!matches!(answered, Ok(true)) || state.lagged.load(SeqCst), SeqCst);
             retried = Instant::now();
-            watch.tell();
+            reactor.notify();
         }
     }
 }

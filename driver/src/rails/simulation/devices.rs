@@ -8,7 +8,7 @@ use crate::host::Host;
 use crate::rails::memory::{Source, Spares};
 use crate::rails::protocol::card::{Port, RailCard};
 use crate::rails::protocol::{Delivery, Limits, Posting, Protocol, STRIPE};
-use crate::rails::provider::{Look, OpenRail, Rails, Watch};
+use crate::rails::provider::{Look, OpenRail, Rails, Reactor};
 use crate::rails::topology::Topology;
 use crate::rails::{Message, RailState, RailStatus};
 use crate::testing::{Action, Fabric, FaultPlan, Rule};
@@ -23,13 +23,13 @@ struct Bench {
 
 /// Two rails, whose functions are named `end{end}rail0` and `end{end}rail1`.
 fn open(fabric: &Fabric, end: usize, limits: Limits) -> Protocol<Rails> {
-    let watch = Arc::new(Watch::new().unwrap());
-    let net = Rails::new(Topology::of(&Host::system()), Spares::new(0), watch.clone());
+    let reactor = Arc::new(Reactor::new().unwrap());
+    let net = Rails::new(Topology::of(&Host::system()), Spares::new(0), reactor.clone());
     let mut machine = Protocol::new(net, 1 << (32 + end), limits);
     for id in 0..2 {
         let rail = format!("{},name=end{end}rail{id}", fabric.spec()).parse().unwrap();
-        let rail =
-            OpenRail::open(id, &rail, None, &limits, &watch, Box::new(|| panic!("a device failed"))).unwrap();
+        let rail = OpenRail::open(id, &rail, None, &limits, &reactor, Box::new(|| panic!("a device failed")))
+            .unwrap();
         let (name, address, port) = (id.to_string(), rail.address(), Port::default());
         let card = RailCard { id, name, address, priority: 0, weight: 1, draining: false, port };
         machine.net().open.push(rail);

@@ -17,9 +17,8 @@ use std::time::Duration;
 
 use self::wires::{Network, Plug, Source, Target, Wire};
 use super::protocol::card::{Port, RailCard};
-use super::protocol::frame;
 use super::protocol::net::Event;
-use super::protocol::{Body, Delivery, Limits, Posting, Protocol, STRIPE};
+use super::protocol::{Body, Delivery, Limits, Posting, Protocol, STRIPE, frame};
 use super::{BondOptions, Cause, Peer, RailState, RailStatus};
 
 const HUB: usize = 0;

@@ -8,9 +8,9 @@ use std::rc::{Rc, Weak};
 use std::task::Poll;
 use std::time::Duration;
 
-use crate::Remote;
 use crate::rails::protocol::frame::EAGER_LIMIT;
 use crate::rails::protocol::net::{Event, LinkId, Net, RailId};
+use crate::verbs::Remote;
 
 pub type Target = Rc<RefCell<Vec<u8>>>;
 

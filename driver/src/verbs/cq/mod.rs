@@ -10,7 +10,7 @@ mod wait;
 use std::fmt;
 use std::sync::Arc;
 
-pub use completion::{Completion, GRH_LEN, Operation, Source, Status};
+pub use completion::{Completion, GRH_LEN, Source};
 use poll::Poller;
 use ring::Ring;
 use routes::Mailbox;
@@ -20,7 +20,7 @@ pub(super) use wait::Wakeup;
 use super::events::Watch;
 use super::queue::Ledger;
 use super::{Channel, Device, NoProbe, Probe, at_least_one, within};
-use crate::Result;
+use crate::error::Result;
 use crate::hca::Uar;
 
 /// Where the requests and receives of any number of queue pairs complete.

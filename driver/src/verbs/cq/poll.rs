@@ -16,14 +16,14 @@ use hwmodel::cqe::{Cqe, CqeOpcode};
 
 use super::ring::Cursor;
 use super::routes::Routes;
-use super::{Completion, CqHandle, Operation, Status};
-use crate::DeviceFailure;
+use super::{Completion, CqHandle};
 use crate::bus::Progress;
-use crate::verbs::gate::Generation;
+use crate::error::{DeviceFailure, Operation, Status};
+use crate::sys::ForkFlag;
 use crate::verbs::queue::{Ledger, Side, Slot, Tag};
 
 pub(super) struct Poller {
-    pub(super) born: Generation,
+    pub(super) epoch: ForkFlag,
     cursor: Cursor,
     /// By side, the ledger of the last entry. Each is in `routes`, or is `blank`.
     recent: [NonNull<Ledger>; 2],
@@ -46,7 +46,7 @@ impl Poller {
     pub(super) fn new(handle: CqHandle) -> Self {
         let blank = Ledger::blank();
         Self {
-            born: Generation::current(),
+            epoch: ForkFlag::current(),
             // SAFETY: the handle keeps the ring alive, and a queue has one poller.
             cursor: unsafe { Cursor::new(&handle.0.ring) },
             recent: [NonNull::from(&*blank); 2],
@@ -71,7 +71,7 @@ impl Poller {
     /// Each case calls `take` for itself, so that it decodes only the fields that `take` wants of it.
     #[inline(always)]
     pub(super) fn poll<T>(&mut self, mut take: impl FnMut(Completion) -> T) -> Option<T> {
-        while self.born.is_current() {
+        while self.epoch.is_current() {
             let place = self.cursor.place();
             let Some(entry) = self.cursor.peek() else {
                 if self.handle.0.mailbox.is_quiet() {
@@ -186,7 +186,7 @@ impl Poller {
     #[cold]
     #[inline(never)]
     fn poll_slowly(&mut self) {
-        self.born.assert_here("completion queue");
+        self.epoch.assert_current("completion queue");
         while self.slow_result.is_none() {
             // In this order: whoever posted the entry's request sent its ledger first.
             let entry = self.cursor.peek().copied();
@@ -327,7 +327,7 @@ fn complete(
 
 impl Drop for Poller {
     fn drop(&mut self) {
-        if self.born.is_current() {
+        if self.epoch.is_current() {
             self.handle.0.mailbox.close();
         }
     }

@@ -12,9 +12,9 @@ use hwmodel::context::Cqc;
 use hwmodel::cqe::{Cqe, CqeOpcode, OP_OWN};
 use hwmodel::uar::{CQ_DOORBELL, INDEX_MASK, RECORD_CQ_ARM, RECORD_CQ_CONSUMER, cq_arm_word};
 
-use crate::Result;
 use crate::bus::{Doorbell, barrier};
 use crate::dma::{DmaMemory, DoorbellRecord};
+use crate::error::Result;
 use crate::hca::Uar;
 use crate::verbs::{Device, queue_pages};
 

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use super::{Completion, CompletionQueue};
-use crate::Result;
+use crate::error::Result;
 use crate::verbs::Probe;
 
 /// Holds the completions that are not wanted. However it ends, the queue gives them again, in their order.

@@ -6,16 +6,12 @@ use std::sync::{Condvar, Mutex};
 use std::time::{Duration, Instant};
 
 use super::{Completion, CompletionQueue};
-use crate::sys::{contain_panic, lock};
+use crate::error::{Error, Result};
+use crate::sys::{Backoff, contain_panic, lock};
 use crate::verbs::Probe;
-use crate::{Error, Result};
 
-/// Covers a round trip to a peer that is running.
-const SPIN: Duration = Duration::from_micros(20);
-/// Lets a peer that shares this core run, and costs less than an interrupt while it keeps up.
-const YIELD: Duration = Duration::from_micros(500);
 /// The longest sleep between two looks at the device's health.
-const NAP: Duration = Duration::from_millis(100);
+const LONGEST_SLEEP: Duration = Duration::from_millis(100);
 const POLLS_PER_CLOCK_READ: u32 = 32;
 
 /// Delivers the notice of an armed queue, given its number.
@@ -79,12 +75,12 @@ impl<P: Probe> CompletionQueue<P> {
         timeout: Duration,
         idle: &mut dyn FnMut(Instant) -> bool,
     ) -> Result<Option<Completion>> {
-        if !self.poller.born.is_current() {
+        if !self.poller.epoch.is_current() {
             return Err(Error::Inherited);
         }
         let (mut start, mut waited) = (None, Duration::ZERO);
         loop {
-            for _ in 0..if waited < SPIN { POLLS_PER_CLOCK_READ } else { 2 } {
+            for _ in 0..if Backoff::PEER.spins(waited) { POLLS_PER_CLOCK_READ } else { 2 } {
                 if let Some(completion) = self.poll() {
                     return Ok(Some(completion));
                 }
@@ -92,14 +88,14 @@ impl<P: Probe> CompletionQueue<P> {
             self.check()?;
             let now = self.now();
             waited = now - *start.get_or_insert(now);
-            if waited >= YIELD.min(timeout) {
+            if Backoff::PEER.sleeps(waited) || waited >= timeout {
                 if !idle(now) || waited >= timeout {
                     return Ok(None);
                 }
-                if let Some(completion) = self.sleep(NAP.min(timeout - waited)) {
+                if let Some(completion) = self.sleep(LONGEST_SLEEP.min(timeout - waited)) {
                     return Ok(Some(completion));
                 }
-            } else if waited >= SPIN {
+            } else if !Backoff::PEER.spins(waited) {
                 std::thread::yield_now();
             }
         }

@@ -10,9 +10,9 @@ use std::ptr::NonNull;
 use hwmodel::Iova;
 
 use crate::dma::Pin;
+use crate::error::{Error, Result};
 use crate::sys::ForkEpoch;
 use crate::verbs::{ProtectionDomain, at_least_one};
-use crate::{Error, Result};
 
 /// A box that is not touched, nor even referred to, while the bytes that it lent are in use.
 struct Owner {

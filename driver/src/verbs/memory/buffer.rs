@@ -13,8 +13,8 @@ use hwmodel::wqe::DataSegment;
 
 use super::Segment;
 use super::pool::Arena;
+use crate::error::{Error, Result};
 use crate::verbs::within;
-use crate::{Error, Result};
 
 /// What a buffer's handle points to. It lives on the heap, where the device cannot reach it.
 #[repr(align(64))]
@@ -112,7 +112,7 @@ impl Buffer {
 
     #[inline(always)]
     fn bytes(&self) -> *mut [u8] {
-        if !self.arena().born.is_current() {
+        if !self.arena().epoch.is_current() {
             return out_of_reach(self.arena());
         }
         ptr::slice_from_raw_parts_mut(self.header().data, self.header().len() as usize)
@@ -149,7 +149,7 @@ impl Buffer {
     /// Replaces the contents with a copy of `bytes`.
     #[inline]
     pub fn set(&mut self, bytes: &[u8]) -> Result<()> {
-        if !self.arena().born.is_current() {
+        if !self.arena().epoch.is_current() {
             return Err(cannot_set(self.arena()));
         }
         self.set_len(bytes.len())?;
@@ -217,7 +217,7 @@ impl Buffer {
 #[cold]
 fn out_of_reach(arena: &Arena) -> *mut [u8] {
     if !arena.is_for_loans() {
-        arena.born.assert_here("buffer");
+        arena.epoch.assert_current("buffer");
     }
     ptr::slice_from_raw_parts_mut(ptr::dangling_mut(), 0)
 }
@@ -225,11 +225,7 @@ fn out_of_reach(arena: &Arena) -> *mut [u8] {
 #[cold]
 fn cannot_set(arena: &Arena) -> Error {
     let reason = "it only stands for a loan's bytes; use `Loan::write`";
-    if arena.is_for_loans() {
-        Error::Invalid { what: "buffer", reason: reason.into() }
-    } else {
-        Error::Inherited
-    }
+    if arena.is_for_loans() { Error::invalid("buffer", reason) } else { Error::Inherited }
 }
 
 #[cold]

@@ -13,9 +13,9 @@ use hwmodel::{Iova, Mkey};
 
 use super::Access;
 use crate::dma::{CachePartition, Pin};
+use crate::error::{Error, Result};
 use crate::verbs::ProtectionDomain;
 use crate::verbs::domain::Allocation;
-use crate::{Error, Result};
 
 /// The largest page in a key's translation list.
 const LOG_MAX_PAGE: u32 = 21;
@@ -200,7 +200,7 @@ impl ProtectionDomain {
         if misaligned || address.checked_add(len as u64).is_none() {
             let reason =
                 format!("{len} bytes at {address:#x} must not wrap, and must share {start:p}'s page offset");
-            return Err(Error::Invalid { what: "key address", reason });
+            return Err(Error::invalid("key address", reason));
         }
         // SAFETY: the caller's promise is the same.
         unsafe { self.register_through(None, start, len, address, rights) }

@@ -13,8 +13,8 @@ use super::pool::Arena;
 use super::remote::resolve;
 use super::{Access, Buffer, MemoryKey, Remote, Rights, Segment};
 use crate::dma::Pin;
+use crate::error::{Error, Result};
 use crate::verbs::{ProtectionDomain, at_least_one, within};
-use crate::{Error, Result};
 
 /// A key over all of a pin's pages, which one loan at a time may use.
 struct LocalKey {
@@ -238,11 +238,7 @@ impl<'a> Loan<'a> {
 
     fn check_writable(&self) -> Result<()> {
         let reason = "it is read-only; use `lend_mut`";
-        if self.lease.writable {
-            Ok(())
-        } else {
-            Err(Error::Invalid { what: "write to a loan", reason: reason.into() })
-        }
+        if self.lease.writable { Ok(()) } else { Err(Error::invalid("write to a loan", reason)) }
     }
 }
 

@@ -14,10 +14,10 @@ use super::adopted::{Adopted, NotAdopted};
 use super::buffer::Header;
 use super::{Buffer, MemoryKey, Rights, Segment};
 use crate::dma::DmaMemory;
+use crate::error::{Error, Result};
+use crate::sys::ForkFlag;
 use crate::verbs::domain::Allocation;
-use crate::verbs::gate::Generation;
 use crate::verbs::{ProtectionDomain, at_least_one, within};
-use crate::{Error, Result};
 
 const CACHE_LINE: usize = 64;
 /// Their headers alone take 1 GiB.
@@ -25,7 +25,7 @@ const MAX_BUFFERS: usize = 1 << 24;
 
 /// Lives until the pool and all its buffers are gone.
 pub(super) struct Arena {
-    pub(super) born: Generation,
+    pub(super) epoch: ForkFlag,
     free: ArrayQueue<NonNull<Header>>,
     headers: Vec<UnsafeCell<Header>>,
     backing: Backing,
@@ -43,7 +43,7 @@ enum Backing {
         memory: Adopted,
     },
     /// The buffers only stand in for a loan's bytes. None is ever current, so the real generation is here.
-    Loans(Generation),
+    Loans(ForkFlag),
 }
 
 // SAFETY: a header is reached only by whoever took its pointer from `free`, and the backing only by the last owner.
@@ -52,8 +52,8 @@ unsafe impl Send for Arena {}
 unsafe impl Sync for Arena {}
 
 impl Arena {
-    fn new(born: Generation, headers: Vec<UnsafeCell<Header>>, backing: Backing) -> Arc<Self> {
-        let arena = Arc::new(Self { born, free: ArrayQueue::new(headers.len()), headers, backing });
+    fn new(epoch: ForkFlag, headers: Vec<UnsafeCell<Header>>, backing: Backing) -> Arc<Self> {
+        let arena = Arc::new(Self { epoch, free: ArrayQueue::new(headers.len()), headers, backing });
         for header in &arena.headers {
             // SAFETY: the header has no handle yet.
             unsafe { arena.give_back(NonNull::from(header).cast()) };
@@ -63,7 +63,7 @@ impl Arena {
 
     pub(super) fn for_loans() -> Arc<Self> {
         let header = UnsafeCell::new(Header::new(ptr::null_mut(), Segment { address: 0, len: 0, key: 0 }));
-        Self::new(Generation::NEVER, vec![header], Backing::Loans(Generation::current()))
+        Self::new(ForkFlag::NEVER, vec![header], Backing::Loans(ForkFlag::current()))
     }
 
     pub(super) fn is_for_loans(&self) -> bool {
@@ -101,16 +101,16 @@ impl Arena {
     ///
     /// The header is this arena's, and has no handle.
     pub(super) unsafe fn give_back(&self, header: NonNull<Header>) {
-        let born = match self.backing {
+        let epoch = match self.backing {
             Backing::Loans(_) if header.as_ptr() != self.headers[0].get() => {
                 // SAFETY: `stand_in` made it.
                 return drop(unsafe { Box::from_raw(header.as_ptr()) });
             }
-            Backing::Loans(born) => born,
-            _ => self.born,
+            Backing::Loans(epoch) => epoch,
+            _ => self.epoch,
         };
         // A fork may have caught another thread half-way through a push.
-        if born.is_current() {
+        if epoch.is_current() {
             self.free.push(header).expect("the queue has room for every header");
         }
     }
@@ -123,7 +123,7 @@ pub struct Pool(Arc<Arena>);
 impl Pool {
     /// Takes a buffer, unless all are out. Its length is its capacity, and it holds what its last user left.
     pub fn take(&self) -> Option<Buffer> {
-        self.0.born.assert_here("pool");
+        self.0.epoch.assert_current("pool");
         // SAFETY: a header is in `free` only while it has no handle.
         self.0.free.pop().map(|header| unsafe { Buffer::new(header, self.0.clone()) })
     }
@@ -141,11 +141,9 @@ impl Pool {
     /// Fails unless the queues of `user` can use the buffers.
     pub(crate) fn check_domain(&self, user: &ProtectionDomain) -> Result<()> {
         match &self.0.backing {
-            _ if !self.0.born.is_current() => Err(Error::Inherited),
+            _ if !self.0.epoch.is_current() => Err(Error::Inherited),
             Backing::Driver { domain, .. } if Arc::ptr_eq(domain, &user.allocation()) => Ok(()),
-            _ => {
-                Err(Error::Invalid { what: "pool", reason: "it belongs to another protection domain".into() })
-            }
+            _ => Err(Error::invalid("pool", "it belongs to another protection domain")),
         }
     }
 }
@@ -173,7 +171,7 @@ impl ProtectionDomain {
         };
         let headers = (0..count).map(|index| header(index * stride)).collect();
         let backing = Backing::Driver { _key: key, _memory: memory, domain: self.allocation() };
-        Ok(Pool(Arena::new(Generation::current(), headers, backing)))
+        Ok(Pool(Arena::new(ForkFlag::current(), headers, backing)))
     }
 
     /// Makes a buffer of memory that the program already has, such as a `Vec<u8>` or a file's mapping, without
@@ -185,7 +183,7 @@ impl ProtectionDomain {
         })?;
         let place = Segment { address: key.address(), len: memory.bytes.len() as u32, key: key.key() };
         let header = UnsafeCell::new(Header::new(memory.bytes.as_ptr().cast(), place));
-        let pool = Pool(Arena::new(Generation::current(), vec![header], Backing::Adopted { key, memory }));
+        let pool = Pool(Arena::new(ForkFlag::current(), vec![header], Backing::Adopted { key, memory }));
         Ok(pool.take().expect("a new pool is full"))
     }
 

@@ -14,10 +14,10 @@ use hwmodel::Iova;
 use super::adopted::{Adopted, NotAdopted};
 use super::remote::resolve;
 use super::{Access, MemoryKey, Remote, Rights};
-use crate::dma::DmaMemory;
-use crate::verbs::gate::Generation;
+use crate::dma::{DmaMemory, fork};
+use crate::error::{Error, Result};
+use crate::sys::ForkFlag;
 use crate::verbs::{ProtectionDomain, at_least_one};
-use crate::{Error, Result, fork};
 
 const WORD: usize = size_of::<u64>();
 
@@ -28,7 +28,7 @@ const WORD: usize = size_of::<u64>();
 pub struct Region(Arc<Shared>);
 
 struct Shared {
-    born: Generation,
+    epoch: ForkFlag,
     start: *mut u8,
     len: usize,
     iova: Iova,
@@ -66,14 +66,14 @@ impl ProtectionDomain {
                 bytes.addr(),
                 bytes.len()
             );
-            Err(Error::Invalid { what: "memory for a region", reason })
+            Err(Error::invalid("memory for a region", reason))
         })?;
         Ok(self.region_of(memory.bytes.as_ptr().cast(), memory.bytes.len(), iova, Backing::Adopted(memory)))
     }
 
     fn region_of(&self, start: *mut u8, len: usize, iova: Iova, backing: Backing) -> Region {
         Region(Arc::new(Shared {
-            born: Generation::current(),
+            epoch: ForkFlag::current(),
             start,
             len,
             iova,
@@ -99,7 +99,7 @@ impl Region {
     #[inline]
     pub fn words(&self) -> &[AtomicU64] {
         if !self.is_mapped() {
-            self.0.born.assert_here("region");
+            self.0.epoch.assert_current("region");
         }
         // SAFETY: the memory is whole initialised words that live as long as `self`, and is reached in no other way.
         unsafe { std::slice::from_raw_parts(self.0.start.cast(), self.len().div_ceil(WORD)) }
@@ -107,12 +107,12 @@ impl Region {
 
     #[inline]
     fn is_mapped(&self) -> bool {
-        self.0.born.is_current() || self.came_through_fork()
+        self.0.epoch.is_current() || self.came_through_fork()
     }
 
     #[cold]
     fn came_through_fork(&self) -> bool {
-        matches!(self.0.backing, Backing::Adopted(_)) && fork::inherits_lent_memory(self.0.born.forks())
+        matches!(self.0.backing, Backing::Adopted(_)) && fork::inherits_lent_memory(self.0.epoch.forks())
     }
 
     /// The words that `len` bytes at `offset` touch, and how many of the bytes come before the first whole one.
@@ -147,7 +147,7 @@ impl Region {
     #[inline]
     pub fn write(&self, offset: usize, bytes: &[u8]) -> Result<()> {
         // No peer would see what a child wrote.
-        if !self.0.born.is_current() {
+        if !self.0.epoch.is_current() {
             return Err(Error::Inherited);
         }
         let (words, ragged) = self.span(offset, bytes.len())?;

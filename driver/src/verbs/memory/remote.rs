@@ -7,7 +7,7 @@ use hwmodel::Mkey;
 use hwmodel::wqe::RemoteSegment;
 use serde::{Deserialize, Serialize};
 
-use crate::{Error, Result};
+use crate::error::{Error, Result};
 
 bitflags::bitflags! {
     /// What peers may do with memory.
@@ -116,7 +116,7 @@ impl Remote {
             ));
         }
         let reason = format!("it has {} bytes, and must have {}", bytes.len(), Self::BYTES);
-        Err(Error::Invalid { what: "remote memory descriptor", reason })
+        Err(Error::invalid("remote memory descriptor", reason))
     }
 }
 
@@ -142,10 +142,7 @@ pub(super) fn resolve(start: Bound<u64>, end: Bound<u64>, len: u64) -> Result<Ra
 
 #[cold]
 fn outside(start: u128, end: u128, len: u64) -> Error {
-    Error::Invalid {
-        what: "range",
-        reason: format!("{start}..{end} does not lie within the region's {len} bytes"),
-    }
+    Error::invalid("range", format!("{start}..{end} does not lie within the region's {len} bytes"))
 }
 
 #[cfg(test)]

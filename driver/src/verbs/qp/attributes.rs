@@ -5,8 +5,8 @@ use hwmodel::uar::INDEX_MASK;
 use hwmodel::{Psn, Qpn};
 
 use super::{Path, QpOptions, Transport};
+use crate::error::{Error, Result};
 use crate::verbs::{Access, Device, within};
-use crate::{Error, Result};
 
 /// The arguments of [`QueuePair::modify`](super::QueuePair::modify), as in `ibv_qp_attr`. Start from the default.
 ///
@@ -59,10 +59,10 @@ impl QpOptions {
 }
 
 fn path_mtu(bytes: u32) -> Result<PathMtu> {
-    (1..=5).map(PathMtu).find(|mtu| mtu.bytes() == Some(bytes)).ok_or_else(|| Error::Invalid {
-        what: "path MTU",
-        reason: format!("{bytes} is not 256, 512, 1024, 2048 or 4096"),
-    })
+    (1..=5)
+        .map(PathMtu)
+        .find(|mtu| mtu.bytes() == Some(bytes))
+        .ok_or_else(|| Error::invalid("path MTU", format!("{bytes} is not 256, 512, 1024, 2048 or 4096")))
 }
 
 fn log_reads(reads: Option<u32>) -> u8 {
@@ -114,7 +114,7 @@ impl Attributes {
     pub(super) fn encode_peer(&self, device: &Device, local: Qpn, context: &mut Qpc) -> Result<()> {
         let (Some(path), Some(remote)) = (&self.path, self.remote_queue_pair.map(Qpn)) else {
             let reason = "a connected queue pair needs `path` and `remote_queue_pair` to receive".to_owned();
-            return Err(Error::Invalid { what: "state change", reason });
+            return Err(Error::invalid("state change", reason));
         };
         let mut address = context.primary_address_path();
         path.encode(device, local, remote, &mut address);

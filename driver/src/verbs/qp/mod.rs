@@ -24,12 +24,11 @@ pub use post::Batch;
 pub use state::{QpInfo, QpState};
 
 use self::attributes::Grant;
-use super::gate::Generation;
 use super::queue::{Doorway, Ledger, ReceiveQueue, ReceiveShape, SendQueue, SendShape, Side};
 use super::{CqHandle, Event, NoProbe, Probe, ProtectionDomain, queue_pages};
 use crate::dma::{DmaMemory, DoorbellRecord};
-use crate::sys::after_locks;
-use crate::{Error, Result};
+use crate::error::{Error, Result};
+use crate::sys::{ForkFlag, after_locks};
 
 /// The capability of a device that refuses format 0, free-running timestamps. Format 1 is its own default.
 const ONLY_REAL_TIME_STAMPS: u8 = 1;
@@ -49,7 +48,7 @@ pub struct QueuePair<P = NoProbe> {
 
 /// The queue pair as the device knows it.
 struct Object {
-    born: Generation,
+    epoch: ForkFlag,
     number: Qpn,
     /// The last state asked for. A failure can take the device's further.
     state: QpState,
@@ -99,7 +98,7 @@ impl ProtectionDomain {
         if others.into_iter().flatten().any(|other| other != device) {
             let reason =
                 "its completion queues and shared receive queue must be on its own device".to_owned();
-            return Err(Error::Invalid { what: "queue pair", reason });
+            return Err(Error::invalid("queue pair", reason));
         }
         options.attributes().check(device)?;
         let send_shape = SendShape::new(options, device.info(), hca.port().mtu())?;
@@ -137,11 +136,22 @@ impl ProtectionDomain {
 
         let sides = [(send_cq, Side::Send), (receive_cq, Side::Receive)]
             .map(|(cq, side)| open(cq, number, side, options));
-        let (born, state, options, domain) =
-            (Generation::current(), QpState::Reset, options.clone(), self.clone());
+        let (epoch, state, options, domain) =
+            (ForkFlag::current(), QpState::Reset, options.clone(), self.clone());
         let (first_psn, grant) = (0, Grant::default());
-        let object =
-            Object { born, number, state, first_psn, options, context, grant, sides, memory, record, domain };
+        let object = Object {
+            epoch,
+            number,
+            state,
+            first_psn,
+            options,
+            context,
+            grant,
+            sides,
+            memory,
+            record,
+            domain,
+        };
         let (ring, record) = (object.memory.as_ptr(), object.record.as_ptr());
         let [send_ledger, receive_ledger] = object.ledgers();
         // SAFETY: the memory holds the receive ring and then the send ring, and lives in the same queue pair.
@@ -241,7 +251,7 @@ impl Drop for Stopped {
 
 impl Drop for Object {
     fn drop(&mut self) {
-        if self.born.is_current() {
+        if self.epoch.is_current() {
             // The number is given up last, so that no other queue pair's completions can pass for this one's.
             let _stopped = self.stop();
             self.domain.hca().destroy(DestroyQpIn::new().set_qpn(self.number));

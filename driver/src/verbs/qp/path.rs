@@ -4,7 +4,7 @@ use hwmodel::context::Ads;
 use hwmodel::wqe::AddressVector;
 use hwmodel::{Gid, Mac, Qpn};
 
-use crate::Result;
+use crate::error::Result;
 use crate::hca::LinkLayer;
 use crate::verbs::{Device, within};
 

@@ -3,8 +3,9 @@
 #![allow(unsafe_code, reason = "the raw layer's entry points")]
 
 use super::QueuePair;
+use crate::error::Refusal;
 use crate::verbs::queue::{Counter, Ring, Scatter, SendQueue};
-use crate::verbs::{Buffer, NoProbe, Payload, Posted, Probe, Refusal, Refused, Remote, Request, raw};
+use crate::verbs::{Buffer, NoProbe, Payload, Posted, Probe, Refused, Remote, Request, raw};
 
 impl<P: Probe> QueuePair<P> {
     const RING: Ring = if P::SEES_DOORBELLS { Ring::Next } else { Ring::Now };

@@ -10,8 +10,8 @@ use hwmodel::context::{self, Ads, OptParam, PathMtu};
 
 use super::attributes::Grant;
 use super::{Attributes, Object, QueuePair, Transport};
+use crate::error::{Error, Result};
 use crate::verbs::Access;
-use crate::{Error, Result};
 
 /// Ask for an acknowledgement at least every 2^8 packets of a long message.
 const LOG_ACK_REQUEST_PERIOD: u8 = 8;
@@ -150,7 +150,7 @@ impl Object {
             (from, to) => {
                 let reason =
                     format!("a queue pair cannot go from {from:?} to {to:?}; reset it to start again");
-                Err(Error::Invalid { what: "state change", reason })
+                Err(Error::invalid("state change", reason))
             }
         }?;
         self.grant = grant;

@@ -17,8 +17,9 @@ use hwmodel::cqe::{Cqe, CqeOpcode};
 
 use super::SharedReceives;
 use super::wqe::Counter;
-use crate::verbs::gate::Generation;
-use crate::verbs::{Buffer, Operation};
+use crate::error::Operation;
+use crate::sys::ForkFlag;
+use crate::verbs::Buffer;
 
 /// What a slot holds: zero for nothing, otherwise an [`Operation`] and flags.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -97,7 +98,7 @@ impl Slot {
 
     /// Whether the slot is vacant and `gate` is open, with one branch.
     #[inline(always)]
-    pub(super) fn is_open(&self, gate: Generation) -> bool {
+    pub(super) fn is_open(&self, gate: ForkFlag) -> bool {
         gate.staleness() | self.tag().0 as u32 == 0
     }
 

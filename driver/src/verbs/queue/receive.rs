@@ -9,11 +9,11 @@ use hwmodel::Mkey;
 use hwmodel::wqe::{BLOCK_BYTES, DataSegment, SEGMENT_BYTES};
 
 use super::{Counter, Ledger, Slot, Tag};
-use crate::Result;
 use crate::bus::barrier;
-use crate::verbs::gate::Generation;
+use crate::error::{Operation, Refusal, Result};
+use crate::sys::ForkFlag;
 use crate::verbs::memory::{Links, Segment};
-use crate::verbs::{Buffer, DeviceInfo, Operation, Refusal, Refused, at_least_one, within};
+use crate::verbs::{Buffer, DeviceInfo, Refused, at_least_one, within};
 
 /// The sizes of a receive ring, checked against the device's limits.
 #[derive(Clone, Copy, Debug)]
@@ -192,13 +192,13 @@ impl Record {
 }
 
 pub(in crate::verbs) struct ReceiveQueue {
-    gate: Generation,
+    gate: ForkFlag,
     slot: NonNull<Slot>,
     ring: *mut u8,
     mask: u32,
     record: Record,
     shape: ReceiveShape,
-    born: Generation,
+    epoch: ForkFlag,
     ledger: Arc<Ledger>,
 }
 
@@ -218,14 +218,14 @@ impl ReceiveQueue {
         ledger: Arc<Ledger>,
     ) -> Self {
         Self {
-            gate: Generation::NEVER,
+            gate: ForkFlag::NEVER,
             slot: ledger.first_slot(),
             ring,
             mask: (shape.bytes() as u32).wrapping_sub(1),
             // SAFETY: the caller's promise is the same.
             record: unsafe { Record::new(record) },
             shape,
-            born: Generation::current(),
+            epoch: ForkFlag::current(),
             ledger,
         }
     }
@@ -237,12 +237,12 @@ impl ReceiveQueue {
     }
 
     pub(in crate::verbs) fn set_ready(&mut self, ready: bool) {
-        self.gate = self.born.gate(ready && self.shape.depth != 0);
+        self.gate = self.epoch.only_if(ready && self.shape.depth != 0);
     }
 
     #[cold]
     fn why_not(&self) -> Refusal {
-        if !self.born.is_current() {
+        if !self.epoch.is_current() {
             Refusal::Inherited
         } else if self.ledger.shared.is_some() {
             Refusal::Unsupported("this queue pair's receives are posted to its shared receive queue")

@@ -12,11 +12,12 @@ use super::shape::Class;
 use super::wqe::{Counter, Numbered, Wqe, words};
 use super::{Ledger, SendShape, Slot, Tag};
 use crate::bus::{Doorbell, barrier};
-use crate::verbs::gate::Generation;
+use crate::error::{Operation, Refusal};
+use crate::sys::ForkFlag;
 use crate::verbs::memory::Segment;
 use crate::verbs::request::Work;
 use crate::verbs::request::sealed::Body;
-use crate::verbs::{Buffer, Operation, Posted, Refusal, Refused, Remote, Request, raw};
+use crate::verbs::{Buffer, Posted, Refused, Remote, Request, raw};
 
 const ATOMIC_BYTES: u32 = 8;
 
@@ -38,7 +39,7 @@ pub(in crate::verbs) enum Ring {
 }
 
 pub(in crate::verbs) struct SendQueue {
-    gates: [Generation; Class::ALL.len()],
+    gates: [ForkFlag; Class::ALL.len()],
     counter: Counter,
     slot: NonNull<Slot>,
     /// Outside a batch, a request in this slot is signalled whether it asks or not.
@@ -47,7 +48,7 @@ pub(in crate::verbs) struct SendQueue {
     numbered: Numbered,
     doorway: Doorway,
     shape: SendShape,
-    born: Generation,
+    epoch: ForkFlag,
     ledger: Arc<Ledger>,
 }
 
@@ -62,7 +63,7 @@ impl SendQueue {
     /// The ring has `shape.blocks` blocks. It and the record are this queue's alone, for as long as it is used.
     pub(in crate::verbs) unsafe fn new(shape: SendShape, doorway: Doorway, ledger: Arc<Ledger>) -> Self {
         Self {
-            gates: [Generation::NEVER; _],
+            gates: [ForkFlag::NEVER; _],
             counter: Counter::default(),
             slot: ledger.first_slot(),
             signalled_slot: ledger.last_slot(),
@@ -70,7 +71,7 @@ impl SendQueue {
             numbered: Numbered::new(ledger.number),
             doorway,
             shape,
-            born: Generation::current(),
+            epoch: ForkFlag::current(),
             ledger,
         }
     }
@@ -84,13 +85,13 @@ impl SendQueue {
     }
 
     pub(in crate::verbs) fn set_ready(&mut self, ready: bool) {
-        self.gates = Class::ALL.map(|class| self.born.gate(ready && self.shape.permits(class).is_ok()));
+        self.gates = Class::ALL.map(|class| self.epoch.only_if(ready && self.shape.permits(class).is_ok()));
     }
 
     #[cold]
     fn why_not(&self, class: Class) -> Refusal {
         match self.shape.permits(class) {
-            _ if !self.born.is_current() => Refusal::Inherited,
+            _ if !self.epoch.is_current() => Refusal::Inherited,
             Err(reason) => Refusal::Unsupported(reason),
             Ok(()) if !self.gates[class as usize].is_current() => Refusal::NotReady,
             Ok(()) => Refusal::QueueFull { depth: self.shape.depth },
@@ -328,7 +329,7 @@ impl SendQueue {
     /// Whether this process has posted since `start`.
     #[inline(always)]
     pub(in crate::verbs) fn has_posted_since(&self, start: Counter) -> bool {
-        self.counter != start && self.born.is_current()
+        self.counter != start && self.epoch.is_current()
     }
 
     /// Rings for the requests that await it. If that `ends_batch`, the last is signalled, unless it is raw.

@@ -3,9 +3,9 @@
 use hwmodel::wqe::{BLOCK_BYTES, MAX_SEGMENTS, SEGMENT_BYTES};
 
 use super::wqe::INLINE_HEADER;
-use crate::Result;
+use crate::error::{Operation, Result};
 use crate::verbs::request::Work;
-use crate::verbs::{DeviceInfo, Operation, QpOptions, Transport, at_least_one, within};
+use crate::verbs::{DeviceInfo, QpOptions, Transport, at_least_one, within};
 
 /// The sizes of a send queue, checked against the device's limits.
 #[derive(Clone, Copy, Debug)]

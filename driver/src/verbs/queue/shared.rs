@@ -13,12 +13,12 @@ use hwmodel::wqe::NextSegment;
 use super::ledger::Slots;
 use super::receive::Record;
 use super::{ReceiveShape, Scatter, Slot};
-use crate::Result;
 use crate::dma::{DmaMemory, DoorbellRecord};
-use crate::verbs::gate::Generation;
+use crate::error::{Refusal, Result};
+use crate::sys::ForkFlag;
 use crate::verbs::memory::Segment;
 use crate::verbs::{
-    Buffer, NoProbe, Posted, Probe, ProtectionDomain, Refusal, Refused, at_least_one, queue_pages, within,
+    Buffer, NoProbe, Posted, Probe, ProtectionDomain, Refused, at_least_one, queue_pages, within,
 };
 
 /// What the poster shares with queue pairs and their completion queues.
@@ -64,7 +64,7 @@ pub struct SharedReceiveQueue<P = NoProbe> {
 }
 
 struct List {
-    born: Generation,
+    epoch: ForkFlag,
     /// The WQE that the next receive goes in; the previous one already links to it.
     end: u16,
     /// Every other WQE. From `oldest` round, they are in nearly the order in which they will come free.
@@ -98,7 +98,7 @@ impl List {
 
     #[inline(always)]
     fn post(&mut self, scatter: Scatter<'_>, id: u64) -> Result<(), Refused> {
-        if !self.born.is_current() {
+        if !self.epoch.is_current() {
             return Err(scatter.refuse(Refusal::Inherited));
         }
         if !self.is_free(self.others[self.oldest]) && !self.bring_forward() {
@@ -141,7 +141,7 @@ impl ProtectionDomain {
             Arc::new(SharedReceives { slots, number, memory, _record: record, domain: self.clone() });
         let others = (1..=depth as u16).collect();
         let list =
-            List { born: Generation::current(), end: 0, others, oldest: 0, record: counter, shape, shared };
+            List { epoch: ForkFlag::current(), end: 0, others, oldest: 0, record: counter, shape, shared };
         Ok(SharedReceiveQueue { list, probe: NoProbe })
     }
 }

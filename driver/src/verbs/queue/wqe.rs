@@ -13,7 +13,7 @@ use hwmodel::wqe::{
     SEGMENT_BYTES, SendOpcode,
 };
 
-use crate::verbs::Operation;
+use crate::error::Operation;
 use crate::verbs::request::Work;
 
 /// Bytes of the count that precedes inline data.

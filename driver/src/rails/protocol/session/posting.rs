@@ -4,12 +4,12 @@ use std::task::Poll;
 use std::time::Duration;
 
 use super::Session;
-use crate::Remote;
 use crate::rails::protocol::choice::{self, turn_cost};
 use crate::rails::protocol::frame::{self, EAGER_LIMIT, Frame, Receipt};
 use crate::rails::protocol::net::{Net, RailId};
 use crate::rails::protocol::path::{Link, Path};
 use crate::rails::protocol::{Posting, Site};
+use crate::verbs::Remote;
 
 /// How a link took a message.
 #[derive(Clone, Copy)]

@@ -3,13 +3,13 @@
 use std::task::Poll;
 
 use super::Session;
-use crate::Remote;
 use crate::rails::protocol::choice::{self, turn_cost};
 use crate::rails::protocol::frame::{Frame, Hello, Receipt, Stripe};
 use crate::rails::protocol::inbound::Pull;
 use crate::rails::protocol::net::Net;
 use crate::rails::protocol::path::{Path, Pulling};
 use crate::rails::protocol::{STRIPE, Site, Violation};
+use crate::verbs::Remote;
 
 /// Sends a frame on a path's link, if that has room.
 fn transmit<N: Net>(site: &mut Site<N>, path: &mut Path, receipt: Receipt, frame: &Frame) -> bool {

@@ -1,4 +1,4 @@
-//! Locks, and keeping the program's code from doing harm near them.
+//! Locks, and safe ways to call the program's callbacks and logger: not under a lock, and with panics caught.
 
 use std::cell::RefCell;
 use std::mem::ManuallyDrop;
@@ -6,7 +6,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 /// Ignores poison. No lock in the driver guards anything that a panic could leave half changed.
-pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 

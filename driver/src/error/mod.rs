@@ -1,15 +1,20 @@
 //! Everything that can go wrong, each with its cause and its remedy.
 
+mod refusal;
+mod status;
+
 use std::io;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use hwmodel::cmd::{Opcode, Status};
+use hwmodel::cmd::{self, Opcode};
 use hwmodel::cmdq::DeliveryStatus;
 use hwmodel::init_seg::HealthSyndrome;
+pub use refusal::Refusal;
+pub use status::{Operation, Status};
 
 use crate::host::{HostError, PciAddress};
-use crate::{ConnectError, Departure, Operation, Refusal};
+use crate::{ConnectError, Departure};
 
 /// The result of a call into the driver.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -126,7 +131,13 @@ pub enum Error {
     /// An argument makes no sense.
     #[error("invalid {what}: {reason}")]
     #[non_exhaustive]
-    Invalid { what: &'static str, reason: String },
+    Invalid {
+        what: &'static str,
+        reason: String,
+        /// The request was sound, but the device has no more objects of its kind.
+        #[doc(hidden)]
+        exhausted: bool,
+    },
 
     /// A queue did not take a request.
     #[error("cannot post: {0}")]
@@ -135,7 +146,7 @@ pub enum Error {
     /// A request or a receive ended in failure.
     #[error("{operation:?} on queue pair {queue_pair:#x} failed: {status}")]
     #[non_exhaustive]
-    Completion { operation: Operation, queue_pair: u32, status: crate::Status },
+    Completion { operation: Operation, queue_pair: u32, status: Status },
 
     /// The device gave up a completion queue.
     #[error("completion queue {number:#x} overflowed, and its queue pairs have failed; make it deeper")]
@@ -164,7 +175,7 @@ pub enum Error {
     /// Firmware refused a command. The device still works.
     #[error("firmware refused {opcode} with status {status}, syndrome {syndrome:#x}")]
     #[non_exhaustive]
-    Command { opcode: Opcode, status: Status, syndrome: u32 },
+    Command { opcode: Opcode, status: cmd::Status, syndrome: u32 },
 
     /// The device has failed. Every later call on it gives the same error.
     #[error("the device has failed: {0}; close it and open it again")]
@@ -186,6 +197,11 @@ pub enum Error {
 }
 
 impl Error {
+    #[inline]
+    pub(crate) fn invalid(what: &'static str, reason: impl Into<String>) -> Self {
+        Self::Invalid { what, reason: reason.into(), exhausted: false }
+    }
+
     /// For `map_err` on a system call.
     pub(crate) fn system(operation: &'static str) -> impl FnOnce(io::Error) -> Self {
         move |cause| Self::System { operation, cause }

@@ -1,9 +1,6 @@
 //! Why a queue did not take a request.
 
-use super::Buffer;
-use crate::error::debug_as_message;
-
-/// The reason for a [`Refused`]. Nothing was posted, and the queue is as it was.
+/// The reason for a [`Refused`](crate::Refused). Nothing was posted, and the queue is as it was.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 #[expect(missing_docs, reason = "each message explains its variant")]
@@ -26,40 +23,9 @@ pub enum Refusal {
     Unsupported(&'static str),
 }
 
-/// A request that a queue did not take, with its buffer.
-#[derive(thiserror::Error)]
-#[error("cannot post: {reason}")]
-pub struct Refused {
-    pub(super) reason: Refusal,
-    pub(super) buffer: Option<Buffer>,
-}
-
-debug_as_message!(Refused);
-
-impl Refused {
-    /// Why the request was refused.
-    #[inline]
-    pub fn reason(&self) -> Refusal {
-        self.reason
-    }
-
-    /// The request's buffer, unless its data was inline.
-    #[inline]
-    pub fn into_buffer(self) -> Option<Buffer> {
-        self.buffer
-    }
-}
-
-impl From<Refusal> for crate::Error {
+impl From<Refusal> for super::Error {
     #[cold]
     fn from(reason: Refusal) -> Self {
         Self::Refused(reason)
-    }
-}
-
-impl From<Refused> for crate::Error {
-    #[cold]
-    fn from(refused: Refused) -> Self {
-        refused.reason.into()
     }
 }
