@@ -7,11 +7,11 @@ use std::thread::JoinHandle;
 use hwmodel::eqe::{Eqe, EventType};
 
 use super::caps::Capabilities;
-use super::eq::EventQueue;
 use super::firmware::Firmware;
 use super::function::Function;
 use super::health::Watchdog;
 use super::pages::FirmwarePages;
+use super::queues::EventQueue;
 use super::subscribers::{Subscribers, Topic};
 use super::uar::UarPool;
 use crate::error::{DeviceFailure, Error, Result};

@@ -1,8 +1,7 @@
-//! A ConnectX function from bring-up to tear-down: commands, firmware pages, events and the port.
+//! A ConnectX function from bring-up to tear-down: commands, firmware pages, events, the port and bare queues.
 
 mod caps;
 mod command;
-mod eq;
 mod events;
 mod firmware;
 mod function;
@@ -10,13 +9,15 @@ mod health;
 mod mailbox;
 mod pages;
 mod port;
+pub(crate) mod queues;
 mod subscribers;
 #[cfg(all(test, feature = "sim"))]
 mod tests;
 mod uar;
 
-use std::sync::Arc;
+use std::collections::HashMap;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
 pub(crate) use caps::Capabilities;
@@ -28,15 +29,14 @@ use function::Function;
 use hwmodel::cmd::{Command, Opcode};
 pub use port::{LinkLayer, Port};
 pub(crate) use subscribers::{Event, Subscription, Topic};
-pub(crate) use uar::Uar;
-use uar::UarPool;
+use uar::{Uar, UarPool};
 
 use crate::bus::{self, Progress};
 use crate::dma::{CachePartition, DmaMemory, DoorbellRecord, Pin, RecordPool, with_room};
 use crate::error::{DeviceFailure, Error, Result};
 use crate::host::{Host, Model};
 use crate::spec::DeviceSpec;
-use crate::sys::ProcessLocal;
+use crate::sys::{ProcessLocal, lock};
 
 /// A running function. Any thread may use it, and the drop tears it down.
 pub(crate) struct Hca {
@@ -45,6 +45,8 @@ pub(crate) struct Hca {
     capabilities: Capabilities,
     limits: Limits,
     keys_made: AtomicU64,
+    /// The doorbell page of each thread that has queues.
+    thread_uars: Mutex<HashMap<usize, Weak<Uar>>>,
     parts: ProcessLocal<Parts>,
 }
 
@@ -74,6 +76,7 @@ impl Hca {
             limits: Limits::new(&capabilities.general),
             capabilities,
             keys_made: AtomicU64::new(0),
+            thread_uars: Mutex::default(),
             parts: ProcessLocal::new(Parts { uars, events, firmware, records: RecordPool::default() }),
         }))
     }
@@ -194,15 +197,32 @@ impl Hca {
         unsafe { Pin::new(self.function().space(), tenant, start, len, writable) }
     }
 
-    pub(crate) fn doorbell_record(&self) -> Result<DoorbellRecord> {
+    fn doorbell_record(&self) -> Result<DoorbellRecord> {
         self.check_alive()?;
         with_room(|| self.parts.records.take(self.function().space()))
     }
 
     /// A doorbell page that nothing else is using. Drop it before the last handle to the function.
-    pub(crate) fn uar(&self) -> Result<Uar> {
+    fn uar(&self) -> Result<Uar> {
         self.check_alive()?;
         self.parts.uars.take()
+    }
+
+    /// The calling thread's doorbell page. Pages are too few for each queue to have one.
+    fn thread_uar(&self) -> Result<Arc<Uar>> {
+        // An address tells threads apart. `thread::current` would leave a C program's leak checker a block to report.
+        thread_local!(static MARK: u8 = const { 0 });
+        let thread = MARK.with(|mark| std::ptr::from_ref(mark).addr());
+        self.check_alive()?;
+        if let Some(uar) = lock(&self.thread_uars).get(&thread).and_then(Weak::upgrade) {
+            return Ok(uar);
+        }
+        // Outside the lock, since a command is logged. No other thread makes this entry.
+        let uar = Arc::new(self.uar()?);
+        let mut uars = lock(&self.thread_uars);
+        uars.retain(|_, uar| uar.strong_count() > 0);
+        uars.insert(thread, Arc::downgrade(&uar));
+        Ok(uar)
     }
 
     pub(crate) fn progress(&self) -> Progress {
@@ -210,7 +230,7 @@ impl Hca {
     }
 
     /// The event queue that completion queues should name.
-    pub(crate) fn completion_eqn(&self) -> u32 {
+    fn completion_eqn(&self) -> u32 {
         self.parts.events.completion_eqn().into()
     }
 

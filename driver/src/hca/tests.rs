@@ -12,7 +12,7 @@ use super::*;
 const PERSONALITIES: [&str; 4] = ["", "pf", "ib", "ib,pf"];
 const DEADLINE: Duration = Duration::from_secs(30);
 
-fn open(options: &str) -> Result<Arc<Hca>> {
+pub(super) fn open(options: &str) -> Result<Arc<Hca>> {
     Hca::open(&format!("sim:fabric=hca-tests-{},{options}", std::process::id()).parse()?)
 }
 

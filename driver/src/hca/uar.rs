@@ -49,7 +49,7 @@ impl Drop for UarPool {
 }
 
 /// A page of doorbell registers.
-pub(crate) struct Uar(ProcessLocal<Lease>);
+pub(super) struct Uar(ProcessLocal<Lease>);
 
 struct Lease {
     pool: Arc<UarPool>,
@@ -58,12 +58,12 @@ struct Lease {
 
 impl Uar {
     /// The number by which queue contexts name the page.
-    pub(crate) fn index(&self) -> u32 {
+    pub(super) fn index(&self) -> u32 {
         self.0.index
     }
 
     /// The 64-bit register at `offset` in the page.
-    pub(crate) fn doorbell(&self, offset: u64) -> Doorbell {
+    pub(super) fn doorbell(&self, offset: u64) -> Doorbell {
         self.0.pool.commands.function().bus().doorbell(self.start() + offset)
     }
 

@@ -1,17 +1,15 @@
 //! An open device.
 
-use std::collections::HashMap;
 use std::fmt;
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::Arc;
 
 use hwmodel::cmd::{AllocQCounterIn, DeallocQCounterIn};
 
 use super::DeviceInfo;
 use super::events::Audience;
 use crate::error::Result;
-use crate::hca::{Hca, Uar};
+use crate::hca::Hca;
 use crate::spec::DeviceSpec;
-use crate::sys::lock;
 
 /// A ConnectX function, real or simulated, brought up and ready.
 ///
@@ -22,8 +20,6 @@ pub struct Device(Arc<Shared>);
 struct Shared {
     info: DeviceInfo,
     counter_set: u8,
-    /// The doorbell page of each thread that has queues.
-    uars: Mutex<HashMap<usize, Weak<Uar>>>,
     audience: Audience,
     hca: Arc<Hca>,
 }
@@ -58,13 +54,7 @@ impl Device {
         let hca = Hca::open(&spec.to_device_spec()?)?;
         let audience = Audience::new(&hca)?;
         let counter_set = hca.execute(&AllocQCounterIn::new())?.counter_set_id();
-        Ok(Self(Arc::new(Shared {
-            info: DeviceInfo::new(&hca),
-            counter_set,
-            uars: Mutex::default(),
-            audience,
-            hca,
-        })))
+        Ok(Self(Arc::new(Shared { info: DeviceInfo::new(&hca), counter_set, audience, hca })))
     }
 
     /// Opens the device that `BAREVERBS_DEVICE` names, or else `sim`.
@@ -99,23 +89,6 @@ impl Device {
 
     pub(super) fn counter_set(&self) -> u8 {
         self.0.counter_set
-    }
-
-    /// The calling thread's doorbell page. Pages are too few for each queue to have one.
-    pub(super) fn thread_uar(&self) -> Result<Arc<Uar>> {
-        // An address tells threads apart. `thread::current` would leave a C program's leak checker a block to report.
-        thread_local!(static MARK: u8 = const { 0 });
-        let thread = MARK.with(|mark| std::ptr::from_ref(mark).addr());
-        self.check()?;
-        if let Some(uar) = lock(&self.0.uars).get(&thread).and_then(Weak::upgrade) {
-            return Ok(uar);
-        }
-        // Outside the lock, since a command is logged. No other thread makes this entry.
-        let uar = Arc::new(self.hca().uar()?);
-        let mut uars = lock(&self.0.uars);
-        uars.retain(|_, uar| uar.strong_count() > 0);
-        uars.insert(thread, Arc::downgrade(&uar));
-        Ok(uar)
     }
 }
 

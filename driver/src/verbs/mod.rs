@@ -27,7 +27,6 @@ pub use queue::SharedReceiveQueue;
 pub use refused::Refused;
 pub use request::{Payload, Request, Target};
 
-use crate::dma::DmaMemory;
 use crate::error::{Error, Result};
 
 /// Refuses a size or a count past its limit.
@@ -43,10 +42,4 @@ pub(crate) fn within(
 
 fn at_least_one(what: &'static str, count: usize) -> Result<()> {
     if count > 0 { Ok(()) } else { Err(Error::invalid(what, "it must be at least 1")) }
-}
-
-/// A queue's page size as its context holds it, and its pages.
-fn queue_pages(memory: &DmaMemory) -> (u8, Vec<u8>) {
-    let (log_page_size, pages) = memory.page_list();
-    (log_page_size as u8 - hwmodel::LOG_PAGE_SIZE, pages)
 }

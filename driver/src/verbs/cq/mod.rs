@@ -2,7 +2,6 @@
 
 mod completion;
 mod poll;
-mod ring;
 mod routes;
 mod search;
 mod wait;
@@ -12,7 +11,6 @@ use std::sync::Arc;
 
 pub use completion::{Completion, GRH_LEN, Source};
 use poll::Poller;
-use ring::Ring;
 use routes::Mailbox;
 use wait::Notify;
 pub(super) use wait::Wakeup;
@@ -21,7 +19,7 @@ use super::events::Watch;
 use super::queue::Ledger;
 use super::{Channel, Device, NoProbe, Probe, at_least_one, within};
 use crate::error::Result;
-use crate::hca::Uar;
+use crate::hca::queues::Cq;
 
 /// Where the requests and receives of any number of queue pairs complete.
 ///
@@ -42,7 +40,8 @@ struct Shared {
     _events: Watch,
     wakeup: Arc<Wakeup>,
     mailbox: Mailbox,
-    ring: Ring,
+    ring: Cq,
+    device: Device,
 }
 
 impl Device {
@@ -75,10 +74,11 @@ impl CompletionQueue {
     fn new(device: &Device, depth: u32, notify: Option<Notify>) -> Result<Self> {
         at_least_one("completion queue depth", depth as usize)?;
         within("completion queue depth", depth, device.info().max_completions)?;
-        let ring = Ring::new(device, depth)?;
+        let ring = Cq::create(device.hca(), depth)?;
         let wakeup = Arc::new(Wakeup::new(ring.number, notify));
         let events = device.watch(ring.number, &wakeup)?;
-        let shared = Shared { _events: events, wakeup, mailbox: Mailbox::new(), ring };
+        let shared =
+            Shared { _events: events, wakeup, mailbox: Mailbox::new(), ring, device: device.clone() };
         Ok(Self { poller: Poller::new(CqHandle(Arc::new(shared))), announced: 0, probe: NoProbe })
     }
 }
@@ -144,12 +144,11 @@ impl CqHandle {
     }
 
     pub(crate) fn device(&self) -> &Device {
-        &self.0.ring.device
+        &self.0.device
     }
 
-    /// The doorbell page of the thread that made the queue.
-    pub(super) fn uar(&self) -> &Uar {
-        &self.0.ring.uar
+    pub(super) fn ring(&self) -> &Cq {
+        &self.0.ring
     }
 
     /// Sends the completions of a ledger's work queue to it from now on.

@@ -14,17 +14,17 @@ use std::sync::atomic::compiler_fence;
 
 use hwmodel::cqe::{Cqe, CqeOpcode};
 
-use super::ring::Cursor;
 use super::routes::Routes;
 use super::{Completion, CqHandle};
 use crate::bus::Progress;
 use crate::error::{DeviceFailure, Operation, Status};
+use crate::hca::queues::CqCursor;
 use crate::sys::ForkFlag;
 use crate::verbs::queue::{Ledger, Side, Slot, Tag};
 
 pub(super) struct Poller {
     pub(super) epoch: ForkFlag,
-    cursor: Cursor,
+    cursor: CqCursor,
     /// By side, the ledger of the last entry. Each is in `routes`, or is `blank`.
     recent: [NonNull<Ledger>; 2],
     pub(super) progress: Progress,
@@ -48,7 +48,7 @@ impl Poller {
         Self {
             epoch: ForkFlag::current(),
             // SAFETY: the handle keeps the ring alive, and a queue has one poller.
-            cursor: unsafe { Cursor::new(&handle.0.ring) },
+            cursor: unsafe { CqCursor::new(&handle.0.ring) },
             recent: [NonNull::from(&*blank); 2],
             progress: handle.device().hca().progress(),
             slow_result: None,
@@ -329,6 +329,33 @@ impl Drop for Poller {
     fn drop(&mut self) {
         if self.epoch.is_current() {
             self.handle.0.mailbox.close();
+        }
+    }
+}
+
+#[cfg(all(test, feature = "sim"))]
+mod tests {
+    use hwmodel::Qpn;
+
+    use super::*;
+    use crate::error::Error;
+    use crate::testing::Fabric;
+    use crate::verbs::QpOptions;
+
+    #[test]
+    fn an_entry_for_any_receive_but_the_oldest_fails_the_device() {
+        for counters in [&[1][..], &[0, 0], &[0, 2]] {
+            let domain = Fabric::virtual_time().domain().unwrap();
+            let mut cq = domain.device().completion_queue(8).unwrap();
+            let mut pair = domain.queue_pair(&cq, &QpOptions::default()).unwrap();
+            domain.buffers(3, 8).unwrap().into_iter().for_each(|buffer| pair.receive(buffer).unwrap());
+            let mut entry = *Cqe::new().set_opcode(CqeOpcode::RESP_SEND).set_qpn(Qpn(pair.number()));
+            for (position, &counter) in (0..).zip(counters) {
+                cq.as_ref().0.ring.forge(position, *entry.set_wqe_counter(counter));
+                assert_eq!(cq.poll().is_some(), position == u32::from(counter), "{counters:?}");
+            }
+            let failure = domain.device().check();
+            assert!(matches!(failure, Err(Error::DeviceFailed(DeviceFailure::BadCompletion { .. }))));
         }
     }
 }

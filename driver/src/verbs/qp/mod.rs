@@ -1,6 +1,6 @@
 //! Queue pairs: making them, and ending them without losing a buffer.
 
-#![allow(unsafe_code, reason = "divides a DMA mapping between the two work queues")]
+#![allow(unsafe_code, reason = "hands the rings to the two work queues")]
 
 mod attributes;
 mod options;
@@ -14,24 +14,19 @@ use std::time::Duration;
 
 pub use attributes::Attributes;
 use hwmodel::Qpn;
-use hwmodel::cmd::{CreateQpIn, DestroyQpIn, QpToErrIn, QpToRstIn};
-use hwmodel::context::{PM_STATE_MIGRATED, Qpc, RqType, ServiceType};
-use hwmodel::uar::{RECORD_RECEIVE, RECORD_SEND, SEND_DOORBELL};
-use hwmodel::wqe::{BLOCK_BYTES, SEGMENT_BYTES};
+use hwmodel::context::ServiceType;
 pub use options::{QpOptions, Transport};
 pub use path::{AddressHandle, Path};
 pub use post::Batch;
 pub use state::{QpInfo, QpState};
 
 use self::attributes::Grant;
-use super::queue::{Doorway, Ledger, ReceiveQueue, ReceiveShape, SendQueue, SendShape, Side};
-use super::{CqHandle, Event, NoProbe, Probe, ProtectionDomain, queue_pages};
-use crate::dma::{DmaMemory, DoorbellRecord};
+use super::queue::{Ledger, ReceiveQueue, ReceiveShape, SendQueue, SendShape, Side};
+use super::{CqHandle, Event, NoProbe, Probe, ProtectionDomain};
 use crate::error::{Error, Result};
+use crate::hca::queues::{Qp, QpLayout, ReceiveRing};
 use crate::sys::{ForkFlag, after_locks};
 
-/// The capability of a device that refuses format 0, free-running timestamps. Format 1 is its own default.
-const ONLY_REAL_TIME_STAMPS: u8 = 1;
 /// How long a dropped queue pair may take to give back the shared receive that it was filling.
 const LAST_RECEIVE_TIMEOUT: Duration = Duration::from_secs(1);
 
@@ -46,21 +41,18 @@ pub struct QueuePair<P = NoProbe> {
     object: Object,
 }
 
-/// The queue pair as the device knows it.
+/// All of a queue pair that posting does not touch.
 struct Object {
+    /// It is destroyed first, while the queues and the domain that it names are still there.
+    qp: Qp,
     epoch: ForkFlag,
-    number: Qpn,
     /// The last state asked for. A failure can take the device's further.
     state: QpState,
     first_psn: u32,
     options: QpOptions,
-    /// What creation and every state change say alike.
-    context: Qpc,
     grant: Grant,
     /// The send side, then the receive side.
     sides: [(CqHandle, Arc<Ledger>); 2],
-    memory: DmaMemory,
-    record: DoorbellRecord,
     domain: ProtectionDomain,
 }
 
@@ -104,67 +96,44 @@ impl ProtectionDomain {
         let send_shape = SendShape::new(options, device.info(), hca.port().mtu())?;
         let receive_depth = if shared.is_some() { 0 } else { options.receive_depth };
         let receive_shape = ReceiveShape::new(receive_depth, options.max_scatter, false, device.info())?;
-        let memory = hca.alloc_dma(receive_shape.bytes() + send_shape.blocks as usize * BLOCK_BYTES)?;
-        let record = hca.doorbell_record()?;
-
-        let mut context = Qpc::new();
-        context
-            .set_st(match options.transport {
+        let layout = QpLayout {
+            service: match options.transport {
                 Transport::Rc => ServiceType::RC,
                 Transport::Uc => ServiceType::UC,
                 Transport::Ud => ServiceType::UD,
-            })
-            .set_pm_state(PM_STATE_MIGRATED)
-            .set_pd(self.number())
-            .set_cqn_snd(send_cq.number())
-            .set_cqn_rcv(receive_cq.number());
-        let (log_page_size, pages) = queue_pages(&memory);
-        let mut new = context;
-        new.set_uar_page(send_cq.uar().index())
-            .set_dbr_addr(record.iova())
-            .set_log_page_size(log_page_size)
-            .set_ts_format((hca.capabilities().roce.qp_ts_format() == ONLY_REAL_TIME_STAMPS).into())
-            .set_log_sq_size(send_shape.blocks.ilog2() as u8);
-        match shared {
-            Some(queue) => new.set_rq_type(RqType::SHARED).set_srqn_rmpn_xrqn(queue.number),
-            None if receive_depth == 0 => new.set_rq_type(RqType::NONE),
-            None => new
-                .set_log_rq_size(receive_shape.entries.ilog2() as u8)
-                .set_log_rq_stride((receive_shape.stride / SEGMENT_BYTES as u32).ilog2() as u8),
+            },
+            pd: self.number(),
+            send_cq: send_cq.ring(),
+            receive_cq: receive_cq.ring(),
+            send_blocks: send_shape.blocks,
+            receive: match shared {
+                Some(queue) => ReceiveRing::Shared(&queue.srq),
+                None if receive_depth == 0 => ReceiveRing::None,
+                None => ReceiveRing::Own { entries: receive_shape.entries, stride: receive_shape.stride },
+            },
         };
-        let number = hca.execute_with(CreateQpIn::new().set_qpc(new), &pages)?.qpn();
+        let qp = Qp::create(hca, &layout)?;
 
         let sides = [(send_cq, Side::Send), (receive_cq, Side::Receive)]
-            .map(|(cq, side)| open(cq, number, side, options));
-        let (epoch, state, options, domain) =
-            (ForkFlag::current(), QpState::Reset, options.clone(), self.clone());
-        let (first_psn, grant) = (0, Grant::default());
+            .map(|(cq, side)| open(cq, qp.number, side, options));
+        let (mapping, (ring, dbrec)) = (qp.send_queue(), qp.receive_queue());
         let object = Object {
-            epoch,
-            number,
-            state,
-            first_psn,
-            options,
-            context,
-            grant,
+            qp,
+            epoch: ForkFlag::current(),
+            state: QpState::Reset,
+            first_psn: 0,
+            options: options.clone(),
+            grant: Grant::default(),
             sides,
-            memory,
-            record,
-            domain,
+            domain: self.clone(),
         };
-        let (ring, record) = (object.memory.as_ptr(), object.record.as_ptr());
         let [send_ledger, receive_ledger] = object.ledgers();
-        // SAFETY: the memory holds the receive ring and then the send ring, and lives in the same queue pair.
+        // SAFETY: the rings were made to these shapes, and live in the same queue pair.
         let (send, receive) = unsafe {
-            let doorbell = send_cq.uar().doorbell(SEND_DOORBELL);
-            let doorway = Doorway {
-                ring: ring.add(receive_shape.bytes()),
-                record: record.add(RECORD_SEND).cast(),
-                doorbell,
-            };
-            let receive =
-                ReceiveQueue::new(receive_shape, ring, record.add(RECORD_RECEIVE).cast(), receive_ledger);
-            (SendQueue::new(send_shape, doorway, send_ledger), receive)
+            (
+                SendQueue::new(send_shape, mapping, send_ledger),
+                ReceiveQueue::new(receive_shape, ring, dbrec, receive_ledger),
+            )
         };
         Ok(QueuePair { send, receive, probe: NoProbe, object })
     }
@@ -190,8 +159,7 @@ impl Object {
     fn stop(&mut self) -> Stopped {
         let trouble = self.return_shared_receive().err();
         if self.state != QpState::Reset {
-            // If the device refuses this, it loses all access to memory.
-            self.domain.hca().destroy(QpToRstIn::new().set_qpn(self.number));
+            self.qp.reset();
         }
         self.state = QpState::Reset;
         for (cq, ledger) in &self.sides {
@@ -207,14 +175,14 @@ impl Object {
         }
         // Not a channel, for which the process may have no descriptor left.
         let ((heard, last_receive), own) =
-            (mpsc::channel(), Event::LastReceive { queue_pair: self.number.0 });
+            (mpsc::channel(), Event::LastReceive { queue_pair: self.qp.number.0 });
         let _hook = self.domain.device().on_event(move |event| {
             if event == own || event == Event::DeviceFailed {
                 _ = heard.send(());
             }
         })?;
         if self.query()?.state != QpState::Error {
-            self.domain.hca().execute(QpToErrIn::new().set_qpn(self.number))?;
+            self.qp.fail()?;
             _ = last_receive.recv_timeout(LAST_RECEIVE_TIMEOUT);
         }
         Ok(())
@@ -223,7 +191,7 @@ impl Object {
     /// After [`stop`](Self::stop), starts both sides afresh.
     fn reopen(&mut self) {
         self.sides =
-            self.sides.each_ref().map(|(cq, ledger)| open(cq, self.number, ledger.side, &self.options));
+            self.sides.each_ref().map(|(cq, ledger)| open(cq, self.qp.number, ledger.side, &self.options));
     }
 }
 
@@ -252,9 +220,8 @@ impl Drop for Stopped {
 impl Drop for Object {
     fn drop(&mut self) {
         if self.epoch.is_current() {
-            // The number is given up last, so that no other queue pair's completions can pass for this one's.
-            let _stopped = self.stop();
-            self.domain.hca().destroy(DestroyQpIn::new().set_qpn(self.number));
+            // Before the number is given up, so that no other queue pair's completions can pass for this one's.
+            drop(self.stop());
         }
     }
 }
@@ -262,7 +229,7 @@ impl Drop for Object {
 impl<P> QueuePair<P> {
     /// The number by which peers, completions and events name it.
     pub fn number(&self) -> u32 {
-        self.object.number.0
+        self.object.qp.number.0
     }
 
     /// The service that it gives.
@@ -301,6 +268,6 @@ impl<P> QueuePair<P> {
 
 impl<P> fmt::Debug for QueuePair<P> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "QueuePair({}, {:?})", self.object.number, self.transport())
+        write!(f, "QueuePair({}, {:?})", self.object.qp.number, self.transport())
     }
 }

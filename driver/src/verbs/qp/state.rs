@@ -3,14 +3,12 @@
 use std::hash::{BuildHasher, RandomState};
 
 use hwmodel::Psn;
-use hwmodel::cmd::{
-    Init2initQpIn, Init2rtrQpIn, QpToErrIn, QueryQpIn, Rst2initQpIn, Rtr2rtsQpIn, Rts2rtsQpIn, Sqerr2rtsQpIn,
-};
 use hwmodel::context::{self, Ads, OptParam, PathMtu};
 
 use super::attributes::Grant;
 use super::{Attributes, Object, QueuePair, Transport};
 use crate::error::{Error, Result};
+use crate::hca::queues::Transition;
 use crate::verbs::Access;
 
 /// Ask for an acknowledgement at least every 2^8 packets of a long message.
@@ -50,7 +48,7 @@ pub struct QpInfo {
 
 impl Object {
     pub(super) fn query(&self) -> Result<QpInfo> {
-        let context = self.domain.hca().execute(QueryQpIn::new().set_qpn(self.number))?.qpc();
+        let context = self.qp.query()?;
         let state = match context.state() {
             context::QpState::RST => QpState::Reset,
             context::QpState::INIT => QpState::Init,
@@ -85,13 +83,13 @@ impl Object {
     ///
     /// Each sends the fields that Linux sends and no others, since no source says which ones firmware ignores.
     fn advance(&mut self, to: QpState, attributes: &Attributes) -> Result<()> {
-        let (hca, device, transport) = (self.domain.hca(), self.domain.device(), self.options.transport);
+        let (device, transport) = (self.domain.device(), self.options.transport);
         attributes.check(device)?;
         // Only a queue pair that carries traffic can have failed on its own.
         let active = matches!(self.state, QpState::ReadyToReceive | QpState::ReadyToSend);
         let from = if active { self.query()?.state } else { self.state };
 
-        let mut context = self.context;
+        let mut context = self.qp.context;
         context.set_log_ack_req_freq(LOG_ACK_REQUEST_PERIOD);
         let mut grant = if from == QpState::Reset { Grant::default() } else { self.grant };
         let opens_responder = (transport, to) == (Transport::Rc, QpState::ReadyToReceive);
@@ -113,46 +111,39 @@ impl Object {
             context.set_min_rnr_nak(delay);
             mask |= OptParam::RNR_TIMEOUT.0;
         }
-        macro_rules! command {
-            ($input:ident, $mask:expr) => {
-                hca.execute($input::new().set_qpn(self.number).set_opt_param_mask($mask).set_qpc(context))
-                    .map(drop)
-            };
-        }
         let port = *Ads::new().set_vhca_port_num(PORT);
-        match (from, to) {
+        let transition = match (from, to) {
             (QpState::Reset, QpState::Init) => {
                 context.set_primary_address_path(port).set_counter_set_id(device.counter_set());
-                if self.options.shared.is_none() && self.options.receive_depth != 0 {
-                    context.set_dbr_addr(self.record.iova());
-                }
-                command!(Rst2initQpIn, 0)
+                mask = 0;
+                Transition::ResetToInit
             }
-            (QpState::Init, QpState::Init) => command!(Init2initQpIn, mask),
+            (QpState::Init, QpState::Init) => Transition::InitToInit,
             (QpState::Init, QpState::ReadyToReceive) => {
                 if transport != Transport::Ud {
-                    attributes.encode_peer(device, self.number, context.set_primary_address_path(port))?;
+                    attributes.encode_peer(device, self.qp.number, context.set_primary_address_path(port))?;
                 }
                 if transport == Transport::Rc {
                     attributes.encode_responder(&mut context);
                 }
-                command!(Init2rtrQpIn, mask)
+                Transition::InitToRtr
             }
             (QpState::ReadyToReceive, QpState::ReadyToSend) => {
                 context.set_next_send_psn(Psn::new(attributes.send_psn.unwrap_or(0)));
                 if transport == Transport::Rc {
                     attributes.encode_requester(&mut context);
                 }
-                command!(Rtr2rtsQpIn, mask)
+                Transition::RtrToRts
             }
-            (QpState::ReadyToSend, QpState::ReadyToSend) => command!(Rts2rtsQpIn, mask),
-            (QpState::SendError, QpState::ReadyToSend) => command!(Sqerr2rtsQpIn, mask),
+            (QpState::ReadyToSend, QpState::ReadyToSend) => Transition::RtsToRts,
+            (QpState::SendError, QpState::ReadyToSend) => Transition::SqErrorToRts,
             (from, to) => {
                 let reason =
                     format!("a queue pair cannot go from {from:?} to {to:?}; reset it to start again");
-                Err(Error::invalid("state change", reason))
+                return Err(Error::invalid("state change", reason));
             }
-        }?;
+        };
+        self.qp.modify(transition, mask, context)?;
         self.grant = grant;
         Ok(())
     }
@@ -178,7 +169,7 @@ impl<P> QueuePair<P> {
                 self.send.restart(send);
                 self.receive.restart(receive);
             }
-            QpState::Error => _ = object.domain.hca().execute(QpToErrIn::new().set_qpn(object.number))?,
+            QpState::Error => object.qp.fail()?,
             _ => object.advance(to, attributes)?,
         }
         object.state = to;

@@ -9,7 +9,7 @@ mod wqe;
 
 pub(super) use ledger::{Ledger, Side, Slot, Tag};
 pub(super) use receive::{ReceiveQueue, ReceiveShape, Scatter};
-pub(super) use send::{Doorway, Ring, SendQueue};
+pub(super) use send::{Ring, SendQueue};
 pub(super) use shape::SendShape;
 pub use shared::SharedReceiveQueue;
 pub(super) use shared::SharedReceives;

@@ -9,8 +9,8 @@ use hwmodel::Mkey;
 use hwmodel::wqe::{BLOCK_BYTES, DataSegment, SEGMENT_BYTES};
 
 use super::{Counter, Ledger, Slot, Tag};
-use crate::bus::barrier;
 use crate::error::{Operation, Refusal, Result};
+use crate::hca::queues::RqDbrec;
 use crate::sys::ForkFlag;
 use crate::verbs::memory::{Links, Segment};
 use crate::verbs::{Buffer, DeviceInfo, Refused, at_least_one, within};
@@ -159,44 +159,12 @@ impl Scatter<'_> {
     }
 }
 
-/// The count of receives posted, which the device reads from memory; a receive needs no doorbell.
-pub(super) struct Record {
-    place: *mut u32,
-    posted: u32,
-}
-
-impl Record {
-    /// # Safety
-    ///
-    /// `place` is this record's alone, for as long as it is used.
-    pub(super) unsafe fn new(place: *mut u32) -> Self {
-        // SAFETY: by the caller's promise.
-        unsafe { place.write_volatile(0) };
-        Self { place, posted: 0 }
-    }
-
-    #[inline(always)]
-    pub(super) fn advance(&mut self) {
-        self.advance_from(self.posted);
-    }
-
-    /// For a caller that has the count in a register already.
-    #[inline(always)]
-    fn advance_from(&mut self, posted: u32) {
-        let (place, posted) = (self.place, posted.wrapping_add(1));
-        self.posted = posted;
-        barrier::dma_write();
-        // SAFETY: by the promise given to `new`.
-        unsafe { place.write_volatile((posted & 0xffff).to_be()) };
-    }
-}
-
 pub(in crate::verbs) struct ReceiveQueue {
     gate: ForkFlag,
     slot: NonNull<Slot>,
     ring: *mut u8,
     mask: u32,
-    record: Record,
+    dbrec: RqDbrec,
     shape: ReceiveShape,
     epoch: ForkFlag,
     ledger: Arc<Ledger>,
@@ -214,7 +182,7 @@ impl ReceiveQueue {
     pub(in crate::verbs) unsafe fn new(
         shape: ReceiveShape,
         ring: *mut u8,
-        record: *mut u32,
+        dbrec: *mut u32,
         ledger: Arc<Ledger>,
     ) -> Self {
         Self {
@@ -223,7 +191,7 @@ impl ReceiveQueue {
             ring,
             mask: (shape.bytes() as u32).wrapping_sub(1),
             // SAFETY: the caller's promise is the same.
-            record: unsafe { Record::new(record) },
+            dbrec: unsafe { RqDbrec::new(dbrec) },
             shape,
             epoch: ForkFlag::current(),
             ledger,
@@ -233,7 +201,7 @@ impl ReceiveQueue {
     /// Starts again on a new ledger, after the device has reset the queue.
     pub(in crate::verbs) fn restart(&mut self, ledger: Arc<Ledger>) {
         // SAFETY: the same ring and record.
-        *self = unsafe { Self::new(self.shape, self.ring, self.record.place, ledger) };
+        *self = unsafe { Self::new(self.shape, self.ring, self.dbrec.place, ledger) };
     }
 
     pub(in crate::verbs) fn set_ready(&mut self, ready: bool) {
@@ -260,7 +228,7 @@ impl ReceiveQueue {
         if !slot.is_open(self.gate) {
             return Err(scatter.refuse(self.why_not()));
         }
-        let number = self.record.posted;
+        let number = self.dbrec.posted;
         let (offset, counter) =
             (number.wrapping_mul(self.shape.stride) & self.mask, Counter::of_receive(number));
         // SAFETY: the ring has at least as many WQEs as there are slots, and both are used in order.
@@ -268,7 +236,7 @@ impl ReceiveQueue {
             scatter.enter(&self.shape, self.ring.add(offset as usize).cast(), slot, Some(counter), id)
         }?;
         self.slot = slot.next();
-        self.record.advance_from(number);
+        self.dbrec.advance_from(number);
         Ok(())
     }
 }

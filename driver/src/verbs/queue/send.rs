@@ -11,8 +11,9 @@ use hwmodel::wqe::{BLOCK_BYTES, CTRL_CQ_UPDATE, ControlSegment};
 use super::shape::Class;
 use super::wqe::{Counter, Numbered, Wqe, words};
 use super::{Ledger, SendShape, Slot, Tag};
-use crate::bus::{Doorbell, barrier};
+use crate::bus::barrier;
 use crate::error::{Operation, Refusal};
+use crate::hca::queues::SqMapping;
 use crate::sys::ForkFlag;
 use crate::verbs::memory::Segment;
 use crate::verbs::request::Work;
@@ -20,13 +21,6 @@ use crate::verbs::request::sealed::Body;
 use crate::verbs::{Buffer, Posted, Refused, Remote, Request, raw};
 
 const ATOMIC_BYTES: u32 = 8;
-
-/// The memory and the register through which a send queue reaches the device.
-pub(in crate::verbs) struct Doorway {
-    pub(in crate::verbs) ring: *mut u8,
-    pub(in crate::verbs) record: *mut u32,
-    pub(in crate::verbs) doorbell: Doorbell,
-}
 
 /// When the doorbell rings for a request.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -46,7 +40,7 @@ pub(in crate::verbs) struct SendQueue {
     signalled_slot: NonNull<Slot>,
     mask: usize,
     numbered: Numbered,
-    doorway: Doorway,
+    mapping: SqMapping,
     shape: SendShape,
     epoch: ForkFlag,
     ledger: Arc<Ledger>,
@@ -61,7 +55,7 @@ impl SendQueue {
     /// # Safety
     ///
     /// The ring has `shape.blocks` blocks. It and the record are this queue's alone, for as long as it is used.
-    pub(in crate::verbs) unsafe fn new(shape: SendShape, doorway: Doorway, ledger: Arc<Ledger>) -> Self {
+    pub(in crate::verbs) unsafe fn new(shape: SendShape, mapping: SqMapping, ledger: Arc<Ledger>) -> Self {
         Self {
             gates: [ForkFlag::NEVER; _],
             counter: Counter::default(),
@@ -69,7 +63,7 @@ impl SendQueue {
             signalled_slot: ledger.last_slot(),
             mask: shape.blocks as usize * BLOCK_BYTES - 1,
             numbered: Numbered::new(ledger.number),
-            doorway,
+            mapping,
             shape,
             epoch: ForkFlag::current(),
             ledger,
@@ -81,7 +75,7 @@ impl SendQueue {
         self.signalled_slot = ledger.last_slot();
         (self.counter, self.slot, self.ledger) = (Counter::default(), ledger.first_slot(), ledger);
         // SAFETY: the record is this queue's.
-        unsafe { self.doorway.record.write_volatile(0) };
+        unsafe { self.mapping.dbrec.write_volatile(0) };
     }
 
     pub(in crate::verbs) fn set_ready(&mut self, ready: bool) {
@@ -110,7 +104,7 @@ impl SendQueue {
     #[inline(always)]
     fn begin(&mut self, work: &Work<'_>, _vacant: &Slot) -> Wqe {
         // SAFETY: a vacant slot implies room for the largest WQE that the shape allows.
-        unsafe { Wqe::begin(self.doorway.ring, self.mask, self.counter, work) }
+        unsafe { Wqe::begin(self.mapping.ring, self.mask, self.counter, work) }
     }
 
     /// Completes the WQE, enters it in the vacant slot and perhaps rings.
@@ -137,9 +131,9 @@ impl SendQueue {
     fn ring(&mut self, first_word: u64, end: Counter) {
         barrier::dma_write();
         // SAFETY: the record is this queue's.
-        unsafe { self.doorway.record.write_volatile(end.in_record()) };
+        unsafe { self.mapping.dbrec.write_volatile(end.in_record()) };
         barrier::before_doorbell();
-        self.doorway.doorbell.ring(first_word.to_ne_bytes());
+        self.mapping.doorbell.ring(first_word.to_ne_bytes());
     }
 
     /// The most bytes that `work` may move. A buffer is never larger than a message.
@@ -343,7 +337,7 @@ impl SendQueue {
         let last = unsafe { self.ledger.before(self.slot) };
         let (offset, signal) = (last.counter().bytes() & self.mask, ends_batch && !last.tag().is_raw());
         // SAFETY: until the doorbell, the WQE is still the driver's.
-        let control = unsafe { &mut *self.doorway.ring.add(offset).cast::<ControlSegment>() };
+        let control = unsafe { &mut *self.mapping.ring.add(offset).cast::<ControlSegment>() };
         if signal {
             control.set_fm_ce_se(control.fm_ce_se() | CTRL_CQ_UPDATE);
         }
@@ -358,7 +352,7 @@ impl SendQueue {
         if !self.ledger.pinging.load(Acquire) {
             let work = Request::write((), Remote::default()).work;
             // SAFETY: the ring has a block for one ping beyond its slots' needs.
-            let wqe = unsafe { Wqe::begin(self.doorway.ring, self.mask, self.counter, &work) };
+            let wqe = unsafe { Wqe::begin(self.mapping.ring, self.mask, self.counter, &work) };
             let first_word = wqe.finish(&work, &self.numbered, CTRL_CQ_UPDATE);
             self.counter = wqe.end();
             self.ledger.pinging.store(true, Release);

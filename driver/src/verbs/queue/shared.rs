@@ -5,29 +5,22 @@
 use std::fmt;
 use std::sync::Arc;
 
-use hwmodel::cmd::{CreateRmpIn, DestroyRmpIn, MODIFY_RMP_LWM, ModifyRmpIn, QueryRmpIn};
-use hwmodel::context::{RmpState, Rmpc, Wq};
-use hwmodel::uar::RECORD_RECEIVE;
 use hwmodel::wqe::NextSegment;
 
 use super::ledger::Slots;
-use super::receive::Record;
 use super::{ReceiveShape, Scatter, Slot};
-use crate::dma::{DmaMemory, DoorbellRecord};
 use crate::error::{Refusal, Result};
+use crate::hca::queues::{RqDbrec, Srq};
 use crate::sys::ForkFlag;
 use crate::verbs::memory::Segment;
-use crate::verbs::{
-    Buffer, NoProbe, Posted, Probe, ProtectionDomain, Refused, at_least_one, queue_pages, within,
-};
+use crate::verbs::{Buffer, NoProbe, Posted, Probe, ProtectionDomain, Refused, at_least_one, within};
 
 /// What the poster shares with queue pairs and their completion queues.
 pub(in crate::verbs) struct SharedReceives {
+    /// It is destroyed before the slots drop their buffers.
+    pub(in crate::verbs) srq: Srq,
     /// One for each WQE in use, by index.
     slots: Slots,
-    pub(in crate::verbs) number: u32,
-    memory: DmaMemory,
-    _record: DoorbellRecord,
     pub(in crate::verbs) domain: ProtectionDomain,
 }
 
@@ -42,15 +35,9 @@ impl SharedReceives {
     }
 }
 
-impl Drop for SharedReceives {
-    fn drop(&mut self) {
-        self.domain.hca().destroy(DestroyRmpIn::new().set_rmpn(self.number));
-    }
-}
-
 impl fmt::Debug for SharedReceives {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "SharedReceiveQueue({:#x})", self.number)
+        write!(f, "SharedReceiveQueue({:#x})", self.srq.number)
     }
 }
 
@@ -70,7 +57,7 @@ struct List {
     /// Every other WQE. From `oldest` round, they are in nearly the order in which they will come free.
     others: Box<[u16]>,
     oldest: usize,
-    record: Record,
+    dbrec: RqDbrec,
     shape: ReceiveShape,
     shared: Arc<SharedReceives>,
 }
@@ -108,13 +95,13 @@ impl List {
         // SAFETY: `end` is a WQE of the ring whose slot was seen vacant, and the record has not reached it.
         unsafe {
             let wqe =
-                self.shared.memory.as_ptr().add(index * self.shape.stride as usize).cast::<NextSegment>();
+                self.shared.srq.memory.as_ptr().add(index * self.shape.stride as usize).cast::<NextSegment>();
             wqe.write(*NextSegment::new().set_next_wqe_index(*next));
             scatter.enter(&self.shape, wqe.add(1).cast(), &self.shared.slots.all()[index], None, id)?;
         }
         std::mem::swap(&mut self.end, next);
         self.oldest = if self.oldest + 1 == self.others.len() { 0 } else { self.oldest + 1 };
-        self.record.advance();
+        self.dbrec.advance();
         Ok(())
     }
 }
@@ -124,24 +111,13 @@ impl ProtectionDomain {
     pub fn shared_receive_queue(&self, depth: u32, max_scatter: u32) -> Result<SharedReceiveQueue> {
         at_least_one("receive depth", depth as usize)?;
         let shape = ReceiveShape::new(depth, max_scatter, true, self.device().info())?;
-        let (memory, record) = (self.hca().alloc_dma(shape.bytes())?, self.hca().doorbell_record()?);
-        let (log_page_size, pages) = queue_pages(&memory);
-        let mut ring = Wq::new();
-        ring.set_pd(self.number())
-            .set_dbr_addr(record.iova())
-            .set_log_wq_stride(shape.stride.ilog2() as u8)
-            .set_log_wq_sz(shape.entries.ilog2() as u8)
-            .set_log_wq_pg_sz(log_page_size);
-        let context = *Rmpc::new().set_state(RmpState::RDY).set_wq(ring);
-        let number = self.hca().execute_with(CreateRmpIn::new().set_ctx(context), &pages)?.rmpn();
+        let srq = Srq::create(self.hca(), self.number(), shape.entries, shape.stride)?;
         // SAFETY: the list keeps `shared`, and so the record, alive.
-        let counter = unsafe { Record::new(record.as_ptr().add(RECORD_RECEIVE).cast()) };
+        let dbrec = unsafe { RqDbrec::new(srq.dbrec()) };
         let slots = Slots::new(depth as usize + 1);
-        let shared =
-            Arc::new(SharedReceives { slots, number, memory, _record: record, domain: self.clone() });
+        let shared = Arc::new(SharedReceives { srq, slots, domain: self.clone() });
         let others = (1..=depth as u16).collect();
-        let list =
-            List { epoch: ForkFlag::current(), end: 0, others, oldest: 0, record: counter, shape, shared };
+        let list = List { epoch: ForkFlag::current(), end: 0, others, oldest: 0, dbrec, shape, shared };
         Ok(SharedReceiveQueue { list, probe: NoProbe })
     }
 }
@@ -181,26 +157,18 @@ impl<P: Probe> SharedReceiveQueue<P> {
 impl<P> SharedReceiveQueue<P> {
     /// The number that [events](crate::Event) carry.
     pub fn number(&self) -> u32 {
-        self.list.shared.number
+        self.list.shared.srq.number
     }
 
     /// Asks for one [`Event::SharedQueueLow`](crate::Event::SharedQueueLow) when fewer than `limit` receives remain.
     pub fn arm_limit(&self, limit: u32) -> Result<()> {
         within("shared receive queue limit", limit, self.list.shape.depth)?;
-        let context = *Rmpc::new().set_state(RmpState::RDY).set_wq(*Wq::new().set_lwm(limit as u16));
-        let mut modify = ModifyRmpIn::new();
-        modify
-            .set_rmp_state(RmpState::RDY)
-            .set_rmpn(self.number())
-            .set_bitmask(MODIFY_RMP_LWM)
-            .set_ctx(context);
-        self.list.shared.domain.hca().execute(&modify).map(drop)
+        self.list.shared.srq.arm_limit(limit as u16)
     }
 
     /// The armed limit, or 0 once its event has fired.
     pub fn limit(&self) -> Result<u32> {
-        let answer = self.list.shared.domain.hca().execute(QueryRmpIn::new().set_rmpn(self.number()))?;
-        Ok(answer.rmp_context().wq().lwm().into())
+        self.list.shared.srq.limit().map(u32::from)
     }
 
     /// Hands the queue to `probe` to watch.

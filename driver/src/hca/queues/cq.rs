@@ -1,4 +1,4 @@
-//! A completion queue as the device knows it, and the cursor that reads it.
+//! A completion queue (CQ), and the cursor that reads it.
 
 #![allow(unsafe_code, reason = "reads a ring that the device writes")]
 
@@ -12,57 +12,57 @@ use hwmodel::context::Cqc;
 use hwmodel::cqe::{Cqe, CqeOpcode, OP_OWN};
 use hwmodel::uar::{CQ_DOORBELL, INDEX_MASK, RECORD_CQ_ARM, RECORD_CQ_CONSUMER, cq_arm_word};
 
+use super::page_list;
 use crate::bus::{Doorbell, barrier};
 use crate::dma::{DmaMemory, DoorbellRecord};
 use crate::error::Result;
-use crate::hca::Uar;
-use crate::verbs::{Device, queue_pages};
+use crate::hca::{Hca, Uar};
 
 /// In an entry's last byte.
 const OWNER_BIT: u8 = 1;
 
-pub(super) struct Ring {
-    pub(super) number: u32,
+pub(crate) struct Cq {
+    pub(crate) number: u32,
     entries: u32,
     memory: DmaMemory,
-    record: DoorbellRecord,
+    dbrec: DoorbellRecord,
     doorbell: Doorbell,
     pub(super) uar: Arc<Uar>,
-    pub(super) device: Device,
+    hca: Arc<Hca>,
 }
 
-impl Ring {
-    pub(super) fn new(device: &Device, depth: u32) -> Result<Self> {
-        let (hca, entries) = (device.hca(), (depth + 1).next_power_of_two());
+impl Cq {
+    pub(crate) fn create(hca: &Arc<Hca>, depth: u32) -> Result<Self> {
+        let entries = (depth + 1).next_power_of_two();
         let memory = hca.alloc_dma(entries as usize * Cqe::SIZE)?;
-        let (record, uar) = (hca.doorbell_record()?, device.thread_uar()?);
+        let (dbrec, uar) = (hca.doorbell_record()?, hca.thread_uar()?);
         // With the second lap's owner bit, that bit alone tells a new entry from none.
         let unwritten = *Cqe::new().set_opcode(CqeOpcode::INVALID).set_owner(true);
         // SAFETY: the memory holds `entries`, and the device does not know of it yet.
         unsafe { std::slice::from_raw_parts_mut(memory.as_ptr().cast(), entries as usize) }.fill(unwritten);
-        let (log_page_size, pages) = queue_pages(&memory);
+        let (log_page_size, pages) = page_list(&memory);
         let mut context = Cqc::new();
         context
             .set_log_cq_size(entries.ilog2() as u8)
             .set_uar_page(uar.index())
             .set_c_eqn_or_apu_element(hca.completion_eqn())
             .set_log_page_size(log_page_size)
-            .set_dbr_addr(record.iova());
+            .set_dbr_addr(dbrec.iova());
         let number = hca.execute_with(CreateCqIn::new().set_cq_context(context), &pages)?.cqn();
         Ok(Self {
             number,
             entries,
             memory,
-            record,
+            dbrec,
             doorbell: uar.doorbell(CQ_DOORBELL),
             uar,
-            device: device.clone(),
+            hca: hca.clone(),
         })
     }
 
-    fn record(&self, offset: usize) -> &AtomicU32 {
+    fn dbrec(&self, offset: usize) -> &AtomicU32 {
         // SAFETY: the record is aligned, lives as long as `self`, and is only ever reached atomically.
-        unsafe { AtomicU32::from_ptr(self.record.as_ptr().add(offset).cast()) }
+        unsafe { AtomicU32::from_ptr(self.dbrec.as_ptr().add(offset).cast()) }
     }
 
     fn is_written(&self, position: u32) -> bool {
@@ -73,8 +73,8 @@ impl Ring {
     }
 
     /// The position after the last entry written so far. Any thread may ask, while another polls.
-    pub(super) fn written(&self) -> u32 {
-        let consumed = || u32::from_be(self.record(RECORD_CQ_CONSUMER).load(Acquire));
+    pub(crate) fn written(&self) -> u32 {
+        let consumed = || u32::from_be(self.dbrec(RECORD_CQ_CONSUMER).load(Acquire));
         loop {
             let start = consumed();
             // By bisection, since every queue pair that ends asks, and each may have left entries.
@@ -92,58 +92,58 @@ impl Ring {
     }
 
     /// Whether the entry at `position` is still to be polled, when that at `next` is the next.
-    pub(super) fn is_ahead(&self, position: u32, next: u32) -> bool {
+    pub(crate) fn is_ahead(&self, position: u32, next: u32) -> bool {
         position.wrapping_sub(next) & INDEX_MASK <= self.entries
     }
 
     /// Asks for an event at the first entry from `position` on. `sequence` counts the events so far.
-    pub(super) fn arm(&self, sequence: u32, solicited_only: bool, position: u32) {
+    pub(crate) fn arm(&self, sequence: u32, solicited_only: bool, position: u32) {
         let word = cq_arm_word(sequence, solicited_only, position);
-        self.record(RECORD_CQ_ARM).store(word.to_be(), Relaxed);
+        self.dbrec(RECORD_CQ_ARM).store(word.to_be(), Relaxed);
         barrier::before_doorbell();
         self.doorbell.ring((u64::from(word) << 32 | u64::from(self.number)).to_be_bytes());
     }
 }
 
-impl Drop for Ring {
+impl Drop for Cq {
     fn drop(&mut self) {
-        self.device.hca().destroy(DestroyCqIn::new().set_cqn(self.number));
+        self.hca.destroy(DestroyCqIn::new().set_cqn(self.number));
     }
 }
 
 /// The reader's place in a ring.
-pub(super) struct Cursor {
+pub(crate) struct CqCursor {
     next: *const Cqe,
     /// The owner bit of this lap's entries.
     lap: u8,
     /// Entries consumed, modulo 2^24.
     position: u32,
-    record: *const AtomicU32,
+    dbrec: *const AtomicU32,
     start: *const Cqe,
     end: *const Cqe,
 }
 
-/// Where a [`Cursor`] stands.
+/// Where a [`CqCursor`] stands.
 #[derive(Clone, Copy)]
-pub(super) struct Place(*const Cqe);
+pub(crate) struct Place(*const Cqe);
 
-impl Cursor {
+impl CqCursor {
     /// # Safety
     ///
     /// The ring outlives the cursor, and has no other.
-    pub(super) unsafe fn new(ring: &Ring) -> Self {
+    pub(crate) unsafe fn new(ring: &Cq) -> Self {
         let start = ring.memory.as_ptr().cast::<Cqe>().cast_const();
         let end = start.wrapping_add(ring.entries as usize);
-        Self { next: start, lap: 0, position: 0, record: ring.record(RECORD_CQ_CONSUMER), start, end }
+        Self { next: start, lap: 0, position: 0, dbrec: ring.dbrec(RECORD_CQ_CONSUMER), start, end }
     }
 
-    pub(super) fn position(&self) -> u32 {
+    pub(crate) fn position(&self) -> u32 {
         self.position
     }
 
     /// The next entry, if the device has written it.
     #[inline(always)]
-    pub(super) fn peek(&self) -> Option<&Cqe> {
+    pub(crate) fn peek(&self) -> Option<&Cqe> {
         let next = self.next;
         // SAFETY: `next` is an entry of the ring.
         let last_byte = unsafe { next.cast::<u8>().add(OP_OWN).read_volatile() };
@@ -157,19 +157,19 @@ impl Cursor {
 
     /// Hands the entry that `peek` found back to the device. Returns whether that ends a lap.
     #[inline(always)]
-    pub(super) fn advance(&mut self) -> bool {
+    pub(crate) fn advance(&mut self) -> bool {
         self.advance_from(self.place())
     }
 
     #[inline(always)]
-    pub(super) fn place(&self) -> Place {
+    pub(crate) fn place(&self) -> Place {
         Place(self.next)
     }
 
     /// As [`advance`](Self::advance), for a caller that has the place in a register already.
     #[inline(always)]
-    pub(super) fn advance_from(&mut self, place: Place) -> bool {
-        let (record, mut position) = (self.record, self.position + 1);
+    pub(crate) fn advance_from(&mut self, place: Place) -> bool {
+        let (dbrec, mut position) = (self.dbrec, self.position + 1);
         self.next = place.0.wrapping_add(1);
         let lapped = self.next == self.end;
         if lapped {
@@ -179,51 +179,30 @@ impl Cursor {
         self.position = position;
         barrier::dma_release();
         // SAFETY: the record lives as long as the ring.
-        unsafe { &*record }.store(position.to_be(), Relaxed);
+        unsafe { &*dbrec }.store(position.to_be(), Relaxed);
         lapped
     }
 }
 
 #[cfg(all(test, feature = "sim"))]
 mod tests {
-    use hwmodel::Qpn;
-
     use super::*;
-    use crate::testing::Fabric;
-    use crate::{DeviceFailure, Error, QpOptions};
 
-    impl Ring {
+    impl Cq {
         /// Writes an entry as the device would.
-        fn forge(&self, position: u32, mut entry: Cqe) {
+        pub(crate) fn forge(&self, position: u32, mut entry: Cqe) {
             entry.set_owner(position & self.entries != 0);
             self.memory.write((position % self.entries) as usize * Cqe::SIZE, &entry.0);
         }
     }
 
     #[test]
-    fn an_entry_for_any_receive_but_the_oldest_fails_the_device() {
-        for counters in [&[1][..], &[0, 0], &[0, 2]] {
-            let domain = Fabric::virtual_time().domain().unwrap();
-            let mut cq = domain.device().completion_queue(8).unwrap();
-            let mut pair = domain.queue_pair(&cq, &QpOptions::default()).unwrap();
-            domain.buffers(3, 8).unwrap().into_iter().for_each(|buffer| pair.receive(buffer).unwrap());
-            let mut entry = *Cqe::new().set_opcode(CqeOpcode::RESP_SEND).set_qpn(Qpn(pair.number()));
-            for (position, &counter) in (0..).zip(counters) {
-                cq.as_ref().0.ring.forge(position, *entry.set_wqe_counter(counter));
-                assert_eq!(cq.poll().is_some(), position == u32::from(counter), "{counters:?}");
-            }
-            let failure = domain.device().check();
-            assert!(matches!(failure, Err(Error::DeviceFailed(DeviceFailure::BadCompletion { .. }))));
-        }
-    }
-
-    #[test]
     fn the_end_of_the_entries_is_found_in_any_lap() {
-        let ring = Ring::new(Fabric::virtual_time().domain().unwrap().device(), 7).unwrap();
+        let ring = Cq::create(&crate::hca::tests::open("").unwrap(), 7).unwrap();
         for end in 1..=3 * ring.entries {
             ring.forge(end - 1, Cqe::new());
             for consumed in end.saturating_sub(ring.entries)..=end {
-                ring.record(RECORD_CQ_CONSUMER).store(consumed.to_be(), Relaxed);
+                ring.dbrec(RECORD_CQ_CONSUMER).store(consumed.to_be(), Relaxed);
                 assert_eq!(ring.written(), end);
             }
         }

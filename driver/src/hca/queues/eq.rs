@@ -2,22 +2,22 @@
 
 use std::sync::Arc;
 
+use hwmodel::Layout;
 use hwmodel::cmd::{CreateEqIn, DestroyEqIn};
 use hwmodel::context::Eqc;
 use hwmodel::eqe::{self, Eqe, EventType};
 use hwmodel::uar::{EQ_DOORBELL_ARM, EQ_DOORBELL_UPDATE, eq_update_word};
-use hwmodel::{LOG_PAGE_SIZE, Layout};
 
-use super::command::CommandQueue;
-use super::uar::Uar;
 use crate::bus::barrier;
 use crate::dma::DmaMemory;
 use crate::error::Result;
+use crate::hca::command::CommandQueue;
+use crate::hca::uar::Uar;
 
 /// Entries that may be read before the device is told so.
 const BATCH: u32 = 64;
 
-pub(super) struct EventQueue {
+pub(in crate::hca) struct EventQueue {
     commands: Arc<CommandQueue>,
     uar: Arc<Uar>,
     ring: DmaMemory,
@@ -28,7 +28,7 @@ pub(super) struct EventQueue {
 
 impl EventQueue {
     /// A queue on vector 0 for the events of `types`. Completion events need no mention: CQs name their queue.
-    pub(super) fn create(
+    pub(in crate::hca) fn create(
         commands: Arc<CommandQueue>,
         uar: Arc<Uar>,
         log_entries: u8,
@@ -36,13 +36,10 @@ impl EventQueue {
     ) -> Result<Self> {
         let ring = DmaMemory::new(commands.function().space(), Eqe::SIZE << log_entries)?;
         (0..1 << log_entries).for_each(|index| ring.write(index * Eqe::SIZE + eqe::OWNER, &[1]));
-        let (log_page_size, pages) = ring.page_list();
+        let (log_page_size, pages) = super::page_list(&ring);
 
         let mut context = Eqc::new();
-        context
-            .set_log_eq_size(log_entries)
-            .set_uar_page(uar.index())
-            .set_log_page_size(log_page_size as u8 - LOG_PAGE_SIZE);
+        context.set_log_eq_size(log_entries).set_uar_page(uar.index()).set_log_page_size(log_page_size);
         let mut mask = [0; 32];
         mask[..8].copy_from_slice(&types.iter().fold(0_u64, |mask, kind| mask | 1 << kind.0).to_be_bytes());
         let command = *CreateEqIn::new().set_eq_context_entry(context).set_event_bitmask(mask);
@@ -53,14 +50,14 @@ impl EventQueue {
         Ok(queue)
     }
 
-    pub(super) fn number(&self) -> u8 {
+    pub(in crate::hca) fn number(&self) -> u8 {
         self.number
     }
 
     /// Hands over the events that have come, and asks for an interrupt at the next. True if there were any.
     ///
     /// It stops after one lap, so that a flood here cannot starve another queue.
-    pub(super) fn drain(&mut self, mut handle: impl FnMut(&Eqe) -> Result<()>) -> Result<bool> {
+    pub(in crate::hca) fn drain(&mut self, mut handle: impl FnMut(&Eqe) -> Result<()>) -> Result<bool> {
         let mut count = 0;
         while count < self.entries
             && let Some(event) = self.next()

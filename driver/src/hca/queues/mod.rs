@@ -1,0 +1,21 @@
+//! The device's queues: each one's ring, doorbell record and firmware commands. The drop destroys it.
+//!
+//! They know nothing of the buffers that entries name. Whoever posts must keep those alive until the device is done.
+
+mod cq;
+mod eq;
+mod qp;
+mod srq;
+
+pub(crate) use cq::{Cq, CqCursor};
+pub(super) use eq::EventQueue;
+pub(crate) use qp::{Qp, QpLayout, ReceiveRing, RqDbrec, SqMapping, Transition};
+pub(crate) use srq::Srq;
+
+use crate::dma::DmaMemory;
+
+/// A ring's page size as a queue's context encodes it, and the addresses of its pages.
+fn page_list(memory: &DmaMemory) -> (u8, Vec<u8>) {
+    let (log_page_size, pages) = memory.page_list();
+    (log_page_size as u8 - hwmodel::LOG_PAGE_SIZE, pages)
+}
