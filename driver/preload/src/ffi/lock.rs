@@ -4,32 +4,14 @@ use std::cell::UnsafeCell;
 use std::ops::{Deref, DerefMut};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU32, AtomicUsize};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::Instant;
 
-use crate::ffi::guard::{Errno, Result};
+use bareverbs::sys::{Backoff, fork_count};
 
-const LOCKED: u32 = 1;
-/// Tries before a waiter starts to yield to the holder, which may be off its core.
-const SPINS: u32 = 100;
+use super::guard::{Errno, Result};
 
-/// Twice the number of forks that lead to this process.
-static GENERATION: AtomicU32 = AtomicU32::new(0);
-
-/// A number that differs between a process and its forked children.
-#[inline(always)]
-pub fn generation() -> u32 {
-    GENERATION.load(Relaxed)
-}
-
-/// For the child's fork handler.
-pub fn count_fork() {
-    GENERATION.fetch_add(2, Relaxed);
-}
-
-/// Locks off the data path. None guards anything that a panic could leave half changed.
-pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
+/// Added to a lock's word while it is free. Adding, where `|` would do, saves an instruction on x86.
+const FREE: u32 = 1 << 30;
 
 #[inline(always)]
 fn this_thread() -> usize {
@@ -40,7 +22,7 @@ fn this_thread() -> usize {
 /// A spin lock that can also be held from one C call to another, as from `ibv_start_poll` to `ibv_end_poll`.
 /// In between, the thread that holds it may make other calls on the same queue.
 pub struct Lock<T> {
-    /// The generation that made it, and `LOCKED`.
+    /// The [`fork_count`] of the process that made it, plus [`FREE`] unless it is held.
     word: AtomicU32,
     /// The thread that holds it between calls, or 0.
     holder: AtomicUsize,
@@ -56,7 +38,7 @@ pub struct Guard<'a, T> {
 impl<T> Lock<T> {
     pub fn new(value: T) -> Self {
         Self {
-            word: AtomicU32::new(generation()),
+            word: AtomicU32::new(fork_count().wrapping_add(FREE)),
             holder: AtomicUsize::new(0),
             value: UnsafeCell::new(value),
         }
@@ -64,8 +46,9 @@ impl<T> Lock<T> {
 
     #[inline(always)]
     pub fn lock(&self) -> Result<Guard<'_, T>> {
-        let free = generation();
-        let word = match self.word.compare_exchange(free, free | LOCKED, Acquire, Relaxed) {
+        let locked = fork_count();
+        let free = locked.wrapping_add(FREE);
+        let word = match self.word.compare_exchange(free, locked, Acquire, Relaxed) {
             Ok(_) => free,
             Err(_) => self.wait(free)?,
         };
@@ -74,15 +57,21 @@ impl<T> Lock<T> {
 
     #[cold]
     fn wait(&self, free: u32) -> Result<u32> {
-        Errno::INHERITED.unless(self.word.load(Relaxed) & !LOCKED == free)?;
+        let locked = free - FREE;
+        Errno::INHERITED.unless(self.word.load(Relaxed) & !FREE == locked)?;
         if self.holder.load(Relaxed) == this_thread() {
-            return Ok(free | LOCKED);
+            return Ok(locked);
         }
-        let mut tries = 0..SPINS;
+        let began = Instant::now();
         while self.word.load(Relaxed) != free
-            || self.word.compare_exchange_weak(free, free | LOCKED, Acquire, Relaxed).is_err()
+            || self.word.compare_exchange_weak(free, locked, Acquire, Relaxed).is_err()
         {
-            if tries.next().is_some() { std::hint::spin_loop() } else { std::thread::yield_now() }
+            // It never sleeps, since that is a cancellation point.
+            if Backoff::PEER.spins(began.elapsed()) {
+                std::hint::spin_loop()
+            } else {
+                std::thread::yield_now()
+            }
         }
         Ok(free)
     }
@@ -95,12 +84,12 @@ impl<T> Lock<T> {
     #[inline(always)]
     #[expect(clippy::mut_from_ref, reason = "the caller holds the lock")]
     pub unsafe fn held(&self) -> Result<&mut T> {
-        Errno::INHERITED.unless(self.word.load(Relaxed) == generation() | LOCKED)?;
+        Errno::INHERITED.unless(self.word.load(Relaxed) == fork_count())?;
         // SAFETY: by the caller's promise.
         Ok(unsafe { &mut *self.value.get() })
     }
 
-    /// The value, without the lock. Programs read a completion's fields after `ibv_end_poll`, and get away with it.
+    /// The value, without the lock. Programs read a completion's fields after `ibv_end_poll`, which libmlx5 tolerates.
     ///
     /// # Safety
     ///
@@ -118,10 +107,10 @@ impl<T> Lock<T> {
     /// As for [`held`](Self::held).
     #[inline(always)]
     pub unsafe fn resume(&self) -> Result<Guard<'_, T>> {
-        // SAFETY: the caller's promise is the same.
-        unsafe { self.held() }?;
+        let locked = fork_count();
+        Errno::INHERITED.unless(self.word.load(Relaxed) == locked)?;
         self.holder.store(0, Relaxed);
-        Ok(Guard { lock: self, word: generation() })
+        Ok(Guard { lock: self, word: locked.wrapping_add(FREE) })
     }
 }
 

@@ -6,7 +6,8 @@ use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixStream;
 use std::sync::Mutex;
 
-use super::lock::lock;
+use bareverbs::sys::lock;
+
 use crate::ffi::guard::Result;
 
 pub struct Pollable<T> {

@@ -4,6 +4,7 @@ use std::ffi::c_int;
 use std::net::Ipv4Addr;
 
 use bareverbs::raw::Path;
+use bareverbs::sys::lock;
 use bareverbs::{AddressHandle, GRH_LEN, Gid};
 
 use super::context::Context;
@@ -12,7 +13,6 @@ use super::memory::Pd;
 use super::object::{Object, Use, argument, input};
 use crate::abi::*;
 use crate::ffi::guard::{self, Errno, Result};
-use crate::ffi::lock::lock;
 
 pub type Ah = Object<ibv_ah, (AddressHandle, Use)>;
 

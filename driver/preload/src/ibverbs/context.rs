@@ -8,13 +8,13 @@ use std::mem::offset_of;
 use std::ptr::NonNull;
 use std::sync::{Arc, Mutex};
 
+use bareverbs::sys::{fork_count, lock};
 use bareverbs::{Device, Gid, Mac};
 
 use super::function::Function;
 use super::subscriptions::Events;
 use crate::abi::*;
 use crate::ffi::guard::{Errno, Result};
-use crate::ffi::lock::{generation, lock};
 
 #[repr(C)]
 pub struct Context {
@@ -43,7 +43,7 @@ impl Context {
     pub fn new(c: verbs_context, commands: File, events: Events, function: Arc<Function>) -> Self {
         Self {
             c: c.into(),
-            epoch: generation(),
+            epoch: fork_count(),
             _commands: commands,
             objects: Objects::default(),
             events,
@@ -66,7 +66,7 @@ impl Context {
         Errno::INVALID.unless(!context.is_null())?;
         // SAFETY: by the caller's promise.
         let context = unsafe { &*Self::containing(context) };
-        Errno::INHERITED.unless(context.epoch == generation()).map(|()| context)
+        Errno::INHERITED.unless(context.epoch == fork_count()).map(|()| context)
     }
 
     pub fn as_c(&self) -> *mut ibv_context {

@@ -7,8 +7,9 @@ use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 
+use bareverbs::sys::lock;
+
 use crate::ffi::guard::{self, Errno, Result};
-use crate::ffi::lock::lock;
 use crate::ffi::pollable::{Pollable, peek};
 
 /// A completion channel, or a context's asynchronous events.

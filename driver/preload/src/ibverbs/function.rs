@@ -1,17 +1,15 @@
 //! The function behind each device, which starts at its first use and lasts until the process ends.
 
-use std::ptr;
-use std::sync::atomic::AtomicPtr;
-use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
 use std::sync::{Arc, Mutex, Once, Weak};
 
+use bareverbs::sys::lock;
 use bareverbs::{Device, LinkLayer, PortInfo};
 
 use super::device::ListedDevice;
 use super::neighbours::Neighbours;
 use crate::abi::*;
 use crate::ffi::guard::{self, Errno, Result};
-use crate::ffi::lock::{count_fork, lock};
+use crate::ffi::per_process::PerProcess;
 use crate::ffi::threads;
 use crate::settings::{self, Profile};
 
@@ -35,38 +33,16 @@ struct Functions {
     kept: Vec<Arc<Function>>,
 }
 
-/// A forked child starts again with none, and so never meets a lock that another thread held.
-static FUNCTIONS: AtomicPtr<Mutex<Functions>> = AtomicPtr::new(ptr::null_mut());
-
-/// Registering at load puts the handler ahead of the program's own, which may clean up what the child inherited.
-#[used]
-#[unsafe(link_section = ".init_array")]
-static ON_LOAD: extern "C" fn() = {
-    extern "C" fn in_child() {
-        count_fork();
-        FUNCTIONS.store(ptr::null_mut(), Release);
-    }
-    extern "C" fn on_load() {
-        // SAFETY: the handler is sound at any time, and this library is never unloaded.
-        unsafe { libc::pthread_atfork(None, None, Some(in_child)) };
-    }
-    on_load
-};
-
 fn functions() -> &'static Mutex<Functions> {
     /// A function with no open context is shut down in order, which leaves nothing of it in the fabric.
     extern "C" fn at_exit() {
         guard::status(|| functions().try_lock().map(|mut functions| functions.kept.clear()).or(Ok(())));
     }
+    static FUNCTIONS: PerProcess<Mutex<Functions>> = PerProcess::new();
     static AT_EXIT: Once = Once::new();
     // SAFETY: the handler is sound at any time, and this library is never unloaded.
     AT_EXIT.call_once(|| _ = unsafe { libc::atexit(at_exit) });
-    if FUNCTIONS.load(Acquire).is_null() {
-        // The loser of a race leaks an empty list.
-        _ = FUNCTIONS.compare_exchange(ptr::null_mut(), Box::into_raw(Box::default()), AcqRel, Acquire);
-    }
-    // SAFETY: it is set, and never freed.
-    unsafe { &*FUNCTIONS.load(Acquire) }
+    FUNCTIONS.get_or_init(Mutex::default)
 }
 
 impl Function {

@@ -6,9 +6,10 @@ use std::ops::Deref;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
+use bareverbs::sys::{fork_count, lock};
+
 use super::context::Context;
 use crate::ffi::guard::{self, Errno, Result};
-use crate::ffi::lock::{generation, lock};
 
 /// Keeps the object that it came from from being destroyed.
 #[derive(Clone, Default)]
@@ -30,7 +31,7 @@ impl<C: 'static, T: 'static> Object<C, T> {
         let mut objects = lock(&context.objects.0);
         let serial = objects.last_key_value().map_or(0, |(newest, _)| newest + 1);
         let (c, users) = (UnsafeCell::new(c), Use::default());
-        let object = Box::new(Self { c, state, epoch: generation(), serial, users, context: context.into() });
+        let object = Box::new(Self { c, state, epoch: fork_count(), serial, users, context: context.into() });
         let object = NonNull::from(Box::leak(object));
         objects.insert(serial, object);
         // SAFETY: it lives until it is destroyed, or its context is closed.
@@ -55,7 +56,7 @@ impl<C: 'static, T: 'static> Object<C, T> {
     pub unsafe fn of<'a>(c: *mut C) -> Result<&'a Self> {
         // SAFETY: by the caller's promise.
         let object = unsafe { c.cast::<Self>().as_ref() }.ok_or(Errno::INVALID)?;
-        Errno::INHERITED.unless(object.epoch == generation()).map(|()| object)
+        Errno::INHERITED.unless(object.epoch == fork_count()).map(|()| object)
     }
 
     /// The body of an `ibv_destroy_*`. `last` runs once it is certain to go. In a forked child it is only forgotten.

@@ -5,13 +5,13 @@ use std::ptr;
 use std::sync::{Arc, Mutex};
 
 use bareverbs::raw::EventHook;
+use bareverbs::sys::lock;
 use bareverbs::{Device, Event};
 
 use super::event_queue::{EventQueue, OwnedSource, Source};
 use super::function::PORT;
 use crate::abi::*;
 use crate::ffi::guard::Result;
-use crate::ffi::lock::lock;
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Subject {

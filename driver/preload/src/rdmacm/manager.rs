@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 use std::{io, ptr, thread};
 
 use bareverbs::exchange::{self, ANONYMOUS, Arrival, Bell, CloseOnFork};
+use bareverbs::sys::lock;
 
 use super::abi::*;
 use super::adapter::Adapters;
@@ -17,7 +18,6 @@ use super::id::{Id, Key, Stage, public};
 use super::message::{Kind, Message};
 use super::socket::Socket;
 use crate::ffi::guard::{Errno, Result, catch};
-use crate::ffi::lock::lock;
 use crate::ffi::threads;
 
 /// The most requests that wait for a listener's program to take them, each with a socket.
@@ -153,7 +153,7 @@ impl Manager {
     pub fn start_thread(&mut self) -> Result {
         if !self.has_thread {
             let shared = Shared::get()?;
-            threads::starting(|| thread::Builder::new().name("bareverbs-cm".into()).spawn(|| shared.run()))?;
+            threads::starting(|| bareverbs::sys::thread::spawn("bareverbs-cm", || shared.run()))?;
             self.has_thread = true;
         }
         Ok(())

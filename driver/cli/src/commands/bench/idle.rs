@@ -1,11 +1,12 @@
-//! What a side does while its polls come back empty: spin, then share the core, then ask whether the peer lives.
+//! What a stream does while its polls are empty: it spins, yields now and then, and pings the peer. It never sleeps,
+//! since waking would be timed.
 
 use std::sync::LazyLock;
 use std::thread;
 use std::time::{Duration, Instant};
 
-/// Far longer than a round trip, so that a side with a core of its own seldom makes a system call.
-const YIELD_EVERY: Duration = Duration::from_micros(50);
+use bareverbs::sys::Backoff;
+
 const PING_EVERY: Duration = Duration::from_millis(100);
 const POLLS_PER_CLOCK_READ: u32 = 128;
 
@@ -47,7 +48,7 @@ impl Idle {
         self.polls_left = self.polls_per_pause;
         let now = Instant::now();
         let (yielded, pinged) = self.since.get_or_insert((now, now));
-        if self.one_core || now - *yielded >= YIELD_EVERY {
+        if self.one_core || !Backoff::PEER.spins(now - *yielded) {
             *yielded = now;
             thread::yield_now();
         }

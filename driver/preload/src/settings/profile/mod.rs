@@ -5,33 +5,28 @@
 mod file;
 
 use std::ops::Deref;
-use std::sync::atomic::{AtomicPtr, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, Once};
 use std::time::Duration;
-use std::{env, process, ptr, thread};
+use std::{env, thread};
 
 use bareverbs::profile::{Profiler, Report};
+use bareverbs::sys::{self, lock};
 use bareverbs::{Device, Result};
 
 use self::file::ProfileFile;
 use super::variables;
 use crate::ffi::guard;
+use crate::ffi::per_process::PerProcess;
 
 const WRITE_EVERY: Duration = Duration::from_secs(1);
 
 /// The profile of one device, from when it is opened until this is dropped.
 pub struct Profile {
     profiler: Arc<Profiler>,
-    journal: &'static Journal,
 }
 
-/// The profiles of one process. A forked child makes its own, and never takes the lock of its parent's.
-struct Journal {
-    pid: u32,
-    entries: Mutex<Entries>,
-}
-
-struct Entries {
+/// The profiles of one process.
+struct Profiles {
     closed: Vec<(usize, Report)>,
     open: Vec<(usize, Arc<Profiler>)>,
     has_writer: bool,
@@ -39,7 +34,7 @@ struct Entries {
     file: Option<ProfileFile>,
 }
 
-static JOURNAL: AtomicPtr<Journal> = AtomicPtr::new(ptr::null_mut());
+static PROFILES: PerProcess<Mutex<Profiles>> = PerProcess::new();
 
 impl Profile {
     pub(super) fn start(index: usize, device: &Device) -> Result<Option<Self>> {
@@ -47,12 +42,18 @@ impl Profile {
             return Ok(None);
         };
         let profiler = Arc::new(Profiler::new(device)?);
-        let journal = Journal::of_this_process(ProfileFile::new(path.into()));
-        if let Some(mut entries) = journal.entries() {
-            entries.open.push((index, profiler.clone()));
-            entries.has_writer = entries.has_writer || journal.start_writer();
-        }
-        Ok(Some(Self { profiler, journal }))
+        let file = Some(ProfileFile::new(path.into()));
+        let shared = PROFILES.get_or_init(|| {
+            Profiles { closed: Vec::new(), open: Vec::new(), has_writer: false, file }.into()
+        });
+        static AT_EXIT: Once = Once::new();
+        // SAFETY: the handler is a function of this library, which is never unloaded.
+        AT_EXIT.call_once(|| _ = unsafe { libc::atexit(at_exit) });
+        let mut profiles = lock(shared);
+        profiles.open.push((index, profiler.clone()));
+        profiles.has_writer =
+            profiles.has_writer || sys::thread::spawn("bareverbs-prof", || keep_writing(shared)).is_ok();
+        Ok(Some(Self { profiler }))
     }
 }
 
@@ -66,11 +67,11 @@ impl Deref for Profile {
 
 impl Drop for Profile {
     fn drop(&mut self) {
-        let Some(mut entries) = self.journal.entries() else { return };
-        let Entries { open, closed, .. } = &mut *entries;
+        let Some(mut profiles) = PROFILES.get().map(lock) else { return };
+        let Profiles { open, closed, .. } = &mut *profiles;
         let this = open.extract_if(.., |(_, profiler)| Arc::ptr_eq(profiler, &self.profiler));
         closed.extend(this.filter_map(|entry| report_if_used(&entry)));
-        entries.write();
+        profiles.write();
     }
 }
 
@@ -80,59 +81,30 @@ fn report_if_used((index, profiler): &(usize, Arc<Profiler>)) -> Option<(usize, 
         .filter(|(_, report)| report.counts.requests + report.counts.receives > 0)
 }
 
-impl Journal {
-    fn current() -> Option<&'static Self> {
-        // SAFETY: the pointer is null, or to a journal that is never freed.
-        unsafe { JOURNAL.load(Ordering::Acquire).as_ref() }
-    }
-
-    fn of_this_process(file: ProfileFile) -> &'static Self {
-        let entries = Entries { closed: Vec::new(), open: Vec::new(), has_writer: false, file: Some(file) };
-        let old = Self::current();
-        if let Some(own) = old.filter(|journal| journal.pid == process::id()) {
-            return own;
+extern "C" fn at_exit() {
+    guard::status(|| {
+        if let Some(mut profiles) = PROFILES.get().map(lock) {
+            profiles.write();
+            profiles.file = None;
         }
-        let new = Box::leak(Box::new(Self { pid: process::id(), entries: Mutex::new(entries) }));
-        let old = old.map_or(ptr::null_mut(), |old| ptr::from_ref(old).cast_mut());
-        if JOURNAL.compare_exchange(old, new, Ordering::AcqRel, Ordering::Acquire).is_ok() && old.is_null() {
-            // SAFETY: the handler is a function of this library, which is never unloaded.
-            unsafe { libc::atexit(Self::at_exit) };
+        Ok(())
+    });
+}
+
+/// Returns when no device is open.
+fn keep_writing(profiles: &Mutex<Profiles>) {
+    loop {
+        thread::sleep(WRITE_EVERY);
+        let mut profiles = lock(profiles);
+        profiles.has_writer = !profiles.open.is_empty();
+        if !profiles.has_writer {
+            return;
         }
-        Self::current().unwrap_or(new)
-    }
-
-    fn entries(&self) -> Option<MutexGuard<'_, Entries>> {
-        (self.pid == process::id()).then(|| self.entries.lock().unwrap_or_else(PoisonError::into_inner))
-    }
-
-    extern "C" fn at_exit() {
-        guard::status(|| {
-            if let Some(mut entries) = Self::current().and_then(Self::entries) {
-                entries.write();
-                entries.file = None;
-            }
-            Ok(())
-        });
-    }
-
-    /// Starts a thread that ends when no device is open.
-    fn start_writer(&'static self) -> bool {
-        let write = move || {
-            loop {
-                thread::sleep(WRITE_EVERY);
-                let Some(mut entries) = self.entries() else { return };
-                entries.has_writer = !entries.open.is_empty();
-                if !entries.has_writer {
-                    return;
-                }
-                entries.write();
-            }
-        };
-        thread::Builder::new().name("bareverbs-prof".into()).spawn(write).is_ok()
+        profiles.write();
     }
 }
 
-impl Entries {
+impl Profiles {
     fn write(&mut self) {
         let Some(file) = &mut self.file else { return };
         let reports: Vec<_> =
