@@ -22,9 +22,9 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 use std::{fmt, thread};
 
+use nicsim::VirtualFabric;
 pub use nicsim::{Action, Direction, FaultPlan, Rule};
 
-use crate::bus::VirtualFabric;
 use crate::error::{Error, Result};
 use crate::sys::lock;
 use crate::verbs::{Device, ProtectionDomain, QpOptions};

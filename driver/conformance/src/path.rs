@@ -83,10 +83,10 @@ pub fn check<'a>(
 struct Host<'a> {
     device: &'a Device,
     stream: &'a TcpStream,
-    link: Option<Link>,
+    link: Option<Connected>,
 }
 
-struct Link {
+struct Connected {
     end: End,
     ours: Target,
     theirs: Remote,
@@ -101,7 +101,7 @@ impl Host<'_> {
         Ok(bytes)
     }
 
-    fn link(&mut self) -> Checked<&mut Link> {
+    fn link(&mut self) -> Checked<&mut Connected> {
         self.link.as_mut().ok_or_else(|| Stop::failed("there is no connection"))
     }
 }
@@ -121,12 +121,12 @@ fn exchange(host: &mut Host) -> Checked {
     let pd = host.device.protection_domain()?;
     let (mut end, ours) = (End::new(&pd, &QpOptions::default())?, Target::new(&pd, BULK, Access::all())?);
     let theirs = Remote::from_bytes(&end.qp.handshake(host.stream, &ours.remote().to_bytes(), DEADLINE)?)?;
-    host.link = Some(Link { end, ours, theirs });
+    host.link = Some(Connected { end, ours, theirs });
     Ok(())
 }
 
 fn send(host: &mut Host, size: usize) -> Checked {
-    let Link { end, .. } = host.link()?;
+    let Connected { end, .. } = host.link()?;
     // The hosts' MTUs, and so their sizes, may differ.
     end.offer(4096)?;
     end.complete(Request::send(filled(&end.pd, &pattern(1, size))?))?;
@@ -135,7 +135,7 @@ fn send(host: &mut Host, size: usize) -> Checked {
 }
 
 fn write(host: &mut Host) -> Checked {
-    let (Link { end, ours, theirs }, data) = (host.link()?, pattern(2, BULK));
+    let (Connected { end, ours, theirs }, data) = (host.link()?, pattern(2, BULK));
     end.offer(0)?;
     end.complete(Request::write(filled(&end.pd, &data)?, *theirs).immediate(0))?;
     end.received(Status::Success)?;
@@ -144,14 +144,14 @@ fn write(host: &mut Host) -> Checked {
 }
 
 fn read(host: &mut Host) -> Checked {
-    let Link { end, ours, theirs } = host.link()?;
+    let Connected { end, ours, theirs } = host.link()?;
     let done = end.complete(Request::read(end.pd.buffer(BULK)?, *theirs))?;
     same_bytes("what was read", done.data(), ours.expected())
 }
 
 fn atomic(host: &mut Host) -> Checked {
     skip_unless(host.device.info().atomics, "the device has no atomics")?;
-    let Link { end, ours, theirs } = host.link()?;
+    let Connected { end, ours, theirs } = host.link()?;
     let done = end.complete(Request::fetch_add(end.pd.buffer(8)?, *theirs, 1))?;
     same("the fetched value", done.fetched(), ours.expected().first_chunk().copied().map(u64::from_ne_bytes))
 }

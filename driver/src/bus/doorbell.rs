@@ -44,20 +44,20 @@ impl Progress {
 
     /// The time by which to measure a wait for the function.
     pub(crate) fn now(&self) -> Instant {
-        self.own_time().map_or_else(Instant::now, OwnTime::now)
+        self.virtual_clock().map_or_else(Instant::now, VirtualClock::now)
     }
 
-    /// If the function's time is its own, lets up to `longest` of it pass, in place of a sleep. False if it is not.
+    /// On virtual time, lets up to `longest` of it pass, in place of a sleep. False on real time.
     pub(crate) fn skip_time(&self, longest: Duration) -> bool {
-        self.own_time().map(|time| time.skip(longest)).is_some()
+        self.virtual_clock().map(|time| time.skip(longest)).is_some()
     }
 
-    /// If the function's runs must repeat, a new number to use in place of a random one.
+    /// In a deterministic run, a new number to use in place of a random one.
     pub(crate) fn serial(&self) -> Option<u64> {
-        self.own_time().map(OwnTime::serial)
+        self.virtual_clock().map(VirtualClock::serial)
     }
 
-    fn own_time(&self) -> Option<&dyn OwnTime> {
+    fn virtual_clock(&self) -> Option<&dyn VirtualClock> {
         #[cfg(feature = "sim")]
         if let Some(bus) = &self.sim {
             return bus.function().virtual_fabric().map(|fabric| fabric as _);
@@ -66,8 +66,8 @@ impl Progress {
     }
 }
 
-/// The time of a function that does not keep to the real clock.
-pub(super) trait OwnTime {
+/// The clock of a function that runs on virtual time.
+pub(super) trait VirtualClock {
     fn now(&self) -> Instant;
     fn skip(&self, longest: Duration);
     fn serial(&self) -> u64;

@@ -17,9 +17,7 @@ pub(crate) use doorbell::{Doorbell, Progress};
 use hwmodel::Iova;
 pub(crate) use iova::IovaAllocator;
 #[cfg(feature = "sim")]
-pub use sim::unmapping_calls;
-#[cfg(feature = "sim")]
-pub(crate) use sim::{VirtualFabric, check_option as check_sim_option};
+pub(crate) use sim::check_option as check_sim_option;
 
 use crate::error::Result;
 use crate::host::PciAddress;
@@ -49,7 +47,7 @@ pub(crate) trait Bus: Send + Sync {
     ///
     /// # Safety
     ///
-    /// Until `dma_unmap`, the memory must stay mapped and must bear the function's accesses.
+    /// Until `dma_unmap`, the memory must stay mapped and must tolerate the function's accesses.
     #[expect(unsafe_code, reason = "hands memory to a device")]
     unsafe fn dma_map(&self, iova: Iova, host: *mut u8, len: usize, writable: bool) -> io::Result<()>;
     /// The same, for writable pages that the driver has allocated and keeps from forked children.
@@ -74,8 +72,8 @@ pub(crate) trait Bus: Send + Sync {
     /// Undoes one whole `dma_map`. Once this has succeeded the function cannot reach the memory.
     fn dma_unmap(&self, iova: Iova, len: usize) -> io::Result<()>;
 
-    /// Whether runs must repeat, wherever the program's memory lies. Such a bus maps any bytes, not only whole pages.
-    fn must_repeat(&self) -> bool {
+    /// Whether runs must be deterministic, wherever the program's memory lies. Such a bus maps any bytes, not only whole pages.
+    fn is_deterministic(&self) -> bool {
         false
     }
     /// Whether a fork takes this bus's pinned pages from the parent, whatever the kernel would do.

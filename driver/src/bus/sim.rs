@@ -9,11 +9,9 @@ use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant};
 
 use hwmodel::Iova;
-pub(crate) use nicsim::VirtualFabric;
-pub use nicsim::unmapping_calls;
-use nicsim::{Config, Host};
+use nicsim::{Config, Host, VirtualFabric};
 
-use super::doorbell::OwnTime;
+use super::doorbell::VirtualClock;
 use super::{Bus, Doorbell, Progress};
 use crate::error::{Error, Result};
 use crate::sys::{CloseOnFork, EventFd, without_fork};
@@ -60,7 +58,7 @@ fn as_vfio(error: nicsim::Error) -> io::Error {
     }
 }
 
-impl OwnTime for VirtualFabric {
+impl VirtualClock for VirtualFabric {
     fn now(&self) -> Instant {
         /// Any instant will do, since only differences count.
         static ZERO: LazyLock<Instant> = LazyLock::new(Instant::now);
@@ -113,7 +111,7 @@ impl Bus for SimBus {
         self.0.config().iova_window().unwrap_or_else(|| vec![IOVA_WINDOW])
     }
 
-    fn must_repeat(&self) -> bool {
+    fn is_deterministic(&self) -> bool {
         self.0.virtual_fabric().is_some()
     }
 

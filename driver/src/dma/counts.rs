@@ -4,22 +4,22 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 /// Each key holds the count from there to the next key. Neighbours differ, so no range leaves a trace once removed.
-pub(super) struct Counts(BTreeMap<usize, usize>);
+pub(super) struct RangeCounts(BTreeMap<usize, usize>);
 
-impl Counts {
+impl RangeCounts {
     pub(super) const fn new() -> Self {
         Self(BTreeMap::new())
     }
 
     pub(super) fn add(&mut self, range: &Range<usize>) {
-        self.cut(range);
+        self.split(range);
         self.0.range_mut(range.clone()).for_each(|(_, count)| *count += 1);
-        self.heal(range);
+        self.merge(range);
     }
 
     /// Takes back a range that was added, and reports each part of it that nothing covers any more.
     pub(super) fn remove(&mut self, range: &Range<usize>, mut uncovered: impl FnMut(Range<usize>)) {
-        self.cut(range);
+        self.split(range);
         let mut end = range.end;
         for (&start, count) in self.0.range_mut(range.clone()).rev() {
             *count -= 1;
@@ -28,7 +28,7 @@ impl Counts {
             }
             end = start;
         }
-        self.heal(range);
+        self.merge(range);
     }
 
     /// What is covered, in order.
@@ -46,14 +46,14 @@ impl Counts {
         self.0.range(..address).next_back().map_or(0, |(_, &count)| count)
     }
 
-    fn cut(&mut self, range: &Range<usize>) {
+    fn split(&mut self, range: &Range<usize>) {
         for edge in [range.start, range.end] {
             let count = self.before(edge);
             self.0.entry(edge).or_insert(count);
         }
     }
 
-    fn heal(&mut self, range: &Range<usize>) {
+    fn merge(&mut self, range: &Range<usize>) {
         for edge in [range.start, range.end] {
             if self.0.get(&edge) == Some(&self.before(edge)) {
                 self.0.remove(&edge);
@@ -73,7 +73,7 @@ mod tests {
         for seed in 0..50 {
             let mut random = Gen::from_size_and_seed(100, seed);
             let mut pick = |below: usize| usize::from(u8::arbitrary(&mut random)) % below;
-            let (mut counts, mut live) = (Counts::new(), Vec::new());
+            let (mut counts, mut live) = (RangeCounts::new(), Vec::new());
             for _ in 0..12 {
                 let start = pick(30);
                 live.push(start..start + 1 + pick(8));

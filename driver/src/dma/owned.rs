@@ -11,7 +11,7 @@ use hwmodel::Iova;
 use memmap2::{MmapOptions, MmapRaw};
 
 use super::fork::OwnedMark;
-use super::space::{DmaSpace, Kind, Mapping, device_page_size};
+use super::space::{DmaSpace, MapKind, Mapping, device_page_size};
 use crate::error::{Error, Result};
 use crate::sys::ProcessLocal;
 use crate::sys::memory::{Advice, advise, host_page_size};
@@ -70,7 +70,7 @@ impl DmaMemory {
         });
         let (_mark, (pages, start, len)) = marked.map_err(Error::system("allocate memory for the device"))?;
         // SAFETY: `Backing` keeps the pages until they are unmapped, and no plain reference to them exists.
-        let mapping = unsafe { space.map(start.as_ptr(), len, Kind::Own) }?;
+        let mapping = unsafe { space.map(start.as_ptr(), len, MapKind::Own) }?;
         Ok(Self { start, len, backing: ProcessLocal::new(Backing { mapping, _mark, pages: Some(pages) }) })
     }
 
@@ -108,7 +108,7 @@ impl DmaMemory {
     }
 
     fn cells(&self) -> &[AtomicU8] {
-        // SAFETY: the pages live as long as `self`, and atomics bear the device's writes.
+        // SAFETY: the pages live as long as `self`, and atomics tolerate the device's writes.
         unsafe { std::slice::from_raw_parts(self.as_ptr().cast(), self.len) }
     }
 }

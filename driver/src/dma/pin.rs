@@ -9,7 +9,7 @@ use hwmodel::Iova;
 
 use super::cache::{CachePartition, with_room};
 use super::registry::{Entry, SpareKey, lock};
-use super::space::{DmaSpace, Kind, Mapping};
+use super::space::{DmaSpace, MapKind, Mapping};
 use crate::error::{Error, Result};
 use crate::sys::memory::host_page_size;
 use crate::sys::{ProcessLocal, fork_count};
@@ -31,33 +31,33 @@ pub(crate) struct Pin {
 pub(super) struct LentPages(Mapping);
 
 impl Pin {
-    /// Pins the pages under `len` bytes at `start`, through `tenant`'s part of the cache if there is one.
+    /// Pins the pages under `len` bytes at `start`, through the cache if there is a `partition`.
     ///
     /// # Safety
     ///
-    /// The range must stay mapped, and must bear the device's accesses, until the pin is dropped. No key to the
+    /// The range must stay mapped, and must tolerate the device's accesses, until the pin is dropped. No key to the
     /// pages may be used after that.
     #[inline(always)]
     pub(crate) unsafe fn new(
         space: &Arc<DmaSpace>,
-        tenant: Option<&CachePartition>,
+        partition: Option<&CachePartition>,
         start: *mut u8,
         len: usize,
         writable: bool,
     ) -> Result<Self> {
-        if let Some(tenant) = tenant {
+        if let Some(partition) = partition {
             let range = start.addr()..start.addr().saturating_add(len);
             let mut registry = lock();
             // A stale pin that is written to could change memory which has moved, so those hits are always checked.
             if len != 0
                 && !writable
-                && let Some((id, entry)) = registry.quick_hit(tenant, &range)
+                && let Some((id, entry)) = registry.quick_hit(partition, &range)
             {
                 return Ok(Self::of(id, entry, range, writable));
             }
         }
         // SAFETY: the caller makes the same promise.
-        unsafe { Self::slowly(space, tenant, start, len, writable) }
+        unsafe { Self::slowly(space, partition, start, len, writable) }
     }
 
     #[inline(always)]
@@ -68,7 +68,7 @@ impl Pin {
             std::hint::cold_path();
             entry.lent.start.max(range.start)..entry.lent.end.min(range.end)
         };
-        let key = entry.holdings.keys[usize::from(writable)].take();
+        let key = entry.resources.keys[usize::from(writable)].take();
         Self { key, entry: id as u32, forks: fork_count(), start: range.start, writable }
     }
 
@@ -78,7 +78,7 @@ impl Pin {
     #[inline(never)]
     unsafe fn slowly(
         space: &Arc<DmaSpace>,
-        tenant: Option<&CachePartition>,
+        partition: Option<&CachePartition>,
         start: *mut u8,
         len: usize,
         writable: bool,
@@ -90,7 +90,7 @@ impl Pin {
         }
         let pages = range.start & !(page - 1)..range.end.next_multiple_of(page);
         let mut registry = lock();
-        if let Some(id) = tenant.and_then(|tenant| registry.hit(tenant, &pages, &range, writable)) {
+        if let Some(id) = partition.and_then(|partition| registry.hit(partition, &pages, &range, writable)) {
             return Ok(Self::of(id, &mut registry.entries[id], range, writable));
         }
         let (id, epoch) = (registry.enter(pages.clone(), range.clone())?, registry.forks.epoch());
@@ -98,27 +98,27 @@ impl Pin {
         let pin = Self::of(id, &mut registry.entries[id], range, writable);
         drop(registry);
 
-        // Where runs must repeat, only what atomics need of the address shows, and no loan is cheaper than another.
-        let repeats = space.bus().must_repeat();
-        let bytes = if repeats { start.addr() & !(WORD - 1)..start.addr() + len } else { pages };
+        // In a deterministic run, the mapping keeps only the alignment that atomics need, and no loan is cheaper than another.
+        let deterministic = space.bus().is_deterministic();
+        let bytes = if deterministic { start.addr() & !(WORD - 1)..start.addr() + len } else { pages };
         let map = |writable| {
             // SAFETY: the caller answers for the range, and memory keys keep the device off the rest of its pages.
             with_room(|| unsafe {
-                space.map(start.with_addr(bytes.start), bytes.len(), Kind::Lent { writable })
+                space.map(start.with_addr(bytes.start), bytes.len(), MapKind::Lent { writable })
             })
         };
         // A read-only pin of private memory stays behind when the process next writes to the page.
         let (mapping, lasting) = match map(true) {
             Err(Error::Unpinnable { .. }) if !writable => (map(false)?, false),
-            outcome => (outcome?, !repeats),
+            outcome => (outcome?, !deterministic),
         };
         let mut registry = lock();
-        registry.entries[id].holdings.pages = Some(ProcessLocal::new(LentPages(mapping)));
-        if let Some(tenant) = tenant
+        registry.entries[id].resources.pages = Some(ProcessLocal::new(LentPages(mapping)));
+        if let Some(partition) = partition
             && lasting
             && registry.forks.is_quiet_since(epoch)
         {
-            registry.admit(tenant, id);
+            registry.admit(partition, id);
         }
         Ok(pin)
     }
@@ -134,14 +134,14 @@ impl Pin {
         self.with_mapping(|mapping| (mapping.bytes(), mapping.iova()))
     }
 
-    /// Makes the device bear it if the process unmaps the pages while they are pinned. Likewise.
+    /// Makes the device tolerate it if the process unmaps the pages while they are pinned. Likewise.
     pub(crate) fn watch(&self) -> Result<()> {
         // SAFETY: the mapping outlasts this pin.
         self.with_mapping(|mapping| unsafe { mapping.watcher() })()
     }
 
     fn with_mapping<R>(&self, look: impl FnOnce(&Mapping) -> R) -> R {
-        look(&lock().entries[self.entry as usize].holdings.pages.as_ref().expect("a pin is mapped").0)
+        look(&lock().entries[self.entry as usize].resources.pages.as_ref().expect("a pin is mapped").0)
     }
 
     /// Has the pages unmapped when their use ends. That stops a device which no longer takes commands.

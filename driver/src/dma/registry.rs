@@ -17,14 +17,14 @@ use super::fork::Forks;
 use super::layout::Layout;
 use super::pin::LentPages;
 use crate::error::Result;
-use crate::sys::{OwnPages, ProcessLocal};
+use crate::sys::{PageAligned, ProcessLocal};
 
 /// A local key over all of an entry's pages. Only the layer that made it knows its type.
 pub(crate) type SpareKey = Box<dyn Any + Send>;
 
 /// What an entry has on the device, in the order in which it must go.
 #[derive(Default)]
-pub(super) struct Holdings {
+pub(super) struct DeviceResources {
     /// One that only reads, and one that also writes.
     pub(super) keys: [Option<SpareKey>; 2],
     pub(super) pages: Option<ProcessLocal<LentPages>>,
@@ -39,7 +39,7 @@ pub(super) struct Entry {
     /// What is marked on its behalf.
     pub(super) mark: Option<Range<usize>>,
     pub(super) cached: Option<Cached>,
-    pub(super) holdings: Holdings,
+    pub(super) resources: DeviceResources,
 }
 
 pub(super) struct Registry {
@@ -49,7 +49,7 @@ pub(super) struct Registry {
     pub(super) cache: Cache,
     pub(super) layout: Layout,
     /// Dropped as soon as the lock is released.
-    discarded: Vec<Holdings>,
+    discarded: Vec<DeviceResources>,
 }
 
 impl Registry {
@@ -59,8 +59,8 @@ impl Registry {
 
     /// Enters pages that are about to be pinned, so that no fork finds them pinned and unprotected.
     pub(super) fn enter(&mut self, pages: Range<usize>, lent: Range<usize>) -> Result<usize> {
-        let holdings = Holdings::default();
-        let entry = Entry { pages, users: 1, lent, mark: None, cached: None, holdings };
+        let resources = DeviceResources::default();
+        let entry = Entry { pages, users: 1, lent, mark: None, cached: None, resources };
         let id = self.entries.insert(Box::new(entry));
         self.apply_policy(id).inspect_err(|_| self.remove(id))?;
         Ok(id)
@@ -73,7 +73,7 @@ impl Registry {
         entry.users -= 1;
         let rests =
             entry.cached.as_mut().is_some_and(|cached| self.cache.touch(cached)) && entry.mark.is_none();
-        match &mut entry.holdings.keys[usize::from(writable)] {
+        match &mut entry.resources.keys[usize::from(writable)] {
             vacancy @ None if rests => *vacancy = key,
             _ => self.release_slowly(id, writable, key),
         }
@@ -83,9 +83,9 @@ impl Registry {
     #[inline(never)]
     fn release_slowly(&mut self, id: usize, writable: bool, key: Option<SpareKey>) {
         let entry = &mut *self.entries[id];
-        match &mut entry.holdings.keys[usize::from(writable)] {
+        match &mut entry.resources.keys[usize::from(writable)] {
             vacancy @ None => *vacancy = key,
-            Some(_) => self.discarded.push(Holdings { keys: [key, None], pages: None }),
+            Some(_) => self.discarded.push(DeviceResources { keys: [key, None], pages: None }),
         }
         if entry.users > 0 {
             return;
@@ -105,7 +105,7 @@ impl Registry {
     /// Removes an entry that is not cached.
     pub(super) fn remove(&mut self, id: usize) {
         self.unmark(id);
-        self.discarded.push(self.entries.remove(id).holdings);
+        self.discarded.push(self.entries.remove(id).resources);
     }
 }
 
@@ -114,8 +114,8 @@ struct Global(UnsafeCell<Mutex<Registry>>);
 // SAFETY: the cell is written only in a new child, which has one thread.
 unsafe impl Sync for Global {}
 
-static GLOBAL: OwnPages<Global> =
-    OwnPages(Global(UnsafeCell::new(Mutex::new(Registry::new(Forks::new(), Cache::new())))));
+static GLOBAL: PageAligned<Global> =
+    PageAligned(Global(UnsafeCell::new(Mutex::new(Registry::new(Forks::new(), Cache::new())))));
 
 /// The registry, locked.
 pub(super) struct Locked(ManuallyDrop<MutexGuard<'static, Registry>>);

@@ -23,7 +23,7 @@ pub(super) fn device_page_size(len: usize) -> usize {
 }
 
 #[derive(Clone, Copy)]
-pub(super) enum Kind {
+pub(super) enum MapKind {
     Own,
     Lent { writable: bool },
 }
@@ -31,11 +31,11 @@ pub(super) enum Kind {
 /// Everything that one function can reach.
 pub(crate) struct DmaSpace {
     bus: Arc<dyn Bus>,
-    ledger: Mutex<Ledger>,
+    state: Mutex<IovaState>,
     out_of_control: AtomicBool,
 }
 
-struct Ledger {
+struct IovaState {
     addresses: IovaAllocator,
     mappings: usize,
     pinned_bytes: u64,
@@ -43,9 +43,9 @@ struct Ledger {
 
 impl DmaSpace {
     pub(crate) fn new(bus: Arc<dyn Bus>) -> Arc<Self> {
-        let ledger =
-            Ledger { addresses: IovaAllocator::new(bus.iova_ranges()), mappings: 0, pinned_bytes: 0 };
-        Arc::new(Self { bus, ledger: Mutex::new(ledger), out_of_control: AtomicBool::new(false) })
+        let state =
+            IovaState { addresses: IovaAllocator::new(bus.iova_ranges()), mappings: 0, pinned_bytes: 0 };
+        Arc::new(Self { bus, state: Mutex::new(state), out_of_control: AtomicBool::new(false) })
     }
 
     /// Notes that the device cannot be shown to have stopped. From now on the driver's memory is leaked, not freed.
@@ -67,11 +67,11 @@ impl DmaSpace {
     ///
     /// # Safety
     ///
-    /// Until [`Mapping::unmap`] succeeds, the memory must stay mapped and must bear the device's accesses.
-    pub(super) unsafe fn map(self: &Arc<Self>, host: *mut u8, len: usize, kind: Kind) -> Result<Mapping> {
+    /// Until [`Mapping::unmap`] succeeds, the memory must stay mapped and must tolerate the device's accesses.
+    pub(super) unsafe fn map(self: &Arc<Self>, host: *mut u8, len: usize, kind: MapKind) -> Result<Mapping> {
         let page_size = device_page_size(len);
-        // Keys' addresses show the low bits of IOVAs, so in a run that must repeat nothing else may move them.
-        let (lead, align) = if self.bus.must_repeat() {
+        // Keys' addresses show the low bits of IOVAs, so in a deterministic run nothing else may move them.
+        let (lead, align) = if self.bus.is_deterministic() {
             (0, LARGEST_DEVICE_PAGE)
         } else {
             (host.addr() % page_size, page_size)
@@ -79,33 +79,33 @@ impl DmaSpace {
         let span = (lead as u64).saturating_add(len as u64);
         let base = span
             .checked_next_multiple_of(page_size as u64)
-            .and_then(|span| self.ledger().addresses.allocate(span, align as u64))
+            .and_then(|span| self.state().addresses.allocate(span, align as u64))
             .ok_or(Error::AddressSpaceFull { requested: len as u64 })?;
         let mapping =
             Mapping { space: self.clone(), host: host.expose_provenance(), base, lead, len, page_size };
         // SAFETY: the caller makes the same promise.
         let outcome = unsafe {
             match kind {
-                Kind::Own => self.bus.dma_map_own(mapping.iova(), host, len),
-                Kind::Lent { writable } => self.bus.dma_map(mapping.iova(), host, len, writable),
+                MapKind::Own => self.bus.dma_map_own(mapping.iova(), host, len),
+                MapKind::Lent { writable } => self.bus.dma_map(mapping.iova(), host, len, writable),
             }
         };
-        let mut ledger = self.ledger();
+        let mut state = self.state();
         if let Err(cause) = outcome {
-            ledger.addresses.release(base, mapping.span());
-            return Err(ledger.explain(cause, host.addr(), len, self.bus.locked_memory_limit()));
+            state.addresses.release(base, mapping.span());
+            return Err(state.explain(cause, host.addr(), len, self.bus.locked_memory_limit()));
         }
-        ledger.mappings += 1;
-        ledger.pinned_bytes += len as u64;
+        state.mappings += 1;
+        state.pinned_bytes += len as u64;
         Ok(mapping)
     }
 
-    fn ledger(&self) -> MutexGuard<'_, Ledger> {
-        lock(&self.ledger)
+    fn state(&self) -> MutexGuard<'_, IovaState> {
+        lock(&self.state)
     }
 }
 
-impl Ledger {
+impl IovaState {
     fn explain(&self, cause: io::Error, address: usize, len: usize, bus_limit: Option<u64>) -> Error {
         match (cause.raw_os_error(), bus_limit.or_else(locked_memory_limit)) {
             (Some(libc::ENOMEM), Some(limit)) => {
@@ -120,7 +120,7 @@ impl Ledger {
 
 /// One IOMMU mapping, at one contiguous range of IOVAs.
 ///
-/// Unless runs must repeat, IOVA and host address agree modulo the device page size, so a memory key may start at
+/// Except in a deterministic run, IOVA and host address agree modulo the device page size, so a memory key may start at
 /// either. The parts of the first and last device page that lie outside the mapping are reserved, and fault.
 pub(super) struct Mapping {
     space: Arc<DmaSpace>,
@@ -173,10 +173,10 @@ impl Mapping {
             tracing::error!(%error, iova = %self.iova(), len = self.len, "cannot unmap; the pages stay pinned");
             return false;
         }
-        let mut ledger = self.space.ledger();
-        ledger.addresses.release(self.base, self.span());
-        ledger.mappings -= 1;
-        ledger.pinned_bytes -= self.len as u64;
+        let mut state = self.space.state();
+        state.addresses.release(self.base, self.span());
+        state.mappings -= 1;
+        state.pinned_bytes -= self.len as u64;
         true
     }
 

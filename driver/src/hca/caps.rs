@@ -101,7 +101,7 @@ macro_rules! limits {
 
 impl Capabilities {
     /// Firmware says only that it has run out of something. It counts what it keeps for itself, too.
-    pub(super) fn name_the_limit(&self, error: Error) -> Error {
+    pub(super) fn explain_exhaustion(&self, error: Error) -> Error {
         let Error::Command { opcode, status: Status::LIM_ERR, .. } = error else { return error };
         let (what, log_limit) = match opcode {
             Opcode::CREATE_QP => ("number of queue pairs", self.general.log_max_qp()),

@@ -125,7 +125,7 @@ impl Shared {
         match event.kind() {
             EventType::PAGE_REQUEST => self.pages.serve(event.pages_function(), event.pages()),
             kind if ASYNC_TYPES.contains(&kind) => self.subscribers.publish(Topic::Async, event),
-            _ => return Err(self.unasked(event)),
+            _ => return Err(self.unexpected(event)),
         }
         self.function.check_alive()
     }
@@ -137,12 +137,12 @@ impl Shared {
             }
             // A failed CQ may report to the queue that it names.
             EventType::CQ_ERROR => self.subscribers.publish(Topic::Async, event),
-            _ => return Err(self.unasked(event)),
+            _ => return Err(self.unexpected(event)),
         }
         Ok(())
     }
 
-    fn unasked(&self, event: &Eqe) -> Error {
+    fn unexpected(&self, event: &Eqe) -> Error {
         self.function
             .fail(DeviceFailure::BadEvent { detail: format!("type {} was never asked for", event.kind()) })
     }

@@ -24,11 +24,11 @@ pub(super) struct Firmware {
     commands: Arc<CommandQueue>,
     pages: Arc<FirmwarePages>,
     version: FirmwareVersion,
-    stage: Stage,
+    stage: BootStage,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Stage {
+enum BootStage {
     Listening,
     Enabled,
     Initialised,
@@ -41,7 +41,7 @@ impl Firmware {
         let commands = CommandQueue::install(function, &segment)?;
         let pages = FirmwarePages::new(commands.clone());
         let mut firmware =
-            Self { commands, pages, version: FirmwareVersion::new(&segment), stage: Stage::Listening };
+            Self { commands, pages, version: FirmwareVersion::new(&segment), stage: BootStage::Listening };
         let capabilities = firmware.initialise()?;
         tracing::debug!(model = firmware.commands.function().model().name(), version = %firmware.version, "started");
         Ok((firmware, capabilities))
@@ -51,7 +51,7 @@ impl Firmware {
         let commands = &*self.commands;
         commands.function().await_firmware()?;
         commands.execute(&EnableHcaIn::new())?;
-        self.stage = Stage::Enabled;
+        self.stage = BootStage::Enabled;
 
         if commands.execute(&QueryIssiIn::new())?.supported_issi_dw0() & 1 << ISSI == 0 {
             return Err(Error::Unsupported { reason: format!("its firmware lacks ISSI {ISSI}; update it") });
@@ -71,7 +71,7 @@ impl Firmware {
             init.set_sw_owner_id((random(0) << 64 | random(1)).to_be_bytes());
         }
         commands.execute(&init)?;
-        self.stage = Stage::Initialised;
+        self.stage = BootStage::Initialised;
         Capabilities::query(commands)
     }
 
@@ -89,10 +89,10 @@ impl Firmware {
     }
 
     fn shut_down(&self) -> Result<()> {
-        if self.stage == Stage::Initialised {
+        if self.stage == BootStage::Initialised {
             self.commands.execute(&TeardownHcaIn::new())?;
         }
-        if self.stage >= Stage::Enabled {
+        if self.stage >= BootStage::Enabled {
             self.pages.reclaim_all()?;
             self.commands.execute(&DisableHcaIn::new())?;
         }

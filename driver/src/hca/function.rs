@@ -52,7 +52,7 @@ pub(super) struct Function {
     epoch: ForkEpoch,
     failure: OnceLock<DeviceFailure>,
     failure_logged: AtomicBool,
-    leak_is_news: AtomicBool,
+    leak_unlogged: AtomicBool,
 }
 
 impl Function {
@@ -81,7 +81,7 @@ impl Function {
             epoch: ForkEpoch::current(),
             failure: OnceLock::new(),
             failure_logged: AtomicBool::new(false),
-            leak_is_news: AtomicBool::new(false),
+            leak_unlogged: AtomicBool::new(false),
         }))
     }
 
@@ -204,7 +204,7 @@ impl Function {
             let failure = failure.clone();
             after_locks(move || tracing::error!("the device has failed: {failure}"));
         }
-        if self.leak_is_news.swap(false, Ordering::Relaxed) {
+        if self.leak_unlogged.swap(false, Ordering::Relaxed) {
             after_locks(|| {
                 tracing::warn!("the device cannot be shown to have stopped, so its memory will not be freed")
             });
@@ -221,7 +221,7 @@ impl Function {
         if self.bus.command_register().is_none_or(|command| command & pci::COMMAND_MASTER != 0)
             && self.space.declare_out_of_control()
         {
-            self.leak_is_news.store(true, Ordering::Relaxed);
+            self.leak_unlogged.store(true, Ordering::Relaxed);
         }
     }
 }

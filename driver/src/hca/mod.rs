@@ -28,7 +28,7 @@ pub use function::FirmwareVersion;
 use function::Function;
 use hwmodel::cmd::{Command, Opcode};
 pub use port::{LinkLayer, Port};
-pub(crate) use subscribers::{Event, Subscription, Topic};
+pub(crate) use subscribers::{Notification, Subscription, Topic};
 use uar::{Uar, UarPool};
 
 use crate::bus::{self, Progress};
@@ -158,9 +158,12 @@ impl Hca {
         }
         let firmware = &self.parts.firmware;
         with_room(|| {
-            firmware.commands().execute_with(command, tail).map_err(|error| firmware.pages().blame(error))
+            firmware
+                .commands()
+                .execute_with(command, tail)
+                .map_err(|error| firmware.pages().explain_shortage(error))
         })
-        .map_err(|error| self.capabilities().name_the_limit(error))
+        .map_err(|error| self.capabilities().explain_exhaustion(error))
     }
 
     /// Runs a command that makes the device let go of memory. Whatever happens, the memory may then be dropped.
@@ -174,7 +177,7 @@ impl Hca {
     }
 
     /// A new part of the registration cache.
-    pub(crate) fn tenant(&self) -> CachePartition {
+    pub(crate) fn partition(&self) -> CachePartition {
         CachePartition::new(self.function().space())
     }
 
@@ -187,14 +190,14 @@ impl Hca {
     #[inline(always)]
     pub(crate) unsafe fn pin(
         &self,
-        tenant: Option<&CachePartition>,
+        partition: Option<&CachePartition>,
         start: *mut u8,
         len: usize,
         writable: bool,
     ) -> Result<Pin> {
         self.check_alive()?;
         // SAFETY: the caller makes the same promise.
-        unsafe { Pin::new(self.function().space(), tenant, start, len, writable) }
+        unsafe { Pin::new(self.function().space(), partition, start, len, writable) }
     }
 
     fn doorbell_record(&self) -> Result<DoorbellRecord> {
@@ -241,7 +244,7 @@ impl Hca {
     pub(crate) fn subscribe(
         &self,
         topic: Topic,
-        handler: impl Fn(Event<'_>) + Send + Sync + 'static,
+        handler: impl Fn(Notification<'_>) + Send + Sync + 'static,
     ) -> Result<Subscription> {
         self.check_alive()?;
         let subscription = self.parts.events.subscribers().add(topic, Arc::new(handler));

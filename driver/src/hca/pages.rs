@@ -18,17 +18,17 @@ const PAGES_PER_CHUNK: usize = 512;
 const LARGEST_REQUEST: u32 = 1 << 22;
 const LARGEST_RECLAIM: u32 = 4096;
 /// How long firmware may return nothing at tear-down.
-const RECLAIM_PATIENCE: Duration = Duration::from_secs(5);
+const RECLAIM_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub(super) struct FirmwarePages {
     commands: Arc<CommandQueue>,
-    pool: Mutex<Pool>,
+    pool: Mutex<PagePool>,
     /// Why the last request could not be met.
     shortage: Mutex<Option<Error>>,
 }
 
 #[derive(Default)]
-struct Pool {
+struct PagePool {
     chunks: BTreeMap<Iova, DmaMemory>,
     spare: BTreeSet<Iova>,
     /// The pages that firmware has, and the function that each is for. A PF also lends for its VFs.
@@ -78,7 +78,7 @@ impl FirmwarePages {
     }
 
     /// If a command failed after firmware was denied pages, gives the reason for that instead.
-    pub(super) fn blame(&self, error: Error) -> Error {
+    pub(super) fn explain_shortage(&self, error: Error) -> Error {
         match error {
             Error::Command { .. } => lock(&self.shortage).take().unwrap_or(error),
             error => error,
@@ -90,7 +90,7 @@ impl FirmwarePages {
         let next_borrower = || lock(&self.pool).lent.values().next().copied();
         while let Some(function) = next_borrower() {
             let some_returned = || Ok(self.take(function, LARGEST_RECLAIM)? > 0);
-            if !self.commands.function().wait(RECLAIM_PATIENCE, some_returned)? {
+            if !self.commands.function().wait(RECLAIM_TIMEOUT, some_returned)? {
                 let detail = format!("it keeps {} pages", lock(&self.pool).lent.len());
                 return Err(self.commands.function().fail(DeviceFailure::NotReleased { detail }));
             }
@@ -111,7 +111,7 @@ impl FirmwarePages {
         outcome
     }
 
-    fn lend(&self, pool: &mut Pool, function: u16, count: u32) -> Result<()> {
+    fn lend(&self, pool: &mut PagePool, function: u16, count: u32) -> Result<()> {
         while let missing @ 1.. = (count as usize).saturating_sub(pool.spare.len()) {
             let chunk =
                 DmaMemory::new(self.commands.function().space(), missing.min(PAGES_PER_CHUNK) * PAGE_SIZE)?;
@@ -157,7 +157,7 @@ impl FirmwarePages {
     }
 }
 
-impl Pool {
+impl PagePool {
     fn free_idle_chunks(&mut self) {
         self.chunks.retain(|&start, chunk| {
             let in_use = self.lent.range(start..start.offset(chunk.len() as u64)).next().is_some();

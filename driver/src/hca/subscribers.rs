@@ -13,20 +13,20 @@ use crate::sys::{ProcessLocal, lock};
 pub(crate) enum Topic {
     /// The completion queue with this number was armed, and has a new entry.
     Completion(u32),
-    /// Anything that befalls a queue pair, a shared receive queue, a completion queue or the port.
+    /// Anything that happens to a queue pair, a shared receive queue, a completion queue or the port.
     Async,
 }
 
 /// What a subscriber is told.
 #[derive(Clone, Copy, Debug)]
-pub(crate) enum Event<'a> {
+pub(crate) enum Notification<'a> {
     /// An event of its topic.
     Entry(&'a Eqe),
     /// The device has failed, and nothing more will come. Every topic hears this.
     Failed,
 }
 
-type Handler = Arc<dyn Fn(Event<'_>) + Send + Sync>;
+type Handler = Arc<dyn Fn(Notification<'_>) + Send + Sync>;
 type Key = (Topic, u64);
 
 #[derive(Default)]
@@ -48,14 +48,14 @@ impl Subscribers {
     }
 
     pub(super) fn publish(&self, topic: Topic, entry: &Eqe) {
-        self.call((topic, 0)..=(topic, u64::MAX), Event::Entry(entry));
+        self.call((topic, 0)..=(topic, u64::MAX), Notification::Entry(entry));
     }
 
     pub(super) fn publish_failure(&self) {
-        self.call(.., Event::Failed);
+        self.call(.., Notification::Failed);
     }
 
-    fn call(&self, keys: impl RangeBounds<Key>, event: Event<'_>) {
+    fn call(&self, keys: impl RangeBounds<Key>, event: Notification<'_>) {
         // Outside the lock, so that a handler may drop a subscription.
         let handlers: Vec<Handler> =
             self.table().handlers.range(keys).map(|(_, handler)| handler.clone()).collect();

@@ -26,7 +26,8 @@ fn failure<T>(outcome: Result<T>) -> DeviceFailure {
 /// Waits, without touching the device, until the event thread finds that it has failed.
 fn failure_after(hca: &Hca, trigger: impl FnOnce()) -> DeviceFailure {
     let (sender, receiver) = mpsc::channel();
-    let on_event = move |event: Event<'_>| _ = matches!(event, Event::Failed).then(|| sender.send(()));
+    let on_event =
+        move |event: Notification<'_>| _ = matches!(event, Notification::Failed).then(|| sender.send(()));
     let _subscription = hca.subscribe(Topic::Async, on_event).unwrap();
     trigger();
     receiver.recv_timeout(DEADLINE).expect("subscribers hear of the failure");

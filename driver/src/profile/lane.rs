@@ -16,9 +16,9 @@ const MOST_WAITING: usize = 1 << 15;
 
 /// Picks one number in `every`, at uneven gaps, so that no place in a batch is favoured.
 #[derive(Clone, Copy)]
-pub(super) struct Picker(u64);
+pub(super) struct Sampler(u64);
 
-impl Picker {
+impl Sampler {
     pub(super) fn new(every: NonZeroU32) -> Self {
         Self(u64::MAX / u64::from(every.get()))
     }
@@ -53,11 +53,11 @@ impl Count {
 /// Keeps other threads' writes off a value's cache lines.
 #[derive(Default)]
 #[repr(align(128))]
-pub(super) struct Apart<T>(pub(super) T);
+pub(super) struct CachePadded<T>(pub(super) T);
 
 /// The poster's view of a timed request. Times are ticks.
 #[derive(Clone, Copy)]
-pub(super) struct Departure {
+pub(super) struct PostTimes {
     pub(super) number: u64,
     pub(super) request: Posted,
     pub(super) depth: u64,
@@ -69,7 +69,7 @@ pub(super) struct Departure {
 
 /// The poller's view of a timed request or receive.
 #[derive(Clone, Copy)]
-pub(super) struct Arrival {
+pub(super) struct PollTimes {
     pub(super) number: u64,
     pub(super) id: u64,
     /// When the device wrote the completion, if it said.
@@ -86,15 +86,15 @@ pub(super) struct Lane {
     pub(super) queue_pair: u32,
     /// Whether the queue pair has a recorder.
     pub(super) watched: AtomicBool,
-    pub(super) posted: Apart<Count>,
-    pub(super) completed: Apart<Count>,
+    pub(super) posted: CachePadded<Count>,
+    pub(super) completed: CachePadded<Count>,
     waiting: Mutex<Waiting>,
 }
 
 #[derive(Default)]
 struct Waiting {
-    departures: VecDeque<Departure>,
-    arrivals: VecDeque<Arrival>,
+    posts: VecDeque<PostTimes>,
+    polls: VecDeque<PollTimes>,
 }
 
 impl Lane {
@@ -107,21 +107,21 @@ impl Lane {
         self.watched.load(Relaxed) || self.completed.0.get() < self.posted.0.get()
     }
 
-    /// Returns the request's arrival, if another thread has polled it already.
-    pub(super) fn depart(&self, departure: Departure) -> Option<Arrival> {
-        let Waiting { departures, arrivals } = &mut *lock(&self.waiting);
-        meet(departure, departures, arrivals, |arrival| arrival.number.cmp(&departure.number))
+    /// Returns the request's poll times, if another thread has polled it already.
+    pub(super) fn add_post(&self, post_times: PostTimes) -> Option<PollTimes> {
+        let Waiting { posts, polls } = &mut *lock(&self.waiting);
+        join(post_times, posts, polls, |poll_times| poll_times.number.cmp(&post_times.number))
     }
 
-    /// Returns the request's departure, unless its poster is still ringing the doorbell.
-    pub(super) fn arrive(&self, arrival: Arrival) -> Option<Departure> {
-        let Waiting { departures, arrivals } = &mut *lock(&self.waiting);
-        meet(arrival, arrivals, departures, |departure| departure.number.cmp(&arrival.number))
+    /// Returns the request's post times, unless its poster is still ringing the doorbell.
+    pub(super) fn add_poll(&self, poll_times: PollTimes) -> Option<PostTimes> {
+        let Waiting { posts, polls } = &mut *lock(&self.waiting);
+        join(poll_times, polls, posts, |post_times| post_times.number.cmp(&poll_times.number))
     }
 }
 
 /// Takes the other half of `half` from `others`, or else leaves `half` to wait. Earlier ones have lost theirs.
-fn meet<A, B>(
+fn join<A, B>(
     half: A,
     own: &mut VecDeque<A>,
     others: &mut VecDeque<B>,
@@ -144,9 +144,9 @@ mod tests {
 
     #[test]
     fn every_place_in_a_batch_is_picked_equally_often() {
-        let picker = Picker::new(NonZeroU32::new(16).unwrap());
+        let sampler = Sampler::new(NonZeroU32::new(16).unwrap());
         for place in 1..=64 {
-            let picked = (0..1600).filter(|batch| picker.picks(64 * batch + place)).count();
+            let picked = (0..1600).filter(|batch| sampler.picks(64 * batch + place)).count();
             assert!((90..=110).contains(&picked), "place {place} was picked {picked} times");
         }
     }
@@ -155,7 +155,7 @@ mod tests {
     fn halves_that_nobody_meets_do_not_pile_up() {
         let (mut own, mut others) = (VecDeque::new(), VecDeque::<usize>::new());
         for number in 0..2 * MOST_WAITING {
-            assert_eq!(meet(number, &mut own, &mut others, |other| other.cmp(&number)), None);
+            assert_eq!(join(number, &mut own, &mut others, |other| other.cmp(&number)), None);
         }
         assert_eq!(own.len(), MOST_WAITING);
     }

@@ -68,7 +68,7 @@ struct Reading {
     totals: Totals,
     device: Option<Counters>,
     registrations: u64,
-    cache: crate::cache::Counters,
+    cache: crate::dma::cache::Counters,
 }
 
 impl Reading {
@@ -76,7 +76,7 @@ impl Reading {
         Self {
             device: device.counters().ok(),
             registrations: device.hca().keys_made(),
-            cache: crate::cache::counters(),
+            cache: crate::dma::cache::counters(),
             totals: store.totals(),
             time: Instant::now(),
         }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::clock::DeviceClock;
-use super::lane::{Arrival, Departure, Lane, Picker};
+use super::lane::{Lane, PollTimes, PostTimes, Sampler};
 use super::store::{Counted, Series, Store, Tally};
 use crate::error::Operation;
 use crate::sys::clock::now;
@@ -18,7 +18,7 @@ const FEW_LANES: usize = 64;
 
 /// The [`Probe`] of a queue that a [`Profiler`](super::Profiler) watches.
 pub struct Recorder {
-    picker: Picker,
+    sampler: Sampler,
     tally: Arc<Tally>,
     /// When the call under way began, or 0 if it is not timed.
     began: u64,
@@ -27,7 +27,7 @@ pub struct Recorder {
     /// The requests since the last doorbell, whether the last of them lacks a signal, and those that are timed.
     batched: u64,
     wants_signal: bool,
-    departures: Vec<Departure>,
+    posts: Vec<PostTimes>,
     /// Whether the next completion may be one that is timed.
     expects_timed: bool,
     /// A completion queue's lanes, by queue pair number.
@@ -55,16 +55,16 @@ impl Recorder {
             // Its completion queue may have counted requests from before it was watched.
             lane.posted.0.add(lane.completed.0.get().saturating_sub(lane.posted.0.get()));
         }
-        let picker = Picker::new(store.every);
+        let sampler = Sampler::new(store.every);
         Self {
-            picker,
+            sampler,
             tally: store.open_tally(),
             began: 0,
             lane,
             batched: 0,
             wants_signal: false,
-            departures: Vec::new(),
-            expects_timed: picker.picks(1),
+            posts: Vec::new(),
+            expects_timed: sampler.picks(1),
             lanes: Vec::new(),
             owns_lane: queue_pair.is_some(),
             clock,
@@ -74,7 +74,7 @@ impl Recorder {
 
     #[inline(always)]
     fn picks_next(&self, counted: Counted) -> bool {
-        self.picker.picks(self.tally[counted].get() + 1)
+        self.sampler.picks(self.tally[counted].get() + 1)
     }
 
     #[inline(always)]
@@ -90,19 +90,19 @@ impl Recorder {
     #[inline(never)]
     fn time_request(&mut self, number: u64, request: Posted, written: u64) {
         let (depth, posting) = (number.saturating_sub(self.lane.completed.0.get()), self.began);
-        self.departures.push(Departure { number, request, depth, posting, written, ringing: 0, rang: 0 });
+        self.posts.push(PostTimes { number, request, depth, posting, written, ringing: 0, rang: 0 });
     }
 
     #[inline(never)]
     fn time_doorbell(&mut self, number: u64, rang: u64) {
         let (lane, ringing) = (&self.lane, self.began);
         // One that is timed only for its requests' sake would favour long batches.
-        if self.picker.picks(number) {
+        if self.sampler.picks(number) {
             self.store.doorbell(lane.queue_pair, rang.saturating_sub(ringing), self.batched);
         }
-        for departure in self.departures.drain(..).map(|departure| Departure { ringing, rang, ..departure }) {
-            if let Some(arrival) = lane.depart(departure) {
-                self.store.request(lane.queue_pair, &departure, &arrival);
+        for post_times in self.posts.drain(..).map(|post_times| PostTimes { ringing, rang, ..post_times }) {
+            if let Some(poll_times) = lane.add_post(post_times) {
+                self.store.request(lane.queue_pair, &post_times, &poll_times);
             }
         }
     }
@@ -123,10 +123,10 @@ impl Recorder {
                 (self.lane.completed.0.add(1), true)
             }
         };
-        if self.picker.picks(number) && seen.ok {
+        if self.sampler.picks(number) && seen.ok {
             self.time_completion(number, is_request, seen, now());
         }
-        self.expects_timed = self.picker.picks(self.lane.completed.0.get() + 1)
+        self.expects_timed = self.sampler.picks(self.lane.completed.0.get() + 1)
             || self.picks_next(Counted::Received)
             || self.lanes.len() > 1;
     }
@@ -147,17 +147,17 @@ impl Recorder {
 
     #[inline(never)]
     fn time_completion(&mut self, number: u64, is_request: bool, seen: Seen, polled: u64) {
-        // Nothing foretells the first completion of a queue pair, and one that nobody watches has no departures.
+        // Nothing foretells the first completion of a queue pair, and one that nobody watches has no post times.
         if self.began == 0 || is_request && number > self.lane.posted.0.get() {
             return;
         }
         let stamped = self.clock.as_mut().zip(seen.stamp).and_then(|(clock, at)| clock.host_time(at, polled));
         let slack = self.clock.as_ref().map_or(0, DeviceClock::slack);
-        let arrival = Arrival { number, id: seen.id, stamped, slack, polling: self.began, polled };
+        let poll_times = PollTimes { number, id: seen.id, stamped, slack, polling: self.began, polled };
         if !is_request {
-            self.store.receive(seen.queue_pair, seen.operation, &arrival);
-        } else if let Some(departure) = self.lane.arrive(arrival) {
-            self.store.request(seen.queue_pair, &departure, &arrival);
+            self.store.receive(seen.queue_pair, seen.operation, &poll_times);
+        } else if let Some(post_times) = self.lane.add_poll(poll_times) {
+            self.store.request(seen.queue_pair, &post_times, &poll_times);
         }
     }
 }
@@ -165,7 +165,7 @@ impl Recorder {
 impl Probe for Recorder {
     #[inline(always)]
     fn posting(&mut self) {
-        self.begin(self.picker.picks(self.lane.posted.0.get() + 1));
+        self.begin(self.sampler.picks(self.lane.posted.0.get() + 1));
     }
 
     #[inline(always)]
@@ -206,7 +206,7 @@ impl Probe for Recorder {
         if ends_batch && self.wants_signal {
             self.tally[Counted::Signalled].add(1);
         }
-        self.begin(!self.departures.is_empty() || self.picks_next(Counted::Doorbells));
+        self.begin(!self.posts.is_empty() || self.picks_next(Counted::Doorbells));
     }
 
     #[inline(always)]
@@ -233,7 +233,7 @@ impl Probe for Recorder {
                 ok: completion.is_ok(),
                 stamp: completion.timestamp(),
             }),
-            None if self.picker.picks(self.tally[Counted::EmptyPolls].add(1)) => {
+            None if self.sampler.picks(self.tally[Counted::EmptyPolls].add(1)) => {
                 self.time_call(Series::EmptyPoll, now());
             }
             None => {}

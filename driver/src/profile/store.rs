@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, MutexGuard, Weak};
 
 use hdrhistogram::Histogram;
 
-use super::lane::{Apart, Arrival, Count, Departure, Lane};
+use super::lane::{CachePadded, Count, Lane, PollTimes, PostTimes};
 use crate::error::Operation;
 use crate::sys::lock;
 
@@ -35,7 +35,7 @@ pub(super) type Totals = [u64; Counted::EmptyPolls as usize + 1];
 
 /// One recorder's counts.
 #[derive(Default)]
-pub(super) struct Tally(Apart<[Count; Counted::EmptyPolls as usize + 1]>);
+pub(super) struct Tally(CachePadded<[Count; Counted::EmptyPolls as usize + 1]>);
 
 impl Index<Counted> for Tally {
     type Output = Count;
@@ -118,7 +118,7 @@ struct Members {
 pub(super) struct Store {
     pub(super) every: NonZeroU32,
     read_cost: u64,
-    shards: [Apart<Mutex<Shard>>; SHARDS],
+    shards: [CachePadded<Mutex<Shard>>; SHARDS],
     members: Mutex<Members>,
 }
 
@@ -170,22 +170,22 @@ impl Store {
         shard.record(Series::BatchSize, requests);
     }
 
-    pub(super) fn request(&self, queue_pair: u32, departure: &Departure, arrival: &Arrival) {
-        let &Departure { request, posting, written, ringing, rang, .. } = departure;
-        if request.id != arrival.id || arrival.polled < ringing {
+    pub(super) fn request(&self, queue_pair: u32, post_times: &PostTimes, poll_times: &PollTimes) {
+        let &PostTimes { request, posting, written, ringing, rang, .. } = post_times;
+        if request.id != poll_times.id || poll_times.polled < ringing {
             return;
         }
-        let stamped = arrival.stamped.filter(|stamped| stamped + arrival.slack >= ringing);
+        let stamped = poll_times.stamped.filter(|stamped| stamped + poll_times.slack >= ringing);
         // nicsim stamps a completion as the step that makes it begins, and a doorbell is one such step.
-        let polling = arrival.polling.max(ringing);
+        let polling = poll_times.polling.max(ringing);
         let completed = stamped.unwrap_or(polling).max(rang).min(polling).max(ringing);
-        let edges = [posting, written, ringing, completed, polling, arrival.polled];
+        let edges = [posting, written, ringing, completed, polling, poll_times.polled];
         let [post, batch_wait, flight, cq_wait, poll] =
             std::array::from_fn(|stage| edges[stage + 1].saturating_sub(edges[stage]));
         let [post, batch_wait, poll] = [post, batch_wait, poll].map(|ticks| self.net(ticks));
 
         let mut shard = self.shard(queue_pair);
-        shard.record(Series::Depth, departure.depth);
+        shard.record(Series::Depth, post_times.depth);
         shard.record(Series::Post, post);
         shard.record(Series::BatchWait, batch_wait);
         if stamped.is_some() {
@@ -198,8 +198,8 @@ impl Store {
         shard.keep(Span { queue_pair, operation, id, len, edges, stamped: stamped.is_some() });
     }
 
-    pub(super) fn receive(&self, queue_pair: u32, operation: Operation, arrival: &Arrival) {
-        let &Arrival { id, stamped, polling, polled, .. } = arrival;
+    pub(super) fn receive(&self, queue_pair: u32, operation: Operation, poll_times: &PollTimes) {
+        let &PollTimes { id, stamped, polling, polled, .. } = poll_times;
         let completed = stamped.unwrap_or(polling).min(polling);
         let mut shard = self.shard(queue_pair);
         if stamped.is_some() {

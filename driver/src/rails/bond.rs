@@ -7,10 +7,10 @@ use std::sync::{Arc, mpsc};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
-use super::engine::{Engine, Machine, Wait};
-use super::memory::{Source, Spares};
+use super::engine::{BondProtocol, Engine, Wait};
+use super::memory::{Source, SparePages};
 use super::options::{Interface, check_weight, invalid};
-use super::protocol::card::{Port, RailCard};
+use super::protocol::advert::{PortEvent, RailAdvert};
 use super::protocol::{Delivery, Limits, Posting, Protocol};
 use super::provider::{Backlog, Closing, Rails, Reactor};
 use super::reopening::{Opener, retire};
@@ -42,12 +42,12 @@ impl Bond {
     pub(super) fn open(options: &BondOptions) -> Result<Self> {
         let BondOptions { limits, listen, ref host, ref rails } = *options;
         let reactor = Arc::new(Reactor::new().map_err(Error::system("make a bond's descriptors"))?);
-        let spares = Spares::new(limits.window.saturating_mul(2).try_into().unwrap_or(usize::MAX));
+        let spares = SparePages::new(limits.window.saturating_mul(2).try_into().unwrap_or(usize::MAX));
         let net = Rails::new(Topology::of(host), spares, reactor.clone());
-        let mut machine = Protocol::new(net, RandomState::new().hash_one(std::process::id()), limits);
+        let mut protocol = Protocol::new(net, RandomState::new().hash_one(std::process::id()), limits);
         let (listener, primary) = listen.map(|address| reactor.listener(address)).transpose()?.unzip();
-        machine.set_primary(primary);
-        let engine = Arc::new(Engine::new(machine, reactor));
+        protocol.set_primary(primary);
+        let engine = Arc::new(Engine::new(protocol, reactor));
         let opener = Opener::new(&engine, limits);
         let mut bond = Self { engine, thread: None, primary, limits, host: host.clone(), opener };
         for rail in rails {
@@ -67,7 +67,7 @@ impl Bond {
 
     /// Its rails as they are now, for a peer's [`connect_to`](Self::connect_to).
     pub fn address(&self) -> Result<Address> {
-        self.engine.inspect(|machine| Address { card: machine.card().clone(), primary: None })
+        self.engine.inspect(|protocol| Address { advert: protocol.advert().clone(), primary: None })
     }
 
     /// Learns the rails of the bond at a primary address, and connects to it. Nothing needs that address afterwards,
@@ -78,7 +78,8 @@ impl Bond {
 
     /// Connects to a bond whose rails are known. It returns when the first is up, or fails at the deadline.
     pub fn connect_to(&self, address: &Address) -> Result<Peer> {
-        let peer = self.engine.change(|machine| machine.connect(address.card.clone(), address.primary))??;
+        let peer =
+            self.engine.change(|protocol| protocol.connect(address.advert.clone(), address.primary))??;
         self.engine.enter()?.until(joining(&peer))?;
         Ok(peer)
     }
@@ -95,7 +96,7 @@ impl Bond {
         spawn("bareverbs-ask", discover).map_err(Error::system("start a thread to learn a peer's rails"))?;
         let mut address = None;
         let found = &mut address;
-        let is_found = move |_: &mut Machine| {
+        let is_found = move |_: &mut BondProtocol| {
             *found = answered.try_recv().ok().transpose()?;
             Ok(found.is_some())
         };
@@ -105,16 +106,17 @@ impl Bond {
 
     /// [`connect_to`](Self::connect_to), on any async runtime. If it is cancelled, no session is left.
     pub async fn connect_to_async(&self, address: &Address) -> Result<Peer> {
-        let peer = self.engine.change(|machine| machine.connect(address.card.clone(), address.primary))??;
-        let hang_up = HangUp(self, &peer);
+        let peer =
+            self.engine.change(|protocol| protocol.connect(address.advert.clone(), address.primary))??;
+        let guard = DisconnectGuard(self, &peer);
         self.engine.until_async(joining(&peer)).await?;
-        std::mem::forget(hang_up);
+        std::mem::forget(guard);
         Ok(peer)
     }
 
     /// Says goodbye to a peer. The delivery of what it has not taken yet is unknown.
     pub fn disconnect(&self, peer: &Peer) -> Result<()> {
-        self.engine.change(|machine| machine.disconnect(peer))
+        self.engine.change(|protocol| protocol.disconnect(peer))
     }
 
     /// Sends a message, and waits until the peer's bond has taken it. A large one is read from where it lies.
@@ -124,9 +126,9 @@ impl Bond {
         // under the lock. So does the recall, which is dropped before the borrow is.
         let (_borrow, source) = unsafe { Source::borrowed(message) };
         // It takes the bytes back if the wait panics.
-        let recall = HangUp(self, peer);
+        let recall = DisconnectGuard(self, peer);
         let result = self.engine.enter().and_then(|mut call| {
-            call.until(|machine| machine.has_room(peer, message.len()))?;
+            call.until(|protocol| protocol.has_room(peer, message.len()))?;
             let count = self.queue(&mut call, peer, source, true);
             call.until(|_| peer.has_taken(count))
         });
@@ -173,7 +175,7 @@ impl Bond {
     /// [`post`](Self::post), on any async runtime. If it is cancelled, the message was not queued.
     pub async fn post_async(&self, peer: &Peer, message: impl Into<Arc<Vec<u8>>>) -> Result<()> {
         let message = message.into();
-        let mut call = self.engine.until_async(|machine| machine.has_room(peer, message.len())).await?;
+        let mut call = self.engine.until_async(|protocol| protocol.has_room(peer, message.len())).await?;
         self.queue(&mut call, peer, Source::shared(message), false);
         Ok(())
     }
@@ -185,18 +187,18 @@ impl Bond {
 
     /// [`receive`](Self::receive), on any async runtime. Cancelling it loses no message.
     pub async fn receive_async(&self) -> Result<Message> {
-        take_delivery(&mut *self.engine.until_async(|machine| Ok(machine.has_delivery())).await?)
+        take_delivery(&mut *self.engine.until_async(|protocol| Ok(protocol.has_delivery())).await?)
     }
 
     /// Each rail that this bond shares with a peer. The list is empty once the session has ended.
     pub fn status(&self, peer: &Peer) -> Result<Vec<RailStatus>> {
-        self.engine.inspect(|machine| machine.status(peer))
+        self.engine.inspect(|protocol| protocol.status(peer))
     }
 
     /// Opens another rail, and returns its name. It joins for each peer that has, or gets, a rail of that name.
     pub fn add_rail(&self, rail: Rail) -> Result<String> {
-        let name = |machine: &mut Machine| {
-            rail.name_among(&machine.card().rails.iter().map(|rail| rail.name.clone()).collect::<Vec<_>>())
+        let name = |protocol: &mut BondProtocol| {
+            rail.name_among(&protocol.advert().rails.iter().map(|rail| rail.name.clone()).collect::<Vec<_>>())
         };
         let expected = self.engine.inspect(name)??;
         let node = rail.numa_node.or_else(|| match &rail.interface {
@@ -208,31 +210,31 @@ impl Bond {
             .opener
             .open(&rail, node)
             .map_err(|cause| BondError::Rail { name: expected, cause: Box::new(cause) })?;
-        self.engine.change(|machine| {
-            let (name, address, &Rail { priority, weight, .. }) = (name(machine)?, open.address(), &rail);
+        self.engine.change(|protocol| {
+            let (name, address, &Rail { priority, weight, .. }) = (name(protocol)?, open.address(), &rail);
             let id = open.id;
-            machine.net().open.push(open);
-            let card = RailCard {
+            protocol.net().open.push(open);
+            let advert = RailAdvert {
                 id,
                 name: name.clone(),
                 address,
                 priority,
                 weight,
                 draining: false,
-                port: Port::default(),
+                port: PortEvent::default(),
             };
-            machine.change_rails(|rails| rails.push(card));
+            protocol.change_rails(|rails| rails.push(advert));
             Ok(name)
         })?
     }
 
     /// Closes a rail. What it was carrying goes over the others.
     pub fn remove_rail(&self, name: &str) -> Result<()> {
-        let removed = self.engine.change(|machine| {
-            let index = position(machine, name)?;
-            let id = machine.card().rails[index].id;
-            machine.change_rails(|rails| drop(rails.remove(index)));
-            Ok(retire(machine, id))
+        let removed = self.engine.change(|protocol| {
+            let index = position(protocol, name)?;
+            let id = protocol.advert().rails[index].id;
+            protocol.change_rails(|rails| drop(rails.remove(index)));
+            Ok(retire(protocol, id))
         });
         removed?.map(|closing| closing.into_iter().for_each(Closing::wait))
     }
@@ -251,7 +253,7 @@ impl Bond {
     #[inline(always)]
     fn post_any(&self, peer: &Peer, message: impl AsRef<[u8]> + Into<Source>) -> Result<()> {
         let (mut call, len) = (self.engine.enter()?, message.as_ref().len());
-        call.until(|machine| machine.has_room(peer, len))?;
+        call.until(|protocol| protocol.has_room(peer, len))?;
         self.queue(&mut call, peer, message, false);
         Ok(())
     }
@@ -260,65 +262,65 @@ impl Bond {
     #[inline(always)]
     fn queue(
         &self,
-        machine: &mut Machine,
+        protocol: &mut BondProtocol,
         peer: &Peer,
         message: impl AsRef<[u8]> + Into<Source>,
         awaited: bool,
     ) -> u64 {
-        let posting = Posting { node: machine.net().topology.here(), awaited };
-        machine.post(peer, message, posting, || self.engine.now())
+        let posting = Posting { node: protocol.net().topology.here(), awaited };
+        protocol.post(peer, message, posting, || self.engine.now())
     }
 
-    fn alter_rail(&self, name: &str, alter: impl FnOnce(&mut RailCard)) -> Result<()> {
-        self.engine.change(|machine| {
-            position(machine, name).map(|index| machine.change_rails(|rails| alter(&mut rails[index])))
+    fn alter_rail(&self, name: &str, alter: impl FnOnce(&mut RailAdvert)) -> Result<()> {
+        self.engine.change(|protocol| {
+            position(protocol, name).map(|index| protocol.change_rails(|rails| alter(&mut rails[index])))
         })?
     }
 }
 
 /// Ends a session unless it is forgotten.
-struct HangUp<'a>(&'a Bond, &'a Peer);
+struct DisconnectGuard<'a>(&'a Bond, &'a Peer);
 
-impl Drop for HangUp<'_> {
+impl Drop for DisconnectGuard<'_> {
     fn drop(&mut self) {
-        _ = self.0.engine.inspect(|machine| machine.disconnect(self.1));
+        _ = self.0.engine.inspect(|protocol| protocol.disconnect(self.1));
         // Others may be waiting for that peer. This comes second, since it runs what may have just panicked.
         _ = self.0.engine.change(|_| ());
     }
 }
 
-/// The place of a rail on the card.
-fn position(machine: &Machine, name: &str) -> Result<usize> {
-    let names: Vec<_> = machine.card().rails.iter().map(|rail| &rail.name).collect();
+/// The place of a rail on the advert.
+fn position(protocol: &BondProtocol, name: &str) -> Result<usize> {
+    let names: Vec<_> = protocol.advert().rails.iter().map(|rail| &rail.name).collect();
     match names.iter().position(|own| own.eq_ignore_ascii_case(name)) {
         Some(index) => Ok(index),
         None => invalid("rail name", format!("{name:?} is none of {names:?}")),
     }
 }
 
-fn joining(peer: &Peer) -> impl FnMut(&mut Machine) -> Result<bool> {
-    move |machine| Ok(peer.is_established() || machine.has_room(peer, 0).map(|_| false)?)
+fn joining(peer: &Peer) -> impl FnMut(&mut BondProtocol) -> Result<bool> {
+    move |protocol| Ok(peer.is_established() || protocol.has_room(peer, 0).map(|_| false)?)
 }
 
-fn flushing(peer: &Peer) -> impl FnMut(&mut Machine) -> Result<bool> {
+fn flushing(peer: &Peer) -> impl FnMut(&mut BondProtocol) -> Result<bool> {
     let count = peer.posted();
     let mut backlogs = None;
-    move |machine| {
-        machine.hurry(peer, count);
+    move |protocol| {
+        protocol.hurry(peer, count);
         if !peer.has_taken(count)? {
-            return machine.has_room(peer, 0).map(|_| false);
+            return protocol.has_room(peer, 0).map(|_| false);
         }
         // The messages are their owners' again once their keys have gone.
         Ok(!backlogs
-            .get_or_insert_with(|| machine.net().backlogs())
+            .get_or_insert_with(|| protocol.net().backlogs())
             .iter()
             .any(Backlog::is_worth_waiting_for))
     }
 }
 
 #[inline(always)]
-fn take_delivery(machine: &mut Machine) -> Result<Message> {
-    match machine.receive().expect("there is a delivery") {
+fn take_delivery(protocol: &mut BondProtocol) -> Result<Message> {
+    match protocol.receive().expect("there is a delivery") {
         Delivery::Message(peer, body) => Ok(Message::new(peer, body)),
         Delivery::Departure(peer, cause) => Err(BondError::Ended { peer, cause }),
     }
@@ -330,10 +332,10 @@ impl Drop for Bond {
             return std::mem::forget((self.engine.clone(), self.thread.take()));
         }
         // The goodbye carries the last receipts. It is answered, or given up after the timeout.
-        _ = self.engine.change(|machine| machine.peers().iter().for_each(|peer| machine.disconnect(peer)));
+        _ = self.engine.change(|protocol| protocol.peers().iter().for_each(|peer| protocol.disconnect(peer)));
         if let Ok(mut call) = self.engine.enter() {
             let mut wait = Wait::up_to(self.limits.timeout);
-            while call.is_parting() && call.step(&mut wait) {}
+            while call.is_disconnecting() && call.step(&mut wait) {}
         }
         self.engine.stop();
         // A waker can drop a bond on the bond's own thread.
@@ -343,11 +345,11 @@ impl Drop for Bond {
             .filter(|own| own.thread().id() != thread::current().id())
             .map(JoinHandle::join);
         // All at once, so that no device waits for another.
-        let closing = self.engine.inspect(|machine| {
-            machine.peers().iter().for_each(|peer| machine.disconnect(peer));
-            let ids: Vec<_> = machine.card().rails.iter().map(|rail| rail.id).collect();
-            machine.change_rails(Vec::clear);
-            ids.into_iter().filter_map(|id| retire(machine, id)).collect::<Vec<_>>()
+        let closing = self.engine.inspect(|protocol| {
+            protocol.peers().iter().for_each(|peer| protocol.disconnect(peer));
+            let ids: Vec<_> = protocol.advert().rails.iter().map(|rail| rail.id).collect();
+            protocol.change_rails(Vec::clear);
+            ids.into_iter().filter_map(|id| retire(protocol, id)).collect::<Vec<_>>()
         });
         closing.into_iter().flatten().for_each(Closing::wait);
     }

@@ -1,4 +1,4 @@
-//! The primary address: a TCP socket that hands a bond's card to whoever connects.
+//! The primary address: a TCP socket that hands a bond's advert to whoever connects.
 
 use std::collections::BTreeMap;
 use std::io::{self, ErrorKind, Read, Write};
@@ -6,7 +6,7 @@ use std::net::{SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
 use std::time::{Duration, Instant};
 
 use super::options::invalid;
-use super::protocol::card::{Card, MAX_CARD};
+use super::protocol::advert::{Advert, MAX_ADVERT};
 use super::protocol::net::Event;
 use super::provider::{Reactor, start_connecting};
 use super::{BondError, Result};
@@ -17,14 +17,14 @@ use crate::sys::CloseOnFork;
 /// It holds for as long as that bond is open.
 #[derive(Clone, Debug, Eq)]
 pub struct Address {
-    pub(super) card: Card,
+    pub(super) advert: Advert,
     /// Where it was discovered. That means nothing to another host, so it is not among the bytes.
     pub(super) primary: Option<SocketAddr>,
 }
 
 impl PartialEq for Address {
     fn eq(&self, other: &Self) -> bool {
-        self.card == other.card
+        self.advert == other.advert
     }
 }
 
@@ -38,7 +38,7 @@ impl Address {
         let left = || timeout.checked_sub(start.elapsed()).ok_or(io::Error::from(ErrorKind::TimedOut));
         for address in primary.to_socket_addrs().map_err(|cause| failure(&"that name", cause))? {
             match ask(address, left) {
-                Ok(card) => return Ok(Self { card, primary: Some(address) }),
+                Ok(advert) => return Ok(Self { advert, primary: Some(address) }),
                 Err(cause) => last = failure(&address, cause),
             }
         }
@@ -48,15 +48,15 @@ impl Address {
     /// A versioned form that can travel over any channel.
     pub fn to_bytes(&self) -> Vec<u8> {
         let mut bytes = Vec::new();
-        self.card.write(&mut bytes);
+        self.advert.write(&mut bytes);
         bytes
     }
 
     /// The inverse of [`to_bytes`](Self::to_bytes). It trusts nothing in `bytes`.
     pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
-        Card::parse(bytes).map_or_else(
+        Advert::parse(bytes).map_or_else(
             || invalid("bond address", "it is damaged, or of another version"),
-            |card| Ok(Self { card, primary: None }),
+            |advert| Ok(Self { advert, primary: None }),
         )
     }
 }
@@ -73,13 +73,13 @@ impl Inquiry {
     }
 
     /// None if there is more to come.
-    fn read(&mut self) -> io::Result<Option<Card>> {
-        let mut bytes = [0; MAX_CARD];
+    fn read(&mut self) -> io::Result<Option<Advert>> {
+        let mut bytes = [0; MAX_ADVERT];
         match (&*self.stream).read(&mut bytes[self.bytes.len()..]) {
             Ok(0) => Err(io::Error::other("what it sent is no list of rails; check the address and port")),
             Ok(count) => {
                 self.bytes.extend(&bytes[self.bytes.len()..][..count]);
-                Ok(Card::parse(&self.bytes))
+                Ok(Advert::parse(&self.bytes))
             }
             Err(error) if matches!(error.kind(), ErrorKind::Interrupted | ErrorKind::WouldBlock) => Ok(None),
             Err(error) => Err(error),
@@ -87,14 +87,14 @@ impl Inquiry {
     }
 }
 
-fn ask(address: SocketAddr, left: impl Fn() -> io::Result<Duration>) -> io::Result<Card> {
+fn ask(address: SocketAddr, left: impl Fn() -> io::Result<Duration>) -> io::Result<Advert> {
     let mut inquiry = Inquiry::start(address)?;
     // A read then waits for the connection too, and gives its error.
     inquiry.stream.set_nonblocking(false)?;
     loop {
         inquiry.stream.set_read_timeout(Some(left()?))?;
-        if let Some(card) = inquiry.read()? {
-            return Ok(card);
+        if let Some(advert) = inquiry.read()? {
+            return Ok(advert);
         }
     }
 }
@@ -118,20 +118,22 @@ impl Inquiries {
         self.0.retain(|&session, (inquiry, expires)| match inquiry.read() {
             Ok(None) => Instant::now() < *expires,
             answer => {
-                events.extend(answer.ok().flatten().map(|card| Event::Answered(session, Box::new(card))));
+                events.extend(answer.ok().flatten().map(|advert| Event::Answered(session, Box::new(advert))));
                 false
             }
         });
     }
 }
 
-/// Answers everyone who is waiting. A card fits any socket's buffer, so this never blocks. An error, such as a lack
+/// Answers everyone who is waiting. An advert fits any socket's buffer, so this never blocks. An error, such as a lack
 /// of descriptors, leaves some waiting.
-pub(super) fn answer(listener: &TcpListener, card: &Card) -> io::Result<()> {
+pub(super) fn answer(listener: &TcpListener, advert: &Advert) -> io::Result<()> {
     loop {
         match CloseOnFork::descriptor(|| listener.accept().map(|(stream, _)| stream)) {
             // A client that has gone has no use for an error.
-            Ok(stream) => _ = (&*stream).write_all(&Address { card: card.clone(), primary: None }.to_bytes()),
+            Ok(stream) => {
+                _ = (&*stream).write_all(&Address { advert: advert.clone(), primary: None }.to_bytes())
+            }
             Err(error) if error.kind() == ErrorKind::WouldBlock => return Ok(()),
             Err(error) => return Err(error),
         }

@@ -58,11 +58,11 @@ pub enum BondError {
     /// A rail could not be opened.
     #[error("cannot open rail {name}: {cause}")]
     #[non_exhaustive]
-    Rail { name: String, cause: Box<crate::Error> },
+    Rail { name: String, cause: Box<crate::error::Error> },
 
     /// A system call failed, or the bond came through `fork`.
     #[error(transparent)]
-    Driver(#[from] crate::Error),
+    Driver(#[from] crate::error::Error),
 }
 
 /// The message, since this is what `main` and `unwrap` print.

@@ -15,19 +15,19 @@ use crate::verbs::{ProtectionDomain, Remote};
 
 /// Whose the memory is, which says who waits for a key to go.
 #[derive(Clone, Copy)]
-pub enum Owner {
-    /// Nobody does.
+pub enum KeyOwner {
+    /// Nobody waits.
     Bond,
-    /// A flush does, unless the firmware is slow.
+    /// A flush waits, unless the firmware is slow.
     Poster,
-    /// The send must.
+    /// The send waits, since it only borrows the bytes.
     Lender,
 }
 
 /// Bytes, and what keeps them mapped.
 pub struct Span {
     pub bytes: *mut [u8],
-    pub _keeper: Arc<dyn Any + Send + Sync>,
+    pub _owner: Arc<dyn Any + Send + Sync>,
 }
 
 // SAFETY: the pointer is only handed to the device.
@@ -65,16 +65,16 @@ impl Registration {
     }
 }
 
-struct Key {
+struct RailKey {
     rail: RailId,
     worker: Worker,
     /// None only during the drop.
     registration: Option<Arc<Registration>>,
-    owner: Owner,
+    owner: KeyOwner,
 }
 
 #[derive(Default)]
-pub struct Keys(Vec<Key>);
+pub struct Keys(Vec<RailKey>);
 
 impl Keys {
     /// The key on a rail, which is None if there will be none.
@@ -88,12 +88,12 @@ impl Keys {
     ///
     /// # Safety
     ///
-    /// As for [`register`](ProtectionDomain::register), for as long as the span's keeper lives.
+    /// As for [`register`](ProtectionDomain::register), for as long as the span's owner lives.
     pub unsafe fn request(
         &mut self,
         rail: &RdmaRail,
         rights: Rights,
-        owner: Owner,
+        owner: KeyOwner,
         span: impl FnOnce() -> Span,
     ) {
         if self.0.iter().any(|key| key.rail == rail.id) {
@@ -102,13 +102,13 @@ impl Keys {
         let registration =
             Arc::new(Registration { wanted: Mutex::new(Some(span())), ..Registration::default() });
         let (own, domain, worker) = (registration.clone(), rail.domain().clone(), rail.worker().clone());
-        if worker.is_swamped() {
+        if worker.is_overloaded() {
             _ = own.outcome.set(None);
         } else {
             // SAFETY: the caller makes the same promise.
             worker.run(move || unsafe { own.make(&domain, rights) });
         }
-        self.0.push(Key { rail: rail.id, worker, registration: Some(registration), owner });
+        self.0.push(RailKey { rail: rail.id, worker, registration: Some(registration), owner });
     }
 
     pub fn forget(&mut self, rail: RailId) {
@@ -116,16 +116,16 @@ impl Keys {
     }
 }
 
-impl Drop for Key {
+impl Drop for RailKey {
     fn drop(&mut self) {
         // One that has not been begun is called off. Any other is last held by this job, which follows its making.
         let begun =
             self.registration.take().filter(|registration| lock(&registration.wanted).take().is_none());
         let Some(registration) = begun else { return };
         match self.owner {
-            Owner::Bond => self.worker.discard(registration),
-            Owner::Poster => self.worker.release(registration),
-            Owner::Lender => self.worker.discard_urgently(registration),
+            KeyOwner::Bond => self.worker.discard(registration),
+            KeyOwner::Poster => self.worker.release(registration),
+            KeyOwner::Lender => self.worker.discard_urgently(registration),
         }
     }
 }

@@ -9,7 +9,7 @@ use std::task::Poll;
 
 use memmap2::{MmapMut, MmapRaw};
 
-use super::keys::{Keys, Owner, Span};
+use super::keys::{KeyOwner, Keys, Span};
 use super::protocol::frame::{Bytes, EAGER_LIMIT};
 use super::protocol::net::RailId;
 use super::provider::{RdmaRail, WorkerState};
@@ -20,23 +20,23 @@ use crate::verbs::{Access, QueuePair, Remote, Request};
 /// A message that is being sent.
 pub struct Source {
     keys: Keys,
-    holding: Holding,
+    storage: Storage,
 }
 
-enum Holding {
+enum Storage {
     /// One that is too short to be exposed, and so can move.
     Copied(Bytes),
     Shared(Arc<Vec<u8>>),
     /// The sender of a large one tells its [`Borrow`] when it is dropped.
     Borrowed(*const [u8], Option<Sender<()>>),
     /// Either of those two, once keys hold it too.
-    Exposed(Arc<Holding>),
+    Exposed(Arc<Storage>),
 }
 
 // SAFETY: the pointer stands for a shared slice of bytes.
-unsafe impl Send for Holding {}
+unsafe impl Send for Storage {}
 // SAFETY: as for `Send`.
-unsafe impl Sync for Holding {}
+unsafe impl Sync for Storage {}
 
 /// Its drop waits until a borrowed source has been dropped, and its keys have gone.
 pub struct Borrow(Option<Receiver<()>>);
@@ -51,7 +51,7 @@ impl From<&[u8]> for Source {
     #[inline]
     fn from(bytes: &[u8]) -> Self {
         match bytes.len() {
-            ..=EAGER_LIMIT => Self { keys: Keys::default(), holding: Holding::Copied(Bytes::from(bytes)) },
+            ..=EAGER_LIMIT => Self { keys: Keys::default(), storage: Storage::Copied(Bytes::from(bytes)) },
             _ => Self::shared(Arc::new(bytes.to_vec())),
         }
     }
@@ -59,7 +59,7 @@ impl From<&[u8]> for Source {
 
 impl Source {
     pub fn shared(owner: Arc<Vec<u8>>) -> Self {
-        Self { keys: Keys::default(), holding: Holding::Shared(owner) }
+        Self { keys: Keys::default(), storage: Storage::Shared(owner) }
     }
 
     /// # Safety
@@ -67,21 +67,21 @@ impl Source {
     /// The source, and then the [`Borrow`], must be dropped before the borrow ends.
     pub unsafe fn borrowed(bytes: &[u8]) -> (Borrow, Self) {
         let (sender, receiver) = (bytes.len() > EAGER_LIMIT).then(mpsc::channel).unzip();
-        (Borrow(receiver), Self { keys: Keys::default(), holding: Holding::Borrowed(bytes, sender) })
+        (Borrow(receiver), Self { keys: Keys::default(), storage: Storage::Borrowed(bytes, sender) })
     }
 
     pub fn expose(&mut self, rail: &RdmaRail) -> Poll<Option<Remote>> {
-        let held = match std::mem::replace(&mut self.holding, Holding::Borrowed(&[], None)) {
-            Holding::Exposed(held) => held,
-            holding => Arc::new(holding),
+        let held = match std::mem::replace(&mut self.storage, Storage::Borrowed(&[], None)) {
+            Storage::Exposed(held) => held,
+            storage => Arc::new(storage),
         };
-        self.holding = Holding::Exposed(held.clone());
+        self.storage = Storage::Exposed(held.clone());
         let owner =
-            if matches!(*held, Holding::Borrowed(_, Some(_))) { Owner::Lender } else { Owner::Poster };
+            if matches!(*held, Storage::Borrowed(_, Some(_))) { KeyOwner::Lender } else { KeyOwner::Poster };
         let bytes = std::ptr::from_ref(held.bytes()).cast_mut();
         let rights = Rights::LOCAL_READ.with_remote(Access::READ);
         // SAFETY: the key cannot write, and the bytes are behind shared references only.
-        unsafe { self.keys.request(rail, rights, owner, || Span { bytes, _keeper: held }) };
+        unsafe { self.keys.request(rail, rights, owner, || Span { bytes, _owner: held }) };
         self.keys.get(rail.id)
     }
 
@@ -90,7 +90,7 @@ impl Source {
     }
 }
 
-impl Holding {
+impl Storage {
     #[inline]
     fn bytes(&self) -> &[u8] {
         match self {
@@ -98,7 +98,7 @@ impl Holding {
             Self::Shared(bytes) => bytes,
             // SAFETY: the bytes are borrowed for longer than `self` lives.
             Self::Borrowed(bytes, _) => unsafe { &**bytes },
-            Self::Exposed(holding) => holding.bytes(),
+            Self::Exposed(storage) => storage.bytes(),
         }
     }
 }
@@ -106,18 +106,18 @@ impl Holding {
 impl AsRef<[u8]> for Source {
     #[inline]
     fn as_ref(&self) -> &[u8] {
-        self.holding.bytes()
+        self.storage.bytes()
     }
 }
 
 /// The memory of received messages that have been dropped. Using it again keeps the registration cache warm.
 #[derive(Clone)]
-pub struct Spares {
+pub struct SparePages {
     maps: Arc<Mutex<Vec<Arc<MmapRaw>>>>,
     most_bytes: usize,
 }
 
-impl Spares {
+impl SparePages {
     pub fn new(most_bytes: usize) -> Self {
         Self { maps: Arc::default(), most_bytes }
     }
@@ -142,7 +142,7 @@ pub struct Pages {
     /// Keys hold it too. None if it is not to be used again.
     map: Option<Arc<MmapRaw>>,
     len: usize,
-    home: Spares,
+    home: SparePages,
 }
 
 // SAFETY: the pointer is to pages that it owns.
@@ -182,9 +182,9 @@ pub struct Target {
 impl Target {
     pub fn prepare(&mut self, rail: &RdmaRail) -> Poll<bool> {
         let Pages { start, len, map: Some(ref map), .. } = self.pages else { return Poll::Ready(false) };
-        let span = || Span { bytes: std::ptr::slice_from_raw_parts_mut(start, len), _keeper: map.clone() };
+        let span = || Span { bytes: std::ptr::slice_from_raw_parts_mut(start, len), _owner: map.clone() };
         // SAFETY: the key gives peers no rights.
-        unsafe { self.keys.request(rail, Rights::LOCAL_WRITE, Owner::Bond, span) };
+        unsafe { self.keys.request(rail, Rights::LOCAL_WRITE, KeyOwner::Bond, span) };
         self.keys.get(rail.id).map(|key| key.is_some())
     }
 

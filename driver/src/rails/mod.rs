@@ -34,8 +34,8 @@ mod provider;
 mod reopening;
 #[cfg(test)]
 mod simulation;
+mod sorted_map;
 mod status;
-mod table;
 mod topology;
 
 pub use bond::Bond;

@@ -5,7 +5,7 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use super::protocol::Limits;
-use super::protocol::card::{MAX_NAME, MAX_RAILS};
+use super::protocol::advert::{MAX_NAME, MAX_RAILS};
 use super::{Bond, BondError, Result};
 use crate::host::Host;
 use crate::spec::DeviceSpec;

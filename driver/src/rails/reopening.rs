@@ -6,8 +6,8 @@ use std::sync::{Arc, Weak};
 use std::thread;
 
 use super::Rail;
-use super::engine::{Engine, Machine};
-use super::protocol::card::Port;
+use super::engine::{BondProtocol, Engine};
+use super::protocol::advert::PortEvent;
 use super::protocol::net::RailId;
 use super::protocol::{FIRST_BACKOFF, Limits};
 use super::provider::{Closing, OpenRail, Reactor};
@@ -23,9 +23,9 @@ pub struct Opener {
 }
 
 /// Begins to close a rail that has no links left. Its keys go too, since each would keep its device open.
-pub fn retire(machine: &mut Machine, id: RailId) -> Option<Closing> {
-    machine.visit_memory(|source| source.forget(id), |target| target.forget(id));
-    machine.net().open.extract_if(.., |rail| rail.id == id).next().map(|mut rail| rail.close())
+pub fn retire(protocol: &mut BondProtocol, id: RailId) -> Option<Closing> {
+    protocol.visit_memory(|source| source.forget(id), |target| target.forget(id));
+    protocol.net().open.extract_if(.., |rail| rail.id == id).next().map(|mut rail| rail.close())
 }
 
 impl Opener {
@@ -38,47 +38,47 @@ impl Opener {
         }
     }
 
-    pub fn open(&self, rail: &Rail, node: Option<u32>) -> crate::Result<OpenRail> {
+    pub fn open(&self, rail: &Rail, node: Option<u32>) -> crate::error::Result<OpenRail> {
         let (id, opener, same) = (self.last_rail.fetch_add(1, Relaxed), self.clone(), rail.clone());
-        let alarm = move || {
+        let on_failure = move || {
             if let Err(error) = spawn("bareverbs-open", move || opener.reopen(id, &same, node)) {
                 tracing::warn!("a rail's device has failed, and no thread can reopen it: {error}");
             }
         };
-        OpenRail::open(id, rail, node, &self.limits, &self.reactor, Box::new(alarm))
+        OpenRail::open(id, rail, node, &self.limits, &self.reactor, Box::new(on_failure))
     }
 
-    /// Changes the bond, given the place of a rail on its card. None once the rail or the bond has gone.
-    fn change<R>(&self, id: RailId, change: impl FnOnce(&mut Machine, usize) -> R) -> Option<R> {
-        let find = |machine: &mut Machine| {
-            let index = machine.card().rails.iter().position(|rail| rail.id == id)?;
-            Some(change(machine, index))
+    /// Changes the bond, given the place of a rail on its advert. None once the rail or the bond has gone.
+    fn change<R>(&self, id: RailId, change: impl FnOnce(&mut BondProtocol, usize) -> R) -> Option<R> {
+        let find = |protocol: &mut BondProtocol| {
+            let index = protocol.advert().rails.iter().position(|rail| rail.id == id)?;
+            Some(change(protocol, index))
         };
         self.engine.upgrade()?.change(find).ok()?
     }
 
     /// Closing and opening a card can take long, so neither holds the bond's lock.
     fn reopen(&self, id: RailId, rail: &Rail, node: Option<u32>) -> Option<()> {
-        self.change(id, |machine, _| retire(machine, id))??.wait();
+        self.change(id, |protocol, _| retire(protocol, id))??.wait();
         let mut pause = FIRST_BACKOFF;
         let open = loop {
             thread::sleep(pause);
             pause = self.limits.probe_interval.min(pause * 2);
-            let name = self.change(id, |machine, index| machine.card().rails[index].name.clone())?;
+            let name = self.change(id, |protocol, index| protocol.advert().rails[index].name.clone())?;
             match self.open(rail, node) {
                 Ok(open) => break open,
                 Err(error) => tracing::debug!(rail = name, "cannot reopen its device: {error}"),
             }
         };
-        self.change(id, |machine, index| {
-            let fresh = (open.id, open.address(), Port::default());
-            machine.net().open.push(open);
-            machine.change_rails(|rails| {
-                let card = &mut rails[index];
-                (card.id, card.address, card.port) = fresh;
+        self.change(id, |protocol, index| {
+            let fresh = (open.id, open.address(), PortEvent::default());
+            protocol.net().open.push(open);
+            protocol.change_rails(|rails| {
+                let advert = &mut rails[index];
+                (advert.id, advert.address, advert.port) = fresh;
             });
-            let rail = machine.card().rails[index].name.clone();
-            machine.defer(move || tracing::info!(rail, "device reopened"));
+            let rail = protocol.advert().rails[index].name.clone();
+            protocol.defer(move || tracing::info!(rail, "device reopened"));
         })
     }
 }

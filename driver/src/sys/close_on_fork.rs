@@ -11,7 +11,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::sync::{PoisonError, RwLock, RwLockWriteGuard};
 
-use super::fork_epoch::{ForkEpoch, OwnPages};
+use super::fork_epoch::{ForkEpoch, PageAligned};
 
 /// Enough for the kernel's default ceiling on descriptors.
 const WORDS: usize = (1 << 20) / 64;
@@ -27,7 +27,7 @@ struct Table {
 // SAFETY: the cell is written only in a new child, which has one thread.
 unsafe impl Sync for Table {}
 
-static TABLE: OwnPages<Table> = OwnPages(Table {
+static TABLE: PageAligned<Table> = PageAligned(Table {
     lock: UnsafeCell::new(RwLock::new(())),
     words_used: AtomicUsize::new(0),
     listed: [const { AtomicU64::new(0) }; _],

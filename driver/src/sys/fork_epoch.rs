@@ -11,10 +11,10 @@ use memmap2::MmapMut;
 
 /// A static that shares no page with the application's, which a child lacks if they are marked `MADV_DONTFORK`.
 #[repr(align(4096))]
-pub(crate) struct OwnPages<T>(pub(crate) T);
+pub(crate) struct PageAligned<T>(pub(crate) T);
 
 /// Grows in the child at each fork.
-static FORKS: OwnPages<AtomicU32> = OwnPages(AtomicU32::new(0));
+static FORKS: PageAligned<AtomicU32> = PageAligned(AtomicU32::new(0));
 
 /// Zero in the process that it belongs to, and not in that process's forked children.
 struct Flag(UnsafeCell<u32>);
@@ -23,7 +23,7 @@ struct Flag(UnsafeCell<u32>);
 unsafe impl Sync for Flag {}
 
 /// One for each [`fork_count`]. A child that is even deeper can use no queue.
-static FLAGS: OwnPages<[Flag; 1 << 16]> = OwnPages([const { Flag(UnsafeCell::new(0)) }; _]);
+static FLAGS: PageAligned<[Flag; 1 << 16]> = PageAligned([const { Flag(UnsafeCell::new(0)) }; _]);
 /// That of no process.
 static RAISED: Flag = Flag(UnsafeCell::new(1));
 
@@ -87,7 +87,7 @@ pub fn fork_count() -> u32 {
 
 /// The process id. It is remembered in a page that the kernel zeroes in any child, so it costs one system call.
 fn process_id() -> u32 {
-    static PAGE: OwnPages<AtomicPtr<AtomicU32>> = OwnPages(AtomicPtr::new(std::ptr::null_mut()));
+    static PAGE: PageAligned<AtomicPtr<AtomicU32>> = PageAligned(AtomicPtr::new(std::ptr::null_mut()));
     if PAGE.0.load(Ordering::Acquire).is_null()
         && let Ok(mut page) = MmapMut::map_anon(size_of::<u32>())
         // SAFETY: the page is new, and zero is a valid value for it.

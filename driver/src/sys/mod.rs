@@ -17,7 +17,7 @@ pub use close_on_fork::CloseOnFork;
 pub(crate) use close_on_fork::{ForkGuard, without_fork};
 pub use event_fd::EventFd;
 pub use fork_epoch::{ForkEpoch, fork_count};
-pub(crate) use fork_epoch::{ForkFlag, OwnPages, ProcessLocal};
+pub(crate) use fork_epoch::{ForkFlag, PageAligned, ProcessLocal};
 pub(crate) use memory::host_page_size;
 pub use poller::Poller;
 #[cfg(feature = "tokio")]

@@ -8,10 +8,10 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::thread::{Builder, JoinHandle};
 use std::{io, mem, ptr};
 
-use super::OwnPages;
+use super::PageAligned;
 
 /// The threads that have started, in the high half, and those still running, in the low.
-static THREADS: OwnPages<AtomicU64> = OwnPages(AtomicU64::new(0));
+static THREADS: PageAligned<AtomicU64> = PageAligned(AtomicU64::new(0));
 
 /// Starts a counted thread with signals blocked.
 pub fn spawn<T: Send + 'static>(

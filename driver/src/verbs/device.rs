@@ -6,7 +6,7 @@ use std::sync::Arc;
 use hwmodel::cmd::{AllocQCounterIn, DeallocQCounterIn};
 
 use super::DeviceInfo;
-use super::events::Audience;
+use super::events::EventListeners;
 use crate::error::Result;
 use crate::hca::Hca;
 use crate::spec::DeviceSpec;
@@ -20,7 +20,7 @@ pub struct Device(Arc<Shared>);
 struct Shared {
     info: DeviceInfo,
     counter_set: u8,
-    audience: Audience,
+    listeners: EventListeners,
     hca: Arc<Hca>,
 }
 
@@ -52,9 +52,9 @@ impl Device {
     /// Opens a device and brings it up. Each `sim` that is opened is a new function.
     pub fn open(spec: &(impl ToDeviceSpec + ?Sized)) -> Result<Self> {
         let hca = Hca::open(&spec.to_device_spec()?)?;
-        let audience = Audience::new(&hca)?;
+        let listeners = EventListeners::new(&hca)?;
         let counter_set = hca.execute(&AllocQCounterIn::new())?.counter_set_id();
-        Ok(Self(Arc::new(Shared { info: DeviceInfo::new(&hca), counter_set, audience, hca })))
+        Ok(Self(Arc::new(Shared { info: DeviceInfo::new(&hca), counter_set, listeners, hca })))
     }
 
     /// Opens the device that `BAREVERBS_DEVICE` names, or else `sim`.
@@ -83,8 +83,8 @@ impl Device {
         &self.0.hca
     }
 
-    pub(super) fn audience(&self) -> &Audience {
-        &self.0.audience
+    pub(super) fn listeners(&self) -> &EventListeners {
+        &self.0.listeners
     }
 
     pub(super) fn counter_set(&self) -> u8 {

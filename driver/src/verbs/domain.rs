@@ -17,11 +17,11 @@ use crate::hca::Hca;
 pub struct ProtectionDomain(Arc<Shared>);
 
 struct Shared {
-    tenant: CachePartition,
+    partition: CachePartition,
     allocation: Arc<Allocation>,
 }
 
-/// The domain as the device knows it. Keys hold only this, so that those in the cache do not keep their tenant alive.
+/// The domain as the device knows it. Keys hold only this, so that those in the cache do not keep their partition alive.
 pub(super) struct Allocation {
     number: u32,
     pub(super) device: Device,
@@ -32,7 +32,7 @@ impl Device {
     pub fn protection_domain(&self) -> Result<ProtectionDomain> {
         let number = self.hca().execute(&AllocPdIn::new())?.pd();
         let allocation = Arc::new(Allocation { number, device: self.clone() });
-        Ok(ProtectionDomain(Arc::new(Shared { tenant: self.hca().tenant(), allocation })))
+        Ok(ProtectionDomain(Arc::new(Shared { partition: self.hca().partition(), allocation })))
     }
 }
 
@@ -52,8 +52,8 @@ impl ProtectionDomain {
     }
 
     #[inline]
-    pub(super) fn tenant(&self) -> &CachePartition {
-        &self.0.tenant
+    pub(super) fn partition(&self) -> &CachePartition {
+        &self.0.partition
     }
 
     #[inline]

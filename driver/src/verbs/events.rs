@@ -9,10 +9,10 @@ use hwmodel::uar::INDEX_MASK;
 use super::cq::Wakeup;
 use super::{Channel, Device, channel};
 use crate::error::Result;
-use crate::hca::{self, Hca, Subscription, Topic};
+use crate::hca::{Hca, Notification, Subscription, Topic};
 use crate::sys::{ProcessLocal, contain_panic, lock};
 
-/// Something that befell a queue, the port or the device, and that no completion reports.
+/// Something that happened to a queue, the port or the device, and that no completion reports.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 #[expect(missing_docs, reason = "each field is the number of the queue in question")]
@@ -67,8 +67,8 @@ impl Event {
 
 fn subscribe(hca: &Hca, handler: impl Fn(Event) + Send + Sync + 'static) -> Result<Subscription> {
     hca.subscribe(Topic::Async, move |event| match event {
-        hca::Event::Entry(entry) => Event::decode(entry).into_iter().for_each(&handler),
-        hca::Event::Failed => handler(Event::DeviceFailed),
+        Notification::Entry(entry) => Event::decode(entry).into_iter().for_each(&handler),
+        Notification::Failed => handler(Event::DeviceFailed),
     })
 }
 
@@ -78,54 +78,52 @@ pub struct EventHook {
     _subscription: Subscription,
 }
 
-/// Those who hear a device's events.
-pub(super) struct Audience {
-    members: Arc<Mutex<Members>>,
+/// The channels and completion queues that a device's events go to.
+pub(super) struct EventListeners {
+    table: Arc<Mutex<ListenerTable>>,
     _subscription: Subscription,
 }
 
 #[derive(Default)]
-struct Members {
+struct ListenerTable {
     channels: Vec<Weak<channel::Shared<Event>>>,
     /// By number.
     completion_queues: HashMap<u32, Weak<Wakeup>>,
 }
 
-/// Keeps a completion queue hearing its events. It must be dropped before the queue gives up its number.
-pub(super) struct Watch {
+/// Sends a completion queue its events. It must be dropped before the queue gives up its number.
+pub(super) struct CqSubscription {
     _subscription: Subscription,
-    _membership: ProcessLocal<Membership>,
+    _entry: ProcessLocal<CqEntry>,
 }
 
-struct Membership(Arc<Mutex<Members>>, u32);
+struct CqEntry(Arc<Mutex<ListenerTable>>, u32);
 
-impl Drop for Membership {
+impl Drop for CqEntry {
     fn drop(&mut self) {
         lock(&self.0).completion_queues.remove(&self.1);
     }
 }
 
-impl Audience {
+impl EventListeners {
     pub(super) fn new(hca: &Hca) -> Result<Self> {
-        let members = Arc::<Mutex<Members>>::default();
-        let heard_by = members.clone();
-        let subscription = subscribe(hca, move |event| tell(&heard_by, event))?;
-        Ok(Self { members, _subscription: subscription })
+        let table = Arc::<Mutex<ListenerTable>>::default();
+        let shared = table.clone();
+        let subscription = subscribe(hca, move |event| dispatch(&shared, event))?;
+        Ok(Self { table, _subscription: subscription })
     }
 }
 
-fn tell(members: &Mutex<Members>, event: Event) {
-    let members = lock(members);
-    let channels: Vec<_> = members.channels.iter().filter_map(Channel::upgrade).collect();
+fn dispatch(table: &Mutex<ListenerTable>, event: Event) {
+    let table = lock(table);
+    let channels: Vec<_> = table.channels.iter().filter_map(Channel::upgrade).collect();
     let broken = match event {
-        Event::CompletionQueueFailed { queue } => {
-            members.completion_queues.get(&queue).and_then(Weak::upgrade)
-        }
+        Event::CompletionQueueFailed { queue } => table.completion_queues.get(&queue).and_then(Weak::upgrade),
         _ => None,
     };
     // A queue's notice may be the program's code.
-    drop(members);
-    broken.inspect(|wakeup| wakeup.broke());
+    drop(table);
+    broken.inspect(|wakeup| wakeup.failed());
     channels.iter().for_each(|channel| channel.send(event));
 }
 
@@ -134,7 +132,7 @@ impl Device {
     pub fn events(&self) -> Result<Channel<Event>> {
         self.check()?;
         let channel = Channel::new()?;
-        let channels = &mut lock(&self.audience().members).channels;
+        let channels = &mut lock(&self.listeners().table).channels;
         if channels.len() == channels.capacity() {
             channels.retain(|channel| channel.strong_count() > 0);
             // So that the next sweep is as many calls away as it has entries.
@@ -159,15 +157,15 @@ impl Device {
         Channel::new()
     }
 
-    /// Tells `wakeup` what befalls a completion queue.
-    pub(super) fn watch(&self, number: u32, wakeup: &Arc<Wakeup>) -> Result<Watch> {
-        let (members, wakeup) = (&self.audience().members, wakeup.clone());
-        lock(members).completion_queues.insert(number, Arc::downgrade(&wakeup));
-        let _membership = ProcessLocal::new(Membership(members.clone(), number));
+    /// Tells `wakeup` what happens to a completion queue.
+    pub(super) fn watch(&self, number: u32, wakeup: &Arc<Wakeup>) -> Result<CqSubscription> {
+        let (table, wakeup) = (&self.listeners().table, wakeup.clone());
+        lock(table).completion_queues.insert(number, Arc::downgrade(&wakeup));
+        let _entry = ProcessLocal::new(CqEntry(table.clone(), number));
         let _subscription = self.hca().subscribe(Topic::Completion(number), move |event| match event {
-            hca::Event::Entry(_) => wakeup.completed(),
-            hca::Event::Failed => wakeup.wake(),
+            Notification::Entry(_) => wakeup.completed(),
+            Notification::Failed => wakeup.wake(),
         })?;
-        Ok(Watch { _subscription, _membership })
+        Ok(CqSubscription { _subscription, _entry })
     }
 }

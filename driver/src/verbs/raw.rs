@@ -29,9 +29,6 @@
 pub use super::events::EventHook;
 pub use super::memory::{MemoryKey, Rights, Segment};
 pub use super::qp::{Attributes, Path};
-#[cfg(feature = "sim")]
-#[doc(hidden)]
-pub use crate::bus::unmapping_calls;
 pub use crate::dma::page_size;
 
 /// The data of a raw [`Request`](crate::Request).

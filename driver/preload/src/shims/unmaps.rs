@@ -9,9 +9,9 @@ macro_rules! export {
         #[unsafe(no_mangle)]
         unsafe extern "C" fn $name() {
             #[cfg(target_arch = "x86_64")]
-            std::arch::naked_asm!("jmp {}", sym bareverbs::raw::unmapping_calls::$name);
+            std::arch::naked_asm!("jmp {}", sym nicsim::unmapping_calls::$name);
             #[cfg(target_arch = "aarch64")]
-            std::arch::naked_asm!("b {}", sym bareverbs::raw::unmapping_calls::$name);
+            std::arch::naked_asm!("b {}", sym nicsim::unmapping_calls::$name);
         }
     )*};
 }

@@ -11,7 +11,7 @@ use super::index::Index;
 use super::monitor::{Monitor, Unavailable};
 use super::{Counters, Limits};
 use crate::dma::DmaSpace;
-use crate::dma::counts::Counts;
+use crate::dma::counts::RangeCounts;
 use crate::dma::registry::{Entry, Registry, lock};
 use crate::error::{Error, Result};
 use crate::sys::ForkEpoch;
@@ -33,7 +33,7 @@ pub(in crate::dma) struct Cache {
     /// Present whenever an entry is cached.
     monitor: Option<&'static Monitor>,
     no_monitor: Option<Unavailable>,
-    watched: Counts,
+    watched: RangeCounts,
     hits_to_check: u64,
     pub(super) limits: Limits,
     bytes: u64,
@@ -46,7 +46,7 @@ pub(in crate::dma) struct Cache {
 
 /// An entry's place in the cache.
 pub(in crate::dma) struct Cached {
-    tenant: usize,
+    partition: usize,
     watched: Range<usize>,
     last_thread: usize,
     last_used: u64,
@@ -113,7 +113,7 @@ impl Cache {
             clock: 0,
             monitor: None,
             no_monitor: None,
-            watched: Counts::new(),
+            watched: RangeCounts::new(),
             hits_to_check: EVERY_HIT,
             limits: Limits::DEFAULT,
             bytes: 0,
@@ -170,7 +170,7 @@ impl Registry {
     #[inline(always)]
     pub(in crate::dma) fn quick_hit(
         &mut self,
-        tenant: &CachePartition,
+        partition: &CachePartition,
         pages: &Range<usize>,
     ) -> Option<(usize, &mut Entry)> {
         if !self.cache.monitor?.is_quiet() || self.cache.hits_to_check != 0 || self.forks.hides() {
@@ -180,7 +180,7 @@ impl Registry {
         let entry = self.entries.get_mut(id)?;
         let cached = entry.cached.as_ref()?;
         let covers = entry.pages.start <= pages.start && pages.end <= entry.pages.end;
-        if !covers || cached.tenant != tenant.id || cached.last_thread != this_thread() {
+        if !covers || cached.partition != partition.id || cached.last_thread != this_thread() {
             return None;
         }
         entry.users += 1;
@@ -191,12 +191,12 @@ impl Registry {
     /// Starts a use of the entry that covers `pages`, if there is one.
     pub(in crate::dma) fn hit(
         &mut self,
-        tenant: &CachePartition,
+        partition: &CachePartition,
         pages: &Range<usize>,
         lent: &Range<usize>,
         writable: bool,
     ) -> Option<usize> {
-        let Some(id) = self.find_current(tenant, pages, writable).filter(|&id| self.protect_for(id, lent))
+        let Some(id) = self.find_current(partition, pages, writable).filter(|&id| self.protect_for(id, lent))
         else {
             self.cache.misses += 1;
             return None;
@@ -209,12 +209,12 @@ impl Registry {
 
     fn find_current(
         &mut self,
-        tenant: &CachePartition,
+        partition: &CachePartition,
         pages: &Range<usize>,
         writable: bool,
     ) -> Option<usize> {
         self.catch_up();
-        let mut id = self.cache.tenants[tenant.id].covering(pages)?;
+        let mut id = self.cache.tenants[partition.id].covering(pages)?;
         let last_thread = &mut self.entries[id].cached.as_mut()?.last_thread;
         if *last_thread == this_thread() && self.cache.hits_to_check == 0 && !writable {
             return Some(id);
@@ -228,18 +228,18 @@ impl Registry {
         }
         // An unmap may have finished since the first look.
         self.catch_up();
-        id = self.cache.tenants[tenant.id].covering(pages)?;
+        id = self.cache.tenants[partition.id].covering(pages)?;
         self.entries[id].cached.as_mut()?.last_thread = this_thread();
         Some(id)
     }
 
     /// Puts a new entry in the cache, if it fits and can be watched.
-    pub(in crate::dma) fn admit(&mut self, tenant: &CachePartition, id: usize) {
+    pub(in crate::dma) fn admit(&mut self, partition: &CachePartition, id: usize) {
         let pages = self.entries[id].pages.clone();
         let (bytes, limits) = (pages.len() as u64, self.cache.limits);
         if bytes > limits.bytes
             || limits.entries == 0
-            || self.cache.tenants[tenant.id].covering(&pages).is_some()
+            || self.cache.tenants[partition.id].covering(&pages).is_some()
         {
             return;
         }
@@ -247,7 +247,7 @@ impl Registry {
         if !self.layout.is_private_anonymous(&pages) {
             return;
         }
-        let superseded: Vec<_> = self.cache.tenants[tenant.id].inside(&pages).collect();
+        let superseded: Vec<_> = self.cache.tenants[partition.id].inside(&pages).collect();
         superseded.into_iter().for_each(|id| self.uncache(id));
         while !self.cache.has_room(bytes, 1) {
             if !self.evict() {
@@ -256,11 +256,11 @@ impl Registry {
         }
         let Some(watched) = self.watch(monitor, &pages) else { return };
         self.cache.watched.add(&watched);
-        self.cache.tenants[tenant.id].insert(&pages, id);
+        self.cache.tenants[partition.id].insert(&pages, id);
 
         (self.cache.bytes, self.cache.entries) = (self.cache.bytes + bytes, self.cache.entries + 1);
         self.entries[id].cached = Some(Cached {
-            tenant: tenant.id,
+            partition: partition.id,
             watched,
             last_thread: this_thread(),
             last_used: 0,
@@ -303,7 +303,7 @@ impl Registry {
     pub(in crate::dma) fn uncache(&mut self, id: usize) {
         let (entry, cache) = (&mut *self.entries[id], &mut self.cache);
         let (Some(cached), Some(monitor)) = (entry.cached.take(), cache.monitor) else { return };
-        cache.tenants[cached.tenant].remove(&entry.pages);
+        cache.tenants[cached.partition].remove(&entry.pages);
         let mut mappings = Vec::new();
         cache.watched.remove(&cached.watched, |pages| mappings.extend(self.layout.mappings(&pages)));
         // They may have grown or joined others since, and must not be split now either.
@@ -382,7 +382,7 @@ impl Registry {
         let Cache { hits, misses, evictions, invalidations, entries, .. } = self.cache;
         let mut counters =
             Counters { hits, misses, evictions, invalidations, entries, ..Counters::default() };
-        for (_, entry) in self.entries.iter().filter(|(_, entry)| entry.holdings.pages.is_some()) {
+        for (_, entry) in self.entries.iter().filter(|(_, entry)| entry.resources.pages.is_some()) {
             counters.mappings += 1;
             counters.pinned_bytes += entry.pages.len() as u64;
             counters.idle_bytes += if entry.users == 0 { entry.pages.len() as u64 } else { 0 };

@@ -10,11 +10,11 @@ use std::io::{self, Write};
 use super::Policy;
 use super::snapshot::ForkSnapshot;
 use crate::dma::registry::{Locked, lock};
-use crate::sys::{ForkGuard, OwnPages};
+use crate::sys::{ForkGuard, PageAligned};
 
 /// What the forking thread carries across the fork.
 struct Forking {
-    stash: Option<ForkSnapshot>,
+    snapshot: Option<ForkSnapshot>,
     descriptors: ForkGuard,
     registry: Locked,
 }
@@ -24,7 +24,7 @@ struct Slot(UnsafeCell<Option<Forking>>);
 // SAFETY: only the thread that holds the registry's lock touches it.
 unsafe impl Sync for Slot {}
 
-static FORKING: OwnPages<Slot> = OwnPages(Slot(UnsafeCell::new(None)));
+static FORKING: PageAligned<Slot> = PageAligned(Slot(UnsafeCell::new(None)));
 
 /// Registering at load leaves no moment at which a fork could miss the handlers. It also puts the child's ahead of
 /// those that need their memory back, and the parent's around nicsim's, which stand in for the kernel.
@@ -47,9 +47,10 @@ extern "C" fn before() {
     }
     let mut registry = lock();
     let descriptors = ForkGuard::new();
-    let stash = if registry.forks.policy == Policy::Auto { ForkSnapshot::hide(&mut registry) } else { None };
+    let snapshot =
+        if registry.forks.policy == Policy::Auto { ForkSnapshot::hide(&mut registry) } else { None };
     // SAFETY: this thread holds the lock.
-    unsafe { FORKING.0.0.get().write(Some(Forking { stash, descriptors, registry })) };
+    unsafe { FORKING.0.0.get().write(Some(Forking { snapshot, descriptors, registry })) };
 }
 
 fn take() -> Option<Forking> {
@@ -75,11 +76,11 @@ fn warn(message: &str) {
 }
 
 extern "C" fn in_child() {
-    let Some(Forking { stash, descriptors, registry }) = take() else { return };
+    let Some(Forking { snapshot, descriptors, registry }) = take() else { return };
     // SAFETY: this is the child's only thread, and fork has not yet returned.
     unsafe {
-        if let Some(stash) = stash {
-            stash.restore();
+        if let Some(snapshot) = snapshot {
+            snapshot.restore();
         }
         descriptors.disown();
         registry.reset();

@@ -8,7 +8,7 @@ use std::ops::Range;
 
 use super::Policy;
 use super::kernel::Kernel;
-use crate::dma::counts::Counts;
+use crate::dma::counts::RangeCounts;
 use crate::dma::registry::{Registry, lock};
 use crate::error::{Error, Result};
 use crate::sys::fork_count;
@@ -25,9 +25,9 @@ pub(in crate::dma) struct Forks {
     pub(super) warned: bool,
     /// What the fork under way has to say once it has released the lock, which a logger may need.
     pub(super) warnings: Vec<String>,
-    /// Memory that was lent in an earlier fork generation than this may have been hidden from this process.
+    /// Memory that was lent at a lower fork count than this may have been hidden from this process.
     pub(super) whole_since: u32,
-    marks: Counts,
+    marks: RangeCounts,
 }
 
 impl Forks {
@@ -41,11 +41,11 @@ impl Forks {
             warned: false,
             warnings: Vec::new(),
             whole_since: 0,
-            marks: Counts::new(),
+            marks: RangeCounts::new(),
         }
     }
 
-    /// The child's generation has begun.
+    /// The state of a new child, whose fork has been counted.
     pub(in crate::dma) fn for_child(&self) -> Self {
         let whole_since = if self.hides() { fork_count() } else { self.whole_since };
         Self {
@@ -150,7 +150,7 @@ impl Registry {
     }
 
     pub(super) fn marked_bytes(&self) -> u64 {
-        let mut lent = Counts::new();
+        let mut lent = RangeCounts::new();
         self.entries.iter().flat_map(|(_, entry)| &entry.mark).for_each(|pages| lent.add(pages));
         lent.covered().map(|pages| pages.len() as u64).sum()
     }

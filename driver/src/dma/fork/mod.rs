@@ -97,7 +97,7 @@ pub fn status() -> Status {
     }
 }
 
-/// Whether this process has its copy of memory that an ancestor of that fork generation was lending.
+/// Whether this process has its copy of memory that its ancestor with that fork count was lending.
 pub(crate) fn inherits_lent_memory(generation: u32) -> bool {
     generation >= lock().forks.whole_since
 }

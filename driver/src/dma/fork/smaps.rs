@@ -1,21 +1,23 @@
 //! Reads which mappings a fork would make copy-on-write. It is slow, so only a fork on an old kernel asks.
+//!
+//! procfs-core would panic on some paths that begin with `/SYSV`, and a panic in a fork handler aborts the program.
 
 use std::ops::Range;
 use std::{fs, io, iter};
 
 #[derive(Debug, PartialEq, Eq)]
-pub(super) struct Area {
+pub(super) struct Vma {
     pub(super) range: Range<usize>,
     pub(super) page_size: usize,
     pub(super) executable: bool,
 }
 
 /// The mappings that are private, writable and not marked, in order.
-pub(super) fn copy_on_write_areas() -> io::Result<Vec<Area>> {
+pub(super) fn copy_on_write_areas() -> io::Result<Vec<Vma>> {
     Ok(parse(&String::from_utf8_lossy(&fs::read("/proc/thread-self/smaps")?)))
 }
 
-fn parse(smaps: &str) -> Vec<Area> {
+fn parse(smaps: &str) -> Vec<Vma> {
     let mut lines = smaps.lines();
     let next = || {
         let (start, end) = lines.next()?.split(' ').next()?.split_once('-')?;
@@ -24,7 +26,7 @@ fn parse(smaps: &str) -> Vec<Area> {
         let page_size = kib.split_whitespace().next()?.parse::<usize>().ok()? << 10;
         let flags = lines.find_map(|line| line.strip_prefix("VmFlags:"))?;
         let has = |flag| flags.split(' ').any(|found| found == flag);
-        Some((has("wr") && !has("ms") && !has("dc")).then_some(Area {
+        Some((has("wr") && !has("ms") && !has("dc")).then_some(Vma {
             range,
             page_size,
             executable: has("ex"),
@@ -47,6 +49,6 @@ mod tests {
         };
         let areas =
             [area(1, 4, "rd wr sh ms"), area(2, 4, "rd wr dc"), area(4, 4, "rd"), area(8, 2048, "rd wr ht")];
-        assert_eq!(parse(&areas.concat()), [Area { range: 8..16, page_size: 2 << 20, executable: false }]);
+        assert_eq!(parse(&areas.concat()), [Vma { range: 8..16, page_size: 2 << 20, executable: false }]);
     }
 }

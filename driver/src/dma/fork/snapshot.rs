@@ -7,8 +7,8 @@ use std::ops::Range;
 
 use memmap2::{MmapOptions, MmapRaw};
 
-use super::smaps::{Area, copy_on_write_areas};
-use crate::dma::counts::Counts;
+use super::smaps::{Vma, copy_on_write_areas};
+use crate::dma::counts::RangeCounts;
 use crate::dma::registry::Registry;
 use crate::sys::memory::{Advice, advise, host_page_size};
 
@@ -38,11 +38,11 @@ impl ForkSnapshot {
         if registry.entries.is_empty() || registry.forks.kernel().copies_huge_pages() {
             return None;
         }
-        let stash = pieces_at_risk(registry).and_then(|pieces| {
+        let snapshot = pieces_at_risk(registry).and_then(|pieces| {
             warn_of_shared_page(registry, &pieces);
             if pieces.is_empty() { Ok(None) } else { Self::new(pieces).map(Some) }
         });
-        stash.unwrap_or_else(|error| {
+        snapshot.unwrap_or_else(|error| {
             // The parent's safety wins.
             registry.forks.warnings.push(format!(
                 "cannot copy registered memory for a child ({error}); the fork policy is now Hide"
@@ -58,18 +58,18 @@ impl ForkSnapshot {
 
     fn new(pieces: Vec<Piece>) -> io::Result<Self> {
         let len = table_bytes(pieces.len()) + pieces.iter().map(|piece| piece.len).sum::<usize>();
-        let stash = Self { memory: MmapOptions::new().len(len).map_anon()?.into(), pieces: pieces.len() };
+        let snapshot = Self { memory: MmapOptions::new().len(len).map_anon()?.into(), pieces: pieces.len() };
         // SAFETY: the mapping is new, and starts with room for the table.
-        unsafe { stash.memory.as_mut_ptr().cast::<Piece>().copy_from(pieces.as_ptr(), pieces.len()) };
+        unsafe { snapshot.memory.as_mut_ptr().cast::<Piece>().copy_from(pieces.as_ptr(), pieces.len()) };
         // The heap must not change after parts of it have been copied.
         drop(pieces);
-        for (piece, copy) in stash.copies() {
+        for (piece, copy) in snapshot.copies() {
             // SAFETY: the piece is mapped, and registered memory stays so. Other threads may be writing to it, so
             // the copy is never read here: the child takes it as it takes any page that a fork caught mid-write.
             unsafe { libc::memcpy(copy.cast(), piece.start as _, piece.len) };
             advise(&piece.pages(), Advice::DontFork)?;
         }
-        Ok(stash)
+        Ok(snapshot)
     }
 
     fn copies(&self) -> impl Iterator<Item = (Piece, *mut u8)> {
@@ -116,12 +116,12 @@ fn table_bytes(pieces: usize) -> usize {
 }
 
 fn pieces_at_risk(registry: &Registry) -> io::Result<Vec<Piece>> {
-    let mut pinned = Counts::new();
+    let mut pinned = RangeCounts::new();
     registry.entries.iter().for_each(|(_, entry)| pinned.add(&entry.pages));
     let pinned: Vec<_> = pinned.covered().collect();
     let only_huge = registry.forks.kernel().copies_small_pages();
     let mut pieces: Vec<Piece> = Vec::new();
-    for Area { range, page_size, executable } in copy_on_write_areas()? {
+    for Vma { range, page_size, executable } in copy_on_write_areas()? {
         if only_huge && page_size == host_page_size() {
             continue;
         }

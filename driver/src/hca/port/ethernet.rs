@@ -10,7 +10,7 @@ use hwmodel::cmd::{
     SetRoceAddressIn, VPORT_UP,
 };
 
-use super::{GID_INDEX, Link, LinkLayer, PORT_NUMBER, choose_mtu, read_mtu_register};
+use super::{GID_INDEX, LinkInfo, LinkLayer, PORT_NUMBER, choose_mtu, read_mtu_register};
 use crate::error::{Error, Result};
 use crate::hca::caps::Capabilities;
 use crate::hca::command::CommandQueue;
@@ -29,7 +29,7 @@ pub(super) fn configure(
     commands: &CommandQueue,
     caps: &Capabilities,
     network: &NetworkOptions,
-) -> Result<Link> {
+) -> Result<LinkInfo> {
     if caps.roce.roce_version() & ROCE_VERSION_2_CAP == 0 {
         let reason = "RoCE v2 is switched off for it; switch it on with `devlink port function set PORT roce enable` \
             for a VF, or with mlxconfig for a PF";
@@ -65,7 +65,7 @@ pub(super) fn configure(
         command.set_vhca_port_num(PORT_NUMBER);
     }
     commands.execute(&command)?;
-    Ok(Link { layer: LinkLayer::Ethernet, mac, gid: ip.into(), lid: 0, mtu, grh_required: true })
+    Ok(LinkInfo { layer: LinkLayer::Ethernet, mac, gid: ip.into(), lid: 0, mtu, grh_required: true })
 }
 
 /// Chooses the path MTU, and makes the port take frames that long. It never makes the port's MTU smaller.

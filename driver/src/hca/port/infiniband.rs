@@ -9,7 +9,7 @@ use hwmodel::cmd::{
 };
 use hwmodel::{Gid, Layout, Mac};
 
-use super::{GID_INDEX, Link, LinkLayer, PORT_NUMBER, choose_mtu, read_mtu_register};
+use super::{GID_INDEX, LinkInfo, LinkLayer, PORT_NUMBER, choose_mtu, read_mtu_register};
 use crate::error::{DeviceFailure, Result};
 use crate::hca::caps::Capabilities;
 use crate::hca::command::CommandQueue;
@@ -33,7 +33,7 @@ pub(super) fn configure(
     commands: &CommandQueue,
     caps: &Capabilities,
     network: &NetworkOptions,
-) -> Result<Link> {
+) -> Result<LinkInfo> {
     let mut gid = Gid::default();
     let (lid, room, grh_required) = if caps.general.ib_virt() {
         let query = *QueryHcaVportGidIn::new().set_gid_index(GID_INDEX.into());
@@ -47,7 +47,7 @@ pub(super) fn configure(
         (port.lid(), 128 << port.neighbor_mtu(), false)
     };
     let mtu = choose_mtu(network.mtu, room, REMEDY)?;
-    Ok(Link { layer: LinkLayer::InfiniBand, mac: Mac::default(), gid, lid, mtu, grh_required })
+    Ok(LinkInfo { layer: LinkLayer::InfiniBand, mac: Mac::default(), gid, lid, mtu, grh_required })
 }
 
 fn query_vport(commands: &CommandQueue) -> Result<HcaVportContext> {

@@ -20,7 +20,7 @@ const PORT_NUMBER: u8 = 1;
 const GID_INDEX: u8 = 0;
 const PATH_MTUS: [u32; 5] = [256, 512, 1024, 2048, 4096];
 /// Time for a link to train after a reset, and for a subnet manager to find it.
-const LINK_PATIENCE: Duration = Duration::from_secs(15);
+const LINK_TIMEOUT: Duration = Duration::from_secs(15);
 /// RoCE v2 takes source ports from the dynamic range.
 const FIRST_SOURCE_PORT: u16 = 0xc000;
 
@@ -45,7 +45,7 @@ impl fmt::Display for LinkLayer {
 /// A device's port, as it was when the device was opened.
 #[derive(Clone, Debug)]
 pub struct Port {
-    link: Link,
+    link: LinkInfo,
     network: NetworkOptions,
     relaxed_ordering: (bool, bool),
     first_source_port: u16,
@@ -53,7 +53,7 @@ pub struct Port {
 
 /// What each link layer's set-up finds out.
 #[derive(Clone, Debug)]
-struct Link {
+struct LinkInfo {
     layer: LinkLayer,
     mac: Mac,
     gid: Gid,
@@ -69,14 +69,14 @@ impl Port {
         network: NetworkOptions,
     ) -> Result<Self> {
         // A VF's link belongs to whoever runs its PF.
-        let patience = if commands.function().model().is_virtual() {
+        let timeout = if commands.function().model().is_virtual() {
             Duration::ZERO
         } else {
             let up = *PaosReg::new().set_local_port(PORT_NUMBER).set_admin_status(PORT_UP).set_ase(true);
             commands.write_register(RegisterId::PAOS, &up.0)?;
-            LINK_PATIENCE.min(commands.function().command_timeout())
+            LINK_TIMEOUT.min(commands.function().command_timeout())
         };
-        if !commands.function().wait(patience, || link_is_up(commands, caps))? {
+        if !commands.function().wait(timeout, || link_is_up(commands, caps))? {
             tracing::warn!("the port is down, so only loopback will work until it comes up");
         }
         let configure = if caps.is_ethernet() { ethernet::configure } else { infiniband::configure };

@@ -1,4 +1,4 @@
-//! A caller's stay in the bond: it holds the machine, and runs it while it waits.
+//! One call into the bond: it holds the protocol's lock, and runs it while it waits.
 
 use std::ops::{Deref, DerefMut};
 use std::sync::PoisonError;
@@ -6,18 +6,18 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::thread;
 use std::time::Duration;
 
-use super::{Engine, Guard, Machine, State, release};
+use super::{BondProtocol, Engine, Guard, State, release};
 use crate::rails::protocol::Body;
 use crate::rails::protocol::frame::Bytes;
 use crate::rails::protocol::net::Event;
-use crate::rails::provider::Look;
+use crate::rails::provider::PollMode;
 use crate::rails::{Message, Result};
 use crate::sys::Backoff;
 
-/// The locked machine. Dropping it sends what the caller has made possible.
+/// The locked protocol. Dropping it sends what the caller has made possible.
 pub struct Call<'a> {
     engine: &'a Engine,
-    /// None only within [`rest`](Self::rest).
+    /// None only within [`pause`](Self::pause).
     state: Option<Guard<'a>>,
 }
 
@@ -26,7 +26,7 @@ pub struct Wait {
     timeout: Duration,
     /// When it began, and when the rails last had anything.
     times: Option<(Duration, Duration)>,
-    /// Its last step ran the machine, so the next may be a rest.
+    /// Its last step ran the protocol, so the next may be a pause.
     ran: bool,
 }
 
@@ -35,7 +35,7 @@ pub struct Wait {
 enum Start {
     TimeIsUp,
     /// Something may have changed.
-    Stirred,
+    Progress,
     /// The rails had nothing, and may be polled for a moment.
     Quiet,
 }
@@ -59,12 +59,12 @@ impl<'a> Call<'a> {
 
     #[inline(always)]
     fn state(&mut self) -> &mut State {
-        self.state.as_mut().expect("it is not resting")
+        self.state.as_mut().expect("it is not pausing")
     }
 
-    /// Runs the machine until `ready` says so, or fails.
+    /// Runs the protocol until `ready` says so, or fails.
     #[inline(always)]
-    pub fn until(&mut self, mut ready: impl FnMut(&mut Machine) -> Result<bool>) -> Result<()> {
+    pub fn until(&mut self, mut ready: impl FnMut(&mut BondProtocol) -> Result<bool>) -> Result<()> {
         let mut wait = Wait::up_to(Duration::MAX);
         while !ready(self)? {
             self.step(&mut wait);
@@ -72,11 +72,11 @@ impl<'a> Call<'a> {
         Ok(())
     }
 
-    /// Runs the machine for a moment, or lets others do so. False once the time is up.
+    /// Runs the protocol for a moment, or lets others do so. False once the time is up.
     pub fn step(&mut self, wait: &mut Wait) -> bool {
         let start = self.start_step(wait);
         if start == Start::Quiet {
-            self.linger(wait);
+            self.spin(wait);
         }
         start != Start::TimeIsUp
     }
@@ -87,20 +87,20 @@ impl<'a> Call<'a> {
         if self.start_step(wait) != Start::Quiet {
             return None;
         }
-        let State { machine, events, .. } = self.state();
-        let Some(rail) = machine.net().sole_rdma() else {
-            self.linger(wait);
+        let State { protocol, events, .. } = self.state();
+        let Some(rail) = protocol.net().sole_rdma() else {
+            self.spin(wait);
             return None;
         };
         if let Some((link, frame)) = rail.poll_for_bare(events) {
             let (len, frame) = (frame.len(), Bytes::from(frame));
-            match machine.pass_bare(link, len) {
+            match protocol.pass_bare(link, len) {
                 Some(peer) => return Some(Message::new(peer, Body::Small(frame))),
                 None => events.push(Event::Frame(link, frame)),
             }
         }
         if !events.is_empty() {
-            self.digest(wait);
+            self.handle_events(wait);
         }
         None
     }
@@ -113,38 +113,38 @@ impl<'a> Call<'a> {
             let left = wait.timeout.saturating_sub(self.now() - start);
             if left.is_zero() {
                 return Start::TimeIsUp;
-            } else if self.rest(self.now() - active, left) {
-                return Start::Stirred;
+            } else if self.pause(self.now() - active, left) {
+                return Start::Progress;
             }
         }
         let (engine, state) = (self.engine, self.state());
-        let busy = engine.attend(state);
-        engine.rouse(state);
-        let now = state.machine.now();
+        let busy = engine.drive(state);
+        engine.wake_thread(state);
+        let now = state.protocol.now();
         wait.times.get_or_insert((now, now));
         wait.ran = true;
         if busy {
             wait.note_activity(now);
         }
-        if busy || wait.timeout.is_zero() { Start::Stirred } else { Start::Quiet }
+        if busy || wait.timeout.is_zero() { Start::Progress } else { Start::Quiet }
     }
 
     #[inline(never)]
-    fn linger(&mut self, wait: &mut Wait) {
-        if self.engine.hear(self.state(), Look::Lingering) {
+    fn spin(&mut self, wait: &mut Wait) {
+        if self.engine.poll_rails(self.state(), PollMode::Spinning) {
             wait.note_activity(self.now());
         }
     }
 
     #[inline(never)]
-    fn digest(&mut self, wait: &mut Wait) {
-        self.engine.digest(self.state());
+    fn handle_events(&mut self, wait: &mut Wait) {
+        self.engine.handle_events(self.state());
         wait.note_activity(self.now());
     }
 
-    /// Yields or sleeps, if the rails have been `idle` for long enough or another thread wants the machine.
+    /// Yields or sleeps, if the rails have been `idle` for long enough or another thread wants the protocol.
     #[inline(never)]
-    fn rest(&mut self, idle: Duration, longest: Duration) -> bool {
+    fn pause(&mut self, idle: Duration, longest: Duration) -> bool {
         let engine = self.engine;
         let has_callbacks = self.has_callbacks();
         let is_due = !Backoff::PEER.spins(idle) || has_callbacks || engine.contenders.load(Relaxed) > 0;
@@ -169,18 +169,18 @@ impl<'a> Call<'a> {
 }
 
 impl Deref for Call<'_> {
-    type Target = Machine;
+    type Target = BondProtocol;
 
     #[inline(always)]
-    fn deref(&self) -> &Machine {
-        &self.state.as_ref().expect("it is not resting").machine
+    fn deref(&self) -> &BondProtocol {
+        &self.state.as_ref().expect("it is not pausing").protocol
     }
 }
 
 impl DerefMut for Call<'_> {
     #[inline(always)]
-    fn deref_mut(&mut self) -> &mut Machine {
-        &mut self.state().machine
+    fn deref_mut(&mut self) -> &mut BondProtocol {
+        &mut self.state().protocol
     }
 }
 
@@ -191,7 +191,7 @@ impl Drop for Call<'_> {
             && !thread::panicking()
         {
             self.engine.push(state);
-            if state.machine.has_callbacks()
+            if state.protocol.has_callbacks()
                 && let Some(state) = self.state.take()
             {
                 release(state);

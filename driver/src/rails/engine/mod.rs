@@ -14,28 +14,28 @@ use std::time::{Duration, Instant};
 pub use self::call::{Call, Wait};
 use super::protocol::Protocol;
 use super::protocol::net::Event;
-use super::provider::{Look, Rails, Reactor};
+use super::provider::{PollMode, Rails, Reactor};
 use super::{Result, discovery};
 use crate::error::Error;
 use crate::sys::{CloseOnFork, ForkEpoch, contain_panic, lock};
 
 /// How often a busy caller looks at sockets and device events.
-const LOOK_EVERY: Duration = Duration::from_micros(200);
+const THOROUGH_EVERY: Duration = Duration::from_micros(200);
 /// How often the bond's thread checks that the application is still calling.
-const NAP: Duration = Duration::from_millis(1);
+const CHECK_EVERY: Duration = Duration::from_millis(1);
 /// How soon it tries again to accept clients, since nothing says when a descriptor is free.
 const ACCEPT_AGAIN: Duration = Duration::from_millis(20);
 
-pub type Machine = Protocol<Rails>;
+pub type BondProtocol = Protocol<Rails>;
 
 struct State {
-    machine: Machine,
+    protocol: BondProtocol,
     primary: Option<CloseOnFork<TcpListener>>,
     /// It has clients that could not be accepted.
     primary_is_stuck: bool,
     events: Vec<Event>,
-    next_look: Duration,
-    /// The bond's thread is asleep until a rail or the machine's next timer wakes it.
+    next_thorough: Duration,
+    /// The bond's thread is asleep until a rail or the protocol's next timer wakes it.
     parked: bool,
     sleepers: usize,
     wakers: Vec<Waker>,
@@ -47,8 +47,8 @@ type Guard<'a> = MutexGuard<'a, State>;
 pub struct Engine {
     state: Mutex<State>,
     changed: Condvar,
-    /// A caller has run the machine since the bond's thread last looked.
-    attended: AtomicBool,
+    /// A caller has run the protocol since the bond's thread last looked.
+    driven: AtomicBool,
     /// The threads that are waiting for the lock. A caller that spins with it makes way for them.
     contenders: AtomicU32,
     thread: OnceLock<Thread>,
@@ -57,40 +57,40 @@ pub struct Engine {
     pub epoch: ForkEpoch,
 }
 
-/// Unlocks a machine that has been run, and then makes its callbacks.
+/// Unlocks a protocol that has been run, and then makes its callbacks.
 #[inline(always)]
 fn release(state: Guard<'_>) {
     #[inline(never)]
     fn call_back(mut state: Guard<'_>) {
-        let callbacks = state.machine.take_callbacks();
+        let callbacks = state.protocol.take_callbacks();
         drop(state);
         callbacks.into_iter().for_each(contain_panic);
     }
-    if state.machine.has_callbacks() {
+    if state.protocol.has_callbacks() {
         call_back(state);
     }
 }
 
 impl Engine {
-    pub fn new(machine: Machine, reactor: Arc<Reactor>) -> Self {
-        let (primary, primary_is_stuck, events, next_look, parked, sleepers, wakers, stopping) =
+    pub fn new(protocol: BondProtocol, reactor: Arc<Reactor>) -> Self {
+        let (primary, primary_is_stuck, events, next_thorough, parked, sleepers, wakers, stopping) =
             Default::default();
         let state = State {
-            machine,
+            protocol,
             primary,
             primary_is_stuck,
             events,
-            next_look,
+            next_thorough,
             parked,
             sleepers,
             wakers,
             stopping,
         };
-        let (changed, attended, contenders, thread) = Default::default();
+        let (changed, driven, contenders, thread) = Default::default();
         Self {
             state: state.into(),
             changed,
-            attended,
+            driven,
             contenders,
             thread,
             start: Instant::now(),
@@ -131,91 +131,91 @@ impl Engine {
         }
         // A panic may have left frames out of order or reads uncounted, so no session can keep its promises.
         self.state.clear_poison();
-        state.machine.abandon();
-        self.announce(&mut state);
-        self.rouse(&mut state);
+        state.protocol.abandon();
+        self.notify_waiters(&mut state);
+        self.wake_thread(&mut state);
         release(state);
         self.acquire()
     }
 
     /// Reads the clock, takes in what the rails have, and acts on both. True if they had anything.
     #[inline(never)]
-    fn turn(&self, state: &mut State, thorough: bool) -> bool {
+    fn run_once(&self, state: &mut State, thorough: bool) -> bool {
         let now = self.now();
-        state.machine.set_time(now);
-        let thorough = thorough || now >= state.next_look;
+        state.protocol.set_time(now);
+        let thorough = thorough || now >= state.next_thorough;
         if thorough {
-            state.next_look = now + LOOK_EVERY;
+            state.next_thorough = now + THOROUGH_EVERY;
             if let Some(listener) = &state.primary {
-                let error = discovery::answer(listener, state.machine.card()).err();
+                let error = discovery::answer(listener, state.protocol.advert()).err();
                 let was_stuck = std::mem::replace(&mut state.primary_is_stuck, error.is_some());
                 if let Some(error) = error.filter(|_| !was_stuck) {
-                    state.machine.defer(move || {
+                    state.protocol.defer(move || {
                         tracing::warn!("the primary address cannot take clients for now: {error}")
                     });
                 }
             }
         }
-        let busy = self.hear(state, if thorough { Look::Thorough } else { Look::Quick });
+        let busy = self.poll_rails(state, if thorough { PollMode::Thorough } else { PollMode::Quick });
         self.advance(state);
         busy
     }
 
     /// Takes in what the rails have. True if they had anything.
     #[inline(always)]
-    fn hear(&self, state: &mut State, look: Look) -> bool {
-        let busy = state.machine.net().poll(look, &mut state.events) || !state.events.is_empty();
+    fn poll_rails(&self, state: &mut State, mode: PollMode) -> bool {
+        let busy = state.protocol.net().poll(mode, &mut state.events) || !state.events.is_empty();
         if busy {
-            self.digest(state);
+            self.handle_events(state);
         }
         busy
     }
 
     #[inline(always)]
-    fn digest(&self, state: &mut State) {
+    fn handle_events(&self, state: &mut State) {
         // Popping costs less than draining.
         state.events.reverse();
         while let Some(event) = state.events.pop() {
-            state.machine.handle(event);
+            state.protocol.handle(event);
         }
-        self.announce(state);
+        self.notify_waiters(state);
     }
 
     #[inline(always)]
     fn advance(&self, state: &mut State) {
-        if state.machine.due() <= state.machine.now() {
-            state.machine.advance();
-            self.announce(state);
+        if state.protocol.due() <= state.protocol.now() {
+            state.protocol.advance();
+            self.notify_waiters(state);
         }
     }
 
     #[inline(always)]
-    fn announce(&self, state: &mut State) {
+    fn notify_waiters(&self, state: &mut State) {
         if state.sleepers > 0 {
             self.changed.notify_all();
         }
         if !state.wakers.is_empty() {
             let wakers = state.wakers.drain(..);
-            wakers.for_each(|waker| state.machine.defer(|| waker.wake()));
+            wakers.for_each(|waker| state.protocol.defer(|| waker.wake()));
         }
     }
 
     /// A caller may have left work, or set an earlier timer than the one that the bond's thread sleeps for.
     #[inline(always)]
-    fn rouse(&self, state: &mut State) {
+    fn wake_thread(&self, state: &mut State) {
         if std::mem::take(&mut state.parked) {
             self.reactor.wake();
         }
     }
 
-    fn attend(&self, state: &mut State) -> bool {
-        self.attended.store(true, Relaxed);
-        self.turn(state, false)
+    fn drive(&self, state: &mut State) -> bool {
+        self.driven.store(true, Relaxed);
+        self.run_once(state, false)
     }
 
-    /// Leaves the machine to the bond's thread at once.
+    /// Leaves the protocol to the bond's thread at once.
     fn hand_over(&self) {
-        self.attended.store(false, Relaxed);
+        self.driven.store(false, Relaxed);
         self.thread.get().map(Thread::unpark);
     }
 
@@ -224,20 +224,20 @@ impl Engine {
         Ok(Call::new(self, self.lock()?))
     }
 
-    /// Looks at the machine without running it.
-    pub fn inspect<R>(&self, look: impl FnOnce(&mut Machine) -> R) -> Result<R> {
+    /// Looks at the protocol without running it.
+    pub fn inspect<R>(&self, look: impl FnOnce(&mut BondProtocol) -> R) -> Result<R> {
         let mut state = self.lock()?;
-        let result = look(&mut state.machine);
+        let result = look(&mut state.protocol);
         release(state);
         Ok(result)
     }
 
-    /// Changes the machine in a way that others may be waiting for.
-    pub fn change<R>(&self, change: impl FnOnce(&mut Machine) -> R) -> Result<R> {
+    /// Changes the protocol in a way that others may be waiting for.
+    pub fn change<R>(&self, change: impl FnOnce(&mut BondProtocol) -> R) -> Result<R> {
         let mut state = self.lock()?;
-        self.turn(&mut state, false);
-        let result = change(&mut state.machine);
-        self.announce(&mut state);
+        self.run_once(&mut state, false);
+        let result = change(&mut state.protocol);
+        self.notify_waiters(&mut state);
         self.push(&mut state);
         release(state);
         Ok(result)
@@ -247,37 +247,40 @@ impl Engine {
     /// an answer to carry it.
     #[inline(always)]
     fn push(&self, state: &mut State) {
-        let now = state.machine.now();
-        if state.parked || now >= state.next_look || now >= state.machine.due() {
+        let now = state.protocol.now();
+        if state.parked || now >= state.next_thorough || now >= state.protocol.due() {
             self.catch_up(state);
         }
     }
 
     #[cold]
     fn catch_up(&self, state: &mut State) {
-        if state.machine.now() >= state.next_look {
-            // After a pause the rails must be heard first, or their timers would run out unjustly.
-            self.attend(state);
+        if state.protocol.now() >= state.next_thorough {
+            // After a pause the rails must be polled first, or timers would expire with their answers waiting.
+            self.drive(state);
         } else {
             self.advance(state);
         }
-        self.rouse(state);
+        self.wake_thread(state);
     }
 
     /// As [`Call::until`], for any async runtime.
-    pub async fn until_async(&self, mut ready: impl FnMut(&mut Machine) -> Result<bool>) -> Result<Call<'_>> {
+    pub async fn until_async(
+        &self,
+        mut ready: impl FnMut(&mut BondProtocol) -> Result<bool>,
+    ) -> Result<Call<'_>> {
         std::future::poll_fn(|context| self.poll(context, &mut ready)).await
     }
 
     fn poll(
         &self,
         context: &Context,
-        ready: &mut impl FnMut(&mut Machine) -> Result<bool>,
+        ready: &mut impl FnMut(&mut BondProtocol) -> Result<bool>,
     ) -> Poll<Result<Call<'_>>> {
         // Cloning and dropping a waker run the program's code. It is declared first, so that the lock goes before it.
         let mut waker = None;
         let mut state = self.lock()?;
-        while !ready(&mut state.machine)? {
+        while !ready(&mut state.protocol)? {
             if state.wakers.iter().any(|known| known.will_wake(context.waker())) {
                 return self.leave_pending(&mut state);
             } else if let Some(waker) = waker.take() {
@@ -289,15 +292,15 @@ impl Engine {
             state = self.lock()?;
         }
         if let Some(waker) = waker {
-            state.machine.defer(|| drop(waker));
+            state.protocol.defer(|| drop(waker));
         }
         Poll::Ready(Ok(Call::new(self, state)))
     }
 
     fn leave_pending<T>(&self, state: &mut State) -> Poll<T> {
         // Asking may have made work, as a flush does.
-        if state.machine.due() <= state.machine.now() {
-            self.rouse(state);
+        if state.protocol.due() <= state.protocol.now() {
+            self.wake_thread(state);
         }
         self.hand_over();
         Poll::Pending
@@ -306,7 +309,7 @@ impl Engine {
     pub fn stop(&self) {
         if let Ok(mut state) = self.lock() {
             state.stopping = true;
-            self.rouse(&mut state);
+            self.wake_thread(&mut state);
             self.hand_over();
         }
     }
@@ -320,22 +323,22 @@ impl Engine {
 
     fn run(&self) {
         loop {
-            while self.attended.swap(false, Relaxed) {
-                thread::park_timeout(NAP);
+            while self.driven.swap(false, Relaxed) {
+                thread::park_timeout(CHECK_EVERY);
             }
             let Some(mut state) = self.lock().ok().filter(|state| !state.stopping) else { return };
             state.parked = false;
-            if self.turn(&mut state, true) || self.turn(&mut state, false) {
+            if self.run_once(&mut state, true) || self.run_once(&mut state, false) {
                 release(state);
                 // A caller that waits for the lock must get it.
                 thread::yield_now();
                 continue;
             }
-            state.machine.net().arm();
-            if !self.turn(&mut state, false) {
+            state.protocol.net().arm();
+            if !self.run_once(&mut state, false) {
                 state.parked = true;
                 let longest = if state.primary_is_stuck { ACCEPT_AGAIN } else { Duration::MAX };
-                let longest = longest.min(state.machine.due().saturating_sub(self.now()));
+                let longest = longest.min(state.protocol.due().saturating_sub(self.now()));
                 release(state);
                 self.reactor.sleep(longest);
             } else {

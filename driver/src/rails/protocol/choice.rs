@@ -1,7 +1,7 @@
 //! Which rail takes the next message, and which the next stripe.
 
 use super::net::Net;
-use super::path::{Link, PATIENT_FRAMES, Path};
+use super::path::{DELAYED_FRAMES, LinkState, Path};
 
 /// The messages that may be on their way over one link.
 const LINK_CREDITS: usize = 32;
@@ -9,7 +9,7 @@ const LINK_CREDITS: usize = 32;
 pub const LINK_STRIPES: usize = 4;
 
 /// The usable rails of the best health and priority.
-pub fn eligible(paths: &[Path]) -> impl Iterator<Item = (usize, &Path, &Link)> + Clone {
+pub fn eligible(paths: &[Path]) -> impl Iterator<Item = (usize, &Path, &LinkState)> + Clone {
     let usable =
         paths.iter().enumerate().filter_map(|(index, path)| Some((index, path, path.usable_link()?)));
     let best = usable.clone().map(|(_, path, _)| path.rank()).min();
@@ -22,7 +22,7 @@ pub fn all_slow(net: &impl Net, paths: &[Path]) -> bool {
 }
 
 /// Unequal weights dictate the shares: the rail whose turn it is gets the work, or nobody does.
-fn by_weight(paths: &[Path], turn: impl Fn(&Path) -> u64) -> Option<(usize, &Link)> {
+fn by_weight(paths: &[Path], turn: impl Fn(&Path) -> u64) -> Option<(usize, &LinkState)> {
     let mut weights = eligible(paths).map(|(_, path, _)| path.weight);
     let first = weights.next()?;
     weights.find(|&weight| weight != first)?;
@@ -35,7 +35,7 @@ pub fn turn_cost(path: &Path, bytes: usize) -> u64 {
 }
 
 #[inline]
-fn has_credit(link: &Link) -> bool {
+fn has_credit(link: &LinkState) -> bool {
     !link.full && link.messages.len() < LINK_CREDITS
 }
 
@@ -62,7 +62,7 @@ fn weigh_for_message(paths: &[Path], distance: impl Fn(&Path) -> u32) -> Option<
     eligible(paths)
         .filter(|(_, _, link)| has_credit(link))
         .min_by_key(|(_, path, link)| {
-            (distance(path), link.messages.len() / PATIENT_FRAMES, path.message_turn)
+            (distance(path), link.messages.len() / DELAYED_FRAMES, path.message_turn)
         })
         .map(|(index, ..)| index)
 }
@@ -70,14 +70,14 @@ fn weigh_for_message(paths: &[Path], distance: impl Fn(&Path) -> u32) -> Option<
 /// The rail that would finish a stripe of `len` bytes first, unless it is so slow that the others would have
 /// finished all `remaining` bytes by then.
 pub fn for_stripe(paths: &[Path], len: usize, remaining: usize) -> Option<usize> {
-    let has_room = |link: &Link| !link.full && link.pulling.len() < LINK_STRIPES;
+    let has_room = |link: &LinkState| !link.full && link.pulling.len() < LINK_STRIPES;
     if let Some((index, link)) = by_weight(paths, |path| path.stripe_turn) {
         return has_room(link).then_some(index);
     }
     // A rail that has not been measured is taken to be as fast as any.
     let fastest = eligible(paths).filter_map(|(_, path, _)| path.rate).fold(1.0, f64::max);
     let rate = |path: &Path| path.rate.unwrap_or(fastest);
-    let queued = |link: &Link| link.pulling.iter().map(|pulling| pulling.stripe.len).sum::<usize>();
+    let queued = |link: &LinkState| link.pulling.iter().map(|pulling| pulling.stripe.len).sum::<usize>();
     let (finish, _, index) = eligible(paths)
         .filter(|(_, _, link)| has_room(link))
         .map(|(index, path, link)| ((queued(link) + len) as f64 / rate(path), path.stripe_turn, index))

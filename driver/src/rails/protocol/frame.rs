@@ -5,8 +5,8 @@
 
 use std::net::SocketAddr;
 
+use super::advert::Advert;
 pub use super::bytes::Bytes;
-use super::card::Card;
 use super::net::RailId;
 use crate::verbs::Remote;
 
@@ -18,8 +18,8 @@ pub const OVERHEAD: usize = 64;
 const HEADER: usize = 25;
 /// Where the message starts in a [`Frame::Small`].
 const SMALL_START: usize = HEADER + 8;
-/// The bit of the kind that holds [`Receipt::patient`].
-const PATIENT: u8 = 0x80;
+/// The bit of the kind that holds [`Receipt::delay_ack`].
+const DELAY_ACK: u8 = 0x80;
 
 #[inline]
 pub fn is_bare(frame: &[u8]) -> bool {
@@ -42,7 +42,7 @@ pub struct Receipt {
     /// The messages that its application has received. Each gives the other side a credit.
     pub consumed: u64,
     /// Nobody there is waiting for the answer to this frame. The same goes for every bare frame.
-    pub patient: bool,
+    pub delay_ack: bool,
 }
 
 /// A part of a large message.
@@ -70,7 +70,7 @@ pub struct Hello {
     pub to: u64,
     /// The dialler's count of its probes of this rail, which names the link.
     pub probe: u64,
-    pub card: Card,
+    pub advert: Advert,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -82,7 +82,7 @@ pub enum Frame<'a> {
     Primary(SocketAddr),
     Bye,
     Hello(Hello),
-    Card(Card),
+    Advert(Advert),
     /// The sender has given up a link on one of the receiver's rails, which need not wait for its own timeout.
     Lost {
         rail: RailId,
@@ -114,7 +114,7 @@ impl<'a> Frame<'a> {
     pub fn write(&self, receipt: Receipt, head: &mut Vec<u8>) -> &'a [u8] {
         head.clear();
         let mut start = |kind: u8, words: &[u64]| {
-            head.push(if receipt.patient { kind | PATIENT } else { kind });
+            head.push(if receipt.delay_ack { kind | DELAY_ACK } else { kind });
             head.extend([receipt.seen, receipt.taken, receipt.consumed].map(u64::to_be_bytes).as_flattened());
             words.iter().for_each(|word| head.extend(word.to_be_bytes()));
         };
@@ -126,13 +126,13 @@ impl<'a> Frame<'a> {
                 head.extend(address.to_string().bytes());
             }
             Self::Bye => start(2, &[]),
-            Self::Hello(Hello { bond, from, to, probe, ref card }) => {
+            Self::Hello(Hello { bond, from, to, probe, ref advert }) => {
                 start(3, &[bond, from, to, probe]);
-                card.write(head);
+                advert.write(head);
             }
-            Self::Card(ref card) => {
+            Self::Advert(ref advert) => {
                 start(4, &[]);
-                card.write(head);
+                advert.write(head);
             }
             Self::Small { sequence, .. } => start(5, &[sequence]),
             Self::Large { sequence, len, ref keys } => {
@@ -154,16 +154,16 @@ impl<'a> Frame<'a> {
     pub fn parse(bytes: &'a [u8]) -> Option<(Receipt, Self)> {
         let mut reader = Reader(bytes);
         let ([kind], [seen, taken, consumed]) = (reader.array()?, reader.words()?);
-        let frame = match kind & !PATIENT {
+        let frame = match kind & !DELAY_ACK {
             0 => Self::Ack,
             1 if reader.0.is_empty() => Self::Ping,
             1 => Self::Primary(str::from_utf8(reader.0).ok()?.parse().ok()?),
             2 => Self::Bye,
             3 => {
                 let [bond, from, to, probe] = reader.words()?;
-                Self::Hello(Hello { bond, from, to, probe, card: Card::parse(reader.0)? })
+                Self::Hello(Hello { bond, from, to, probe, advert: Advert::parse(reader.0)? })
             }
-            4 => Self::Card(Card::parse(reader.0)?),
+            4 => Self::Advert(Advert::parse(reader.0)?),
             5 if bytes.len() <= SMALL_START + EAGER_LIMIT => {
                 Self::Small { sequence: reader.u64()?, bytes: reader.0 }
             }
@@ -185,7 +185,7 @@ impl<'a> Frame<'a> {
             }
             _ => return None,
         };
-        Some((Receipt { seen, taken, consumed, patient: kind & PATIENT != 0 }, frame))
+        Some((Receipt { seen, taken, consumed, delay_ack: kind & DELAY_ACK != 0 }, frame))
     }
 }
 

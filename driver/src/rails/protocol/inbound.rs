@@ -18,13 +18,13 @@ pub struct Pull<T> {
     missing: usize,
 }
 
-pub enum Arrival<T> {
+pub enum Incoming<T> {
     /// The whole frame.
     Small(Bytes),
     Large(Pull<T>),
 }
 
-impl<T> Arrival<T> {
+impl<T> Incoming<T> {
     pub fn large(sequence: u64, len: usize, keys: Vec<(RailId, Remote)>) -> Self {
         let unassigned = [Stripe { sequence, offset: 0, len }].into();
         Self::Large(Pull { len, keys, target: None, unassigned, missing: len })
@@ -33,7 +33,7 @@ impl<T> Arrival<T> {
 
 pub struct Inbound<T> {
     /// Starts at sequence number `taken`.
-    slots: VecDeque<Option<Arrival<T>>>,
+    slots: VecDeque<Option<Incoming<T>>>,
     pub taken: u64,
     pub consumed: u64,
     /// Every message before this one has its memory.
@@ -66,7 +66,7 @@ impl<T> Inbound<T> {
         sequence.checked_sub(self.taken).is_none_or(|at| matches!(self.slots.get(at as usize), Some(Some(_))))
     }
 
-    pub fn insert(&mut self, sequence: u64, arrival: Arrival<T>) -> Result<(), Violation> {
+    pub fn insert(&mut self, sequence: u64, arrival: Incoming<T>) -> Result<(), Violation> {
         if sequence >= self.consumed + CREDITS {
             return Err(Violation("it sent a message without a credit"));
         }
@@ -80,7 +80,7 @@ impl<T> Inbound<T> {
     /// The error is a length for which there was none.
     pub fn admit(&mut self, net: &mut impl Net<Target = T>, window: u64) -> Result<(), usize> {
         while let Some(Some(arrival)) = self.slots.get_mut((self.admitted - self.taken) as usize) {
-            if let Arrival::Large(pull) = arrival {
+            if let Incoming::Large(pull) = arrival {
                 if self.held > 0 && self.held.saturating_add(pull.len as u64) > window {
                     break;
                 }
@@ -107,16 +107,16 @@ impl<T> Inbound<T> {
 
     /// The next message, if it is whole and, if it is large, `seal` agrees.
     pub fn take(&mut self, seal: impl Fn(&mut T) -> bool) -> Option<Body<T>> {
-        let whole = |slot: &mut Option<Arrival<T>>| match slot {
-            Some(Arrival::Large(pull)) => pull.missing == 0 && pull.target.as_mut().is_some_and(seal),
+        let whole = |slot: &mut Option<Incoming<T>>| match slot {
+            Some(Incoming::Large(pull)) => pull.missing == 0 && pull.target.as_mut().is_some_and(seal),
             _ => true,
         };
         if self.taken == self.admitted {
             return None;
         }
         let body = match self.slots.pop_front_if(whole)?? {
-            Arrival::Small(frame) => Body::Small(frame),
-            Arrival::Large(pull) => Body::Large(pull.target?, pull.len),
+            Incoming::Small(frame) => Body::Small(frame),
+            Incoming::Large(pull) => Body::Large(pull.target?, pull.len),
         };
         self.taken += 1;
         Some(body)
@@ -130,14 +130,14 @@ impl<T> Inbound<T> {
 
     pub fn pull(&mut self, sequence: u64) -> Option<&mut Pull<T>> {
         match self.slots.get_mut(sequence.checked_sub(self.taken)? as usize)? {
-            Some(Arrival::Large(pull)) => Some(pull),
+            Some(Incoming::Large(pull)) => Some(pull),
             _ => None,
         }
     }
 
     pub fn targets(&mut self) -> impl Iterator<Item = &mut T> {
         self.slots.iter_mut().filter_map(|slot| match slot {
-            Some(Arrival::Large(pull)) => pull.target.as_mut(),
+            Some(Incoming::Large(pull)) => pull.target.as_mut(),
             _ => None,
         })
     }
@@ -148,7 +148,7 @@ impl<T> Inbound<T> {
             return None;
         }
         self.slots.iter().find_map(|slot| match slot {
-            Some(Arrival::Large(pull)) => Some((*pull.unassigned.front()?, self.unassigned)),
+            Some(Incoming::Large(pull)) => Some((*pull.unassigned.front()?, self.unassigned)),
             _ => None,
         })
     }

@@ -3,8 +3,8 @@
 //! A session numbers its messages, and sends each over any link. Every frame is answered by a receipt, so a link that
 //! falls silent is noticed, closed and dialled afresh, while what it had not delivered goes over another.
 
+pub mod advert;
 mod bytes;
-pub mod card;
 mod choice;
 pub mod frame;
 mod inbound;
@@ -17,12 +17,12 @@ use std::collections::{BTreeMap, VecDeque};
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use self::card::{Card, Port, RailCard};
+use self::advert::{Advert, PortEvent, RailAdvert};
 use self::frame::{Bytes, Frame, Hello, Receipt};
 use self::net::{Event, LinkId, Net};
 pub use self::path::FIRST_BACKOFF;
 use self::session::Session;
-use super::table::Table;
+use super::sorted_map::SortedMap;
 use super::{BondError, Cause, Peer, RailStatus};
 
 /// The messages that a peer may send ahead of this side's application.
@@ -77,7 +77,7 @@ impl From<Violation> for Cause {
 }
 
 /// A link of no session: it has not said hello yet, or is carrying a goodbye.
-struct Stray {
+struct UnboundLink {
     expires: Duration,
     awaits_goodbye: bool,
 }
@@ -86,18 +86,18 @@ struct Stray {
 pub type Callback = Box<dyn FnOnce() + Send>;
 
 /// What the sessions share.
-struct Site<N: Net> {
+struct Context<N: Net> {
     net: N,
     now: Duration,
-    /// No session or stray has work before this.
+    /// No session or unbound link has work before this.
     due: Duration,
-    card: Card,
+    advert: Advert,
     /// Its own primary address, if that tells peers anything.
     primary: Option<SocketAddr>,
     limits: Limits,
     /// The session of each link.
-    routes: Table<LinkId, u64>,
-    strays: BTreeMap<LinkId, Stray>,
+    routes: SortedMap<LinkId, u64>,
+    unbound: BTreeMap<LinkId, UnboundLink>,
     inbox: VecDeque<Delivery<N::Target>>,
     /// How many of those are departures.
     departures: usize,
@@ -108,28 +108,28 @@ struct Site<N: Net> {
     keeps_duplicates: bool,
 }
 
-impl<N: Net> Site<N> {
+impl<N: Net> Context<N> {
     fn defer(&mut self, callback: impl FnOnce() + Send + 'static) {
         self.callbacks.push(Box::new(callback));
     }
 
     fn close(&mut self, link: LinkId) {
         self.routes.remove(link);
-        self.strays.remove(&link);
+        self.unbound.remove(&link);
         self.net.close(link);
     }
 
-    fn keep_as_stray(&mut self, link: LinkId, awaits_goodbye: bool) {
+    fn keep_unbound(&mut self, link: LinkId, awaits_goodbye: bool) {
         self.routes.remove(link);
         let expires = self.now + self.limits.probe_timeout();
-        self.strays.insert(link, Stray { expires, awaits_goodbye });
+        self.unbound.insert(link, UnboundLink { expires, awaits_goodbye });
         self.due = self.due.min(expires);
     }
 }
 
 pub struct Protocol<N: Net> {
-    site: Site<N>,
-    sessions: Table<u64, Session<N>>,
+    cx: Context<N>,
+    sessions: SortedMap<u64, Session<N>>,
     last_number: u64,
 }
 
@@ -137,15 +137,15 @@ impl<N: Net> Protocol<N> {
     /// `bond` must be random.
     pub fn new(net: N, bond: u64, limits: Limits) -> Self {
         let Limits { max_message, window, .. } = limits;
-        let site = Site {
+        let cx = Context {
             net,
             now: Duration::ZERO,
             due: Duration::MAX,
-            card: Card { bond, version: 1, max_message, window, rails: Vec::new() },
+            advert: Advert { bond, version: 1, max_message, window, rails: Vec::new() },
             primary: None,
             limits,
-            routes: Table::new(),
-            strays: BTreeMap::new(),
+            routes: SortedMap::new(),
+            unbound: BTreeMap::new(),
             inbox: VecDeque::new(),
             departures: 0,
             head: Vec::new(),
@@ -153,63 +153,63 @@ impl<N: Net> Protocol<N> {
             #[cfg(test)]
             keeps_duplicates: false,
         };
-        Self { site, sessions: Table::new(), last_number: bond >> 1 }
+        Self { cx, sessions: SortedMap::new(), last_number: bond >> 1 }
     }
 
     #[cfg(test)]
     pub fn keep_duplicates(&mut self) {
-        self.site.keeps_duplicates = true;
+        self.cx.keeps_duplicates = true;
     }
 
     #[inline]
     pub fn net(&mut self) -> &mut N {
-        &mut self.site.net
+        &mut self.cx.net
     }
 
     pub fn set_primary(&mut self, address: Option<SocketAddr>) {
-        self.site.primary = address.filter(|address| !address.ip().is_unspecified());
+        self.cx.primary = address.filter(|address| !address.ip().is_unspecified());
     }
 
     /// Leaves a [`Callback`] for whoever unlocks the bond.
     pub fn defer(&mut self, callback: impl FnOnce() + Send + 'static) {
-        self.site.defer(callback);
+        self.cx.defer(callback);
     }
 
     #[inline]
     pub fn has_callbacks(&self) -> bool {
-        !self.site.callbacks.is_empty()
+        !self.cx.callbacks.is_empty()
     }
 
     pub fn take_callbacks(&mut self) -> Vec<Callback> {
-        std::mem::take(&mut self.site.callbacks)
+        std::mem::take(&mut self.cx.callbacks)
     }
 
-    pub fn card(&self) -> &Card {
-        &self.site.card
+    pub fn advert(&self) -> &Advert {
+        &self.cx.advert
     }
 
     #[inline]
     pub fn now(&self) -> Duration {
-        self.site.now
+        self.cx.now
     }
 
     /// When [`advance`](Self::advance) has work, if no event or call comes first.
     #[inline]
     pub fn due(&self) -> Duration {
-        self.site.due
+        self.cx.due
     }
 
     /// The time of the calls that follow. It must not go back.
     #[inline]
     pub fn set_time(&mut self, now: Duration) {
-        self.site.now = now;
+        self.cx.now = now;
     }
 
     /// Adds, removes or alters rails, and tells every peer.
-    pub fn change_rails(&mut self, change: impl FnOnce(&mut Vec<RailCard>)) {
-        change(&mut self.site.card.rails);
-        self.site.card.version += 1;
-        self.sessions.values_mut().for_each(|session| session.pair_rails(&mut self.site));
+    pub fn change_rails(&mut self, change: impl FnOnce(&mut Vec<RailAdvert>)) {
+        change(&mut self.cx.advert.rails);
+        self.cx.advert.version += 1;
+        self.sessions.values_mut().for_each(|session| session.pair_rails(&mut self.cx));
     }
 
     /// Visits every message that may have keys.
@@ -224,23 +224,23 @@ impl<N: Net> Protocol<N> {
         }
     }
 
-    /// `primary` is where the card came from.
-    pub fn connect(&mut self, card: Card, primary: Option<SocketAddr>) -> Result<Peer, BondError> {
-        if self.sessions.len() >= self.site.limits.max_peers {
-            return Err(BondError::TooManyPeers { limit: self.site.limits.max_peers });
+    /// `primary` is where the advert came from.
+    pub fn connect(&mut self, advert: Advert, primary: Option<SocketAddr>) -> Result<Peer, BondError> {
+        if self.sessions.len() >= self.cx.limits.max_peers {
+            return Err(BondError::TooManyPeers { limit: self.cx.limits.max_peers });
         }
-        if !self.site.card.rails.iter().any(|rail| card.partner_of(rail).is_some()) {
-            let names = |card: &Card| card.rails.iter().map(|rail| rail.name.clone()).collect();
-            return Err(BondError::NoCommonRail { own: names(&self.site.card), peer: names(&card) });
+        if !self.cx.advert.rails.iter().any(|rail| advert.partner_of(rail).is_some()) {
+            let names = |advert: &Advert| advert.rails.iter().map(|rail| rail.name.clone()).collect();
+            return Err(BondError::NoCommonRail { own: names(&self.cx.advert), peer: names(&advert) });
         }
-        Ok(self.start_session(0, card, primary))
+        Ok(self.start_session(0, advert, primary))
     }
 
-    fn start_session(&mut self, remote: u64, card: Card, primary: Option<SocketAddr>) -> Peer {
+    fn start_session(&mut self, remote: u64, advert: Advert, primary: Option<SocketAddr>) -> Peer {
         self.last_number += 1;
         let peer = Peer::new(self.last_number);
         self.sessions
-            .insert(peer.number(), Session::new(&mut self.site, peer.clone(), remote, card, primary));
+            .insert(peer.number(), Session::new(&mut self.cx, peer.clone(), remote, advert, primary));
         peer
     }
 
@@ -251,20 +251,20 @@ impl<N: Net> Protocol<N> {
     /// Ends every session after a panic, which may have cut the end of one short.
     pub fn abandon(&mut self) {
         self.peers().iter().for_each(|peer| self.end(peer.number(), Cause::Panicked));
-        while let Some(link) = self.site.routes.last_key() {
-            self.site.close(link);
+        while let Some(link) = self.cx.routes.last_key() {
+            self.cx.close(link);
         }
     }
 
     fn end(&mut self, number: u64, cause: Cause) {
         if let Some(session) = self.sessions.remove(number) {
-            session.end(&mut self.site, cause);
+            session.end(&mut self.cx, cause);
         }
     }
 
     /// Whether a goodbye is still unanswered.
-    pub fn is_parting(&self) -> bool {
-        self.site.strays.values().any(|stray| stray.awaits_goodbye)
+    pub fn is_disconnecting(&self) -> bool {
+        self.cx.unbound.values().any(|link_state| link_state.awaits_goodbye)
     }
 
     pub fn peers(&self) -> Vec<Peer> {
@@ -279,8 +279,8 @@ impl<N: Net> Protocol<N> {
     #[inline(always)]
     pub fn has_room(&self, peer: &Peer, len: usize) -> Result<bool, BondError> {
         let session = self.sessions.get(peer.number()).ok_or_else(|| peer.absence())?;
-        if len as u64 > session.card.max_message {
-            return Err(BondError::TooLong { len, limit: session.card.max_message });
+        if len as u64 > session.advert.max_message {
+            return Err(BondError::TooLong { len, limit: session.advert.max_message });
         }
         Ok(session.outbound.posted() - session.outbound.taken() < CREDITS)
     }
@@ -296,34 +296,34 @@ impl<N: Net> Protocol<N> {
         clock: impl FnOnce() -> Duration,
     ) -> u64 {
         let session = self.sessions.get_mut(peer.number()).expect("it had room");
-        session.post(&mut self.site, message, posting, clock);
+        session.post(&mut self.cx, message, posting, clock);
         session.outbound.posted()
     }
 
     /// Notes that somebody is waiting until the peer has taken the first `count` messages.
     pub fn hurry(&mut self, peer: &Peer, count: u64) {
         if let Some(session) = self.sessions.get_mut(peer.number()) {
-            session.hurry(&mut self.site, count);
+            session.hurry(&mut self.cx, count);
         }
     }
 
     /// Whether there is anything to [receive](Self::receive).
     #[inline]
     pub fn has_delivery(&self) -> bool {
-        !self.site.inbox.is_empty()
+        !self.cx.inbox.is_empty()
     }
 
     #[inline(always)]
     pub fn receive(&mut self) -> Option<Delivery<N::Target>> {
-        let delivery = self.site.inbox.pop_front()?;
+        let delivery = self.cx.inbox.pop_front()?;
         match &delivery {
             Delivery::Message(peer, body) => {
                 if let Some(session) = self.sessions.get_mut(peer.number()) {
                     let large = if let Body::Large(_, len) = *body { Some(len) } else { None };
-                    session.consume(&mut self.site, large);
+                    session.consume(&mut self.cx, large);
                 }
             }
-            Delivery::Departure(..) => self.site.departures -= 1,
+            Delivery::Departure(..) => self.cx.departures -= 1,
         }
         Some(delivery)
     }
@@ -332,19 +332,19 @@ impl<N: Net> Protocol<N> {
     /// which the caller keeps. Gives its sender, or changes nothing if anything must come before it.
     #[inline(always)]
     pub fn pass_bare(&mut self, link: LinkId, len: usize) -> Option<Peer> {
-        self.site.inbox.is_empty().then_some(())?;
-        let session = self.sessions.get_mut(*self.site.routes.get_mut(link)?)?;
-        session.pass_bare(&mut self.site, link, len)?;
+        self.cx.inbox.is_empty().then_some(())?;
+        let session = self.sessions.get_mut(*self.cx.routes.get_mut(link)?)?;
+        session.pass_bare(&mut self.cx, link, len)?;
         Some(session.peer.clone())
     }
 
     #[inline(always)]
     pub fn handle(&mut self, event: Event) {
         let Event::Frame(link, bytes) = event else { return self.handle_other(&event) };
-        let route = self.site.routes.get_mut(link).copied();
-        let Some(number) = route.or_else(|| self.take_stray_frame(link, &bytes)) else { return };
+        let route = self.cx.routes.get_mut(link).copied();
+        let Some(number) = route.or_else(|| self.take_unbound_frame(link, &bytes)) else { return };
         let session = self.sessions.get_mut(number).expect("routes lead to sessions");
-        if let Err(cause) = session.take_frame(&mut self.site, link, bytes) {
+        if let Err(cause) = session.take_frame(&mut self.cx, link, bytes) {
             self.end(number, cause);
         }
     }
@@ -352,18 +352,18 @@ impl<N: Net> Protocol<N> {
     #[inline(never)]
     fn handle_other(&mut self, event: &Event) {
         let link = match *event {
-            Event::Accepted(link) => return self.site.keep_as_stray(link, false),
+            Event::Accepted(link) => return self.cx.keep_unbound(link, false),
             Event::Port { rail, up } => {
                 return self.change_rails(|rails| {
                     for own in rails.iter_mut().filter(|own| own.id == rail) {
-                        own.port = Port { events: own.port.events.wrapping_add(1), down: !up };
+                        own.port = PortEvent { events: own.port.events.wrapping_add(1), down: !up };
                     }
                 });
             }
             Event::Firmware => {
-                return self.sessions.values_mut().for_each(|session| session.resume(&mut self.site));
+                return self.sessions.values_mut().for_each(|session| session.resume(&mut self.cx));
             }
-            Event::Answered(number, ref card) => return self.take_answer(number, card),
+            Event::Answered(number, ref advert) => return self.take_answer(number, advert),
             Event::Opened(link)
             | Event::Frame(link, _)
             | Event::ReadDone(link)
@@ -372,84 +372,86 @@ impl<N: Net> Protocol<N> {
             | Event::Room(link)
             | Event::Broken(link) => link,
         };
-        match self.site.routes.get(link).and_then(|&number| self.sessions.get_mut(number)) {
-            Some(session) => session.handle(&mut self.site, link, event),
-            None if matches!(event, Event::Broken(_)) && self.site.strays.contains_key(&link) => {
-                self.site.close(link);
+        match self.cx.routes.get(link).and_then(|&number| self.sessions.get_mut(number)) {
+            Some(session) => session.handle(&mut self.cx, link, event),
+            None if matches!(event, Event::Broken(_)) && self.cx.unbound.contains_key(&link) => {
+                self.cx.close(link);
             }
             None => {}
         }
     }
 
-    fn take_answer(&mut self, number: u64, card: &Card) {
+    fn take_answer(&mut self, number: u64, advert: &Advert) {
         let Some(session) = self.sessions.get_mut(number) else { return };
-        let bond = session.card.bond;
-        if !session.is_replaced(&mut self.site, card) {
+        let bond = session.advert.bond;
+        if !session.is_replaced(&mut self.cx, advert) {
             return;
         }
-        let gone = self.sessions.values().filter(|session| session.card.bond == bond);
+        let gone = self.sessions.values().filter(|session| session.advert.bond == bond);
         let numbers: Vec<_> = gone.map(|session| session.peer.number()).collect();
         numbers.into_iter().for_each(|number| self.end(number, Cause::Left));
     }
 
     /// The session that the link now belongs to, if any.
     #[cold]
-    fn take_stray_frame(&mut self, link: LinkId, bytes: &[u8]) -> Option<u64> {
-        self.site.strays.get(&link)?;
+    fn take_unbound_frame(&mut self, link: LinkId, bytes: &[u8]) -> Option<u64> {
+        self.cx.unbound.get(&link)?;
         match Frame::parse(bytes) {
-            Some((_, Frame::Hello(hello))) => return self.greet(link, hello),
+            Some((_, Frame::Hello(hello))) => return self.accept_hello(link, hello),
             None if frame::is_bare(bytes) => {}
-            Some((_, Frame::Bye)) | None => self.site.close(link),
+            Some((_, Frame::Bye)) | None => self.cx.close(link),
             Some(_) => {}
         }
         None
     }
 
-    fn greet(&mut self, link: LinkId, Hello { bond, from, to, card, .. }: Hello) -> Option<u64> {
+    fn accept_hello(&mut self, link: LinkId, Hello { bond, from, to, advert, .. }: Hello) -> Option<u64> {
         if let Some(session) =
             self.sessions.get_mut(to).filter(|session| session.dials && session.remote == from)
         {
             // The peer only has news of a rail. This side dials it.
-            session.take_news(&mut self.site, link.rail, card);
-            self.site.close(link);
+            session.take_news(&mut self.cx, link.rail, advert);
+            self.cx.close(link);
             return None;
         }
         let known = self.sessions.values().find(|session| !session.dials && session.remote == from);
         // The last messages of a peer that has left take up its place until they are received.
-        let has_place = self.sessions.len() + self.site.departures < self.site.limits.max_peers;
+        let has_place = self.sessions.len() + self.cx.departures < self.cx.limits.max_peers;
         let number = match known.map(|session| session.peer.number()) {
-            _ if bond != self.site.card.bond || from == 0 => None,
-            None if to == 0 && has_place => Some(self.start_session(from, card.clone(), None).number()),
+            _ if bond != self.cx.advert.bond || from == 0 => None,
+            None if to == 0 && has_place => Some(self.start_session(from, advert.clone(), None).number()),
             known => known.filter(|&number| to == 0 || to == number),
         };
         let Some(session) = number.and_then(|number| self.sessions.get_mut(number)) else {
-            Frame::Bye.write(Receipt::default(), &mut self.site.head);
-            self.site.net.send(link, &self.site.head, &[]);
+            Frame::Bye.write(Receipt::default(), &mut self.cx.head);
+            self.cx.net.send(link, &self.cx.head, &[]);
             return None;
         };
-        session.learn(&mut self.site, card);
-        session.adopt(&mut self.site, link).then_some(())?;
-        self.site.strays.remove(&link);
+        session.learn(&mut self.cx, advert);
+        session.adopt(&mut self.cx, link).then_some(())?;
+        self.cx.unbound.remove(&link);
         number
     }
 
     /// Runs the timers and sends what can be sent. Returns when to call again, if no event comes first.
     pub fn advance(&mut self) -> Duration {
-        let (site, mut ended, mut due) = (&mut self.site, Vec::new(), Duration::MAX);
+        let (cx, mut ended, mut due) = (&mut self.cx, Vec::new(), Duration::MAX);
         for session in self.sessions.values_mut() {
-            if session.due <= site.now
-                && let Err(cause) = session.advance(site)
+            if session.due <= cx.now
+                && let Err(cause) = session.advance(cx)
             {
                 ended.push((session.peer.number(), cause));
             }
             due = due.min(session.due);
         }
         ended.into_iter().for_each(|(number, cause)| self.end(number, cause));
-        let Site { strays, net, now, .. } = &mut self.site;
-        if !strays.is_empty() {
-            strays.extract_if(.., |_, stray| stray.expires <= *now).for_each(|(link, _)| net.close(link));
+        let Context { unbound, net, now, .. } = &mut self.cx;
+        if !unbound.is_empty() {
+            unbound
+                .extract_if(.., |_, link_state| link_state.expires <= *now)
+                .for_each(|(link, _)| net.close(link));
         }
-        self.site.due = strays.values().map(|stray| stray.expires).fold(due, Duration::min);
-        self.site.due
+        self.cx.due = unbound.values().map(|link_state| link_state.expires).fold(due, Duration::min);
+        self.cx.due
     }
 }

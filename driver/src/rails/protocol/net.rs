@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::task::Poll;
 use std::time::Duration;
 
-use super::card::Card;
+use super::advert::Advert;
 use super::frame::Bytes;
 use crate::verbs::Remote;
 
@@ -41,8 +41,8 @@ pub enum Event {
     },
     /// What was pending may be ready, or a rail may have turned slow or recovered.
     Firmware,
-    /// The card that a session's primary address hands out now.
-    Answered(u64, Box<Card>),
+    /// The advert that a session's primary address hands out now.
+    Answered(u64, Box<Advert>),
 }
 
 /// No call waits, for firmware or for anything else.
@@ -52,12 +52,12 @@ pub trait Net {
     /// The memory into which a large message is pulled.
     type Target;
 
-    fn dial(&mut self, rail: RailId, address: &[u8]) -> crate::Result<LinkId>;
+    fn dial(&mut self, rail: RailId, address: &[u8]) -> crate::error::Result<LinkId>;
     /// Asks again for a link that has not opened, in case the request or its answer was lost.
     fn redial(&mut self, link: LinkId);
     /// Whether the transport knows that what it sends does not arrive, and will not soon break the link for that.
     fn is_losing(&mut self, link: LinkId) -> bool;
-    /// Asks a primary address for its card, and gives that `time`.
+    /// Asks a primary address for its advert, and gives that `time`.
     fn inquire(&mut self, session: u64, primary: SocketAddr, time: Duration);
     /// Sends `head` and `body` as one frame. False if there is no room.
     fn send(&mut self, link: LinkId, head: &[u8], body: &[u8]) -> bool;

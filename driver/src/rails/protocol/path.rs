@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use super::card::{Port, RailCard};
+use super::advert::{PortEvent, RailAdvert};
 use super::frame::{Frame, Stripe};
 use super::net::{LinkId, RailId};
 use super::{Limits, STRIPE};
@@ -23,8 +23,8 @@ const SOUND_HEALTH: u8 = 50;
 const STALE_AFTER_STRIPES: usize = 64;
 
 /// How long a receipt can wait when nobody is waiting for it, and for how many frames.
-const PATIENCE: Duration = Duration::from_micros(50);
-pub const PATIENT_FRAMES: usize = 16;
+const ACK_DELAY: Duration = Duration::from_micros(50);
+pub const DELAYED_FRAMES: usize = 16;
 /// Any later time will do: the wait only lets an answer from the application carry the receipt.
 pub const SOON: Duration = Duration::from_nanos(1);
 
@@ -37,7 +37,7 @@ pub struct Pulling {
 
 /// A link has owed an answer for half the timeout. The fault may be the rail's, or either process may not be running.
 #[derive(Clone, Copy)]
-pub struct Doubt {
+pub struct Suspicion {
     pub since: Duration,
     /// When the peer is next asked for a sign of life.
     pub ask_at: Duration,
@@ -45,7 +45,7 @@ pub struct Doubt {
     pub heard_at: Option<Duration>,
 }
 
-pub struct Link {
+pub struct LinkState {
     pub id: LinkId,
     /// What both ends call it.
     pub probe: u64,
@@ -58,18 +58,18 @@ pub struct Link {
     pub confirmed: u64,
     pub seen: u64,
     /// When the receipt that the peer is owed must go.
-    pub owes: Option<Duration>,
+    pub ack_due: Option<Duration>,
     /// How many more frames it can wait for.
     slack: usize,
     /// The last frame that was sent let the peer take its time.
-    patient: bool,
+    delay_ack: bool,
     /// The sequence number that a bare frame would have, going out and coming in.
     pub next_out: u64,
     pub next_in: u64,
     /// When it last made progress, or began to wait for some.
     pub progress: Duration,
     /// Progress makes it stale.
-    pub doubt: Option<Doubt>,
+    pub suspicion: Option<Suspicion>,
     /// When it is asked for again, if it has not opened.
     pub redial_at: Duration,
     /// The frame and the sequence number of each message that the peer is not known to have seen.
@@ -79,13 +79,13 @@ pub struct Link {
     pub pulling_since: Duration,
     /// Stripes that the peer has asked for.
     pub fetches: VecDeque<Stripe>,
-    /// The version of this side's card that it has carried.
-    pub card: u64,
+    /// The version of this side's advert that it has carried.
+    pub advert: u64,
     /// It has carried this side's primary address.
     pub introduced: bool,
 }
 
-impl Link {
+impl LinkState {
     pub fn new(id: LinkId, probe: u64, now: Duration) -> Self {
         Self {
             id,
@@ -95,19 +95,19 @@ impl Link {
             sent: 0,
             confirmed: 0,
             seen: 0,
-            owes: None,
-            slack: PATIENT_FRAMES,
-            patient: false,
+            ack_due: None,
+            slack: DELAYED_FRAMES,
+            delay_ack: false,
             next_out: 0,
             next_in: 0,
             progress: now,
-            doubt: None,
+            suspicion: None,
             redial_at: now + FIRST_REDIAL,
             messages: VecDeque::new(),
             pulling: VecDeque::new(),
             pulling_since: now,
             fetches: VecDeque::new(),
-            card: 0,
+            advert: 0,
             introduced: false,
         }
     }
@@ -122,46 +122,46 @@ impl Link {
         !self.is_up() || self.full || self.sent > self.confirmed || !self.pulling.is_empty()
     }
 
-    /// When it comes into doubt, if it is up and waiting.
+    /// When it becomes suspect, if it is up and waiting.
     #[inline]
-    pub fn doubt_at(&self, limits: &Limits) -> Duration {
+    pub fn suspect_at(&self, limits: &Limits) -> Duration {
         self.progress + limits.timeout / 2
     }
 
-    pub fn doubt(&self) -> Option<Doubt> {
-        self.doubt.filter(|doubt| doubt.since > self.progress && self.is_waiting())
+    pub fn suspicion(&self) -> Option<Suspicion> {
+        self.suspicion.filter(|suspicion| suspicion.since > self.progress && self.is_waiting())
     }
 
     /// Whether it has owed an answer for the whole timeout.
     pub fn is_silent(&self, limits: &Limits, now: Duration) -> bool {
-        self.doubt().is_some() && now >= self.progress + limits.timeout
+        self.suspicion().is_some() && now >= self.progress + limits.timeout
     }
 
     /// Counts a frame that has come in, and says when its receipt must go.
     #[inline(always)]
-    pub fn count_frame(&mut self, patient: bool, now: Duration) -> Duration {
+    pub fn count_frame(&mut self, delay_ack: bool, now: Duration) -> Duration {
         self.seen += 1;
-        self.slack = if patient { self.slack.saturating_sub(1) } else { 0 };
-        match self.owes {
-            Some(at) if !self.is_pressed() || at <= now => at,
-            _ => *self.owes.insert(now + if self.is_pressed() { SOON } else { PATIENCE }),
+        self.slack = if delay_ack { self.slack.saturating_sub(1) } else { 0 };
+        match self.ack_due {
+            Some(at) if !self.must_ack() || at <= now => at,
+            _ => *self.ack_due.insert(now + if self.must_ack() { SOON } else { ACK_DELAY }),
         }
     }
 
     /// Whether the next frame must carry a receipt.
     #[inline]
-    pub fn is_pressed(&self) -> bool {
+    pub fn must_ack(&self) -> bool {
         self.slack == 0
     }
 
     pub fn note_receipt_sent(&mut self) {
-        (self.owes, self.slack) = (None, PATIENT_FRAMES);
+        (self.ack_due, self.slack) = (None, DELAYED_FRAMES);
     }
 
     /// Counts a frame that the peer must answer.
-    pub fn note_sent(&mut self, patient: bool, now: Duration) {
+    pub fn note_sent(&mut self, delay_ack: bool, now: Duration) {
         self.begin_waiting(now);
-        (self.sent, self.patient) = (self.sent + 1, patient);
+        (self.sent, self.delay_ack) = (self.sent + 1, delay_ack);
     }
 
     pub fn note_refusal(&mut self, now: Duration) {
@@ -171,7 +171,7 @@ impl Link {
 
     /// Whether the peer is taking its time over the receipt for one of the first `awaited` messages.
     pub fn needs_hurrying(&self, awaited: u64) -> bool {
-        self.patient && self.messages.iter().any(|&(_, sequence)| sequence < awaited)
+        self.delay_ack && self.messages.iter().any(|&(_, sequence)| sequence < awaited)
     }
 
     /// Starts the timeout, unless it is running.
@@ -186,15 +186,15 @@ pub struct Path {
     pub local: RailId,
     pub remote: RailId,
     pub address: Vec<u8>,
-    pub ports: [Port; 2],
+    pub ports: [PortEvent; 2],
     pub priority: u8,
     pub weight: u8,
     pub draining: bool,
-    pub link: Option<Link>,
+    pub link: Option<LinkState>,
     /// It has not been up since it got these addresses or this side's port came back, which the peer may not know.
     pub is_new: bool,
     /// The news of its last link's loss, until another rail has taken it.
-    pub obituary: Option<Frame<'static>>,
+    pub loss_report: Option<Frame<'static>>,
     pub probe_at: Duration,
     pub backoff: Duration,
     healed_at: Duration,
@@ -207,7 +207,7 @@ pub struct Path {
 }
 
 impl Path {
-    pub fn new(local: &RailCard, remote: &RailCard) -> Self {
+    pub fn new(local: &RailAdvert, remote: &RailAdvert) -> Self {
         Self {
             local: local.id,
             remote: remote.id,
@@ -218,7 +218,7 @@ impl Path {
             draining: false,
             link: None,
             is_new: true,
-            obituary: None,
+            loss_report: None,
             probe_at: Duration::ZERO,
             backoff: FIRST_BACKOFF,
             healed_at: Duration::ZERO,
@@ -230,13 +230,13 @@ impl Path {
     }
 
     #[inline]
-    pub fn up_link(&self) -> Option<&Link> {
+    pub fn up_link(&self) -> Option<&LinkState> {
         self.link.as_ref().filter(|link| link.is_up())
     }
 
     /// Its link, if that may be given new work.
     #[inline]
-    pub fn usable_link(&self) -> Option<&Link> {
+    pub fn usable_link(&self) -> Option<&LinkState> {
         self.up_link().filter(|_| !self.draining)
     }
 

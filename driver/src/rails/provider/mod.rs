@@ -20,7 +20,7 @@ pub use self::tcp::start_connecting;
 pub use self::worker::{Backlog, Worker, WorkerState};
 use super::Rail;
 use super::discovery::Inquiries;
-use super::memory::{Source, Spares, Target};
+use super::memory::{Source, SparePages, Target};
 use super::options::Interface;
 use super::protocol::frame::EAGER_LIMIT;
 use super::protocol::net::{Event, LinkId, Net, RailId};
@@ -29,16 +29,16 @@ use super::topology::Topology;
 use crate::error::{Error, Result};
 use crate::verbs::Remote;
 
-/// How often a lingering look polls, all told: for about a microsecond.
-const LINGERING_POLLS: usize = 64;
+/// The tries in a spinning poll, over all rails: about a microsecond.
+const SPIN_POLLS: usize = 64;
 
-/// How hard to look for news.
+/// How much work a poll does.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Look {
+pub enum PollMode {
     /// It may skip system calls, and stop at the first frame.
     Quick,
     /// The same, but it polls for a moment if there is nothing.
-    Lingering,
+    Spinning,
     Thorough,
 }
 
@@ -54,14 +54,14 @@ trait Provider: Send {
     fn send(&mut self, link: u64, head: &[u8], body: &[u8]) -> bool;
     fn close(&mut self, link: u64);
     /// True if there was anything to do.
-    fn poll(&mut self, look: Look, events: &mut Vec<Event>) -> bool;
+    fn poll(&mut self, mode: PollMode, events: &mut Vec<Event>) -> bool;
     fn as_rdma(&mut self) -> Option<&mut RdmaRail> {
         None
     }
 }
 
 /// Called by its worker when a rail will not work again until its device is reopened.
-pub type Alarm = Box<dyn FnOnce() + Send>;
+pub type OnFailure = Box<dyn FnOnce() + Send>;
 
 /// A peer has one link on a rail, and may be dialling the next.
 fn most_links(limits: &Limits) -> usize {
@@ -94,11 +94,11 @@ impl OpenRail {
         node: Option<u32>,
         limits: &Limits,
         reactor: &Arc<Reactor>,
-        alarm: Alarm,
+        on_failure: OnFailure,
     ) -> Result<Self> {
         let (worker, provider, longest_body): (_, Box<dyn Provider>, _) = match &rail.interface {
             Interface::Device(spec) => {
-                let (rail, thread) = RdmaRail::open(id, spec, limits, reactor, alarm)?;
+                let (rail, thread) = RdmaRail::open(id, spec, limits, reactor, on_failure)?;
                 (Some((rail.worker().clone(), thread)), Box::new(rail), EAGER_LIMIT)
             }
             Interface::Tcp(address) => {
@@ -118,8 +118,8 @@ impl OpenRail {
     }
 
     #[inline(always)]
-    fn poll(&mut self, look: Look, events: &mut Vec<Event>) -> bool {
-        self.provider.as_mut().is_some_and(|provider| provider.poll(look, events))
+    fn poll(&mut self, mode: PollMode, events: &mut Vec<Event>) -> bool {
+        self.provider.as_mut().is_some_and(|provider| provider.poll(mode, events))
     }
 
     pub fn close(&mut self) -> Closing {
@@ -141,13 +141,13 @@ impl Drop for OpenRail {
 pub struct Rails {
     pub open: Vec<OpenRail>,
     pub topology: Topology,
-    spares: Spares,
+    spares: SparePages,
     inquiries: Inquiries,
     reactor: Arc<Reactor>,
 }
 
 impl Rails {
-    pub fn new(topology: Topology, spares: Spares, reactor: Arc<Reactor>) -> Self {
+    pub fn new(topology: Topology, spares: SparePages, reactor: Arc<Reactor>) -> Self {
         Self { open: Vec::new(), topology, spares, inquiries: Inquiries::default(), reactor }
     }
 
@@ -176,16 +176,16 @@ impl Rails {
 
     /// True if the rails had anything to do. There may be events even if they had not.
     #[inline(always)]
-    pub fn poll(&mut self, look: Look, events: &mut Vec<Event>) -> bool {
+    pub fn poll(&mut self, mode: PollMode, events: &mut Vec<Event>) -> bool {
         if self.reactor.take_notified() {
             self.collect(events);
         }
-        if look == Look::Thorough {
+        if mode == PollMode::Thorough {
             self.inquiries.poll(events);
         }
         match &mut self.open[..] {
-            [rail] => rail.poll(look, events),
-            _ => self.poll_each(look, events),
+            [rail] => rail.poll(mode, events),
+            _ => self.poll_each(mode, events),
         }
     }
 
@@ -202,14 +202,14 @@ impl Rails {
         rail.rdma()
     }
 
-    /// No rail may linger at the others' cost.
+    /// No rail may spin at the others' cost.
     #[inline(never)]
-    fn poll_each(&mut self, look: Look, events: &mut Vec<Event>) -> bool {
-        let (rounds, look) = match look {
-            Look::Lingering => (LINGERING_POLLS / (2 * self.open.len()).max(1), Look::Quick),
-            look => (1, look),
+    fn poll_each(&mut self, mode: PollMode, events: &mut Vec<Event>) -> bool {
+        let (rounds, mode) = match mode {
+            PollMode::Spinning => (SPIN_POLLS / (2 * self.open.len()).max(1), PollMode::Quick),
+            mode => (1, mode),
         };
-        (0..rounds).any(|_| self.open.iter_mut().fold(false, |busy, rail| rail.poll(look, events) | busy))
+        (0..rounds).any(|_| self.open.iter_mut().fold(false, |busy, rail| rail.poll(mode, events) | busy))
     }
 
     /// Has the next completion on any rail wake the [`Reactor`].

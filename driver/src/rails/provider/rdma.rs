@@ -8,15 +8,15 @@ use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::thread::JoinHandle;
 
-use super::setup::{Datagram, End, Kind, RECEIVES, Setup};
-use super::{Alarm, LINGERING_POLLS, Look, Provider, Reactor, Worker, most_links};
+use super::setup::{Datagram, DatagramKind, LinkEnd, RECEIVES, Setup};
+use super::{OnFailure, PollMode, Provider, Reactor, SPIN_POLLS, Worker, most_links};
 use crate::Endpoint;
 use crate::error::{Operation, Result, Status};
 use crate::rails::memory::Target;
 use crate::rails::protocol::Limits;
 use crate::rails::protocol::frame::{self, Bytes};
 use crate::rails::protocol::net::{Event, LinkId, RailId};
-use crate::rails::table::Table;
+use crate::rails::sorted_map::SortedMap;
 use crate::spec::DeviceSpec;
 use crate::verbs::{
     Buffer, Channel, Completion, CompletionQueue, Device, GRH_LEN, Pool, ProtectionDomain, QpOptions,
@@ -35,8 +35,8 @@ const MISSES_A_POLL: usize = 2;
 /// The id of the datagram queue pair's requests. Links count from 1.
 const DATAGRAM: u64 = 0;
 
-struct Link {
-    end: End,
+struct RdmaLink {
+    end: LinkEnd,
     /// The request that made it, if the peer dialled.
     request: Option<Datagram>,
     buffers: Vec<Buffer>,
@@ -49,14 +49,14 @@ struct Link {
 }
 
 /// What a rail reads of a completion. Passing on the whole would have every field decoded.
-struct Outcome {
+struct Polled {
     serial: u64,
     operation: Operation,
     status: Status,
     buffer: Option<Buffer>,
 }
 
-impl From<Completion> for Outcome {
+impl From<Completion> for Polled {
     #[inline(always)]
     fn from(completion: Completion) -> Self {
         let (serial, operation, status) = (completion.id(), completion.operation(), completion.status());
@@ -64,11 +64,11 @@ impl From<Completion> for Outcome {
     }
 }
 
-type Returned = (u64, Option<End>);
+type Returned = (u64, Option<LinkEnd>);
 
 pub struct RdmaRail {
     pub id: RailId,
-    links: Table<u64, Link>,
+    links: SortedMap<u64, RdmaLink>,
     setups: BTreeMap<u64, Setup>,
     /// Where the worker returns the ends of those. None if it failed.
     returns: (Sender<Returned>, Receiver<Returned>),
@@ -81,8 +81,8 @@ pub struct RdmaRail {
     _datagram_pool: Pool,
     cq: CompletionQueue,
     notices: Channel<u32>,
-    events: Channel<crate::Event>,
-    alarm: Option<Alarm>,
+    events: Channel<crate::verbs::Event>,
+    on_failure: Option<OnFailure>,
     worker: Worker,
 }
 
@@ -93,7 +93,7 @@ impl RdmaRail {
         spec: &DeviceSpec,
         limits: &Limits,
         reactor: &Arc<Reactor>,
-        alarm: Alarm,
+        on_failure: OnFailure,
     ) -> Result<(Self, JoinHandle<()>)> {
         let device = Device::open(spec)?;
         let (domain, notices, events) =
@@ -101,7 +101,7 @@ impl RdmaRail {
         reactor
             .add(&notices)
             .and_then(|()| reactor.add(&events))
-            .map_err(crate::Error::system("watch a device"))?;
+            .map_err(crate::error::Error::system("watch a device"))?;
         let most_links = most_links(limits);
         let cq = device.completion_queue_on((most_links as u32 + 1) * (SEND_DEPTH + RECEIVES), &notices)?;
 
@@ -120,7 +120,7 @@ impl RdmaRail {
         let (worker, thread) = Worker::start(&device, limits, reactor)?;
         let rail = Self {
             id,
-            links: Table::new(),
+            links: SortedMap::new(),
             setups: BTreeMap::new(),
             returns: mpsc::channel(),
             _datagram_pool: pool,
@@ -133,15 +133,15 @@ impl RdmaRail {
             cq,
             notices,
             events,
-            alarm: Some(alarm),
+            on_failure: Some(on_failure),
         };
         Ok((rail, thread))
     }
 
     fn fail(&mut self, events: &mut Vec<Event>) {
-        if let Some(alarm) = self.alarm.take() {
+        if let Some(on_failure) = self.on_failure.take() {
             events.push(Event::Port { rail: self.id, up: false });
-            self.worker.run(alarm);
+            self.worker.run(on_failure);
         }
     }
 
@@ -171,7 +171,7 @@ impl RdmaRail {
     }
 
     /// Has the worker make or connect the end of a link.
-    fn work_on(&self, serial: u64, work: impl FnOnce() -> Result<End> + Send + 'static) {
+    fn work_on(&self, serial: u64, work: impl FnOnce() -> Result<LinkEnd> + Send + 'static) {
         let returns = self.returns.0.clone();
         self.worker.run(move || {
             let end = work().inspect_err(|error| tracing::debug!("cannot set up a link: {error}"));
@@ -188,7 +188,7 @@ impl RdmaRail {
         let (serial, domain) = (self.last_serial, self.domain().clone());
         let (cq, options) = (self.cq.handle(), self.options.clone());
         self.work_on(serial, move || {
-            let end = End::new(&domain, &cq, &options, serial)?;
+            let end = LinkEnd::new(&domain, &cq, &options, serial)?;
             match request {
                 Some(request) => end.connected(&request.end),
                 None => Ok(end),
@@ -209,7 +209,7 @@ impl RdmaRail {
                     let buffers = std::iter::from_fn(|| end.pool.take()).collect();
                     self.links.insert(
                         serial,
-                        Link { end, request, buffers, reads: 0, unsignalled: 0, refused: false },
+                        RdmaLink { end, request, buffers, reads: 0, unsignalled: 0, refused: false },
                     );
                     events.push(if request.is_some() { Event::Accepted(id) } else { Event::Opened(id) });
                     request.inspect(|request| _ = self.reply(request));
@@ -223,7 +223,7 @@ impl RdmaRail {
     }
 
     /// One that cannot be sent is as one that is lost.
-    fn send_datagram(&mut self, kind: Kind, number: u64, end: Endpoint, to: &Endpoint) {
+    fn send_datagram(&mut self, kind: DatagramKind, number: u64, end: Endpoint, to: &Endpoint) {
         let datagram = Datagram { kind, number, sender: self.datagrams.endpoint(), end }.to_bytes();
         if let Ok(address) = self.domain().address_handle(to) {
             _ = self.datagrams.post(Request::send(&datagram).id(DATAGRAM).to(
@@ -238,12 +238,12 @@ impl RdmaRail {
     fn reply(&mut self, request: &Datagram) -> bool {
         let link = self.links.values().find(|link| link.request.as_ref() == Some(request));
         let Some(end) = link.map(|link| link.end.pair.endpoint()) else { return false };
-        self.send_datagram(Kind::Reply, request.number, end, &request.sender);
+        self.send_datagram(DatagramKind::Reply, request.number, end, &request.sender);
         true
     }
 
     fn take_datagram(&mut self, datagram: Datagram) {
-        if datagram.kind == Kind::Reply {
+        if datagram.kind == DatagramKind::Reply {
             if let Some(setup) = self.setups.get_mut(&datagram.number)
                 && let Some(end) = setup.end.take()
             {
@@ -253,14 +253,14 @@ impl RdmaRail {
         } else if !self.reply(&datagram)
             && !self.setups.values().any(|setup| setup.request == Some(datagram))
             && let Err(error) = self.start_link(datagram.sender, Some(datagram))
-            && !self.worker.is_swamped()
+            && !self.worker.is_overloaded()
         {
             self.worker.run(move || tracing::debug!("cannot set up a link: {error}"));
         }
     }
 
     #[cold]
-    fn complete_datagram(&mut self, Outcome { status, buffer, .. }: Outcome, events: &mut Vec<Event>) {
+    fn complete_datagram(&mut self, Polled { status, buffer, .. }: Polled, events: &mut Vec<Event>) {
         if status != Status::Success {
             return self.fail(events);
         }
@@ -295,10 +295,10 @@ impl RdmaRail {
         if self.spent.is_some() {
             self.restock(events);
         }
-        for _ in 0..LINGERING_POLLS {
+        for _ in 0..SPIN_POLLS {
             let Some(completion) = self.cq.poll() else { continue };
-            match Outcome::from(completion) {
-                Outcome {
+            match Polled::from(completion) {
+                Polled {
                     serial,
                     operation: Operation::Receive,
                     status: Status::Success,
@@ -306,7 +306,7 @@ impl RdmaRail {
                 } if serial != DATAGRAM && frame::is_bare(&buffer) && events.is_empty() => {
                     return Some((LinkId { rail: self.id, serial }, &self.spent.insert((serial, buffer)).1));
                 }
-                outcome => _ = self.complete(outcome, events),
+                polled => _ = self.complete(polled, events),
             }
             if !events.is_empty() {
                 break;
@@ -317,12 +317,12 @@ impl RdmaRail {
 
     /// True if it brought a frame.
     #[inline(never)]
-    fn complete(&mut self, outcome: Outcome, events: &mut Vec<Event>) -> bool {
-        if outcome.serial == DATAGRAM {
-            self.complete_datagram(outcome, events);
+    fn complete(&mut self, polled: Polled, events: &mut Vec<Event>) -> bool {
+        if polled.serial == DATAGRAM {
+            self.complete_datagram(polled, events);
             return false;
         }
-        let Outcome { serial, operation, status, buffer } = outcome;
+        let Polled { serial, operation, status, buffer } = polled;
         let id = LinkId { rail: self.id, serial };
         let Some(link) = self.links.get_mut(serial) else {
             self.discard(buffer);
@@ -360,7 +360,7 @@ impl RdmaRail {
     fn take_notices(&mut self, events: &mut Vec<Event>) {
         while self.notices.try_next().is_some() {}
         while let Some(event) = self.events.try_next() {
-            use crate::Event::{CompletionQueueFailed, DeviceFailed, PortDown, PortUp};
+            use crate::verbs::Event::{CompletionQueueFailed, DeviceFailed, PortDown, PortUp};
             match event {
                 PortUp | PortDown => events.push(Event::Port { rail: self.id, up: event == PortUp }),
                 DeviceFailed | CompletionQueueFailed { .. } => self.fail(events),
@@ -370,7 +370,7 @@ impl RdmaRail {
     }
 }
 
-impl Link {
+impl RdmaLink {
     #[inline(always)]
     fn post(&mut self, serial: u64, head: &[u8], body: &[u8]) -> Option<()> {
         let len = head.len() + body.len();
@@ -415,14 +415,14 @@ impl Provider for RdmaRail {
 
     fn redial(&mut self, serial: u64) {
         if let Some(&Setup { peer, end: Some(ref end), .. }) = self.setups.get(&serial) {
-            self.send_datagram(Kind::Request, serial, end.pair.endpoint(), &peer);
+            self.send_datagram(DatagramKind::Request, serial, end.pair.endpoint(), &peer);
         }
     }
 
     /// A queue pair says so by an error, unless its whole device has stopped. An event then follows this.
     fn is_losing(&self, _: u64) -> bool {
         let device = self.domain().device().clone();
-        if !self.worker.is_swamped() {
+        if !self.worker.is_overloaded() {
             self.worker.run(move || _ = device.hca().check_health());
         }
         false
@@ -436,7 +436,7 @@ impl Provider for RdmaRail {
     }
 
     fn close(&mut self, serial: u64) {
-        if let Some(Link { end, buffers, reads, .. }) = self.links.remove(serial) {
+        if let Some(RdmaLink { end, buffers, reads, .. }) = self.links.remove(serial) {
             drop(buffers);
             end.close(&self.worker, reads > 0);
         } else if let Some(Setup { end: Some(end), .. }) = self.setups.remove(&serial) {
@@ -444,25 +444,25 @@ impl Provider for RdmaRail {
         }
     }
 
-    fn poll(&mut self, look: Look, events: &mut Vec<Event>) -> bool {
-        if look == Look::Thorough {
+    fn poll(&mut self, mode: PollMode, events: &mut Vec<Event>) -> bool {
+        if mode == PollMode::Thorough {
             self.take_notices(events);
         }
         let (mut completions, mut misses) =
-            (0, if look == Look::Lingering { LINGERING_POLLS } else { MISSES_A_POLL });
+            (0, if mode == PollMode::Spinning { SPIN_POLLS } else { MISSES_A_POLL });
         while completions < COMPLETIONS_A_POLL {
             if self.spent.is_some() {
                 self.restock(events);
             }
-            let outcome = loop {
+            let polled = loop {
                 match self.cq.poll() {
-                    Some(completion) => break Outcome::from(completion),
+                    Some(completion) => break Polled::from(completion),
                     None if misses == 1 => return completions > 0,
                     None => misses -= 1,
                 }
             };
             completions += 1;
-            if self.complete(outcome, events) && look != Look::Thorough {
+            if self.complete(polled, events) && mode != PollMode::Thorough {
                 break;
             }
             if !events.is_empty() {

@@ -14,14 +14,14 @@ const SEND_BUFFERS: usize = 16;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 #[repr(u8)]
-pub enum Kind {
+pub enum DatagramKind {
     Request = b'?',
     Reply = b'!',
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Datagram {
-    pub kind: Kind,
+    pub kind: DatagramKind,
     /// The dialler's serial number for the link.
     pub number: u64,
     /// Where the sender takes datagrams.
@@ -41,20 +41,20 @@ impl Datagram {
     pub fn parse(bytes: &[u8]) -> Option<Self> {
         let mut reader = Reader(bytes);
         let ([kind], number) = (reader.array()?, reader.u64()?);
-        let kind = [Kind::Request, Kind::Reply].into_iter().find(|&own| own as u8 == kind)?;
+        let kind = [DatagramKind::Request, DatagramKind::Reply].into_iter().find(|&own| own as u8 == kind)?;
         let mut endpoint = || Endpoint::from_bytes(&reader.array::<{ Endpoint::BYTES }>()?).ok();
         Some(Self { kind, number, sender: endpoint()?, end: endpoint()? })
     }
 }
 
 /// One end of a link. Making, connecting and dropping it all take firmware.
-pub struct End {
+pub struct LinkEnd {
     pub pair: QueuePair,
     /// The buffers that are not posted.
     pub pool: Pool,
 }
 
-impl End {
+impl LinkEnd {
     pub fn new(domain: &ProtectionDomain, cq: &CqHandle, options: &QpOptions, serial: u64) -> Result<Self> {
         let mut pair = domain.queue_pair(cq, options)?;
         let pool = domain.pool(SEND_BUFFERS + RECEIVES as usize, OVERHEAD + EAGER_LIMIT)?;
@@ -85,7 +85,7 @@ pub struct Setup {
     /// What the peer asked for, if it dialled.
     pub request: Option<Datagram>,
     /// None while the worker has it.
-    pub end: Option<End>,
+    pub end: Option<LinkEnd>,
     /// The peer's end is known, so this one comes back connected.
     pub connecting: bool,
 }

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketFlags, SocketType};
 
-use super::{Look, Provider, Reactor, most_links};
+use super::{PollMode, Provider, Reactor, most_links};
 use crate::error::{Error, Result};
 use crate::rails::protocol::frame::{Bytes, OVERHEAD};
 use crate::rails::protocol::net::{Event, LinkId, RailId};
@@ -22,7 +22,7 @@ const BACKLOG: usize = STRIPE;
 /// How many polls after the last traffic go on asking the kernel. A quiet TCP rail must not slow the others.
 const EAGER_POLLS: u32 = 1000;
 
-struct Link {
+struct TcpLink {
     stream: CloseOnFork<TcpStream>,
     connected: bool,
     /// The start of a frame.
@@ -35,7 +35,7 @@ pub struct TcpRail {
     id: RailId,
     listener: CloseOnFork<TcpListener>,
     address: SocketAddr,
-    links: BTreeMap<u64, Link>,
+    links: BTreeMap<u64, TcpLink>,
     last_serial: u64,
     most_links: usize,
     eager_polls: u32,
@@ -86,7 +86,7 @@ impl TcpRail {
             .and_then(|()| stream.set_nodelay(true))
             .map_err(Error::system("set up a socket"))?;
         self.last_serial += 1;
-        let link = Link { stream, connected, input: Vec::new(), output: VecDeque::new(), refused: false };
+        let link = TcpLink { stream, connected, input: Vec::new(), output: VecDeque::new(), refused: false };
         self.links.insert(self.last_serial, link);
         Ok(LinkId { rail: self.id, serial: self.last_serial })
     }
@@ -125,7 +125,7 @@ fn is_retransmitting(stream: &TcpStream) -> bool {
     info[2] > 1
 }
 
-impl Link {
+impl TcpLink {
     fn flush(&mut self) -> io::Result<()> {
         while !self.output.is_empty()
             && let Some(count) = unless_blocked((&*self.stream).write(self.output.as_slices().0))?
@@ -202,8 +202,8 @@ impl Provider for TcpRail {
         self.links.remove(&serial);
     }
 
-    fn poll(&mut self, look: Look, events: &mut Vec<Event>) -> bool {
-        let thorough = look == Look::Thorough;
+    fn poll(&mut self, mode: PollMode, events: &mut Vec<Event>) -> bool {
+        let thorough = mode == PollMode::Thorough;
         if !thorough && self.eager_polls == 0 {
             return false;
         }

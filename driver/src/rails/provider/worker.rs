@@ -20,7 +20,7 @@ const SLOW: Duration = Duration::from_millis(10);
 /// How often slow firmware is tried again.
 const RETRY_EVERY: Duration = Duration::from_millis(100);
 /// Firmware has this long for a command, however short the bond's timeout is.
-const LEAST_PATIENCE: Duration = Duration::from_millis(100);
+const LEAST_TIMEOUT: Duration = Duration::from_millis(100);
 /// The jobs that may wait for slow firmware.
 const BACKLOG: u64 = 256;
 
@@ -75,7 +75,7 @@ impl Worker {
     pub fn start(device: &Device, limits: &Limits, reactor: &Arc<Reactor>) -> Result<(Self, JoinHandle<()>)> {
         let ((jobs, queue), state) = (mpsc::channel(), Arc::<WorkerState>::default());
         let (own, notified) = (state.clone(), reactor.clone());
-        let [urgent, closing] = [limits.timeout, limits.probe_timeout()].map(|time| time.max(LEAST_PATIENCE));
+        let [urgent, closing] = [limits.timeout, limits.probe_timeout()].map(|time| time.max(LEAST_TIMEOUT));
         device.hca().supervise_commands(move |waited| {
             if waited > SLOW {
                 own.lagged.store(true, SeqCst);
@@ -104,7 +104,7 @@ impl Worker {
     }
 
     /// Whether work that can be done without should be.
-    pub fn is_swamped(&self) -> bool {
+    pub fn is_overloaded(&self) -> bool {
         self.state.is_slow() && self.state.given.load(SeqCst) > self.state.done.load(SeqCst) + BACKLOG
     }
 

@@ -81,7 +81,7 @@ fn a_slow_receiver_holds_a_bounded_amount() {
 #[test]
 fn a_restarted_peer_is_not_taken_for_the_old_one() {
     let mut world = World::new(2, 1);
-    let rails = world.nodes[HUB].card().rails.clone();
+    let rails = world.nodes[HUB].advert().rails.clone();
     world.network().kill(HUB);
     world.nodes[HUB] = Protocol::new(Plug(world.network.clone()), 99 << 32, limits());
     world.nodes[HUB].change_rails(|own| *own = rails);

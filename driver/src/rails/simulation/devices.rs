@@ -5,10 +5,10 @@ use std::time::Duration;
 
 use super::{SECOND, limits};
 use crate::host::Host;
-use crate::rails::memory::{Source, Spares};
-use crate::rails::protocol::card::{Port, RailCard};
+use crate::rails::memory::{Source, SparePages};
+use crate::rails::protocol::advert::{PortEvent, RailAdvert};
 use crate::rails::protocol::{Delivery, Limits, Posting, Protocol, STRIPE};
-use crate::rails::provider::{Look, OpenRail, Rails, Reactor};
+use crate::rails::provider::{OpenRail, PollMode, Rails, Reactor};
 use crate::rails::topology::Topology;
 use crate::rails::{Message, RailState, RailStatus};
 use crate::testing::{Action, Fabric, FaultPlan, Rule};
@@ -24,18 +24,18 @@ struct Bench {
 /// Two rails, whose functions are named `end{end}rail0` and `end{end}rail1`.
 fn open(fabric: &Fabric, end: usize, limits: Limits) -> Protocol<Rails> {
     let reactor = Arc::new(Reactor::new().unwrap());
-    let net = Rails::new(Topology::of(&Host::system()), Spares::new(0), reactor.clone());
-    let mut machine = Protocol::new(net, 1 << (32 + end), limits);
+    let net = Rails::new(Topology::of(&Host::system()), SparePages::new(0), reactor.clone());
+    let mut protocol = Protocol::new(net, 1 << (32 + end), limits);
     for id in 0..2 {
         let rail = format!("{},name=end{end}rail{id}", fabric.spec()).parse().unwrap();
         let rail = OpenRail::open(id, &rail, None, &limits, &reactor, Box::new(|| panic!("a device failed")))
             .unwrap();
-        let (name, address, port) = (id.to_string(), rail.address(), Port::default());
-        let card = RailCard { id, name, address, priority: 0, weight: 1, draining: false, port };
-        machine.net().open.push(rail);
-        machine.change_rails(|rails| rails.push(card));
+        let (name, address, port) = (id.to_string(), rail.address(), PortEvent::default());
+        let advert = RailAdvert { id, name, address, priority: 0, weight: 1, draining: false, port };
+        protocol.net().open.push(rail);
+        protocol.change_rails(|rails| rails.push(advert));
     }
-    machine
+    protocol
 }
 
 impl Bench {
@@ -47,18 +47,18 @@ impl Bench {
             // What one end sends as it advances, the other has only at its next poll.
             while quiet < 2 {
                 (due, quiet) = (end, quiet + 1);
-                for machine in &mut self.ends {
-                    machine.set_time(self.fabric.now());
+                for protocol in &mut self.ends {
+                    protocol.set_time(self.fabric.now());
                     // Firmware takes no virtual time.
-                    while !machine.net().is_idle() {
+                    while !protocol.net().is_idle() {
                         quiet = 0;
                         std::thread::yield_now();
                     }
-                    if machine.net().poll(Look::Thorough, &mut events) || !events.is_empty() {
+                    if protocol.net().poll(PollMode::Thorough, &mut events) || !events.is_empty() {
                         quiet = 0;
                     }
-                    events.drain(..).for_each(|event| machine.handle(event));
-                    due = due.min(machine.advance());
+                    events.drain(..).for_each(|event| protocol.handle(event));
+                    due = due.min(protocol.advance());
                 }
             }
             if !done(self) {
@@ -69,8 +69,8 @@ impl Bench {
     }
 
     fn second_rail(&self, end: usize) -> RailStatus {
-        let machine = &self.ends[end];
-        machine.peers().first().map(|peer| machine.status(peer).remove(1)).unwrap_or_default()
+        let protocol = &self.ends[end];
+        protocol.peers().first().map(|peer| protocol.status(peer).remove(1)).unwrap_or_default()
     }
 
     fn is_up(&self) -> bool {
@@ -89,8 +89,8 @@ fn a_function_that_is_cut_off_for_two_days_is_probed_rarely_and_rejoins() {
     let slow = Limits { timeout: quick.timeout + 30 * SECOND, ..quick };
     let fabric = Fabric::virtual_time();
     let mut bench = Bench { ends: [open(&fabric, SERVER, slow), open(&fabric, CLIENT, quick)], fabric };
-    let card = bench.ends[SERVER].card().clone();
-    let peer = bench.ends[CLIENT].connect(card, None).unwrap();
+    let advert = bench.ends[SERVER].advert().clone();
+    let peer = bench.ends[CLIENT].connect(advert, None).unwrap();
     assert!(bench.run_until(SECOND, Bench::is_up));
 
     // With the other rail drained, neither end can tell the other.
@@ -123,8 +123,8 @@ fn a_probe_whose_request_or_reply_is_lost_is_repeated_soon_and_makes_one_link() 
         let mut bench = Bench { ends: [SERVER, CLIENT].map(|end| open(&fabric, end, limits)), fabric };
         let plan = FaultPlan::new(0).rule(Rule::new(Action::Drop).function(function).count(3));
         bench.fabric.set_faults(&plan);
-        let card = bench.ends[SERVER].card().clone();
-        bench.ends[CLIENT].connect(card, None).unwrap();
+        let advert = bench.ends[SERVER].advert().clone();
+        bench.ends[CLIENT].connect(advert, None).unwrap();
         assert!(bench.run_until(SECOND / 20, Bench::is_up), "{function}");
         assert_eq!((plan.rules()[0].fired(), bench.second_rail(CLIENT).probes), (3, 1));
     }

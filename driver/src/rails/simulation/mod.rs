@@ -16,7 +16,7 @@ use std::sync::LazyLock;
 use std::time::Duration;
 
 use self::wires::{Network, Plug, Source, Target, Wire};
-use super::protocol::card::{Port, RailCard};
+use super::protocol::advert::{PortEvent, RailAdvert};
 use super::protocol::net::Event;
 use super::protocol::{Body, Delivery, Limits, Posting, Protocol, STRIPE, frame};
 use super::{BondOptions, Cause, Peer, RailState, RailStatus};
@@ -113,8 +113,8 @@ impl World {
             (0..rails).for_each(|wire| world.add_rail(node, wire));
         }
         for client in 1..limits.len() {
-            let card = world.nodes[HUB].card().clone();
-            let hub = world.nodes[client].connect(card, None).unwrap();
+            let advert = world.nodes[HUB].advert().clone();
+            let hub = world.nodes[client].connect(advert, None).unwrap();
             world.run(MS);
             let accepted = world.nodes[HUB].peers().pop().unwrap();
             for (from, peer) in [(client, hub), (HUB, accepted)] {
@@ -136,9 +136,9 @@ impl World {
     fn add_rail(&mut self, node: usize, wire: usize) {
         let id = self.network().rails.len() as u32;
         self.network().rails.push((node, wire));
-        let (name, address, port) = (wire.to_string(), id.to_be_bytes().into(), Port::default());
-        let card = RailCard { id, name, address, priority: 0, weight: 1, draining: false, port };
-        self.nodes[node].change_rails(|rails| rails.push(card));
+        let (name, address, port) = (wire.to_string(), id.to_be_bytes().into(), PortEvent::default());
+        let advert = RailAdvert { id, name, address, priority: 0, weight: 1, draining: false, port };
+        self.nodes[node].change_rails(|rails| rails.push(advert));
     }
 
     /// Nothing answers at its address afterwards.
@@ -148,11 +148,11 @@ impl World {
         self.nodes[node].change_rails(|rails| rails.retain(|rail| rail.id != id));
     }
 
-    fn rail(&self, node: usize, wire: usize) -> Option<&RailCard> {
-        self.nodes[node].card().rails.iter().find(|rail| rail.name == wire.to_string())
+    fn rail(&self, node: usize, wire: usize) -> Option<&RailAdvert> {
+        self.nodes[node].advert().rails.iter().find(|rail| rail.name == wire.to_string())
     }
 
-    fn alter(&mut self, node: usize, wire: usize, alter: impl Fn(&mut RailCard)) {
+    fn alter(&mut self, node: usize, wire: usize, alter: impl Fn(&mut RailAdvert)) {
         self.nodes[node].change_rails(|rails| {
             rails.iter_mut().filter(|rail| rail.name == wire.to_string()).for_each(alter)
         });

@@ -188,7 +188,7 @@ impl Net for Plug {
     type Source = Source;
     type Target = Target;
 
-    fn dial(&mut self, rail: RailId, address: &[u8]) -> crate::Result<LinkId> {
+    fn dial(&mut self, rail: RailId, address: &[u8]) -> crate::error::Result<LinkId> {
         let network = &mut *self.0.borrow_mut();
         let serial = network.ends.len() as u64;
         for (rail, open) in [(rail, true), (RailId::from_be_bytes(address.try_into().unwrap()), false)] {

@@ -143,7 +143,7 @@ impl Completion {
                 self.byte_count as usize
             }
             (Operation::FetchAdd | Operation::CompareSwap, _) => size_of::<u64>(),
-            (_, Some(buffer)) => buffer.links().contents().map(|part| part.len as usize).sum(),
+            (_, Some(buffer)) => buffer.as_chain().contents().map(|part| part.len as usize).sum(),
             (_, None) => 0,
         }
     }

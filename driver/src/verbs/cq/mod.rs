@@ -2,7 +2,7 @@
 
 mod completion;
 mod poll;
-mod routes;
+mod qp_table;
 mod search;
 mod wait;
 
@@ -11,12 +11,12 @@ use std::sync::Arc;
 
 pub use completion::{Completion, GRH_LEN, Source};
 use poll::Poller;
-use routes::Mailbox;
+use qp_table::Changes;
 use wait::Notify;
 pub(super) use wait::Wakeup;
 
-use super::events::Watch;
-use super::queue::Ledger;
+use super::events::CqSubscription;
+use super::queue::WrTable;
 use super::{Channel, Device, NoProbe, Probe, at_least_one, within};
 use crate::error::Result;
 use crate::hca::queues::Cq;
@@ -37,9 +37,9 @@ pub struct CompletionQueue<P = NoProbe> {
 pub struct CqHandle(Arc<Shared>);
 
 struct Shared {
-    _events: Watch,
+    _events: CqSubscription,
     wakeup: Arc<Wakeup>,
-    mailbox: Mailbox,
+    changes: Changes,
     ring: Cq,
     device: Device,
 }
@@ -78,7 +78,7 @@ impl CompletionQueue {
         let wakeup = Arc::new(Wakeup::new(ring.number, notify));
         let events = device.watch(ring.number, &wakeup)?;
         let shared =
-            Shared { _events: events, wakeup, mailbox: Mailbox::new(), ring, device: device.clone() };
+            Shared { _events: events, wakeup, changes: Changes::new(), ring, device: device.clone() };
         Ok(Self { poller: Poller::new(CqHandle(Arc::new(shared))), announced: 0, probe: NoProbe })
     }
 }
@@ -151,20 +151,20 @@ impl CqHandle {
         &self.0.ring
     }
 
-    /// Sends the completions of a ledger's work queue to it from now on.
-    pub(super) fn attach(&self, ledger: &Arc<Ledger>) {
-        self.0.mailbox.attach(ledger);
+    /// Sends the completions of a table's work queue to it from now on.
+    pub(super) fn attach(&self, table: &Arc<WrTable>) {
+        self.0.changes.attach(table);
     }
 
-    /// Once the device has reset the work queue: hands back the rest of the ledger, after the completions that
+    /// Once the device has reset the work queue: hands back the rest of the table, after the completions that
     /// are already written.
-    pub(super) fn retire(&self, ledger: &Arc<Ledger>) {
-        self.0.mailbox.retire(ledger, || self.0.ring.written());
+    pub(super) fn retire(&self, table: &Arc<WrTable>) {
+        self.0.changes.retire(table, || self.0.ring.written());
     }
 
-    /// Wakes whoever waits for what a [retired](Self::retire) ledger has outstanding. It may call the program.
-    pub(super) fn announce(&self, ledger: &Ledger) {
-        if ledger.has_outstanding() {
+    /// Wakes whoever waits for what a [retired](Self::retire) table has outstanding. It may call the program.
+    pub(super) fn announce(&self, table: &WrTable) {
+        if table.has_outstanding() {
             self.0.wakeup.wake();
         }
     }

@@ -1,6 +1,6 @@
 //! Turns the device's entries into completions, one for each request.
 //!
-//! An entry for a signalled request also vouches for the unsignalled ones before it. It stays at the cursor, and
+//! An entry for a signalled request also completes the unsignalled ones before it. It stays at the cursor, and
 //! yields one of them at each poll, until its own turn comes.
 
 #![allow(unsafe_code, reason = "empties ledger slots, and remembers ledgers by address")]
@@ -14,37 +14,37 @@ use std::sync::atomic::compiler_fence;
 
 use hwmodel::cqe::{Cqe, CqeOpcode};
 
-use super::routes::Routes;
+use super::qp_table::QpTable;
 use super::{Completion, CqHandle};
 use crate::bus::Progress;
 use crate::error::{DeviceFailure, Operation, Status};
 use crate::hca::queues::CqCursor;
 use crate::sys::ForkFlag;
-use crate::verbs::queue::{Ledger, Side, Slot, Tag};
+use crate::verbs::queue::{Side, Slot, Tag, WrTable};
 
 pub(super) struct Poller {
     pub(super) epoch: ForkFlag,
     cursor: CqCursor,
-    /// By side, the ledger of the last entry. Each is in `routes`, or is `blank`.
-    recent: [NonNull<Ledger>; 2],
+    /// By side, the table of the last entry. Each is in `qp_table`, or is `blank`.
+    recent: [NonNull<WrTable>; 2],
     pub(super) progress: Progress,
     /// Carries the slow path's result. Returning it instead would make the fast path build its own in memory.
     slow_result: Option<Completion>,
     /// Completions that a search passed over. They come before any other.
     pub(super) put_back: VecDeque<Completion>,
-    routes: Routes,
-    blank: Arc<Ledger>,
+    qp_table: QpTable,
+    blank: Arc<WrTable>,
     handle: CqHandle,
 }
 
-// SAFETY: the pointers lead to the ring and to ledgers, which the poller keeps alive and uses only by `&mut self`.
+// SAFETY: the pointers lead to the ring and to tables, which the poller keeps alive and uses only by `&mut self`.
 unsafe impl Send for Poller {}
 // SAFETY: as for `Send`.
 unsafe impl Sync for Poller {}
 
 impl Poller {
     pub(super) fn new(handle: CqHandle) -> Self {
-        let blank = Ledger::blank();
+        let blank = WrTable::blank();
         Self {
             epoch: ForkFlag::current(),
             // SAFETY: the handle keeps the ring alive, and a queue has one poller.
@@ -53,7 +53,7 @@ impl Poller {
             progress: handle.device().hca().progress(),
             slow_result: None,
             put_back: VecDeque::new(),
-            routes: Routes::default(),
+            qp_table: QpTable::default(),
             blank,
             handle,
         }
@@ -74,7 +74,7 @@ impl Poller {
         while self.epoch.is_current() {
             let place = self.cursor.place();
             let Some(entry) = self.cursor.peek() else {
-                if self.handle.0.mailbox.is_quiet() {
+                if self.handle.0.changes.is_quiet() {
                     self.progress.progress();
                     return None;
                 }
@@ -95,17 +95,17 @@ impl Poller {
                 let lead @ (Equal | Greater) = slot.counter().lead_of(entry) else { break };
                 let completion = complete(sends, slot, tag, entry, Status::Success, None).of_send();
                 self.hand_over(completion, lead == Equal, &mut take)
-            } else if let ledger = receives()
-                && ledger.owns(entry, CqeOpcode::RESP_SEND)
+            } else if let table = receives()
+                && table.owns(entry, CqeOpcode::RESP_SEND)
             {
-                let Some(completion) = receive(ledger, entry, entry.byte_cnt()) else { break };
+                let Some(completion) = receive(table, entry, entry.byte_cnt()) else { break };
                 self.hand_over(completion, true, &mut take)
-            } else if let ledger = receives()
-                && ledger.owns(entry, CqeOpcode::RESP_WR_IMM)
+            } else if let table = receives()
+                && table.owns(entry, CqeOpcode::RESP_WR_IMM)
             {
-                let Some(completion) = receive(ledger, entry, 0) else { break };
+                let Some(completion) = receive(table, entry, 0) else { break };
                 self.hand_over(completion, true, &mut take)
-            } else if self.switch_ledger() {
+            } else if self.switch_table() {
                 continue;
             } else {
                 break;
@@ -143,28 +143,28 @@ impl Poller {
         (taken, consumed)
     }
 
-    /// Has the next polls give `completions`. They take the slow path for as long as there is mail.
+    /// Has the next polls give `completions`. They take the slow path until none is left.
     pub(super) fn put_back(&mut self, completions: VecDeque<Completion>) {
         self.put_back = completions;
         if !self.put_back.is_empty() {
             self.forget_recent();
-            self.handle.0.mailbox.raise();
+            self.handle.0.changes.raise();
         }
     }
 
-    /// Makes the ledger of the entry at the cursor a recent one. Returns whether that changed anything.
+    /// Makes the table of the entry at the cursor a recent one. Returns whether that changed anything.
     #[cold]
     #[inline(never)]
-    fn switch_ledger(&mut self) -> bool {
-        let Some(entry) = self.cursor.peek().filter(|_| self.handle.0.mailbox.is_quiet()) else {
+    fn switch_table(&mut self) -> bool {
+        let Some(entry) = self.cursor.peek().filter(|_| self.handle.0.changes.is_quiet()) else {
             return false;
         };
         let side = if entry.opcode() == CqeOpcode::REQ { Side::Send } else { Side::Receive };
-        let Some(ledger) = self.routes.find(entry.qpn(), side).map(NonNull::from) else { return false };
-        std::mem::replace(&mut self.recent[side as usize], ledger) != ledger
+        let Some(table) = self.qp_table.find(entry.qpn(), side).map(NonNull::from) else { return false };
+        std::mem::replace(&mut self.recent[side as usize], table) != table
     }
 
-    /// Once a lap, forces a look at the mailbox, which a queue that never runs empty would otherwise not get.
+    /// Once a lap, forces a look at the pending changes, which a queue that never runs empty would otherwise not get.
     #[inline(always)]
     fn advance(&mut self) {
         if self.cursor.advance() {
@@ -178,8 +178,8 @@ impl Poller {
     }
 
     #[inline(always)]
-    fn recent<'a>(&self, side: Side) -> &'a Ledger {
-        // SAFETY: `recent` is cleared before a ledger leaves `routes`, and no caller keeps this across that.
+    fn recent<'a>(&self, side: Side) -> &'a WrTable {
+        // SAFETY: `recent` is cleared before a table leaves `qp_table`, and no caller keeps this across that.
         unsafe { self.recent[side as usize].as_ref() }
     }
 
@@ -188,9 +188,9 @@ impl Poller {
     fn poll_slowly(&mut self) {
         self.epoch.assert_current("completion queue");
         while self.slow_result.is_none() {
-            // In this order: whoever posted the entry's request sent its ledger first.
+            // In this order: whoever posted the entry's request sent its table first.
             let entry = self.cursor.peek().copied();
-            if !self.handle.0.mailbox.is_quiet() {
+            if !self.handle.0.changes.is_quiet() {
                 self.slow_result = self.next_leftover();
                 if self.slow_result.is_some() {
                     return;
@@ -215,21 +215,21 @@ impl Poller {
         if let Some(completion) = self.put_back.pop_front() {
             return Some(completion);
         }
-        self.routes.refresh(&self.handle.0.mailbox);
-        while let Some(ledger) = self.routes.finished(self.cursor.position()) {
-            let Some(slot) = ledger.leftover() else {
+        self.qp_table.refresh(&self.handle.0.changes);
+        while let Some(table) = self.qp_table.finished(self.cursor.position()) {
+            let Some(slot) = table.leftover() else {
                 self.forget_recent();
-                self.routes.remove_finished();
+                self.qp_table.remove_finished();
                 continue;
             };
-            let (tag, entry) = (slot.tag(), *Cqe::new().set_qpn(ledger.number));
+            let (tag, entry) = (slot.tag(), *Cqe::new().set_qpn(table.number));
             let completion = complete(
-                ledger,
+                table,
                 slot,
                 tag,
                 &entry,
                 Status::Flushed,
-                (ledger.side == Side::Receive).then_some(0),
+                (table.side == Side::Receive).then_some(0),
             );
             if !tag.is_raw() {
                 return Some(completion);
@@ -251,24 +251,24 @@ impl Poller {
             _ => return Err("unknown opcode"),
         };
         let mut status = if failed { Status::of_failure(entry) } else { Status::Success };
-        let ledger = self.routes.find(entry.qpn(), side).ok_or("no such queue pair")?;
-        self.recent[side as usize] = ledger.into();
+        let table = self.qp_table.find(entry.qpn(), side).ok_or("no such queue pair")?;
+        self.recent[side as usize] = table.into();
         if side == Side::Send && !failed {
-            pass_silent(ledger, entry);
+            pass_silent(table, entry);
         }
         // Nothing says that a card numbers the receives that it flushes.
-        let in_order = side == Side::Send || (status == Status::Flushed && ledger.shared.is_none());
-        let request = if in_order { ledger.oldest().filled() } else { ledger.receive(entry.wqe_counter()) };
+        let in_order = side == Side::Send || (status == Status::Flushed && table.shared.is_none());
+        let request = if in_order { table.oldest().filled() } else { table.receive(entry.wqe_counter()) };
         let lead = |slot: &Slot| if side == Side::Send { slot.counter().lead_of(entry) } else { Equal };
         let Some((slot, tag, lead @ (Equal | Greater))) = request.map(|(slot, tag)| (slot, tag, lead(slot)))
         else {
-            if side == Side::Receive || !ledger.pinging.load(Acquire) {
+            if side == Side::Receive || !table.pinging.load(Acquire) {
                 return Err("no such request");
             }
-            ledger.pinging.store(false, Release);
+            table.pinging.store(false, Release);
             self.cursor.advance();
             let ping = Completion::new(Tag::new(Operation::Ping), 0, None, entry, status);
-            return Ok(Some(ping).filter(|_| failed && !ledger.is_retired()));
+            return Ok(Some(ping).filter(|_| failed && !table.is_retired()));
         };
         // The device fails every request from the first bad one on, so one that it passed over had succeeded.
         // After a flush that cannot be known, and only the raw layer, which must stay silent, assumes it.
@@ -276,47 +276,46 @@ impl Poller {
             status = Status::Success;
         }
         let stored = if failed || entry.opcode() == CqeOpcode::RESP_WR_IMM { 0 } else { entry.byte_cnt() };
-        let completion =
-            complete(ledger, slot, tag, entry, status, (side == Side::Receive).then_some(stored));
+        let completion = complete(table, slot, tag, entry, status, (side == Side::Receive).then_some(stored));
         if lead == Equal {
             self.cursor.advance();
         }
-        let discarded = tag.is_raw() && ledger.is_retired();
+        let discarded = tag.is_raw() && table.is_retired();
         Ok(Some(completion).filter(|_| !discarded && (tag.is_reported() || status != Status::Success)))
     }
 }
 
-/// Empties the slots of the unsignalled raw requests that come first and that the success in `entry` vouches for.
+/// Empties the slots of the unsignalled raw requests that come first and that the success in `entry` completes.
 #[inline(always)]
-fn pass_silent(ledger: &Ledger, entry: &Cqe) {
+fn pass_silent(table: &WrTable, entry: &Cqe) {
     loop {
-        let slot = ledger.oldest();
+        let slot = table.oldest();
         let tag = slot.tag();
         if tag.is_vacant() || tag.is_reported() || slot.counter().lead_of(entry) != Greater {
             return;
         }
-        drop(complete(ledger, slot, tag, entry, Status::Success, None));
+        drop(complete(table, slot, tag, entry, Status::Success, None));
     }
 }
 
-/// Completes the receive that succeeded with `entry`, unless the ledger has none such.
+/// Completes the receive that succeeded with `entry`, unless the table has none such.
 #[inline(always)]
-fn receive(ledger: &Ledger, entry: &Cqe, stored: u32) -> Option<Completion> {
-    let (slot, tag) = ledger.receive(entry.wqe_counter())?;
-    Some(complete(ledger, slot, tag, entry, Status::Success, Some(stored)))
+fn receive(table: &WrTable, entry: &Cqe, stored: u32) -> Option<Completion> {
+    let (slot, tag) = table.receive(entry.wqe_counter())?;
+    Some(complete(table, slot, tag, entry, Status::Success, Some(stored)))
 }
 
 /// Empties `slot`, which holds `tag`, and whose request `entry` or a reset has ended. A receive has `stored` bytes.
 #[inline(always)]
 fn complete(
-    ledger: &Ledger,
+    table: &WrTable,
     slot: &Slot,
     tag: Tag,
     entry: &Cqe,
     status: Status,
     stored: Option<u32>,
 ) -> Completion {
-    ledger.pass(slot);
+    table.pass(slot);
     // SAFETY: only the poller calls this, for a slot that it saw filled and that the device is done with.
     let (id, mut buffer) = unsafe { slot.empty() };
     if let (Some(stored), Some(buffer)) = (stored, &mut buffer) {
@@ -328,7 +327,7 @@ fn complete(
 impl Drop for Poller {
     fn drop(&mut self) {
         if self.epoch.is_current() {
-            self.handle.0.mailbox.close();
+            self.handle.0.changes.close();
         }
     }
 }

@@ -43,7 +43,7 @@ impl Wakeup {
     }
 
     /// The device gave the queue up.
-    pub(in crate::verbs) fn broke(&self) {
+    pub(in crate::verbs) fn failed(&self) {
         self.broken.store(true, SeqCst);
         self.wake();
     }

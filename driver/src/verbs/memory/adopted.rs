@@ -18,7 +18,7 @@ use crate::verbs::{ProtectionDomain, at_least_one};
 struct Owner {
     boxed: NonNull<dyn Any + Send>,
     kind: TypeId,
-    origin: ForkEpoch,
+    epoch: ForkEpoch,
 }
 
 impl Owner {
@@ -32,7 +32,7 @@ impl Owner {
 impl Drop for Owner {
     fn drop(&mut self) {
         // A forked child may lack its pages.
-        if self.origin.is_this_process() {
+        if self.epoch.is_this_process() {
             // SAFETY: the pointer came from a box.
             drop(unsafe { Box::from_raw(self.boxed.as_ptr()) });
         }
@@ -54,7 +54,7 @@ impl Adopted {
         prepare: impl FnOnce(NonNull<[u8]>, Iova) -> Result<R>,
     ) -> Result<(Self, R), NotAdopted<T>> {
         let mut boxed = NonNull::from(Box::leak(Box::new(owner)));
-        let owner = Owner { boxed, kind: TypeId::of::<T>(), origin: ForkEpoch::current() };
+        let owner = Owner { boxed, kind: TypeId::of::<T>(), epoch: ForkEpoch::current() };
         // SAFETY: nothing else refers to the box.
         let bytes = NonNull::from(unsafe { boxed.as_mut() }.as_mut());
         let prepared = at_least_one("length of adopted memory", bytes.len()).and_then(|()| {
@@ -70,7 +70,7 @@ impl Adopted {
 
     /// Whether [`into_owner`](Self::into_owner) can give a `T`.
     pub(super) fn holds<T: Any>(&self) -> bool {
-        self.owner.kind == TypeId::of::<T>() && self.owner.origin.is_this_process()
+        self.owner.kind == TypeId::of::<T>() && self.owner.epoch.is_this_process()
     }
 
     pub(super) fn into_owner<T: Any>(self) -> T {

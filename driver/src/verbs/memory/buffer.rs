@@ -182,7 +182,7 @@ impl Buffer {
 
     /// Names the first `len` bytes for the [raw layer](crate::raw).
     pub fn segment(&self) -> Segment {
-        self.links().contents().next().expect("a chain has a first part")
+        self.as_chain().contents().next().expect("a chain has a first part")
     }
 
     /// The contents, if they are exactly one segment of at most `limit` bytes.
@@ -199,8 +199,8 @@ impl Buffer {
     }
 
     #[inline(always)]
-    pub(in crate::verbs) fn links(&self) -> Links<'_> {
-        Links(self.header())
+    pub(in crate::verbs) fn as_chain(&self) -> Chain<'_> {
+        Chain(self.header())
     }
 
     /// Records that a receive stored `len` bytes, a figure that comes from the device.
@@ -241,9 +241,9 @@ fn spread(mut header: &mut Header, mut len: u32) {
 
 /// A borrowed chain. Passing it out of line, unlike `&Buffer`, lets the handle stay in a register.
 #[derive(Clone, Copy)]
-pub(in crate::verbs) struct Links<'a>(&'a Header);
+pub(in crate::verbs) struct Chain<'a>(&'a Header);
 
-impl<'a> Links<'a> {
+impl<'a> Chain<'a> {
     fn segments(self, len: fn(&Header) -> u32) -> impl Iterator<Item = Segment> + Clone + 'a {
         iter::successors(Some(self.0), |header| header.next.as_ref().map(Buffer::header)).map(move |header| {
             Segment { address: header.room.addr(), len: len(header), key: header.room.lkey().0 }

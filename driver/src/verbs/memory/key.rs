@@ -93,7 +93,7 @@ impl MemoryKey {
     pub(super) fn unique(domain: &ProtectionDomain, iova: Iova, len: usize, rights: Rights) -> Result<Self> {
         static NEXT: AtomicU64 = AtomicU64::new(0);
         let address = match domain.hca().progress().serial() {
-            // A run that must repeat cannot depend on what else the process does. Each key gets a terabyte.
+            // A deterministic run cannot depend on what else the process does. Each key gets a terabyte.
             Some(serial) => serial << 40 | (iova.0 % (1 << LOG_MAX_PAGE)),
             None => take_addresses(&NEXT, iova, len),
         };
@@ -175,7 +175,7 @@ impl ProtectionDomain {
     ///
     /// # Safety
     ///
-    /// The range must stay mapped until the key is dropped. A card and nicsim bear the usual breaches of that, but
+    /// The range must stay mapped until the key is dropped. A card and nicsim tolerate the usual breaches of that, but
     /// pages that are moved stay registered. Whatever `rights` let peers change must not be reached
     /// through a Rust reference meanwhile, nor may what they can read be reached through a mutable one.
     pub unsafe fn register(&self, start: *mut u8, len: usize, rights: Rights) -> Result<MemoryKey> {
@@ -214,7 +214,7 @@ impl ProtectionDomain {
     /// As for [`register`](Self::register).
     pub unsafe fn register_cached(&self, start: *mut u8, len: usize, rights: Rights) -> Result<MemoryKey> {
         // SAFETY: the caller's promise is the same.
-        unsafe { self.register_through(Some(self.tenant()), start, len, start.addr() as u64, rights) }
+        unsafe { self.register_through(Some(self.partition()), start, len, start.addr() as u64, rights) }
     }
 
     /// # Safety
@@ -222,18 +222,18 @@ impl ProtectionDomain {
     /// As for [`register`](Self::register).
     unsafe fn register_through(
         &self,
-        tenant: Option<&CachePartition>,
+        partition: Option<&CachePartition>,
         start: *mut u8,
         len: usize,
         address: u64,
         rights: Rights,
     ) -> Result<MemoryKey> {
-        // Where runs must repeat, a mapping starts at the first byte that it is given, and this key needs its page.
-        let repeats = len > 0 && self.hca().progress().serial().is_some();
-        let lead = if repeats { start.addr() % hwmodel::PAGE_SIZE } else { 0 };
-        // SAFETY: the key owns the pin and keeps the device off the lead, and the watch bears an unmap.
+        // In a deterministic run, a mapping starts at the first byte that it is given, and this key needs its page.
+        let deterministic = len > 0 && self.hca().progress().serial().is_some();
+        let lead = if deterministic { start.addr() % hwmodel::PAGE_SIZE } else { 0 };
+        // SAFETY: the key owns the pin and keeps the device off the lead, and the watch tolerates an unmap.
         let pin = unsafe {
-            self.hca().pin(tenant, start.wrapping_sub(lead), len.saturating_add(lead), rights.local_write)
+            self.hca().pin(partition, start.wrapping_sub(lead), len.saturating_add(lead), rights.local_write)
         }?;
         pin.watch()?;
         let mut key = MemoryKey::create(self, address, pin.iova().offset(lead as u64), len, rights)?;

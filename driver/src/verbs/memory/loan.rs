@@ -134,7 +134,7 @@ impl ProtectionDomain {
             self.device().check()?;
         } else {
             // SAFETY: the lease destroys every key that could still be used before it drops the pin.
-            let pin = unsafe { self.hca().pin(Some(self.tenant()), start, len, writable) }?;
+            let pin = unsafe { self.hca().pin(Some(self.partition()), start, len, writable) }?;
             lease.pin.get_or_insert(RefCell::new(pin));
         }
         work(Loan { lease: &lease, offset: 0, len })
@@ -225,7 +225,7 @@ impl<'a> Loan<'a> {
 
     fn cells(&self, offset: usize, len: usize) -> Result<&'a [AtomicU8]> {
         self.check_writable()?;
-        // SAFETY: the bytes are borrowed exclusively, and atomics bear the device's accesses.
+        // SAFETY: the bytes are borrowed exclusively, and atomics tolerate the device's accesses.
         Ok(unsafe { &*(self.bytes(offset, len)? as *const [AtomicU8]) })
     }
 

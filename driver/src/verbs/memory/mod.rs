@@ -10,7 +10,7 @@ mod remote;
 
 pub use adopted::NotAdopted;
 pub use buffer::Buffer;
-pub(super) use buffer::Links;
+pub(super) use buffer::Chain;
 pub use key::{MemoryKey, Rights, Segment};
 pub use loan::Loan;
 pub use pool::Pool;

@@ -42,7 +42,7 @@ enum Backing {
         key: MemoryKey,
         memory: Adopted,
     },
-    /// The buffers only stand in for a loan's bytes. None is ever current, so the real generation is here.
+    /// The buffers only stand in for a loan's bytes. None is ever current, so the real flag is here.
     Loans(ForkFlag),
 }
 

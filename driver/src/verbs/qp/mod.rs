@@ -21,7 +21,7 @@ pub use post::Batch;
 pub use state::{QpInfo, QpState};
 
 use self::attributes::Grant;
-use super::queue::{Ledger, ReceiveQueue, ReceiveShape, SendQueue, SendShape, Side};
+use super::queue::{ReceiveQueue, ReceiveShape, SendQueue, SendShape, Side, WrTable};
 use super::{CqHandle, Event, NoProbe, Probe, ProtectionDomain};
 use crate::error::{Error, Result};
 use crate::hca::queues::{Qp, QpLayout, ReceiveRing};
@@ -38,11 +38,11 @@ pub struct QueuePair<P = NoProbe> {
     send: SendQueue,
     receive: ReceiveQueue,
     probe: P,
-    object: Object,
+    control: Control,
 }
 
 /// All of a queue pair that posting does not touch.
-struct Object {
+struct Control {
     /// It is destroyed first, while the queues and the domain that it names are still there.
     qp: Qp,
     epoch: ForkFlag,
@@ -52,7 +52,7 @@ struct Object {
     options: QpOptions,
     grant: Grant,
     /// The send side, then the receive side.
-    sides: [(CqHandle, Arc<Ledger>); 2],
+    sides: [(CqHandle, Arc<WrTable>); 2],
     domain: ProtectionDomain,
 }
 
@@ -117,7 +117,7 @@ impl ProtectionDomain {
         let sides = [(send_cq, Side::Send), (receive_cq, Side::Receive)]
             .map(|(cq, side)| open(cq, qp.number, side, options));
         let (mapping, (ring, dbrec)) = (qp.send_queue(), qp.receive_queue());
-        let object = Object {
+        let control = Control {
             qp,
             epoch: ForkFlag::current(),
             state: QpState::Reset,
@@ -127,32 +127,32 @@ impl ProtectionDomain {
             sides,
             domain: self.clone(),
         };
-        let [send_ledger, receive_ledger] = object.ledgers();
+        let [send_table, receive_table] = control.tables();
         // SAFETY: the rings were made to these shapes, and live in the same queue pair.
         let (send, receive) = unsafe {
             (
-                SendQueue::new(send_shape, mapping, send_ledger),
-                ReceiveQueue::new(receive_shape, ring, dbrec, receive_ledger),
+                SendQueue::new(send_shape, mapping, send_table),
+                ReceiveQueue::new(receive_shape, ring, dbrec, receive_table),
             )
         };
-        Ok(QueuePair { send, receive, probe: NoProbe, object })
+        Ok(QueuePair { send, receive, probe: NoProbe, control })
     }
 }
 
-/// Starts a ledger for one side of a queue pair.
-fn open(cq: &CqHandle, number: Qpn, side: Side, options: &QpOptions) -> (CqHandle, Arc<Ledger>) {
-    let ledger = match (side, &options.shared) {
-        (Side::Send, _) => Ledger::new(number, side, options.send_depth, None),
-        (Side::Receive, None) => Ledger::new(number, side, options.receive_depth, None),
-        (Side::Receive, shared) => Ledger::new(number, side, 0, shared.clone()),
+/// Starts a table for one side of a queue pair.
+fn open(cq: &CqHandle, number: Qpn, side: Side, options: &QpOptions) -> (CqHandle, Arc<WrTable>) {
+    let table = match (side, &options.shared) {
+        (Side::Send, _) => WrTable::new(number, side, options.send_depth, None),
+        (Side::Receive, None) => WrTable::new(number, side, options.receive_depth, None),
+        (Side::Receive, shared) => WrTable::new(number, side, 0, shared.clone()),
     };
-    cq.attach(&ledger);
-    (cq.clone(), ledger)
+    cq.attach(&table);
+    (cq.clone(), table)
 }
 
-impl Object {
-    fn ledgers(&self) -> [Arc<Ledger>; 2] {
-        self.sides.each_ref().map(|(_, ledger)| ledger.clone())
+impl Control {
+    fn tables(&self) -> [Arc<WrTable>; 2] {
+        self.sides.each_ref().map(|(_, table)| table.clone())
     }
 
     /// Ends the device's work on the queue pair, and lets the completion queues hand back what is outstanding.
@@ -162,8 +162,8 @@ impl Object {
             self.qp.reset();
         }
         self.state = QpState::Reset;
-        for (cq, ledger) in &self.sides {
-            cq.retire(ledger);
+        for (cq, table) in &self.sides {
+            cq.retire(table);
         }
         Stopped { sides: self.sides.clone(), trouble }
     }
@@ -191,7 +191,7 @@ impl Object {
     /// After [`stop`](Self::stop), starts both sides afresh.
     fn reopen(&mut self) {
         self.sides =
-            self.sides.each_ref().map(|(cq, ledger)| open(cq, self.qp.number, ledger.side, &self.options));
+            self.sides.each_ref().map(|(cq, table)| open(cq, self.qp.number, table.side, &self.options));
     }
 }
 
@@ -199,13 +199,13 @@ impl Object {
 /// completion queue to go to. So this is dropped only once the queue pair is in order again.
 #[must_use]
 struct Stopped {
-    sides: [(CqHandle, Arc<Ledger>); 2],
+    sides: [(CqHandle, Arc<WrTable>); 2],
     trouble: Option<Error>,
 }
 
 impl Drop for Stopped {
     fn drop(&mut self) {
-        self.sides.iter().for_each(|(cq, ledger)| cq.announce(ledger));
+        self.sides.iter().for_each(|(cq, table)| cq.announce(table));
         if let Some(error) = self.trouble.take() {
             let number = self.sides[0].1.number;
             after_locks(move || {
@@ -217,7 +217,7 @@ impl Drop for Stopped {
     }
 }
 
-impl Drop for Object {
+impl Drop for Control {
     fn drop(&mut self) {
         if self.epoch.is_current() {
             // Before the number is given up, so that no other queue pair's completions can pass for this one's.
@@ -229,22 +229,22 @@ impl Drop for Object {
 impl<P> QueuePair<P> {
     /// The number by which peers, completions and events name it.
     pub fn number(&self) -> u32 {
-        self.object.qp.number.0
+        self.control.qp.number.0
     }
 
     /// The service that it gives.
     pub fn transport(&self) -> Transport {
-        self.object.options.transport
+        self.control.options.transport
     }
 
     /// The domain that its buffers must come from.
     pub fn domain(&self) -> &ProtectionDomain {
-        &self.object.domain
+        &self.control.domain
     }
 
     /// Hands the queue pair to `probe` to watch.
     pub fn with_probe<Q: Probe>(self, probe: Q) -> QueuePair<Q> {
-        QueuePair { send: self.send, receive: self.receive, probe, object: self.object }
+        QueuePair { send: self.send, receive: self.receive, probe, control: self.control }
     }
 
     /// The queue pair's probe.
@@ -253,21 +253,21 @@ impl<P> QueuePair<P> {
     }
 
     pub(crate) fn options(&self) -> &QpOptions {
-        &self.object.options
+        &self.control.options
     }
 
     /// Chosen anew at each reset, so that packets of an earlier connection do not fit the next.
     pub(crate) fn first_psn(&self) -> u32 {
-        self.object.first_psn
+        self.control.first_psn
     }
 
     pub(crate) fn completes_only_on(&self, cq: &CqHandle) -> bool {
-        self.object.sides.iter().all(|(own, _)| own.device() == cq.device() && own.number() == cq.number())
+        self.control.sides.iter().all(|(own, _)| own.device() == cq.device() && own.number() == cq.number())
     }
 }
 
 impl<P> fmt::Debug for QueuePair<P> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "QueuePair({}, {:?})", self.object.qp.number, self.transport())
+        write!(f, "QueuePair({}, {:?})", self.control.qp.number, self.transport())
     }
 }

@@ -4,17 +4,17 @@
 
 use super::QueuePair;
 use crate::error::Refusal;
-use crate::verbs::queue::{Counter, Ring, Scatter, SendQueue};
+use crate::verbs::queue::{Counter, RingWhen, Scatter, SendQueue};
 use crate::verbs::{Buffer, NoProbe, Payload, Posted, Probe, Refused, Remote, Request, raw};
 
 impl<P: Probe> QueuePair<P> {
-    const RING: Ring = if P::SEES_DOORBELLS { Ring::Next } else { Ring::Now };
+    const RING: RingWhen = if P::SEES_DOORBELLS { RingWhen::Next } else { RingWhen::Now };
 
     /// Follows a post with [`RING`](Self::RING).
     #[inline(always)]
     fn ring(&mut self, posted: Posted) {
         if P::SEES_DOORBELLS {
-            let _due = DueDoorbell { queue: &mut self.send, ends_batch: false };
+            let _due = PendingDoorbell { queue: &mut self.send, ends_batch: false };
             self.probe.posted(posted);
             self.probe.ringing(false);
         } else {
@@ -135,7 +135,7 @@ impl<P: Probe> Batch<'_, P> {
     #[inline(always)]
     pub fn post<D: Payload>(&mut self, request: Request<'_, D>) -> Result<(), Refused> {
         self.probe.posting();
-        self.probe.posted(self.queue.post(request.work, request.data.into_body(), Ring::Later)?);
+        self.probe.posted(self.queue.post(request.work, request.data.into_body(), RingWhen::Later)?);
         Ok(())
     }
 
@@ -147,7 +147,7 @@ impl<P: Probe> Batch<'_, P> {
     #[inline(always)]
     pub unsafe fn post_raw(&mut self, request: Request<'_, raw::Data<'_>>) -> Result<(), Refusal> {
         self.probe.posting();
-        self.probe.posted(self.queue.post_raw(request.work, request.data, Ring::Later)?);
+        self.probe.posted(self.queue.post_raw(request.work, request.data, RingWhen::Later)?);
         Ok(())
     }
 }
@@ -165,19 +165,19 @@ impl<P: Probe> Drop for Batch<'_, P> {
 #[inline(never)]
 fn end_batch(queue: &mut SendQueue, probe: &mut impl Probe) {
     {
-        let _due = DueDoorbell { queue, ends_batch: true };
+        let _due = PendingDoorbell { queue, ends_batch: true };
         probe.ringing(true);
     }
     probe.rang();
 }
 
 /// The doorbell for requests that are written and await it. It rings at the drop, so also if a probe panics.
-struct DueDoorbell<'a> {
+struct PendingDoorbell<'a> {
     queue: &'a mut SendQueue,
     ends_batch: bool,
 }
 
-impl Drop for DueDoorbell<'_> {
+impl Drop for PendingDoorbell<'_> {
     #[inline(always)]
     fn drop(&mut self) {
         // SAFETY: this is made only after a post that did not ring, and has had the queue to itself since.

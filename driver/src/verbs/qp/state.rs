@@ -6,7 +6,7 @@ use hwmodel::Psn;
 use hwmodel::context::{self, Ads, OptParam, PathMtu};
 
 use super::attributes::Grant;
-use super::{Attributes, Object, QueuePair, Transport};
+use super::{Attributes, Control, QueuePair, Transport};
 use crate::error::{Error, Result};
 use crate::hca::queues::Transition;
 use crate::verbs::Access;
@@ -46,7 +46,7 @@ pub struct QpInfo {
     pub attributes: Attributes,
 }
 
-impl Object {
+impl Control {
     pub(super) fn query(&self) -> Result<QpInfo> {
         let context = self.qp.query()?;
         let state = match context.state() {
@@ -152,30 +152,30 @@ impl Object {
 impl<P> QueuePair<P> {
     /// Asks the device for the state and the attributes.
     pub fn query(&self) -> Result<QpInfo> {
-        self.object.query()
+        self.control.query()
     }
 
     /// Makes one explicit state change, as `ibv_modify_qp` does. Most programs need only
     /// [`connect`](Self::connect), [`fail`](Self::fail) and [`reset`](Self::reset).
     pub fn modify(&mut self, to: QpState, attributes: &Attributes) -> Result<()> {
-        let object = &mut self.object;
-        object.domain.device().check()?;
+        let control = &mut self.control;
+        control.domain.device().check()?;
         let _stopped;
         match to {
             QpState::Reset => {
-                _stopped = object.stop();
-                object.reopen();
-                let [send, receive] = object.ledgers();
+                _stopped = control.stop();
+                control.reopen();
+                let [send, receive] = control.tables();
                 self.send.restart(send);
                 self.receive.restart(receive);
             }
-            QpState::Error => object.qp.fail()?,
-            _ => object.advance(to, attributes)?,
+            QpState::Error => control.qp.fail()?,
+            _ => control.advance(to, attributes)?,
         }
-        object.state = to;
+        control.state = to;
         self.send.set_ready(matches!(to, QpState::ReadyToSend | QpState::Error));
         self.receive.set_ready(to != QpState::Reset);
-        object.domain.device().check()
+        control.domain.device().check()
     }
 
     /// Moves to [`QpState::Error`]. Everything outstanding, and everything posted later, completes as flushed.
@@ -191,9 +191,9 @@ impl<P> QueuePair<P> {
     }
 
     pub(super) fn initialise(&mut self) -> Result<()> {
-        let options = &self.object.options;
+        let options = &self.control.options;
         let random = || {
-            let scattered = match self.object.domain.hca().progress().serial() {
+            let scattered = match self.control.domain.hca().progress().serial() {
                 Some(serial) => serial.wrapping_mul(GOLDEN_RATIO) >> 40,
                 None => RandomState::new().hash_one(self.number()),
             };
@@ -202,14 +202,14 @@ impl<P> QueuePair<P> {
         // Keys, not queue pairs, say what a peer may do.
         let attributes =
             Attributes { access: Some(Access::all()), qkey: Some(options.qkey), ..Attributes::default() };
-        self.object.first_psn = options.first_psn.unwrap_or_else(random);
+        self.control.first_psn = options.first_psn.unwrap_or_else(random);
         self.modify(QpState::Init, &attributes)
     }
 
     /// Makes a UD queue pair, which has no peer to connect to, ready to send. After a failed request, does so again.
     pub fn activate(&mut self) -> Result<()> {
-        let attributes = Attributes { send_psn: Some(self.object.first_psn), ..Attributes::default() };
-        if self.object.state == QpState::Init {
+        let attributes = Attributes { send_psn: Some(self.control.first_psn), ..Attributes::default() };
+        if self.control.state == QpState::Init {
             self.modify(QpState::ReadyToReceive, &attributes)?;
         }
         self.modify(QpState::ReadyToSend, &attributes)

@@ -1,16 +1,16 @@
-//! Work queues: the rings that the device reads, and the ledgers of what is outstanding on them.
+//! Posting to work queues: writing WQEs, and keeping each request in a [`WrTable`] until it completes.
 
-mod ledger;
 mod receive;
 mod send;
 mod shape;
 mod shared;
 mod wqe;
+mod wr_table;
 
-pub(super) use ledger::{Ledger, Side, Slot, Tag};
 pub(super) use receive::{ReceiveQueue, ReceiveShape, Scatter};
-pub(super) use send::{Ring, SendQueue};
+pub(super) use send::{RingWhen, SendQueue};
 pub(super) use shape::SendShape;
 pub use shared::SharedReceiveQueue;
 pub(super) use shared::SharedReceives;
 pub(super) use wqe::Counter;
+pub(super) use wr_table::{Side, Slot, Tag, WrTable};

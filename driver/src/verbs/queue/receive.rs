@@ -8,11 +8,11 @@ use std::sync::Arc;
 use hwmodel::Mkey;
 use hwmodel::wqe::{BLOCK_BYTES, DataSegment, SEGMENT_BYTES};
 
-use super::{Counter, Ledger, Slot, Tag};
+use super::{Counter, Slot, Tag, WrTable};
 use crate::error::{Operation, Refusal, Result};
 use crate::hca::queues::RqDbrec;
 use crate::sys::ForkFlag;
-use crate::verbs::memory::{Links, Segment};
+use crate::verbs::memory::{Chain, Segment};
 use crate::verbs::{Buffer, DeviceInfo, Refused, at_least_one, within};
 
 /// The sizes of a receive ring, checked against the device's limits.
@@ -85,7 +85,7 @@ impl ReceiveShape {
     ///
     /// As for [`write_list`](Self::write_list).
     #[cold]
-    unsafe fn write_chain(&self, wqe: *mut DataSegment, chain: Links<'_>) -> Result<(), Refusal> {
+    unsafe fn write_chain(&self, wqe: *mut DataSegment, chain: Chain<'_>) -> Result<(), Refusal> {
         // SAFETY: the caller's promise is the same.
         unsafe { self.write_list(wqe, chain.room()) }
     }
@@ -141,7 +141,7 @@ impl Scatter<'_> {
                     if let Some(&segment) = buffer.plain_room() {
                         wqe.write(segment);
                         shape.terminate(wqe, 1);
-                    } else if let Err(reason) = shape.write_chain(wqe, buffer.links()) {
+                    } else if let Err(reason) = shape.write_chain(wqe, buffer.as_chain()) {
                         return Err(self.refuse(reason));
                     }
                 }
@@ -160,14 +160,15 @@ impl Scatter<'_> {
 }
 
 pub(in crate::verbs) struct ReceiveQueue {
-    gate: ForkFlag,
+    /// Current only while the queue takes receives.
+    ready: ForkFlag,
     slot: NonNull<Slot>,
     ring: *mut u8,
     mask: u32,
     dbrec: RqDbrec,
     shape: ReceiveShape,
     epoch: ForkFlag,
-    ledger: Arc<Ledger>,
+    table: Arc<WrTable>,
 }
 
 // SAFETY: the pointers lead to memory that the queue pair owns, and that is written only through `&mut self`.
@@ -183,38 +184,38 @@ impl ReceiveQueue {
         shape: ReceiveShape,
         ring: *mut u8,
         dbrec: *mut u32,
-        ledger: Arc<Ledger>,
+        table: Arc<WrTable>,
     ) -> Self {
         Self {
-            gate: ForkFlag::NEVER,
-            slot: ledger.first_slot(),
+            ready: ForkFlag::NEVER,
+            slot: table.first_slot(),
             ring,
             mask: (shape.bytes() as u32).wrapping_sub(1),
             // SAFETY: the caller's promise is the same.
             dbrec: unsafe { RqDbrec::new(dbrec) },
             shape,
             epoch: ForkFlag::current(),
-            ledger,
+            table,
         }
     }
 
-    /// Starts again on a new ledger, after the device has reset the queue.
-    pub(in crate::verbs) fn restart(&mut self, ledger: Arc<Ledger>) {
+    /// Starts again on a new table, after the device has reset the queue.
+    pub(in crate::verbs) fn restart(&mut self, table: Arc<WrTable>) {
         // SAFETY: the same ring and record.
-        *self = unsafe { Self::new(self.shape, self.ring, self.dbrec.place, ledger) };
+        *self = unsafe { Self::new(self.shape, self.ring, self.dbrec.place, table) };
     }
 
     pub(in crate::verbs) fn set_ready(&mut self, ready: bool) {
-        self.gate = self.epoch.only_if(ready && self.shape.depth != 0);
+        self.ready = self.epoch.only_if(ready && self.shape.depth != 0);
     }
 
     #[cold]
-    fn why_not(&self) -> Refusal {
+    fn refusal(&self) -> Refusal {
         if !self.epoch.is_current() {
             Refusal::Inherited
-        } else if self.ledger.shared.is_some() {
+        } else if self.table.shared.is_some() {
             Refusal::Unsupported("this queue pair's receives are posted to its shared receive queue")
-        } else if self.shape.depth != 0 && !self.gate.is_current() {
+        } else if self.shape.depth != 0 && !self.ready.is_current() {
             Refusal::NotReady
         } else {
             Refusal::QueueFull { depth: self.shape.depth }
@@ -223,10 +224,10 @@ impl ReceiveQueue {
 
     #[inline(always)]
     pub(in crate::verbs) fn post(&mut self, scatter: Scatter<'_>, id: u64) -> Result<(), Refused> {
-        // SAFETY: it points into the ledger.
+        // SAFETY: it points into the table.
         let slot = unsafe { self.slot.as_ref() };
-        if !slot.is_open(self.gate) {
-            return Err(scatter.refuse(self.why_not()));
+        if !slot.is_open(self.ready) {
+            return Err(scatter.refuse(self.refusal()));
         }
         let number = self.dbrec.posted;
         let (offset, counter) =

@@ -1,4 +1,4 @@
-//! A send queue: checks a request, writes it to the ring, enters it in the ledger and rings the doorbell.
+//! A send queue: checks a request, writes it to the ring, enters it in the table and rings the doorbell.
 
 #![allow(unsafe_code, reason = "writes to a ring and a doorbell record that the device reads")]
 
@@ -9,8 +9,8 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 use hwmodel::wqe::{BLOCK_BYTES, CTRL_CQ_UPDATE, ControlSegment};
 
 use super::shape::Class;
-use super::wqe::{Counter, Numbered, Wqe, words};
-use super::{Ledger, SendShape, Slot, Tag};
+use super::wqe::{ControlWords, Counter, Wqe, words};
+use super::{SendShape, Slot, Tag, WrTable};
 use crate::bus::barrier;
 use crate::error::{Operation, Refusal};
 use crate::hca::queues::SqMapping;
@@ -24,7 +24,7 @@ const ATOMIC_BYTES: u32 = 8;
 
 /// When the doorbell rings for a request.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(in crate::verbs) enum Ring {
+pub(in crate::verbs) enum RingWhen {
     Now,
     /// Once a probe has been told. It is signalled as for `Now`.
     Next,
@@ -33,17 +33,18 @@ pub(in crate::verbs) enum Ring {
 }
 
 pub(in crate::verbs) struct SendQueue {
-    gates: [ForkFlag; Class::ALL.len()],
+    /// By class: current only while the queue takes such requests.
+    ready_for: [ForkFlag; Class::ALL.len()],
     counter: Counter,
     slot: NonNull<Slot>,
     /// Outside a batch, a request in this slot is signalled whether it asks or not.
     signalled_slot: NonNull<Slot>,
     mask: usize,
-    numbered: Numbered,
+    control_words: ControlWords,
     mapping: SqMapping,
     shape: SendShape,
     epoch: ForkFlag,
-    ledger: Arc<Ledger>,
+    table: Arc<WrTable>,
 }
 
 // SAFETY: the pointers lead to memory that the queue pair owns, and that is written only through `&mut self`.
@@ -55,39 +56,40 @@ impl SendQueue {
     /// # Safety
     ///
     /// The ring has `shape.blocks` blocks. It and the record are this queue's alone, for as long as it is used.
-    pub(in crate::verbs) unsafe fn new(shape: SendShape, mapping: SqMapping, ledger: Arc<Ledger>) -> Self {
+    pub(in crate::verbs) unsafe fn new(shape: SendShape, mapping: SqMapping, table: Arc<WrTable>) -> Self {
         Self {
-            gates: [ForkFlag::NEVER; _],
+            ready_for: [ForkFlag::NEVER; _],
             counter: Counter::default(),
-            slot: ledger.first_slot(),
-            signalled_slot: ledger.last_slot(),
+            slot: table.first_slot(),
+            signalled_slot: table.last_slot(),
             mask: shape.blocks as usize * BLOCK_BYTES - 1,
-            numbered: Numbered::new(ledger.number),
+            control_words: ControlWords::new(table.number),
             mapping,
             shape,
             epoch: ForkFlag::current(),
-            ledger,
+            table,
         }
     }
 
-    /// Starts again on a new ledger, after the device has reset the queue.
-    pub(in crate::verbs) fn restart(&mut self, ledger: Arc<Ledger>) {
-        self.signalled_slot = ledger.last_slot();
-        (self.counter, self.slot, self.ledger) = (Counter::default(), ledger.first_slot(), ledger);
+    /// Starts again on a new table, after the device has reset the queue.
+    pub(in crate::verbs) fn restart(&mut self, table: Arc<WrTable>) {
+        self.signalled_slot = table.last_slot();
+        (self.counter, self.slot, self.table) = (Counter::default(), table.first_slot(), table);
         // SAFETY: the record is this queue's.
         unsafe { self.mapping.dbrec.write_volatile(0) };
     }
 
     pub(in crate::verbs) fn set_ready(&mut self, ready: bool) {
-        self.gates = Class::ALL.map(|class| self.epoch.only_if(ready && self.shape.permits(class).is_ok()));
+        self.ready_for =
+            Class::ALL.map(|class| self.epoch.only_if(ready && self.shape.permits(class).is_ok()));
     }
 
     #[cold]
-    fn why_not(&self, class: Class) -> Refusal {
+    fn refusal(&self, class: Class) -> Refusal {
         match self.shape.permits(class) {
             _ if !self.epoch.is_current() => Refusal::Inherited,
             Err(reason) => Refusal::Unsupported(reason),
-            Ok(()) if !self.gates[class as usize].is_current() => Refusal::NotReady,
+            Ok(()) if !self.ready_for[class as usize].is_current() => Refusal::NotReady,
             Ok(()) => Refusal::QueueFull { depth: self.shape.depth },
         }
     }
@@ -95,9 +97,9 @@ impl SendQueue {
     /// The next slot, if the queue can take `work` now.
     #[inline(always)]
     fn vacancy<'a>(&self, work: &Work<'_>) -> Option<&'a Slot> {
-        // SAFETY: it points into the ledger, which only `restart` replaces, and no caller keeps it until then.
+        // SAFETY: it points into the table, which only `restart` replaces, and no caller keeps it until then.
         let slot = unsafe { self.slot.as_ref() };
-        slot.is_open(self.gates[Class::of(work) as usize]).then_some(slot)
+        slot.is_open(self.ready_for[Class::of(work) as usize]).then_some(slot)
     }
 
     /// Starts the WQE for a vacant slot.
@@ -116,13 +118,13 @@ impl SendQueue {
         flags: u8,
         slot: &Slot,
         entry: (Tag, Option<Buffer>),
-        ring: Ring,
+        ring: RingWhen,
     ) {
-        let (first_word, end) = (wqe.finish(work, &self.numbered, flags), wqe.end());
+        let (first_word, end) = (wqe.finish(work, &self.control_words, flags), wqe.end());
         (self.counter, self.slot) = (end, slot.next());
         // SAFETY: `&mut self` makes this the only poster.
         unsafe { slot.fill(entry.0, Some(wqe.counter()), work.id, entry.1) };
-        if ring == Ring::Now {
+        if ring == RingWhen::Now {
             self.ring(first_word, end);
         }
     }
@@ -131,7 +133,7 @@ impl SendQueue {
     fn ring(&mut self, first_word: u64, end: Counter) {
         barrier::dma_write();
         // SAFETY: the record is this queue's.
-        unsafe { self.mapping.dbrec.write_volatile(end.in_record()) };
+        unsafe { self.mapping.dbrec.write_volatile(end.in_dbrec()) };
         barrier::before_doorbell();
         self.mapping.doorbell.ring(first_word.to_ne_bytes());
     }
@@ -148,12 +150,12 @@ impl SendQueue {
 
     /// The control flags for a request of the safe API in the next slot.
     #[inline(always)]
-    fn flags(&self, work: &Work<'_>, ring: Ring) -> u8 {
+    fn flags(&self, work: &Work<'_>, ring: RingWhen) -> u8 {
         let signalled = match (work.signalled, ring) {
-            (Some(true), _) | (None, Ring::Now | Ring::Next) => true,
-            (Some(false), Ring::Now | Ring::Next) => self.slot == self.signalled_slot,
+            (Some(true), _) | (None, RingWhen::Now | RingWhen::Next) => true,
+            (Some(false), RingWhen::Now | RingWhen::Next) => self.slot == self.signalled_slot,
             // The batch's last request is signalled anyway.
-            (_, Ring::Later) => false,
+            (_, RingWhen::Later) => false,
         };
         if signalled { CTRL_CQ_UPDATE } else { 0 }
     }
@@ -164,7 +166,7 @@ impl SendQueue {
         &mut self,
         work: Work<'_>,
         body: Body<'_>,
-        ring: Ring,
+        ring: RingWhen,
     ) -> Result<Posted, Refused> {
         let tag = Tag::new(work.operation);
         if let Some(slot) = self.vacancy(&work) {
@@ -198,22 +200,28 @@ impl SendQueue {
 
     /// Takes the out-of-line result apart. Passed on whole, it would make the plain case build its own in memory.
     #[inline(always)]
-    fn post_other(&mut self, work: Work<'_>, body: Body<'_>, ring: Ring) -> Result<Posted, Refused> {
+    fn post_other(&mut self, work: Work<'_>, body: Body<'_>, ring: RingWhen) -> Result<Posted, Refused> {
         let (flags, inline) = (self.flags(&work, ring), matches!(body, Body::Inline(_)));
         self.post_slowly(work, body, flags, ring).map(|len| posted(&work, len, inline, flags))
     }
 
     #[cold]
     #[inline(never)]
-    fn post_slowly(&mut self, work: Work<'_>, body: Body<'_>, flags: u8, ring: Ring) -> Result<u64, Refused> {
+    fn post_slowly(
+        &mut self,
+        work: Work<'_>,
+        body: Body<'_>,
+        flags: u8,
+        ring: RingWhen,
+    ) -> Result<u64, Refused> {
         let (buffer, bytes) = match body {
             Body::Buffer(buffer) => (Some(buffer), &[][..]),
             Body::Inline(bytes) => (None, bytes),
         };
-        let written = self.vacancy(&work).ok_or_else(|| self.why_not(Class::of(&work))).and_then(|slot| {
+        let written = self.vacancy(&work).ok_or_else(|| self.refusal(Class::of(&work))).and_then(|slot| {
             let mut wqe = self.begin(&work, slot);
             let len = match &buffer {
-                Some(buffer) => self.push_list(&mut wqe, work.operation, buffer.links().contents())?,
+                Some(buffer) => self.push_list(&mut wqe, work.operation, buffer.as_chain().contents())?,
                 None => self.push_inline(&mut wqe, &[bytes])?,
             };
             match self.limit(&work).min(self.shape.max_message) {
@@ -238,9 +246,9 @@ impl SendQueue {
         &mut self,
         work: Work<'_>,
         data: raw::Data<'_>,
-        ring: Ring,
+        ring: RingWhen,
     ) -> Result<Posted, Refusal> {
-        let Some(slot) = self.vacancy(&work) else { return Err(self.why_not(Class::of(&work))) };
+        let Some(slot) = self.vacancy(&work) else { return Err(self.refusal(Class::of(&work))) };
         let mut wqe = self.begin(&work, slot);
         let (len, inline) = match data {
             // Where the caller is known to pass this, the WQE's size is a constant.
@@ -301,7 +309,7 @@ impl SendQueue {
     /// Whether the next `requests` slots are vacant.
     #[inline]
     pub(in crate::verbs) fn has_room_for(&self, requests: usize) -> bool {
-        // SAFETY: the slots are the ledger's.
+        // SAFETY: the slots are the table's.
         let slots = std::iter::successors(Some(unsafe { self.slot.as_ref() }), |slot| unsafe {
             Some(slot.next().as_ref())
         });
@@ -310,8 +318,8 @@ impl SendQueue {
 
     /// Whether the last request, and so every other, has been handed back.
     pub(in crate::verbs) fn is_idle(&self) -> bool {
-        // SAFETY: the slot is the ledger's.
-        unsafe { self.ledger.before(self.slot) }.tag().is_vacant()
+        // SAFETY: the slot is the table's.
+        unsafe { self.table.before(self.slot) }.tag().is_vacant()
     }
 
     /// Where the next request will start.
@@ -330,11 +338,11 @@ impl SendQueue {
     ///
     /// # Safety
     ///
-    /// The last request was not posted with [`Ring::Now`], and the doorbell has not rung since.
+    /// The last request was not posted with [`RingWhen::Now`], and the doorbell has not rung since.
     #[inline(always)]
     pub(in crate::verbs) unsafe fn ring_for_last(&mut self, ends_batch: bool) {
-        // SAFETY: the slot is the ledger's.
-        let last = unsafe { self.ledger.before(self.slot) };
+        // SAFETY: the slot is the table's.
+        let last = unsafe { self.table.before(self.slot) };
         let (offset, signal) = (last.counter().bytes() & self.mask, ends_batch && !last.tag().is_raw());
         // SAFETY: until the doorbell, the WQE is still the driver's.
         let control = unsafe { &mut *self.mapping.ring.add(offset).cast::<ControlSegment>() };
@@ -346,16 +354,16 @@ impl SendQueue {
 
     /// Posts a signalled write of no bytes, unless one is outstanding. It takes the ring's spare block and no slot.
     pub(in crate::verbs) fn ping(&mut self) -> Result<(), Refusal> {
-        if !self.gates[Class::Read as usize].is_current() {
-            return Err(self.why_not(Class::Read));
+        if !self.ready_for[Class::Read as usize].is_current() {
+            return Err(self.refusal(Class::Read));
         }
-        if !self.ledger.pinging.load(Acquire) {
+        if !self.table.pinging.load(Acquire) {
             let work = Request::write((), Remote::default()).work;
             // SAFETY: the ring has a block for one ping beyond its slots' needs.
             let wqe = unsafe { Wqe::begin(self.mapping.ring, self.mask, self.counter, &work) };
-            let first_word = wqe.finish(&work, &self.numbered, CTRL_CQ_UPDATE);
+            let first_word = wqe.finish(&work, &self.control_words, CTRL_CQ_UPDATE);
             self.counter = wqe.end();
-            self.ledger.pinging.store(true, Release);
+            self.table.pinging.store(true, Release);
             self.ring(first_word, self.counter);
         }
         Ok(())

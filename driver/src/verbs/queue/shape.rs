@@ -64,7 +64,7 @@ impl SendShape {
     }
 }
 
-/// Requests that the same queue pairs take. Each class has a gate.
+/// Requests that the same queue pairs take.
 #[derive(Clone, Copy)]
 pub(super) enum Class {
     SendOrWrite,

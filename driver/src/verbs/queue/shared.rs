@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use hwmodel::wqe::NextSegment;
 
-use super::ledger::Slots;
+use super::wr_table::Slots;
 use super::{ReceiveShape, Scatter, Slot};
 use crate::error::{Refusal, Result};
 use crate::hca::queues::{RqDbrec, Srq};
@@ -46,11 +46,11 @@ impl fmt::Debug for SharedReceives {
 /// Each completes on the completion queue of the queue pair that consumed it. Those that nobody consumed are
 /// dropped, and so return to their pool, once this and all its queue pairs are gone.
 pub struct SharedReceiveQueue<P = NoProbe> {
-    list: List,
+    list: SrqPoster,
     probe: P,
 }
 
-struct List {
+struct SrqPoster {
     epoch: ForkFlag,
     /// The WQE that the next receive goes in; the previous one already links to it.
     end: u16,
@@ -63,11 +63,11 @@ struct List {
 }
 
 // SAFETY: the record belongs to `shared`, and is written only through `&mut self`.
-unsafe impl Send for List {}
+unsafe impl Send for SrqPoster {}
 // SAFETY: as for `Send`.
-unsafe impl Sync for List {}
+unsafe impl Sync for SrqPoster {}
 
-impl List {
+impl SrqPoster {
     #[inline(always)]
     fn is_free(&self, index: u16) -> bool {
         self.shared.slot(index).is_some_and(|slot| slot.tag().is_vacant())
@@ -117,7 +117,7 @@ impl ProtectionDomain {
         let slots = Slots::new(depth as usize + 1);
         let shared = Arc::new(SharedReceives { srq, slots, domain: self.clone() });
         let others = (1..=depth as u16).collect();
-        let list = List { epoch: ForkFlag::current(), end: 0, others, oldest: 0, dbrec, shape, shared };
+        let list = SrqPoster { epoch: ForkFlag::current(), end: 0, others, oldest: 0, dbrec, shape, shared };
         Ok(SharedReceiveQueue { list, probe: NoProbe })
     }
 }

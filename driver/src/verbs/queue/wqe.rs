@@ -42,7 +42,7 @@ impl Counter {
         Self(self.0.wrapping_add(count << 16))
     }
 
-    /// The offset in a ring that is never left.
+    /// The offset in bytes, before it is wrapped to the ring.
     #[inline(always)]
     pub(super) fn bytes(self) -> usize {
         (self.0 >> (16 - BLOCK_BYTES.ilog2())) as usize
@@ -56,11 +56,11 @@ impl Counter {
     }
 
     #[inline(always)]
-    pub(super) fn in_record(self) -> u32 {
+    pub(super) fn in_dbrec(self) -> u32 {
         (self.0 >> 16).to_be()
     }
 
-    /// How the request that a completion names lies to the one that starts here: `Greater` if it is later.
+    /// Compares the request that a completion names with the one that starts here: `Greater` if it is later.
     #[inline(always)]
     pub(in crate::verbs) fn lead_of(self, entry: &Cqe) -> Ordering {
         // The counter is the top half of the entry's last four bytes.
@@ -172,7 +172,7 @@ impl Wqe {
 
     /// Writes the control segment and returns its first word, which rings the doorbell.
     #[inline(always)]
-    pub(super) fn finish(&self, work: &Work<'_>, numbered: &Numbered, flags: u8) -> u64 {
+    pub(super) fn finish(&self, work: &Work<'_>, control_words: &ControlWords, flags: u8) -> u64 {
         let opcode = match (work.operation, work.immediate) {
             (Operation::Send, None) => SendOpcode::SEND,
             (Operation::Send, Some(_)) => SendOpcode::SEND_IMM,
@@ -186,7 +186,7 @@ impl Wqe {
         let mut control = ControlSegment::new();
         control.set_fm_ce_se(flags | asked).set_imm(work.immediate.unwrap_or(0));
         let [_, second] = words(control.0);
-        let first = self.counter.in_control_word(opcode) | numbered.with_size(self.len / SEGMENT_BYTES);
+        let first = self.counter.in_control_word(opcode) | control_words.with_size(self.len / SEGMENT_BYTES);
         // SAFETY: `start` is the offset of a block of the ring, and blocks are aligned.
         unsafe { self.ring.add(self.start).cast::<[u64; 2]>().write([first, second]) };
         first
@@ -200,9 +200,9 @@ pub(super) fn words(segment: [u8; SEGMENT_BYTES]) -> [u64; 2] {
 }
 
 /// A control segment's first word with the queue pair's number in it, and each size up to a block.
-pub(super) struct Numbered([u64; BLOCK_BYTES / SEGMENT_BYTES + 1]);
+pub(super) struct ControlWords([u64; BLOCK_BYTES / SEGMENT_BYTES + 1]);
 
-impl Numbered {
+impl ControlWords {
     pub(super) fn new(number: Qpn) -> Self {
         Self(std::array::from_fn(|size| words(ControlSegment::new().set_qpn(number).set_ds(size as u8).0)[0]))
     }

@@ -8,7 +8,7 @@ use std::ptr::null_mut;
 use bareverbs::{Access, Error, Remote, Request, Status, cache};
 use libc::{MAP_PRIVATE, MAP_SHARED, PROT_READ};
 
-use crate::cases::kit::link::Link;
+use crate::cases::kit::link::Loopback;
 use crate::cases::kit::pages::{LEN, PRIVATE, Pages, READ_WRITE, fill, replace, static_buffer, succeeds};
 use crate::cases::kit::scene::Scene;
 use crate::memory::{pattern, same_bytes};
@@ -64,7 +64,7 @@ pub fn signalled_monitor(scene: &Scene) -> Checked {
 }
 
 pub fn closed_key(scene: &Scene) -> Checked {
-    let Link { pd, near, .. } = &mut scene.open()?;
+    let Loopback { pd, near, .. } = &mut scene.open()?;
     let mut memory = Pages::private(LEN)?;
     let mut write = |remote: Remote, bytes: &[u8; 8], status| -> Checked {
         near.qp.post(Request::write(bytes, remote.slice(..8)?))?;

@@ -6,7 +6,7 @@ use bareverbs::cache::{self, Limits};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
 
-use crate::cases::kit::link::{Link, register};
+use crate::cases::kit::link::{Loopback, register};
 use crate::cases::kit::pages::{LEN, Pages, page_size};
 use crate::cases::kit::scene::Scene;
 use crate::verdict::{Checked, present, refusal, same, skip_unless};
@@ -16,7 +16,7 @@ const LOCKED_LIMIT: u64 = 8 << 20;
 const KERNEL_MAPPING_LIMIT: &str = "/sys/module/vfio_iommu_type1/parameters/dma_entry_limit";
 
 /// Opens the device under a limit of 8 MiB: the model's, or else the kernel's.
-fn open_limited(scene: &Scene) -> Checked<Link> {
+fn open_limited(scene: &Scene) -> Checked<Loopback> {
     cache::set_limits(Limits::default().bytes(1 << 30));
     if scene.simulated {
         return scene.with("memlock=8MiB")?.open();
@@ -29,7 +29,7 @@ fn open_limited(scene: &Scene) -> Checked<Link> {
     let opened = bareverbs::Device::open(&scene.device);
     let fits = !matches!(opened, Err(bareverbs::Error::LockedMemory { .. }));
     skip_unless(fits, "this device's firmware alone needs more than 8 MiB")?;
-    Link::on(&opened?.protection_domain()?)
+    Loopback::on(&opened?.protection_domain()?)
 }
 
 pub fn eviction(scene: &Scene) -> Checked {

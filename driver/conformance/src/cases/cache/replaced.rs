@@ -6,7 +6,7 @@ use std::{ptr, slice};
 use bareverbs::cache;
 use libc::{MAP_ANONYMOUS, MAP_SHARED};
 
-use crate::cases::kit::link::Link;
+use crate::cases::kit::link::Loopback;
 use crate::cases::kit::log;
 use crate::cases::kit::pages::{
     LEN, PRIVATE, Pages, fill, page_size, refill, replace, succeeds, unmap_and_map,
@@ -72,7 +72,7 @@ impl Change {
 
 /// Lends `memory` twice, changes it, and lends it again. The second loan must be a hit exactly if `cached`.
 fn outlives(
-    link: &mut Link,
+    link: &mut Loopback,
     memory: &mut [u8],
     cached: bool,
     change: impl FnOnce(&mut [u8]) -> Checked,
@@ -85,7 +85,7 @@ fn outlives(
     link.lends_new_bytes(memory, 3)
 }
 
-fn outlives_each(scene: &Scene, kind: i32, own_changes: &[Change]) -> Checked<Link> {
+fn outlives_each(scene: &Scene, kind: i32, own_changes: &[Change]) -> Checked<Loopback> {
     use Change::*;
     let (mut link, cached) = (scene.open()?, kind == PRIVATE && cache::monitor().is_ok());
     let changes =

@@ -6,7 +6,7 @@ use std::thread;
 use bareverbs::cache;
 
 use crate::cases::kit::allocator::calls_by;
-use crate::cases::kit::link::Link;
+use crate::cases::kit::link::Loopback;
 use crate::cases::kit::scene::Scene;
 use crate::verdict::{Checked, joined, same};
 
@@ -15,7 +15,7 @@ const THREADS: u64 = 8;
 fn allocate_lend_free(scene: &Scene, rounds: usize) -> Checked {
     let pd = scene.open()?.pd;
     let work = |seed| {
-        let (mut link, mut random) = (Link::on(&pd)?, fastrand::Rng::with_seed(seed));
+        let (mut link, mut random) = (Loopback::on(&pd)?, fastrand::Rng::with_seed(seed));
         for round in 0..rounds {
             // The largest come from mmap, and the rest from the heap.
             let mut block = vec![0; random.usize(1..200_000)];

@@ -7,9 +7,10 @@ use std::time::Duration;
 
 use bareverbs::fork::{self, Policy, Protection};
 use bareverbs::{Buffer, Device, Error, ProtectionDomain};
+use procfs_core::process::MMapPath;
 
 use crate::cases::kit::child::Child;
-use crate::cases::kit::link::{Link, register};
+use crate::cases::kit::link::{Loopback, register};
 use crate::cases::kit::pages::{LEN, PRIVATE, Pages, READ_WRITE, fill, page_size};
 use crate::cases::kit::scene::Scene;
 use crate::cases::kit::{log, procfs};
@@ -62,7 +63,7 @@ pub fn workers(scene: &Scene) -> Checked {
     ensure!(!procfs::marks(&buffer)?.contains(&false), "the driver's buffer is not marked");
     let ours = [(&raw const *on_heap).addr(), (&raw const on_heap).addr()];
     for mapping in procfs::mappings()?.into_iter().filter(|mapping| mapping.marked) {
-        let named = ["[heap]", "[stack]"].contains(&mapping.name.as_str());
+        let named = matches!(mapping.path, MMapPath::Heap | MMapPath::Stack);
         ensure!(!named && !ours.iter().any(|at| mapping.range.contains(at)), "{mapping:x?} is marked");
     }
     Ok(())
@@ -81,7 +82,7 @@ pub fn idle_vector(scene: &Scene) -> Checked {
 }
 
 /// What each child of [`many`] does with its copy of the parent's handles.
-fn inherit((mut link, buffer, address): (Link, Buffer, *mut u8)) -> Checked {
+fn inherit((mut link, buffer, address): (Loopback, Buffer, *mut u8)) -> Checked {
     let errors: [Error; 4] = [
         refusal("a check of the device", link.pd.device().check())?,
         refusal("a new buffer", link.pd.buffer(8))?,
@@ -94,7 +95,7 @@ fn inherit((mut link, buffer, address): (Link, Buffer, *mut u8)) -> Checked {
     // This usually lands where the parent has its buffer.
     let mut own = Pages::map(address, LEN, READ_WRITE, PRIVATE, -1)?;
     drop((link, buffer));
-    Link::on(&Device::open("sim")?.protection_domain()?)?.lends_new_bytes(&mut own[..4096], 3)
+    Loopback::on(&Device::open("sim")?.protection_domain()?)?.lends_new_bytes(&mut own[..4096], 3)
 }
 
 fn keep_registering(pd: &ProtectionDomain, stop: &AtomicBool) -> Checked {

@@ -7,7 +7,7 @@ use bareverbs::fork::{self, Policy};
 use bareverbs::{Error, Status, raw};
 
 use crate::cases::kit::child::Child;
-use crate::cases::kit::link::{Link, register};
+use crate::cases::kit::link::{Loopback, register};
 use crate::cases::kit::log;
 use crate::cases::kit::pages::{HUGE, HUGE_PAGE, LEN, Pages, need_huge_pages, page_size, replace, succeeds};
 use crate::cases::kit::procfs::free_huge_pages;
@@ -40,10 +40,10 @@ pub fn all_taken(scene: &Scene) -> Checked {
 }
 
 /// Registers all of `memory` but its last byte. Both ends must work across a fork, and that byte must be refused.
-fn exactly(link: &Link, memory: &mut [u8]) -> Checked {
+fn exactly(link: &Loopback, memory: &mut [u8]) -> Checked {
     for_each("policy", [Policy::Auto, Policy::Hide], |policy| {
         fork::set_policy(policy)?;
-        let (mut link, len) = (Link::on(&link.pd)?, memory.len() - 1);
+        let (mut link, len) = (Loopback::on(&link.pd)?, memory.len() - 1);
         let key = register(&link.pd, &mut memory[..len])?;
         let child = Child::asleep(|| Ok(()))?;
         link.carries_new_bytes(&key, &mut memory[..LEN], 1)?;

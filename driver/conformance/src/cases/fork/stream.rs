@@ -7,7 +7,7 @@ use bareverbs::fork::{self, Policy};
 use bareverbs::raw::MemoryKey;
 
 use crate::cases::kit::child::Child;
-use crate::cases::kit::link::{Link, register};
+use crate::cases::kit::link::{Loopback, register};
 use crate::cases::kit::log;
 use crate::cases::kit::pages::{HUGE, HUGE_PAGE, LEN, Pages, fill, need_huge_pages, static_buffer};
 use crate::cases::kit::procfs::with_real_pin;
@@ -25,7 +25,12 @@ enum Seen {
     Stale,
 }
 
-fn stream_across_fork(scene: &Scene, link: &mut Link, key: &MemoryKey, buffer: &mut [u8]) -> Checked<Seen> {
+fn stream_across_fork(
+    scene: &Scene,
+    link: &mut Loopback,
+    key: &MemoryKey,
+    buffer: &mut [u8],
+) -> Checked<Seen> {
     let mut stream = |buffer: &[u8]| -> Checked<Vec<u8>> {
         let first = link.carry(key, buffer)?;
         for _ in 1..scene.repeats(SENDS) {
@@ -56,7 +61,7 @@ fn protected(scene: &Scene, buffer: &mut [u8]) -> Checked {
     log::is_quiet()
 }
 
-fn unprotected(scene: &Scene, link: &mut Link, buffer: &mut [u8]) -> Checked<Seen> {
+fn unprotected(scene: &Scene, link: &mut Loopback, buffer: &mut [u8]) -> Checked<Seen> {
     fork::set_policy(Policy::Off)?;
     let key = with_real_pin(buffer.len(), || register(&link.pd, buffer))?;
     stream_across_fork(scene, link, &key, buffer)

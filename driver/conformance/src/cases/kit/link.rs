@@ -10,7 +10,7 @@ use crate::rig::End;
 use crate::verdict::{Checked, present};
 
 /// Two queue pairs in loopback. The far one always has a receive of [`LEN`] bytes posted.
-pub struct Link {
+pub struct Loopback {
     pub pd: ProtectionDomain,
     pub near: End,
     far: End,
@@ -24,7 +24,7 @@ pub fn register(pd: &ProtectionDomain, memory: &mut [u8]) -> Checked<MemoryKey> 
     Ok(unsafe { pd.register(memory.as_mut_ptr(), memory.len(), Rights::LOCAL_WRITE) }?)
 }
 
-impl Link {
+impl Loopback {
     #[track_caller]
     pub fn on(pd: &ProtectionDomain) -> Checked<Self> {
         let [near, mut far] =

@@ -3,6 +3,9 @@
 use std::fs;
 use std::ops::Range;
 
+use procfs_core::FromBufRead;
+use procfs_core::process::{MMapPath, MemoryMap, MemoryMaps, VmFlags};
+
 use crate::verdict::{Checked, present, skip_unless};
 
 /// The number on the line of `file` that begins with `name`.
@@ -39,25 +42,20 @@ pub fn free_huge_pages() -> usize {
 #[derive(Debug)]
 pub struct Mapping {
     pub range: Range<usize>,
-    /// `[heap]`, `[stack]`, a path or nothing.
-    pub name: String,
+    pub path: MMapPath,
     /// Whether it is marked `MADV_DONTFORK`.
     pub marked: bool,
 }
 
 pub fn mappings() -> Checked<Vec<Mapping>> {
-    let mut found = Vec::<Mapping>::new();
-    for line in String::from_utf8_lossy(&fs::read("/proc/self/smaps")?).lines() {
-        if let (Some(flags), Some(last)) = (line.strip_prefix("VmFlags:"), found.last_mut()) {
-            last.marked = flags.split(' ').any(|flag| flag == "dc");
-        } else if !line.starts_with(char::is_uppercase) {
-            let mut words = line.split_whitespace();
-            let (start, end) = present("a range", words.next().and_then(|range| range.split_once('-')))?;
-            let range = usize::from_str_radix(start, 16)?..usize::from_str_radix(end, 16)?;
-            found.push(Mapping { range, name: words.nth(4).unwrap_or_default().into(), marked: false });
-        }
-    }
-    Ok(found)
+    // A path need not be UTF-8.
+    let maps = MemoryMaps::from_buf_read(String::from_utf8_lossy(&fs::read("/proc/self/smaps")?).as_bytes())?;
+    let mapping = |map: MemoryMap| Mapping {
+        range: map.address.0 as usize..map.address.1 as usize,
+        path: map.pathname,
+        marked: map.extension.vm_flags.contains(VmFlags::DC),
+    };
+    Ok(maps.into_iter().map(mapping).collect())
 }
 
 /// Whether each page of `memory` is marked.

@@ -2,7 +2,7 @@
 
 use bareverbs::{Device, DeviceSpec};
 
-use super::link::Link;
+use super::link::Loopback;
 use crate::verdict::{Checked, skip_unless};
 
 pub struct Scene {
@@ -34,7 +34,7 @@ impl Scene {
     }
 
     #[track_caller]
-    pub fn open(&self) -> Checked<Link> {
-        Link::on(&Device::open(&self.device)?.protection_domain()?)
+    pub fn open(&self) -> Checked<Loopback> {
+        Loopback::on(&Device::open(&self.device)?.protection_domain()?)
     }
 }

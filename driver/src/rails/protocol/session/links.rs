@@ -3,11 +3,11 @@
 use std::time::Duration;
 
 use super::Session;
-use crate::rails::protocol::Site;
-use crate::rails::protocol::card::Card;
+use crate::rails::protocol::Context;
+use crate::rails::protocol::advert::Advert;
 use crate::rails::protocol::frame::Frame;
 use crate::rails::protocol::net::{LinkId, Net, RailId};
-use crate::rails::protocol::path::{FIRST_BACKOFF, FIRST_REDIAL, Link, Path};
+use crate::rails::protocol::path::{FIRST_BACKOFF, FIRST_REDIAL, LinkState, Path};
 
 /// Why a link is given up.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -23,7 +23,7 @@ pub enum Loss {
 
 /// Notices data that is lost again and again on rails that pass their probes, as when a switch drops long frames.
 #[derive(Default)]
-pub struct Setbacks {
+pub struct RepeatedLoss {
     /// The last message that was lost while it was the oldest, and when that first happened.
     message: Option<(u64, Duration)>,
     /// When a stripe was first lost, if none has arrived since.
@@ -32,7 +32,7 @@ pub struct Setbacks {
     pub longest: Duration,
 }
 
-impl Setbacks {
+impl RepeatedLoss {
     fn lost_message(&mut self, sequence: u64, now: Duration) {
         self.message.take_if(|(last, _)| *last != sequence);
         self.longest = self.longest.max(now - self.message.get_or_insert((sequence, now)).1);
@@ -44,33 +44,33 @@ impl Setbacks {
 }
 
 impl<N: Net> Session<N> {
-    pub fn learn(&mut self, site: &mut Site<N>, card: Card) {
-        if card.version > self.card.version {
-            self.card = card;
-            self.pair_rails(site);
+    pub fn learn(&mut self, cx: &mut Context<N>, advert: Advert) {
+        if advert.version > self.advert.version {
+            self.advert = advert;
+            self.pair_rails(cx);
         }
     }
 
     /// The peer has dialled `rail` to say that it is there. It does so only when it has no link left.
-    pub fn take_news(&mut self, site: &mut Site<N>, rail: RailId, card: Card) {
-        // A link that is newer than the news has brought the same card.
-        if card.version > self.card.version
+    pub fn take_news(&mut self, cx: &mut Context<N>, rail: RailId, advert: Advert) {
+        // A link that is newer than the news has brought the same advert.
+        if advert.version > self.advert.version
             && let Some(index) =
                 self.paths.iter().position(|path| path.local == rail && path.up_link().is_some())
         {
-            self.lose(site, index, Loss::Replaced);
+            self.lose(cx, index, Loss::Replaced);
         }
-        self.learn(site, card);
+        self.learn(cx, advert);
     }
 
-    /// Brings the paths into line with the two cards.
-    pub fn pair_rails(&mut self, site: &mut Site<N>) {
-        let pair = |local: &_| Some((Clone::clone(local), self.card.partner_of(local)?.clone()));
-        let pairs: Vec<_> = site.card.rails.iter().filter_map(pair).collect();
+    /// Brings the paths into line with the two adverts.
+    pub fn pair_rails(&mut self, cx: &mut Context<N>) {
+        let pair = |local: &_| Some((Clone::clone(local), self.advert.partner_of(local)?.clone()));
+        let pairs: Vec<_> = cx.advert.rails.iter().filter_map(pair).collect();
         for index in (0..self.paths.len()).rev() {
             let ids = (self.paths[index].local, self.paths[index].remote);
             if !pairs.iter().any(|(local, remote)| (local.id, remote.id) == ids) {
-                self.lose(site, index, Loss::Removed);
+                self.lose(cx, index, Loss::Removed);
                 let old = self.paths.remove(index);
                 // A rail that has been reopened keeps its history.
                 if let Some((local, remote)) = pairs.iter().find(|(local, _)| local.name == old.status.name) {
@@ -92,75 +92,75 @@ impl<N: Net> Session<N> {
             let before = std::mem::replace(&mut path.ports, ports);
             let changed = || ports.into_iter().zip(before).filter(|(new, old)| new != old);
             if changed().any(|(port, _)| port.down) {
-                self.lose(site, index, Loss::PortDown);
+                self.lose(cx, index, Loss::PortDown);
             } else if changed().next().is_some() {
                 path.is_new |= path.up_link().is_none() && ports[0] != before[0];
                 match &mut path.link {
                     // The peer knows nothing of it yet, so it is as good as a new one, and ready sooner.
-                    Some(link) if !link.open => (link.progress, link.redial_at) = (site.now, site.now),
-                    Some(link) if !link.is_up() => self.lose(site, index, Loss::Replaced),
+                    Some(link) if !link.open => (link.progress, link.redial_at) = (cx.now, cx.now),
+                    Some(link) if !link.is_up() => self.lose(cx, index, Loss::Replaced),
                     _ => {}
                 }
-                (self.paths[index].probe_at, self.paths[index].backoff) = (site.now, FIRST_BACKOFF);
+                (self.paths[index].probe_at, self.paths[index].backoff) = (cx.now, FIRST_BACKOFF);
             }
         }
         self.restart_turns();
-        self.wake(site, Duration::ZERO);
+        self.wake(cx, Duration::ZERO);
     }
 
-    /// A rail that joins is owed nothing for the time that it was away.
+    /// Restarts the round robins, so that a rail that joins does not take all the work until it has caught up.
     pub(super) fn restart_turns(&mut self) {
         self.paths.iter_mut().for_each(|path| (path.message_turn, path.stripe_turn) = (0, 0));
     }
 
     /// Takes a link that the peer has dialled, in place of any that its rail has.
-    pub fn adopt(&mut self, site: &mut Site<N>, id: LinkId) -> bool {
+    pub fn adopt(&mut self, cx: &mut Context<N>, id: LinkId) -> bool {
         let Some(index) = self.paths.iter().position(|path| path.local == id.rail) else { return false };
-        self.lose(site, index, Loss::Replaced);
-        self.attach(site, index, id).open = true;
+        self.lose(cx, index, Loss::Replaced);
+        self.attach(cx, index, id).open = true;
         true
     }
 
-    fn attach(&mut self, site: &mut Site<N>, index: usize, id: LinkId) -> &mut Link {
-        site.routes.insert(id, self.peer.number());
+    fn attach(&mut self, cx: &mut Context<N>, index: usize, id: LinkId) -> &mut LinkState {
+        cx.routes.insert(id, self.peer.number());
         let path = &mut self.paths[index];
-        path.link.insert(Link::new(id, path.status.probes, site.now))
+        path.link.insert(LinkState::new(id, path.status.probes, cx.now))
     }
 
     /// Closes a link, and takes back all that it was carrying.
-    pub(super) fn lose(&mut self, site: &mut Site<N>, index: usize, loss: Loss) {
+    pub(super) fn lose(&mut self, cx: &mut Context<N>, index: usize, loss: Loss) {
         let path = &mut self.paths[index];
         let Some(link) = path.link.take() else { return };
-        site.close(link.id);
+        cx.close(link.id);
         for &(_, sequence) in &link.messages {
             path.status.resends += u64::from(self.outbound.resend(sequence));
             if sequence == self.outbound.taken() {
-                self.setbacks.lost_message(sequence, site.now);
+                self.repeated_loss.lost_message(sequence, cx.now);
             }
         }
         for pulling in link.pulling.iter().rev() {
             self.inbound.unassign(pulling.stripe);
-            self.setbacks.lost_stripe(site.now);
+            self.repeated_loss.lost_stripe(cx.now);
             path.status.resends += 1;
         }
         if link.is_up() {
             self.news = true;
             if matches!(loss, Loss::Error | Loss::Timeout | Loss::BadKey) {
-                path.obituary =
+                path.loss_report =
                     Some(Frame::Lost { rail: path.remote, probe: link.probe, bad_key: loss == Loss::BadKey });
             }
             if !matches!(loss, Loss::Removed | Loss::BadKey) {
                 path.went_down();
             }
             let (peer, rail, health) = (self.peer.clone(), path.status.name.clone(), path.status.health);
-            site.defer(move || tracing::warn!(?peer, rail, health, ?loss, "rail down"));
+            cx.defer(move || tracing::warn!(?peer, rail, health, ?loss, "rail down"));
         }
-        Self::back_off(site, path);
+        Self::back_off(cx, path);
     }
 
-    fn back_off(site: &Site<N>, path: &mut Path) {
-        path.probe_at = site.now + path.backoff;
-        path.backoff = site.limits.probe_interval.min(path.backoff * 2);
+    fn back_off(cx: &Context<N>, path: &mut Path) {
+        path.probe_at = cx.now + path.backoff;
+        path.backoff = cx.limits.probe_interval.min(path.backoff * 2);
     }
 
     pub(super) fn is_connected(&self) -> bool {
@@ -172,30 +172,30 @@ impl<N: Net> Session<N> {
         self.dials || path.is_new && self.peer.is_established() && !self.is_connected()
     }
 
-    pub(super) fn expire_and_probe(&mut self, site: &mut Site<N>) {
+    pub(super) fn expire_and_probe(&mut self, cx: &mut Context<N>) {
         for index in 0..self.paths.len() {
             let probes = self.probes(&self.paths[index]);
             let path = &mut self.paths[index];
             match &mut path.link {
                 Some(link) if link.is_up() => {
-                    path.heal(site.now);
-                    path.forget_stale_rate(site.now);
+                    path.heal(cx.now);
+                    path.forget_stale_rate(cx.now);
                 }
-                Some(link) if site.now >= link.progress + site.limits.probe_timeout() => {
-                    self.lose(site, index, Loss::Timeout);
+                Some(link) if cx.now >= link.progress + cx.limits.probe_timeout() => {
+                    self.lose(cx, index, Loss::Timeout);
                 }
-                Some(link) if !link.open && site.now >= link.redial_at => {
-                    site.net.redial(link.id);
-                    link.redial_at = site.now + FIRST_REDIAL.max((site.now - link.progress) / 4);
+                Some(link) if !link.open && cx.now >= link.redial_at => {
+                    cx.net.redial(link.id);
+                    link.redial_at = cx.now + FIRST_REDIAL.max((cx.now - link.progress) / 4);
                 }
-                None if probes && site.now >= path.probe_at => {
+                None if probes && cx.now >= path.probe_at => {
                     path.status.probes += 1;
-                    match site.net.dial(path.local, &path.address) {
-                        Ok(id) => _ = self.attach(site, index, id),
+                    match cx.net.dial(path.local, &path.address) {
+                        Ok(id) => _ = self.attach(cx, index, id),
                         Err(error) => {
                             let rail = path.status.name.clone();
-                            site.defer(move || tracing::debug!(rail, "cannot dial: {error}"));
-                            Self::back_off(site, path);
+                            cx.defer(move || tracing::debug!(rail, "cannot dial: {error}"));
+                            Self::back_off(cx, path);
                         }
                     }
                 }
@@ -204,18 +204,18 @@ impl<N: Net> Session<N> {
         }
     }
 
-    pub(super) fn next_timer(&self, site: &Site<N>, path: &Path) -> Duration {
+    pub(super) fn next_timer(&self, cx: &Context<N>, path: &Path) -> Duration {
         match &path.link {
             Some(link) if !link.is_up() => {
-                let expiry = link.progress + site.limits.probe_timeout();
+                let expiry = link.progress + cx.limits.probe_timeout();
                 if link.open { expiry } else { expiry.min(link.redial_at) }
             }
             Some(link) => {
                 let own = match link.is_waiting() {
-                    true => Self::next_judgement(site, link),
-                    false => link.progress + site.limits.probe_interval,
+                    true => Self::next_check(cx, link),
+                    false => link.progress + cx.limits.probe_interval,
                 };
-                link.owes.filter(|_| !link.full).map_or(own, |receipt| receipt.min(own))
+                link.ack_due.filter(|_| !link.full).map_or(own, |receipt| receipt.min(own))
             }
             None if self.probes(path) => path.probe_at,
             None => Duration::MAX,

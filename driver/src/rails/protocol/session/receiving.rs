@@ -7,20 +7,20 @@ use super::links::Loss;
 use crate::rails::Cause;
 use crate::rails::protocol::choice::LINK_STRIPES;
 use crate::rails::protocol::frame::{self, Bytes, EAGER_LIMIT, Frame, Receipt, Stripe};
-use crate::rails::protocol::inbound::Arrival;
+use crate::rails::protocol::inbound::Incoming;
 use crate::rails::protocol::net::{Event, LinkId, Net};
-use crate::rails::protocol::path::{Link, Pulling};
-use crate::rails::protocol::{Body, Delivery, Site, Violation};
+use crate::rails::protocol::path::{LinkState, Pulling};
+use crate::rails::protocol::{Body, Context, Delivery, Violation};
 
 impl<N: Net> Session<N> {
     /// Any event but a frame.
-    pub fn handle(&mut self, site: &mut Site<N>, id: LinkId, event: &Event) {
+    pub fn handle(&mut self, cx: &mut Context<N>, id: LinkId, event: &Event) {
         let Some(index) = self.path_of(id) else { return };
-        self.wake(site, Duration::ZERO);
+        self.wake(cx, Duration::ZERO);
         match event {
             Event::Opened(_) => self.link(index).open = true,
             Event::Room(_) => self.link(index).full = false,
-            Event::ReadDone(_) => _ = self.finish_stripe(site, index, |pulling| pulling.direct),
+            Event::ReadDone(_) => _ = self.finish_stripe(cx, index, |pulling| pulling.direct),
             Event::KeyRefused(_) => {
                 // The fault is the key's and not the rail's. The message can still come in chunks.
                 let oldest = self.link(index).pulling.iter().find(|pulling| pulling.direct);
@@ -29,10 +29,10 @@ impl<N: Net> Session<N> {
                 {
                     pull.keys.clear();
                 }
-                self.lose(site, index, Loss::BadKey);
+                self.lose(cx, index, Loss::BadKey);
             }
-            Event::PeerRefused(_) => self.lose(site, index, Loss::BadKey),
-            Event::Broken(_) => self.lose(site, index, Loss::Error),
+            Event::PeerRefused(_) => self.lose(cx, index, Loss::BadKey),
+            Event::Broken(_) => self.lose(cx, index, Loss::Error),
             Event::Accepted(_)
             | Event::Frame(..)
             | Event::Port { .. }
@@ -42,56 +42,56 @@ impl<N: Net> Session<N> {
     }
 
     #[inline]
-    pub(super) fn link(&mut self, index: usize) -> &mut Link {
+    pub(super) fn link(&mut self, index: usize) -> &mut LinkState {
         self.paths[index].link.as_mut().expect("the event was for this link")
     }
 
     /// An error ends the session.
     #[inline(always)]
-    pub fn take_frame(&mut self, site: &mut Site<N>, id: LinkId, bytes: Bytes) -> Result<(), Cause> {
+    pub fn take_frame(&mut self, cx: &mut Context<N>, id: LinkId, bytes: Bytes) -> Result<(), Cause> {
         let Some(index) = self.path_of(id) else { return Ok(()) };
         let link = self.link(index);
         let sequence = if frame::is_bare(&bytes) && link.is_up() {
-            let (sequence, due) = (link.next_in, link.count_frame(true, site.now));
-            self.wake(site, due);
+            let (sequence, due) = (link.next_in, link.count_frame(true, cx.now));
+            self.wake(cx, due);
             sequence
         } else {
-            let Some(sequence) = self.read_frame(site, index, &bytes)? else { return Ok(()) };
+            let Some(sequence) = self.read_frame(cx, index, &bytes)? else { return Ok(()) };
             sequence
         };
         self.link(index).next_in = sequence.wrapping_add(1);
         self.paths[index].status.received_bytes += frame::message_in(&bytes).len() as u64;
         if self.inbound.take_at_once(sequence) {
-            site.inbox.push_back(Delivery::Message(self.peer.clone(), Body::Small(bytes)));
+            cx.inbox.push_back(Delivery::Message(self.peer.clone(), Body::Small(bytes)));
             return Ok(());
         }
-        self.arrive(site, sequence, Arrival::Small(bytes))
+        self.arrive(cx, sequence, Incoming::Small(bytes))
     }
 
     /// Counts a bare frame of `len` bytes as taken and received, if its turn has come.
     #[inline(always)]
-    pub fn pass_bare(&mut self, site: &mut Site<N>, id: LinkId, len: usize) -> Option<()> {
+    pub fn pass_bare(&mut self, cx: &mut Context<N>, id: LinkId, len: usize) -> Option<()> {
         let index = self.path_of(id)?;
         let path = &mut self.paths[index];
         let link = path.link.as_mut().filter(|link| link.is_up())?;
         self.inbound.take_at_once(link.next_in).then_some(())?;
         link.next_in += 1;
-        let due = link.count_frame(true, site.now);
+        let due = link.count_frame(true, cx.now);
         path.status.received_bytes += len as u64;
-        self.wake(site, due);
-        self.consume(site, None);
+        self.wake(cx, due);
+        self.consume(cx, None);
         Some(())
     }
 
     /// Acts on a frame with a header. If it holds a small message, that is left, and its sequence number returned.
     #[inline(never)]
-    fn read_frame(&mut self, site: &mut Site<N>, index: usize, bytes: &[u8]) -> Result<Option<u64>, Cause> {
+    fn read_frame(&mut self, cx: &mut Context<N>, index: usize, bytes: &[u8]) -> Result<Option<u64>, Cause> {
         let (receipt, frame) = Frame::parse(bytes).ok_or(Violation("it sent a malformed frame"))?;
         match &frame {
             // Another bond may have this address now. If the peer has gone, its other rails will show that.
             Frame::Bye if self.link(index).seen == 0 && self.is_connected() => {
-                self.lose(site, index, Loss::Error);
-                self.wake(site, Duration::ZERO);
+                self.lose(cx, index, Loss::Error);
+                self.wake(cx, Duration::ZERO);
                 return Ok(None);
             }
             Frame::Hello(hello) if self.remote != 0 && hello.from != self.remote => return Err(Cause::Left),
@@ -104,33 +104,33 @@ impl<N: Net> Session<N> {
             _ => {}
         }
         self.settle(receipt)?;
-        self.confirm(site, index, receipt.seen)?;
+        self.confirm(cx, index, receipt.seen)?;
         if !matches!(frame, Frame::Ack) {
-            let due = self.link(index).count_frame(receipt.patient, site.now);
-            self.wake(site, due);
+            let due = self.link(index).count_frame(receipt.delay_ack, cx.now);
+            self.wake(cx, due);
         }
         // A receipt makes work only for messages that are waiting.
         if !matches!(frame, Frame::Ack | Frame::Small { .. }) || self.outbound.has_unsent() {
-            self.wake(site, Duration::ZERO);
+            self.wake(cx, Duration::ZERO);
         }
         match frame {
             Frame::Ack | Frame::Ping | Frame::Bye => {}
-            Frame::Hello(hello) => self.learn(site, hello.card),
-            Frame::Primary(address) => self.learn_primary(site, address),
-            Frame::Card(card) => self.learn(site, card),
+            Frame::Hello(hello) => self.learn(cx, hello.advert),
+            Frame::Primary(address) => self.learn_primary(cx, address),
+            Frame::Advert(advert) => self.learn(cx, advert),
             Frame::Lost { rail, probe, bad_key } => {
-                let named = |link: &Link| link.id.rail == rail && link.probe == probe;
+                let named = |link: &LinkState| link.id.rail == rail && link.probe == probe;
                 if let Some(lost) = self.paths.iter().position(|path| path.link.as_ref().is_some_and(named)) {
-                    self.lose(site, lost, if bad_key { Loss::BadKey } else { Loss::Replaced });
+                    self.lose(cx, lost, if bad_key { Loss::BadKey } else { Loss::Replaced });
                 }
             }
             Frame::Small { sequence, .. } => return Ok(Some(sequence)),
-            Frame::Large { len, .. } if len <= EAGER_LIMIT || len as u64 > site.card.max_message => {
+            Frame::Large { len, .. } if len <= EAGER_LIMIT || len as u64 > cx.advert.max_message => {
                 return Err(Violation("it announced a message of a length that is not allowed").into());
             }
             Frame::Large { sequence, len, keys } => {
                 self.link(index).next_in = sequence.wrapping_add(1);
-                self.arrive(site, sequence, Arrival::large(sequence, len, keys))?;
+                self.arrive(cx, sequence, Incoming::large(sequence, len, keys))?;
             }
             Frame::Fetch(_) if self.link(index).fetches.len() == LINK_STRIPES => {
                 return Err(Violation("it asked for too many stripes at once").into());
@@ -139,7 +139,7 @@ impl<N: Net> Session<N> {
             Frame::Chunk { sequence, offset, bytes } => {
                 let stripe = Stripe { sequence, offset, len: bytes.len() };
                 let asked =
-                    self.finish_stripe(site, index, |pulling| !pulling.direct && pulling.stripe == stripe);
+                    self.finish_stripe(cx, index, |pulling| !pulling.direct && pulling.stripe == stripe);
                 let target = asked.and_then(|()| self.inbound.pull(sequence)?.target.as_mut());
                 N::fill(target.ok_or(Violation("it sent a stripe that was not asked for"))?, offset, bytes);
             }
@@ -153,24 +153,24 @@ impl<N: Net> Session<N> {
         Ok(())
     }
 
-    fn confirm(&mut self, site: &mut Site<N>, index: usize, seen: u64) -> Result<(), Violation> {
+    fn confirm(&mut self, cx: &mut Context<N>, index: usize, seen: u64) -> Result<(), Violation> {
         let link = self.link(index);
         if seen > link.sent {
             return Err(Violation("it acknowledged a frame that was never sent"));
         }
         if seen > link.confirmed {
             let was_up = link.is_up();
-            (link.confirmed, link.progress) = (seen, site.now);
+            (link.confirmed, link.progress) = (seen, cx.now);
             while link.messages.pop_front_if(|(frame, _)| *frame <= seen).is_some() {}
-            let idle_at = site.now + site.limits.probe_interval;
-            self.heard = site.now;
-            self.wake(site, if was_up && !self.awaits_sign { idle_at } else { Duration::ZERO });
+            let idle_at = cx.now + cx.limits.probe_interval;
+            self.heard = cx.now;
+            self.wake(cx, if was_up && !self.awaits_reply { idle_at } else { Duration::ZERO });
             if !was_up {
-                self.paths[index].came_up(site.now);
+                self.paths[index].came_up(cx.now);
                 self.restart_turns();
                 self.peer.establish();
                 let (peer, rail) = (self.peer.clone(), self.paths[index].status.name.clone());
-                site.defer(move || tracing::info!(?peer, rail, "rail up"));
+                cx.defer(move || tracing::info!(?peer, rail, "rail up"));
             }
         }
         Ok(())
@@ -179,38 +179,38 @@ impl<N: Net> Session<N> {
     #[inline(never)]
     fn arrive(
         &mut self,
-        site: &mut Site<N>,
+        cx: &mut Context<N>,
         sequence: u64,
-        arrival: Arrival<N::Target>,
+        arrival: Incoming<N::Target>,
     ) -> Result<(), Cause> {
         #[cfg(test)]
-        if let (true, true, Arrival::Small(frame)) =
-            (site.keeps_duplicates, self.inbound.has(sequence), &arrival)
+        if let (true, true, Incoming::Small(frame)) =
+            (cx.keeps_duplicates, self.inbound.has(sequence), &arrival)
         {
-            site.inbox.push_back(Delivery::Message(self.peer.clone(), Body::Small(frame.clone())));
+            cx.inbox.push_back(Delivery::Message(self.peer.clone(), Body::Small(frame.clone())));
         }
         if !self.inbound.has(sequence) {
             self.inbound.insert(sequence, arrival)?;
         }
-        self.wake(site, Duration::ZERO);
+        self.wake(cx, Duration::ZERO);
         // At once, since a goodbye may be the next frame.
-        self.deliver(site)
+        self.deliver(cx)
     }
 
     fn finish_stripe(
         &mut self,
-        site: &Site<N>,
+        cx: &Context<N>,
         index: usize,
         which: impl Fn(&Pulling) -> bool,
     ) -> Option<()> {
         let link = self.link(index);
         let stripe = link.pulling.remove(link.pulling.iter().position(which)?)?.stripe;
-        link.progress = site.now;
-        let took = site.now - std::mem::replace(&mut link.pulling_since, site.now);
+        link.progress = cx.now;
+        let took = cx.now - std::mem::replace(&mut link.pulling_since, cx.now);
         self.paths[index].measure(stripe.len, took);
         self.paths[index].status.received_bytes += stripe.len as u64;
         self.inbound.arrived(stripe);
-        self.setbacks.stripe = None;
+        self.repeated_loss.stripe = None;
         Some(())
     }
 }

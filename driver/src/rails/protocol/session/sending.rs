@@ -8,20 +8,20 @@ use crate::rails::protocol::frame::{Frame, Hello, Receipt, Stripe};
 use crate::rails::protocol::inbound::Pull;
 use crate::rails::protocol::net::Net;
 use crate::rails::protocol::path::{Path, Pulling};
-use crate::rails::protocol::{STRIPE, Site, Violation};
+use crate::rails::protocol::{Context, STRIPE, Violation};
 use crate::verbs::Remote;
 
 /// Sends a frame on a path's link, if that has room.
-fn transmit<N: Net>(site: &mut Site<N>, path: &mut Path, receipt: Receipt, frame: &Frame) -> bool {
+fn transmit<N: Net>(cx: &mut Context<N>, path: &mut Path, receipt: Receipt, frame: &Frame) -> bool {
     let Some(link) = path.link.as_mut().filter(|link| link.open && !link.full) else { return false };
-    let body = frame.write(Receipt { seen: link.seen, ..receipt }, &mut site.head);
-    if !site.net.send(link.id, &site.head, body) {
-        link.note_refusal(site.now);
+    let body = frame.write(Receipt { seen: link.seen, ..receipt }, &mut cx.head);
+    if !cx.net.send(link.id, &cx.head, body) {
+        link.note_refusal(cx.now);
         return false;
     }
     link.note_receipt_sent();
     if !matches!(frame, Frame::Ack) {
-        link.note_sent(false, site.now);
+        link.note_sent(false, cx.now);
     }
     path.status.sent_bytes += body.len() as u64;
     true
@@ -44,44 +44,44 @@ fn key_for<N: Net>(
 }
 
 impl<N: Net> Session<N> {
-    pub(super) fn send(&mut self, site: &mut Site<N>, index: usize, frame: &Frame) -> bool {
+    pub(super) fn send(&mut self, cx: &mut Context<N>, index: usize, frame: &Frame) -> bool {
         let receipt = self.receipt();
-        transmit(site, &mut self.paths[index], receipt, frame)
+        transmit(cx, &mut self.paths[index], receipt, frame)
     }
 
-    /// Notes that the newest receipt is on a link that will answer for it.
-    pub(super) fn told(&mut self) {
+    /// Notes that the newest receipt went in a frame whose loss would be noticed.
+    pub(super) fn note_receipt_sent(&mut self) {
         (self.news, self.credited) = (false, self.inbound.consumed);
     }
 
-    pub(super) fn pull_stripes(&mut self, site: &mut Site<N>) {
+    pub(super) fn pull_stripes(&mut self, cx: &mut Context<N>) {
         let receipt = self.receipt();
         // Firmware makes the keys of later messages while earlier ones are under way.
         while let Some(pull) = self.inbound.look_ahead() {
             choice::eligible(&self.paths)
-                .for_each(|(_, path, _)| _ = key_for(&mut site.net, &self.paths, path, pull));
+                .for_each(|(_, path, _)| _ = key_for(&mut cx.net, &self.paths, path, pull));
         }
         while let Some((wanted, remaining)) = self.inbound.wanted() {
             let mut stripe = Stripe { len: wanted.len.min(STRIPE), ..wanted };
             let Some(index) = choice::for_stripe(&self.paths, stripe.len, remaining) else { return };
             let pull = self.inbound.pull(stripe.sequence).expect("it is wanted");
-            let Poll::Ready(key) = key_for(&mut site.net, &self.paths, &self.paths[index], pull) else {
+            let Poll::Ready(key) = key_for(&mut cx.net, &self.paths, &self.paths[index], pull) else {
                 return;
             };
             let (path, target) = (&mut self.paths[index], pull.target.as_mut().expect("it was admitted"));
             if key.is_none() {
-                stripe.len = stripe.len.min(site.net.longest_body(path.local));
-                transmit(site, path, receipt, &Frame::Fetch(stripe));
+                stripe.len = stripe.len.min(cx.net.longest_body(path.local));
+                transmit(cx, path, receipt, &Frame::Fetch(stripe));
             }
             let cost = turn_cost(path, stripe.len);
             let link = path.link.as_mut().expect("it was chosen");
             if let Some(from) = key {
-                link.begin_waiting(site.now);
-                link.full = !site.net.read(link.id, target, stripe.range(), from);
+                link.begin_waiting(cx.now);
+                link.full = !cx.net.read(link.id, target, stripe.range(), from);
             }
             if !link.full {
                 if link.pulling.is_empty() {
-                    link.pulling_since = site.now;
+                    link.pulling_since = cx.now;
                 }
                 link.pulling.push_back(Pulling { stripe, direct: key.is_some() });
                 path.stripe_turn += cost;
@@ -90,64 +90,63 @@ impl<N: Net> Session<N> {
         }
     }
 
-    /// Hellos, cards, chunks, heartbeats and receipts.
-    pub(super) fn send_the_rest(&mut self, site: &mut Site<N>) -> Result<(), Violation> {
+    /// Hellos, adverts, chunks, heartbeats and receipts.
+    pub(super) fn send_the_rest(&mut self, cx: &mut Context<N>) -> Result<(), Violation> {
         if self.news
             && let Some(index) = choice::for_message(&self.paths, |_| 0)
-            && self.send(site, index, &Frame::Ping)
+            && self.send(cx, index, &Frame::Ping)
         {
-            self.told();
+            self.note_receipt_sent();
         }
         for index in 0..self.paths.len() {
-            if let Some(frame) = self.paths[index].obituary.take()
-                && !choice::for_message(&self.paths, |_| 0)
-                    .is_some_and(|other| self.send(site, other, &frame))
+            if let Some(frame) = self.paths[index].loss_report.take()
+                && !choice::for_message(&self.paths, |_| 0).is_some_and(|other| self.send(cx, other, &frame))
             {
-                self.paths[index].obituary = Some(frame);
+                self.paths[index].loss_report = Some(frame);
             }
-            self.send_card(site, index);
-            if let Some(primary) = site.primary
+            self.send_advert(cx, index);
+            if let Some(primary) = cx.primary
                 && self.paths[index].up_link().is_some_and(|link| !link.introduced)
             {
-                self.link(index).introduced = self.send(site, index, &Frame::Primary(primary));
+                self.link(index).introduced = self.send(cx, index, &Frame::Primary(primary));
             }
-            self.send_chunks(site, index)?;
+            self.send_chunks(cx, index)?;
             let Some(link) = self.paths[index].up_link() else { continue };
-            let is_idle = !link.is_waiting() && site.now >= link.progress + site.limits.probe_interval;
+            let is_idle = !link.is_waiting() && cx.now >= link.progress + cx.limits.probe_interval;
             if is_idle || link.needs_hurrying(self.outbound.awaited) {
-                self.send(site, index, &Frame::Ping);
-            } else if link.owes.is_some_and(|at| at <= site.now) {
-                self.send(site, index, &Frame::Ack);
+                self.send(cx, index, &Frame::Ping);
+            } else if link.ack_due.is_some_and(|at| at <= cx.now) {
+                self.send(cx, index, &Frame::Ack);
             }
         }
         Ok(())
     }
 
-    fn send_card(&mut self, site: &mut Site<N>, index: usize) {
+    fn send_advert(&mut self, cx: &mut Context<N>, index: usize) {
         let Some(link) = &self.paths[index].link else { return };
-        let frame = match link.card {
+        let frame = match link.advert {
             0 if link.open => {
-                let (bond, from, card) = (self.card.bond, self.peer.number(), site.card.clone());
-                Frame::Hello(Hello { bond, from, to: self.remote, probe: link.probe, card })
+                let (bond, from, advert) = (self.advert.bond, self.peer.number(), cx.advert.clone());
+                Frame::Hello(Hello { bond, from, to: self.remote, probe: link.probe, advert })
             }
-            version if version < site.card.version && link.is_up() => Frame::Card(site.card.clone()),
+            version if version < cx.advert.version && link.is_up() => Frame::Advert(cx.advert.clone()),
             _ => return,
         };
-        if self.send(site, index, &frame) {
-            self.paths[index].link.as_mut().expect("it took the frame").card = site.card.version;
+        if self.send(cx, index, &frame) {
+            self.paths[index].link.as_mut().expect("it took the frame").advert = cx.advert.version;
         }
     }
 
-    fn send_chunks(&mut self, site: &mut Site<N>, index: usize) -> Result<(), Violation> {
+    fn send_chunks(&mut self, cx: &mut Context<N>, index: usize) -> Result<(), Violation> {
         let (receipt, path) = (self.receipt(), &mut self.paths[index]);
         while let Some(&stripe) = path.link.as_ref().and_then(|link| link.fetches.front()) {
             // A message that has been taken was asked for on a link that the peer has given up since.
             if let Some(message) = self.outbound.get(stripe.sequence) {
                 let bytes = message.source.as_ref().get(stripe.range());
-                let bytes = bytes.filter(|bytes| bytes.len() <= site.net.longest_body(path.local));
+                let bytes = bytes.filter(|bytes| bytes.len() <= cx.net.longest_body(path.local));
                 let bytes = bytes.ok_or(Violation("it asked for a stripe that does not exist"))?;
                 let chunk = Frame::Chunk { sequence: stripe.sequence, offset: stripe.offset, bytes };
-                if !transmit(site, path, receipt, &chunk) {
+                if !transmit(cx, path, receipt, &chunk) {
                     break;
                 }
             }

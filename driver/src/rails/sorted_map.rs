@@ -1,14 +1,14 @@
 //! An ordered map that finds the key which was last asked for with one comparison.
 
 /// For sessions and links, which come and go rarely and are looked up for every message.
-pub struct Table<K, V> {
+pub struct SortedMap<K, V> {
     /// In the order of their keys.
     entries: Vec<(K, V)>,
     /// Only a hint, so it need not follow insertions and removals.
     recent: usize,
 }
 
-impl<K: Copy + Ord, V> Table<K, V> {
+impl<K: Copy + Ord, V> SortedMap<K, V> {
     pub fn new() -> Self {
         Self { entries: Vec::new(), recent: 0 }
     }
@@ -73,7 +73,8 @@ mod tests {
 
     #[test]
     fn it_agrees_with_a_tree() {
-        let (mut table, mut tree, mut dice) = (Table::new(), BTreeMap::new(), fastrand::Rng::with_seed(1));
+        let (mut table, mut tree, mut dice) =
+            (SortedMap::new(), BTreeMap::new(), fastrand::Rng::with_seed(1));
         for value in 0..5000 {
             let key = dice.u8(..8);
             match dice.u8(..4) {

@@ -1,17 +1,17 @@
-//! What a bond tells its peers about itself and its rails.
+//! An advert: what a bond tells its peers about itself and its rails.
 
 use super::frame::Reader;
 use super::net::RailId;
 
 pub const MAX_RAILS: usize = 16;
 pub const MAX_NAME: usize = 32;
-/// No card is longer.
-pub const MAX_CARD: usize = 2048;
+/// No advert is longer.
+pub const MAX_ADVERT: usize = 2048;
 
 const MAGIC: [u8; 5] = *b"BVRL\x01";
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Card {
+pub struct Advert {
     /// Random, so that a restarted process is another bond.
     pub bond: u64,
     /// Rises with each change.
@@ -19,11 +19,11 @@ pub struct Card {
     pub max_message: u64,
     /// The bytes of large messages that it takes in ahead of its application.
     pub window: u64,
-    pub rails: Vec<RailCard>,
+    pub rails: Vec<RailAdvert>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct RailCard {
+pub struct RailAdvert {
     pub id: RailId,
     /// Rails of the same name are paired.
     pub name: String,
@@ -32,19 +32,19 @@ pub struct RailCard {
     pub priority: u8,
     pub weight: u8,
     pub draining: bool,
-    pub port: Port,
+    pub port: PortEvent,
 }
 
 /// The last port event. Only a change means anything, since events can be lost.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Port {
+pub struct PortEvent {
     pub events: u32,
     pub down: bool,
 }
 
-impl Card {
+impl Advert {
     /// The rail here that pairs with one of another bond's.
-    pub fn partner_of(&self, other: &RailCard) -> Option<&RailCard> {
+    pub fn partner_of(&self, other: &RailAdvert) -> Option<&RailAdvert> {
         self.rails.iter().find(|rail| rail.name == other.name)
     }
 
@@ -68,7 +68,7 @@ impl Card {
         let mut reader = Reader(bytes.strip_prefix(&MAGIC)?);
         let [bond, version, max_message, window] = reader.words()?;
         let [count] = reader.array()?;
-        let mut rails: Vec<RailCard> = Vec::new();
+        let mut rails: Vec<RailAdvert> = Vec::new();
         for _ in 0..count {
             let (id, events) = (reader.u32()?, reader.u32()?);
             let [priority, weight, draining, down] = reader.array()?;
@@ -77,8 +77,8 @@ impl Card {
             if weight == 0 || rails.len() == MAX_RAILS || rails.iter().any(|rail| rail.name == name) {
                 return None;
             }
-            let port = Port { events, down: down != 0 };
-            rails.push(RailCard { id, name, address, priority, weight, draining: draining != 0, port });
+            let port = PortEvent { events, down: down != 0 };
+            rails.push(RailAdvert { id, name, address, priority, weight, draining: draining != 0, port });
         }
         reader.0.is_empty().then_some(Self { bond, version, max_message, window, rails })
     }

@@ -1,4 +1,4 @@
-//! The record of outstanding requests, which owns their buffers.
+//! The table of a queue's outstanding work requests (WRs), which owns their buffers.
 //!
 //! A work queue fills slots and a completion queue empties them, perhaps on another thread. A slot's tag says whose
 //! it is, so the two share no counter and need only plain loads and stores.
@@ -96,10 +96,10 @@ impl Slot {
         if tag.is_vacant() { None } else { Some((self, tag)) }
     }
 
-    /// Whether the slot is vacant and `gate` is open, with one branch.
+    /// Whether the slot is vacant and `flag` is current, with one branch.
     #[inline(always)]
-    pub(super) fn is_open(&self, gate: ForkFlag) -> bool {
-        gate.staleness() | self.tag().0 as u32 == 0
+    pub(super) fn is_open(&self, flag: ForkFlag) -> bool {
+        flag.staleness() | self.tag().0 as u32 == 0
     }
 
     /// The send counter at the request's first block, or the receive's number. The poller must have seen the slot filled.
@@ -203,7 +203,7 @@ fn last_word(entry: &Cqe) -> u64 {
 }
 
 /// The requests of one work queue between two resets, oldest first.
-pub(in crate::verbs) struct Ledger {
+pub(in crate::verbs) struct WrTable {
     /// The queue pair's number and the side's usual opcode, placed as in the last word of an entry. After a reset, [`RETIRED`].
     live_identity: AtomicU64,
     /// The poller's alone.
@@ -217,12 +217,12 @@ pub(in crate::verbs) struct Ledger {
     slots: Slots,
 }
 
-// SAFETY: only the one completion queue that the ledger is attached to touches `oldest`.
-unsafe impl Send for Ledger {}
+// SAFETY: only the one completion queue that the table is attached to touches `oldest`.
+unsafe impl Send for WrTable {}
 // SAFETY: as for `Send`.
-unsafe impl Sync for Ledger {}
+unsafe impl Sync for WrTable {}
 
-impl Ledger {
+impl WrTable {
     pub(in crate::verbs) fn new(
         number: Qpn,
         side: Side,
@@ -236,18 +236,18 @@ impl Ledger {
         Arc::new(Self { live_identity, oldest, shared, pinging: AtomicBool::new(false), number, side, slots })
     }
 
-    /// A ledger that matches no entry.
+    /// A table that matches no entry.
     pub(in crate::verbs) fn blank() -> Arc<Self> {
-        let ledger = Self::new(Qpn(0), Side::Send, 0, None);
-        ledger.retire();
-        ledger
+        let table = Self::new(Qpn(0), Side::Send, 0, None);
+        table.retire();
+        table
     }
 
     /// The slot that comes before `slot`.
     ///
     /// # Safety
     ///
-    /// `slot` is one of this ledger's.
+    /// `slot` is one of this table's.
     #[inline(always)]
     pub(super) unsafe fn before(&self, slot: NonNull<Slot>) -> &Slot {
         let slots = self.slots.all().as_ptr_range();
@@ -268,7 +268,7 @@ impl Ledger {
         NonNull::from(&self.slots.all()[0])
     }
 
-    /// Whether `entry` has this opcode, which is one of this ledger's side, and is certainly this ledger's. A received send may have an immediate or
+    /// Whether `entry` has this opcode, which is one of this table's side, and is certainly this table's. A received send may have an immediate or
     /// not. Ask only after seeing the entry's owner bit.
     #[inline(always)]
     pub(in crate::verbs) fn owns(&self, entry: &Cqe, opcode: CqeOpcode) -> bool {
@@ -314,7 +314,7 @@ impl Ledger {
         Some(self.oldest()).filter(|slot| self.shared.is_none() && !slot.tag().is_vacant())
     }
 
-    /// For the poller: moves on from `slot`, which is one of this ledger's or of its shared queue.
+    /// For the poller: moves on from `slot`, which is one of this table's or of its shared queue.
     #[inline(always)]
     pub(in crate::verbs) fn pass(&self, slot: &Slot) {
         self.oldest.set(slot.next());

@@ -1,0 +1,147 @@
+//! Which [`WrTable`] a completion belongs to, while queue pairs come, go and reset on other threads.
+//!
+//! An entry names its queue pair by a number that outlives a reset, and that a later queue pair may get again. So
+//! a retired table keeps the entries written before its retirement, and the next one under that number the rest.
+
+use std::collections::hash_map::Entry;
+use std::collections::{HashMap, VecDeque};
+use std::hash::{BuildHasherDefault, Hasher};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::{Arc, Mutex};
+
+use hwmodel::Qpn;
+use hwmodel::uar::INDEX_MASK;
+
+use crate::sys::lock;
+use crate::verbs::queue::{Side, WrTable};
+
+enum Change {
+    Attach(Arc<WrTable>),
+    /// The table has no entries from this position on.
+    Retire(Arc<WrTable>, u32),
+}
+
+/// Carries changes from queue pairs to the poller.
+pub(super) struct Changes {
+    /// Whether the poller has changes to deal with.
+    pending: AtomicBool,
+    /// `None` once there is no poller.
+    list: Mutex<Option<Vec<Change>>>,
+}
+
+impl Changes {
+    pub(super) fn new() -> Self {
+        Self { pending: AtomicBool::new(false), list: Mutex::new(Some(Vec::new())) }
+    }
+
+    #[inline(always)]
+    pub(super) fn is_quiet(&self) -> bool {
+        !self.pending.load(Acquire)
+    }
+
+    /// Makes the poller look, though there is no change.
+    pub(super) fn raise(&self) {
+        self.pending.store(true, Release);
+    }
+
+    fn send(&self, change: impl FnOnce() -> Change) {
+        if let Some(list) = &mut *lock(&self.list) {
+            list.push(change());
+            self.pending.store(true, Release);
+        }
+    }
+
+    pub(super) fn attach(&self, table: &Arc<WrTable>) {
+        self.send(|| Change::Attach(table.clone()));
+    }
+
+    /// `written` is asked under the lock, so that retirements are in the order of their positions.
+    pub(super) fn retire(&self, table: &Arc<WrTable>, written: impl FnOnce() -> u32) {
+        table.retire();
+        self.send(|| Change::Retire(table.clone(), written()));
+    }
+
+    /// With no poller, a retired table's buffers are simply dropped.
+    pub(super) fn close(&self) {
+        let unread = lock(&self.list).take();
+        drop(unread);
+    }
+}
+
+/// The poller's map from queue pair and side to table.
+#[derive(Default)]
+pub(super) struct QpTable {
+    /// Under each key, the oldest table first.
+    tables: HashMap<u32, VecDeque<Arc<WrTable>>, BuildHasherDefault<Multiply>>,
+    retired: VecDeque<(Arc<WrTable>, u32)>,
+}
+
+#[inline]
+fn key(number: Qpn, side: Side) -> u32 {
+    number.0 << 1 | side as u32
+}
+
+impl QpTable {
+    /// Applies the changes. They stay pending until every retired table has been handed back.
+    pub(super) fn refresh(&mut self, changes: &Changes) {
+        let mut list = lock(&changes.list);
+        for change in list.iter_mut().flat_map(|list| list.drain(..)) {
+            match change {
+                Change::Attach(table) => {
+                    self.tables.entry(key(table.number, table.side)).or_default().push_back(table);
+                }
+                Change::Retire(table, end) => self.retired.push_back((table, end)),
+            }
+        }
+        if self.retired.is_empty() {
+            changes.pending.store(false, Release);
+        }
+    }
+
+    /// The table of the entry at the cursor, once [`finished`](Self::finished) has none left.
+    #[inline]
+    pub(super) fn find(&self, number: Qpn, side: Side) -> Option<&WrTable> {
+        self.tables.get(&key(number, side))?.front().map(Arc::as_ref)
+    }
+
+    /// A retired table that has no entries at `position` or after.
+    pub(super) fn finished(&self, position: u32) -> Option<&WrTable> {
+        let (table, end) = self.retired.front()?;
+        (position.wrapping_sub(*end) & INDEX_MASK <= INDEX_MASK / 2).then_some(table)
+    }
+
+    /// Forgets the table that [`finished`](Self::finished) returned.
+    pub(super) fn remove_finished(&mut self) {
+        if let Some((table, _)) = self.retired.pop_front()
+            && let Entry::Occupied(mut entry) = self.tables.entry(key(table.number, table.side))
+        {
+            // Ledgers under one key retire in the order in which they came.
+            entry.get_mut().pop_front_if(|oldest| Arc::ptr_eq(oldest, &table));
+            if entry.get().is_empty() {
+                entry.remove();
+            }
+        }
+    }
+}
+
+/// Hashes one word with one multiplication. Only the device chooses the keys.
+#[derive(Default)]
+struct Multiply(u64);
+
+impl Hasher for Multiply {
+    #[inline]
+    fn write_u32(&mut self, word: u32) {
+        let product = u128::from(self.0 ^ u64::from(word)) * 0x9e37_79b9_7f4a_7c15;
+        self.0 = product as u64 ^ (product >> 64) as u64;
+    }
+
+    fn write(&mut self, bytes: &[u8]) {
+        bytes.iter().for_each(|&byte| self.write_u32(byte.into()));
+    }
+
+    #[inline]
+    fn finish(&self) -> u64 {
+        self.0
+    }
+}
