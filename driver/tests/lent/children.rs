@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use bareverbs::fork::{self, Policy, Protection};
 use bareverbs::profile::Profiler;
-use bareverbs::{Access, Error, HubOptions, Listener, QpOptions, cache};
+use bareverbs::{Access, Buffer, Error, HubOptions, Listener, QpOptions, cache};
 use memmap2::MmapMut;
 
 use crate::support::{Rig, in_child, marks, next, open, page, rig};
@@ -167,6 +167,33 @@ fn a_child_reads_an_adopted_region_as_it_was_at_the_fork() {
         fork::set_policy(Policy::Auto).unwrap();
         let is_refused = || matches!(read(), Err(Error::Inherited));
         is_refused() && in_child(is_refused)
+    }));
+}
+
+#[test]
+fn a_child_is_refused_an_adopted_region_that_the_fork_left_out() {
+    struct Wrapped(Buffer);
+    impl AsMut<[u8]> for Wrapped {
+        fn as_mut(&mut self) -> &mut [u8] {
+            &mut self.0
+        }
+    }
+    let Rig { domain, .. } = &rig();
+    let mut buffer = domain.buffer(page()).unwrap();
+    let start = buffer.as_mut_ptr();
+    let drivers = domain.adopt_region(Wrapped(buffer)).unwrap();
+    let memory = MmapMut::map_anon(page()).unwrap();
+    memory.advise(memmap2::Advice::DontFork).unwrap();
+    let marked = domain.adopt_region(memory).unwrap();
+    assert!(in_child(|| {
+        assert_inherited(marked.read(0, &mut [0; 8]));
+        assert_inherited(drivers.read(0, &mut [0; 8]));
+        // The child's own mappings can land where the buffer was.
+        let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_FIXED_NOREPLACE;
+        // SAFETY: the call replaces nothing.
+        unsafe { libc::mmap(start.cast(), page(), libc::PROT_READ, flags, -1, 0) };
+        assert_inherited(drivers.read(0, &mut [0; 8]));
+        true
     }));
 }
 

@@ -27,7 +27,7 @@ pub(in crate::dma) struct Forks {
     pub(super) warnings: Vec<String>,
     /// Memory that was lent at a lower fork count than this may have been hidden from this process.
     pub(super) whole_since: u32,
-    marks: RangeCounts,
+    pub(super) marks: RangeCounts,
 }
 
 impl Forks {

@@ -102,6 +102,11 @@ pub(crate) fn inherits_lent_memory(generation: u32) -> bool {
     generation >= lock().forks.whole_since
 }
 
+/// Whether the driver has marked any of `bytes` to be left out of a child.
+pub(crate) fn is_marked(bytes: &std::ops::Range<usize>) -> bool {
+    lock().forks.marks.touches(bytes)
+}
+
 /// Treats this kernel as one that copies no pinned page, whatever its version.
 #[doc(hidden)]
 pub fn assume_legacy_kernel(assume: bool) {

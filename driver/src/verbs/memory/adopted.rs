@@ -5,13 +5,14 @@
 use std::any::{Any, TypeId};
 use std::fmt;
 use std::mem::ManuallyDrop;
+use std::ops::Range;
 use std::ptr::NonNull;
 
 use hwmodel::Iova;
 
-use crate::dma::Pin;
+use crate::dma::{Pin, fork};
 use crate::error::{Error, Result};
-use crate::sys::ForkEpoch;
+use crate::sys::{ForkEpoch, host_page_size};
 use crate::verbs::{ProtectionDomain, at_least_one};
 
 /// A box that is not touched, nor even referred to, while the bytes that it lent are in use.
@@ -42,6 +43,8 @@ impl Drop for Owner {
 /// An owner and its bytes, pinned. Keys to them must go first.
 pub(super) struct Adopted {
     pub(super) bytes: NonNull<[u8]>,
+    /// The bytes were marked by the driver before they were adopted, as those of a `Buffer` are.
+    hidden: bool,
     pin: Pin,
     owner: Owner,
 }
@@ -57,15 +60,26 @@ impl Adopted {
         let owner = Owner { boxed, kind: TypeId::of::<T>(), epoch: ForkEpoch::current() };
         // SAFETY: nothing else refers to the box.
         let bytes = NonNull::from(unsafe { boxed.as_mut() }.as_mut());
+        let hidden = fork::is_marked(&addresses(bytes));
         let prepared = at_least_one("length of adopted memory", bytes.len()).and_then(|()| {
             // SAFETY: the bytes stay borrowed from the owner, which outlives the pin.
             let pin = unsafe { domain.hca().pin(None, bytes.as_ptr().cast(), bytes.len(), true) }?;
             Ok((prepare(bytes, pin.iova())?, pin))
         });
         match prepared {
-            Ok((prepared, pin)) => Ok((Self { bytes, pin, owner }, prepared)),
+            Ok((prepared, pin)) => Ok((Self { bytes, hidden, pin, owner }, prepared)),
             Err(error) => Err(NotAdopted { error, owner: owner.into_inner() }),
         }
+    }
+
+    /// Whether this forked child has its copy of the bytes, which were adopted in that fork generation.
+    pub(super) fn is_inherited(&self, generation: u32) -> bool {
+        // The program may have marked them itself. This call fails if any page is absent, and does nothing else.
+        let Range { start, end } = addresses(self.bytes);
+        let start = start & !(host_page_size() - 1);
+        // SAFETY: the call touches no memory.
+        let is_mapped = || unsafe { libc::msync(start as _, end - start, libc::MS_ASYNC) } == 0;
+        !self.hidden && fork::inherits_lent_memory(generation) && is_mapped()
     }
 
     /// Whether [`into_owner`](Self::into_owner) can give a `T`.
@@ -77,6 +91,10 @@ impl Adopted {
         drop(self.pin);
         self.owner.into_inner()
     }
+}
+
+fn addresses(bytes: NonNull<[u8]>) -> Range<usize> {
+    bytes.addr().get()..bytes.addr().get() + bytes.len()
 }
 
 /// Memory could not be [adopted](ProtectionDomain::adopt). Its owner is here, unchanged.

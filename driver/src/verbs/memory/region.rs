@@ -14,7 +14,7 @@ use hwmodel::Iova;
 use super::adopted::{Adopted, NotAdopted};
 use super::remote::resolve;
 use super::{Access, MemoryKey, Remote, Rights};
-use crate::dma::{DmaMemory, fork};
+use crate::dma::DmaMemory;
 use crate::error::{Error, Result};
 use crate::sys::ForkFlag;
 use crate::verbs::{ProtectionDomain, at_least_one};
@@ -112,7 +112,7 @@ impl Region {
 
     #[cold]
     fn came_through_fork(&self) -> bool {
-        matches!(self.0.backing, Backing::Adopted(_)) && fork::inherits_lent_memory(self.0.epoch.forks())
+        matches!(&self.0.backing, Backing::Adopted(memory) if memory.is_inherited(self.0.epoch.forks()))
     }
 
     /// The words that `len` bytes at `offset` touch, and how many of the bytes come before the first whole one.
@@ -126,7 +126,8 @@ impl Region {
     /// Copies out of the region. Each aligned word is read at once, but a peer may write between two words.
     ///
     /// A forked child reads its copy of [adopted](ProtectionDomain::adopt_region) memory. It gets
-    /// [`Error::Inherited`] for the driver's memory, and after a fork under [`Policy::Hide`](fork::Policy::Hide).
+    /// [`Error::Inherited`] for the driver's memory, even if that was adopted, for memory marked `MADV_DONTFORK`,
+    /// and after a fork under [`Policy::Hide`](crate::fork::Policy::Hide).
     #[inline]
     pub fn read(&self, offset: usize, out: &mut [u8]) -> Result<()> {
         if !self.is_mapped() {
