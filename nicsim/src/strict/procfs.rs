@@ -12,6 +12,8 @@ use linux_raw_sys::general::procmap_query;
 use linux_raw_sys::general::procmap_query_flags::{
     PROCMAP_QUERY_VMA_READABLE, PROCMAP_QUERY_VMA_SHARED, PROCMAP_QUERY_VMA_WRITABLE,
 };
+use procfs_core::FromBufRead;
+use procfs_core::process::{MMPermissions, MMapPath, MemoryMaps};
 
 const MAPS: &str = "/proc/thread-self/maps";
 const PROCMAP_QUERY: libc::Ioctl = libc::_IOWR::<procmap_query>(b'f' as u32, 17);
@@ -27,25 +29,25 @@ pub(super) struct Listed {
     inode: u64,
 }
 
-fn has_fixed_size(name: &str) -> bool {
-    name.split(' ').next() == Some("/dev/zero")
-        || name.starts_with("/SYSV")
-        || name.starts_with("[anon_shmem:")
+fn has_fixed_size(name: &MMapPath) -> bool {
+    match name {
+        MMapPath::Path(path) => path == "/dev/zero (deleted)",
+        MMapPath::Other(name) => name.starts_with("anon_shmem:"),
+        name => matches!(name, MMapPath::Vsys(_)),
+    }
 }
 
 impl Listed {
+    /// One line at a time, since a whole `MemoryMaps` fails on a name that is not UTF-8, and cannot stop early.
     fn parse(line: &str) -> Option<Self> {
-        let mut fields = line.split_ascii_whitespace();
-        let (start, end) = fields.next()?.split_once('-')?;
-        let range = usize::from_str_radix(start, 16).ok()?..usize::from_str_radix(end, 16).ok()?;
-        let (rights, inode) = (fields.next()?, fields.nth(2)?.parse().ok()?);
+        let map = MemoryMaps::from_buf_read(line.as_bytes()).ok()?.0.pop()?;
         Some(Self {
-            range,
-            readable: rights.contains('r'),
-            writable: rights.contains('w'),
-            shared: rights.contains('s'),
-            fixed_size: fields.next().is_some_and(has_fixed_size),
-            inode,
+            range: map.address.0 as usize..map.address.1 as usize,
+            readable: map.perms.contains(MMPermissions::READ),
+            writable: map.perms.contains(MMPermissions::WRITE),
+            shared: map.perms.contains(MMPermissions::SHARED),
+            fixed_size: has_fixed_size(&map.pathname),
+            inode: map.inode,
         })
     }
 
@@ -64,7 +66,9 @@ impl Listed {
             readable: area.vma_flags & PROCMAP_QUERY_VMA_READABLE as u64 != 0,
             writable: area.vma_flags & PROCMAP_QUERY_VMA_WRITABLE as u64 != 0,
             shared: area.vma_flags & PROCMAP_QUERY_VMA_SHARED as u64 != 0,
-            fixed_size: CStr::from_bytes_until_nul(&name).ok()?.to_str().is_ok_and(has_fixed_size),
+            fixed_size: has_fixed_size(
+                &MMapPath::from(&CStr::from_bytes_until_nul(&name).ok()?.to_string_lossy()).ok()?,
+            ),
             inode: area.inode,
         })
     }
@@ -118,7 +122,8 @@ pub(super) fn copied_on_write() -> Vec<Range<usize>> {
             Some(_) => {
                 ranges.extend(latest.take().filter(|m: &Listed| m.writable && !m.shared).map(|m| m.range))
             }
-            None => latest = Listed::parse(&line).or(latest),
+            None if latest.is_none() => latest = Listed::parse(&line),
+            None => {}
         }
     }
     ranges
