@@ -1,5 +1,10 @@
 //! Memory of the raw layer that leaves the process while it is registered. `tests/run/verbs/unmaps.c` has more ways.
 
+use std::ffi::CString;
+use std::process::Command;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+
 use bareverbs::raw::{MemoryKey, Rights};
 use bareverbs::{Access, Remote, Status};
 use memmap2::MmapMut;
@@ -90,4 +95,56 @@ fn a_write_never_reaches_the_successor_of_a_large_vector() {
         peer_writes(rig, &key);
         assert!(!std::hint::black_box(&successor)[..LEN].contains(&7));
     });
+}
+
+/// Builds and loads a C library, and gives its function `run`.
+fn load(source: &str, flags: libc::c_int) -> extern "C" fn() -> libc::c_int {
+    let folder = tempfile::tempdir().unwrap();
+    std::fs::write(folder.path().join("library.c"), source).unwrap();
+    let arguments = ["-shared", "-fPIC", "-fno-builtin", "library.c"];
+    assert!(Command::new("cc").args(arguments).current_dir(&folder).status().unwrap().success());
+    let path = CString::new(folder.path().join("a.out").to_str().unwrap()).unwrap();
+    // SAFETY: the names end in zeros, and each source gives `run` this signature.
+    unsafe {
+        let library = libc::dlopen(path.as_ptr(), flags);
+        assert!(!library.is_null());
+        std::mem::transmute(libc::dlsym(library, c"run".as_ptr()))
+    }
+}
+
+#[test]
+fn a_library_keeps_its_own_free() {
+    let source =
+        "static int freed; void free(void *block) { freed = 1; } int run(void) { free(0); return freed; }";
+    alone(|rig| {
+        let runs = [libc::RTLD_LAZY, libc::RTLD_NOW].map(|when| load(source, when | libc::RTLD_DEEPBIND));
+        let mut memory = [0; 8];
+        let _key = register(rig, &mut memory);
+        assert_eq!(runs.map(|run| run()), [1, 1]);
+    });
+}
+
+#[test]
+fn a_library_still_recognises_a_pointer_to_free() {
+    let source =
+        "void free(void *); void (*release)(void *) = free; int run(void) { return release == free; }";
+    alone(|rig| {
+        let (run, mut memory) = (load(source, libc::RTLD_LAZY), [0; 8]);
+        let _key = register(rig, &mut memory);
+        assert_eq!(run(), 1);
+    });
+}
+
+#[test]
+fn the_allocator_is_not_wrapped_before_a_raw_registration() {
+    static FREE_AT_START: AtomicUsize = AtomicUsize::new(0);
+    extern "C" fn record() {
+        FREE_AT_START.store((libc::free as *const ()).addr(), Relaxed);
+    }
+    #[used]
+    #[unsafe(link_section = ".init_array")]
+    static RECORD: extern "C" fn() = record;
+    // SAFETY: the name ends in a zero.
+    let free = unsafe { libc::dlsym(libc::RTLD_DEFAULT, c"free".as_ptr()) };
+    assert_eq!(FREE_AT_START.load(Relaxed), free.addr());
 }

@@ -1,4 +1,4 @@
-//! Stand-ins for the C library's calls that can take pages from the process. Each calls the next definition of its
+//! Wrappers of the C library's calls that can take pages from the process. Each calls the next definition of its
 //! name, and costs a load and a branch while nothing is watched.
 //!
 //! The 64-bit C ABIs pass integers and pointers in the same registers, fixed arguments or not, so the wrappers of
@@ -14,7 +14,7 @@
 
 use std::ffi::{CStr, c_void};
 use std::fs::File;
-use std::mem::transmute;
+use std::mem::{transmute, transmute_copy};
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -30,7 +30,7 @@ use super::{heap, imports};
 use crate::strict::by_address::page_size;
 use crate::strict::procfs;
 
-/// A call, the definition that follows ours, and ours.
+/// One wrapped call. `next` is the address of the definition that the wrapper calls, once it has been looked up.
 pub(super) struct Wrapped {
     pub(super) name: &'static CStr,
     next: AtomicUsize,
@@ -41,7 +41,7 @@ pub(super) struct Wrapped {
 unsafe impl Sync for Wrapped {}
 
 impl Wrapped {
-    /// `None` in a static program, and for a call that the lookup itself makes.
+    /// `None` in a static program, and during the lookup. No import is redirected then.
     #[inline(always)]
     pub(super) fn next(&self) -> Option<usize> {
         let known = || Some(self.next.load(Acquire)).filter(|&address| address != 0);
@@ -63,17 +63,10 @@ macro_rules! wrap {
         const COUNT: usize = [$(Index::$name,)* $(Index::$other),*].len();
         pub(super) static TABLE: Table = Table([$(wrap!($name),)* $(wrap!($other)),*]);
         $(
-            #[doc = concat!("Stands in for `", stringify!($name), "`.")]
-            pub unsafe extern "C-unwind" fn $name(a: usize, b: usize, c: usize, d: usize, e: usize, f: usize) -> isize {
+            unsafe extern "C-unwind" fn $name(a: usize, b: usize, c: usize, d: usize, e: usize, f: usize) -> isize {
                 type Call = unsafe extern "C-unwind" fn(usize, usize, usize, usize, usize, usize) -> isize;
                 // SAFETY: the caller's promise is the same, and the next definition takes these registers.
-                around($number, [a, b, c, d, e, f], || unsafe {
-                    match TABLE.0[Index::$name as usize].next() {
-                        Some(next) => transmute::<usize, Call>(next)(a, b, c, d, e, f),
-                        None if $number == SYS_brk => fail(libc::ENOMEM),
-                        None => system_call($number, [a, b, c, d, e, f]),
-                    }
-                })
+                around($number, [a, b, c, d, e, f], || unsafe { next::<Call>(Index::$name)(a, b, c, d, e, f) })
             }
         )*
     };
@@ -91,18 +84,27 @@ macro_rules! wrap {
 
 wrap! {
     munmap = SYS_munmap, mmap = SYS_mmap, mmap64 = SYS_mmap, mremap = SYS_mremap, mprotect = SYS_mprotect,
-    madvise = SYS_madvise, shmat = SYS_shmat, shmdt = SYS_shmdt, brk = SYS_brk, sbrk = SYS_brk;
-    syscall, malloc_trim, realloc, free
+    madvise = SYS_madvise, shmat = SYS_shmat, shmdt = SYS_shmdt, brk = SYS_brk, sbrk = SYS_brk,
+    malloc_trim = SYS_brk;
+    syscall, realloc, free
 }
 
-/// Other libraries' constructors may call a wrapper before this one has run.
+/// # Safety
+/// `Call` is the type of a pointer to the function, whose next definition is known.
+#[inline(always)]
+unsafe fn next<Call>(index: Index) -> Call {
+    // SAFETY: the caller's promise.
+    unsafe { transmute_copy(&TABLE.0[index as usize].next.load(Acquire)) }
+}
+
 #[used]
 #[unsafe(link_section = ".init_array.00101")]
 static ON_LOAD: extern "C" fn() = {
     extern "C" fn on_load() {
         look_up();
-        // A compiler may read an import once and keep it in a register, so these cannot wait for the first watch.
-        imports::redirect_own();
+        // A compiler may load an import before a loop and keep it in a register, so the program's own `munmap` cannot
+        // wait for the first watch. The frequent calls do: `free`, `realloc`, and `syscall` with its futexes.
+        imports::redirect_own(&TABLE.0[..Index::syscall as usize]);
         // SAFETY: the handler is a function of this library, and the C library forgets it if that is unloaded.
         unsafe { libc::pthread_atfork(None, None, Some(pages::reset_in_child)) };
     }
@@ -118,6 +120,8 @@ fn look_up() {
             call.next.store(unsafe { libc::dlsym(libc::RTLD_NEXT, call.name.as_ptr()) }.addr(), Release);
         }
         heap::recognise(TABLE.0[Index::free as usize].next.load(Relaxed));
+        // SAFETY: it only clears the error of a failed lookup, which the program would take for its own.
+        unsafe { libc::dlerror() };
     }
 }
 
@@ -126,8 +130,8 @@ pub(super) fn can_wrap() -> bool {
         && TABLE.0[Index::munmap as usize].next().is_some()
 }
 
-/// Stands in for `syscall`, by which the memory hooks of UCX and Open MPI reach the kernel.
-pub unsafe extern "C-unwind" fn syscall(
+/// The memory hooks of UCX and Open MPI reach the kernel by this.
+unsafe extern "C-unwind" fn syscall(
     number: c_long,
     a: usize,
     b: usize,
@@ -136,19 +140,17 @@ pub unsafe extern "C-unwind" fn syscall(
     e: usize,
     f: usize,
 ) -> isize {
-    type Call = unsafe extern "C-unwind" fn(c_long, ...) -> isize;
     // SAFETY: the caller's promise is the same.
     around(number, [a, b, c, d, e, f], || unsafe {
-        match TABLE.0[Index::syscall as usize].next() {
-            Some(next) => transmute::<usize, Call>(next)(number, a, b, c, d, e, f),
-            None => system_call(number, [a, b, c, d, e, f]),
-        }
+        next::<Syscall>(Index::syscall)(number, a, b, c, d, e, f)
     })
 }
 
-/// Stands in for `free`, whose own system calls no wrapper sees.
+type Syscall = unsafe extern "C-unwind" fn(c_long, ...) -> isize;
+
+/// Wraps `free`, whose own system calls no wrapper sees.
 pub unsafe extern "C-unwind" fn free(block: *mut c_void) {
-    // What the lookup frees is leaked.
+    // As an export it is also called during the lookup, whose blocks are leaked.
     let Some(next) = TABLE.0[Index::free as usize].next() else { return };
     // SAFETY: the caller's promise is the same, and the next definition has this signature.
     unsafe {
@@ -157,7 +159,7 @@ pub unsafe extern "C-unwind" fn free(block: *mut c_void) {
     }
 }
 
-/// Stands in for `realloc`.
+/// Wraps `realloc`.
 pub unsafe extern "C-unwind" fn realloc(block: *mut c_void, size: usize) -> *mut c_void {
     let Some(next) = TABLE.0[Index::realloc as usize].next() else { return std::ptr::null_mut() };
     // SAFETY: the caller's promise is the same, and the next definition has this signature.
@@ -169,15 +171,6 @@ pub unsafe extern "C-unwind" fn realloc(block: *mut c_void, size: usize) -> *mut
         };
         if any_watches() { heap::around(block, call) } else { call().0 }
     }
-}
-
-/// Stands in for `malloc_trim`.
-pub unsafe extern "C-unwind" fn malloc_trim(pad: usize) -> isize {
-    let Some(next) = TABLE.0[Index::malloc_trim as usize].next() else { return 0 };
-    // SAFETY: the next definition takes this register.
-    around(SYS_brk, [1; 6], || unsafe {
-        transmute::<usize, unsafe extern "C-unwind" fn(usize) -> isize>(next)(pad)
-    })
 }
 
 #[inline(always)]
@@ -194,18 +187,20 @@ fn observe(
     let from = |start: usize, len| start..start.saturating_add(whole_pages(len));
     let (named, flags) = (from(start, len), fourth as i32);
     match number {
-        SYS_munmap => change(is_watched(&named), call, |_| lose(&named)),
-        // Wherever a new mapping lands, what was there has gone, even if that went unheard.
+        // Nothing is recorded of a range that was not watched: another thread may map and register it at once.
+        SYS_munmap if is_watched(&named) => change(true, call, |_| lose(&named)),
+        // Whatever was watched where a new mapping lands has gone, even if no wrapper saw it go.
         SYS_mmap => {
             change(flags & libc::MAP_FIXED != 0 && is_watched(&named), call, |at| lose(&from(at, len)))
         }
         SYS_mremap => {
             let replaces = flags & libc::MREMAP_FIXED != 0 && is_watched(&from(fifth, third));
-            change(replaces || is_watched(&named), call, |at| {
+            let old = if is_watched(&named) { named } else { 0..0 };
+            change(replaces || !old.is_empty(), call, |at| {
                 if at == start {
-                    lose(&(from(start, third).end..named.end));
+                    lose(&(from(start, third).end..old.end));
                 } else {
-                    lose(&named);
+                    lose(&old);
                     lose(&from(at, third));
                 }
             })
@@ -221,13 +216,13 @@ fn observe(
             let size = procfs::segment_size(start as i32);
             change(third as i32 & libc::SHM_REMAP != 0, call, |at| lose(&from(at, size)))
         }
-        SYS_shmdt => {
-            let segment = procfs::segment_at(start);
-            change(is_watched(&segment), call, |_| lose(&segment))
-        }
-        SYS_brk if start != 0 => {
+        SYS_shmdt => match unnoticed(|| procfs::segment_at(start)) {
+            segment if is_watched(&segment) => change(true, call, |_| lose(&segment)),
+            _ => call(),
+        },
+        SYS_brk => {
             // SAFETY: with no address the call only reports the break.
-            let end = || whole_pages(unsafe { system_call(SYS_brk, [0; 6]) } as usize);
+            let end = || whole_pages(unsafe { next::<Syscall>(Index::syscall)(SYS_brk, 0usize) } as usize);
             let (_change, before) = (Change::begin(), end());
             change(false, call, |_| lose(&(end()..before)))
         }
@@ -235,11 +230,11 @@ fn observe(
     }
 }
 
-/// Makes a call, with copies kept out if it is `risky`, and gives `record` its result if it succeeds.
+/// Makes a call, during which the model copies nothing if it is `risky`, and gives `record` its result if it succeeds.
 fn change(risky: bool, call: &dyn Fn() -> isize, record: impl FnOnce(usize)) -> isize {
     let _change = risky.then(Change::begin);
     let result = call();
-    // The addresses that these calls return are aligned.
+    // Some of the calls return an `int`. An address that ends in these bits would not be aligned.
     if result as i32 != -1 {
         record(result as usize);
     }
@@ -259,8 +254,8 @@ fn discards(advice: i32, range: &Range<usize>) -> bool {
     const FILE_OR_SHARED: u64 = 1 << 61;
     let is_private = |address: usize| {
         let (mut word, place) = ([0; 8], address / page_size() * 8);
-        let read = File::open("/proc/thread-self/pagemap")
-            .and_then(|map| map.read_exact_at(&mut word, place as u64));
+        let read =
+            unnoticed(|| File::open("/proc/thread-self/pagemap")?.read_exact_at(&mut word, place as u64));
         let word = u64::from_ne_bytes(word);
         read.is_ok() && word & PRESENT_OR_SWAPPED != 0 && word & FILE_OR_SHARED == 0
     };
@@ -273,35 +268,19 @@ fn discards(advice: i32, range: &Range<usize>) -> bool {
     }
 }
 
-fn fail(number: i32) -> isize {
-    // SAFETY: the location is this thread's.
-    unsafe { *libc::__errno_location() = number };
-    -1
-}
-
-/// `syscall`, without the C library.
-unsafe fn system_call(number: c_long, [a, b, c, d, e, f]: [usize; 6]) -> isize {
-    let result: isize;
-    // SAFETY: the caller answers for the call, and these are the kernel's registers.
-    #[cfg(target_arch = "x86_64")]
-    unsafe {
-        std::arch::asm!(
-            "syscall", inlateout("rax") number => result, in("rdi") a, in("rsi") b, in("rdx") c, in("r10") d,
-            in("r8") e, in("r9") f, lateout("rcx") _, lateout("r11") _, options(nostack),
-        );
+/// Runs a wrapper's own system calls so that they neither change `errno` nor act on a pending `pthread_cancel`.
+pub(super) fn unnoticed<R>(work: impl FnOnce() -> R) -> R {
+    const PTHREAD_CANCEL_DISABLE: i32 = 1;
+    unsafe extern "C" {
+        fn pthread_setcancelstate(state: i32, old: *mut i32) -> i32;
     }
-    // SAFETY: as above.
-    #[cfg(target_arch = "aarch64")]
+    // SAFETY: the calls change only this thread's state, which is put back.
     unsafe {
-        std::arch::asm!(
-            "svc 0", in("x8") number, inlateout("x0") a => result, in("x1") b, in("x2") c, in("x3") d, in("x4") e,
-            in("x5") f, options(nostack),
-        );
+        let (errno, mut state) = (*libc::__errno_location(), 0);
+        pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &mut state);
+        let result = work();
+        pthread_setcancelstate(state, &mut state);
+        *libc::__errno_location() = errno;
+        result
     }
-    // SAFETY: as above. Nothing is wrapped there.
-    #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
-    unsafe {
-        result = libc::syscall(number, a, b, c, d, e, f) as isize;
-    }
-    if (-4095..0).contains(&result) { fail(-result as i32) } else { result }
 }

@@ -4,14 +4,15 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
 use std::time::{Duration, Instant};
 
+use super::calls::unnoticed;
 use super::pages::STATE;
 use crate::sync::{SPINS, back_off};
 
-/// The units of three counts in one word.
+/// One word counts the copies under way, the copies that wait, and the calls under way. These are the units.
 const COPY: u64 = 1;
 const WAITING_COPY: u64 = 1 << 20;
 const CHANGE: u64 = 1 << 40;
-/// The other side may itself be waiting for this thread, in a memory hook or under a signal handler.
+/// Waits are bounded, since a memory hook or a signal handler can make a thread wait for itself.
 const PATIENCE: Duration = Duration::from_secs(1);
 
 #[inline(always)]
@@ -22,9 +23,11 @@ fn word() -> &'static AtomicU64 {
 #[cold]
 fn wait_until(mut done: impl FnMut() -> bool) -> bool {
     let start = Instant::now();
-    (0..).take_while(|&tries| tries < SPINS || start.elapsed() < PATIENCE).any(|tries| {
-        back_off(tries);
-        done()
+    unnoticed(|| {
+        (0..).take_while(|&tries| tries < SPINS || start.elapsed() < PATIENCE).any(|tries| {
+            back_off(tries);
+            done()
+        })
     })
 }
 
@@ -32,7 +35,7 @@ fn wait_until(mut done: impl FnMut() -> bool) -> bool {
 pub(crate) struct Pass(());
 
 impl Pass {
-    /// `None` if a change does not end.
+    /// `None` if a [`Change`] outlasts the wait.
     #[inline(always)]
     pub(super) fn take() -> Option<Self> {
         (word().fetch_add(COPY, SeqCst) < CHANGE || Self::wait()).then(|| Self(()))

@@ -9,7 +9,7 @@ use std::ops::Range;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 
-use super::calls::whole_pages;
+use super::calls::{unnoticed, whole_pages};
 use super::gate::Change;
 use super::pages::{STATE, is_watched, lose};
 use crate::dma::Transfer;
@@ -31,7 +31,7 @@ static BREAK: AtomicUsize = AtomicUsize::new(0);
 /// Blocks with any of these flags are left alone.
 static UNKNOWN: AtomicUsize = AtomicUsize::new(0);
 
-/// Looks at whose `free` the program has.
+/// Enables this module if `free` is glibc's.
 pub(super) fn recognise(free: usize) {
     // SAFETY: the names end in zeros, `dladdr` only fills a structure for which zeros are valid, and `getenv` gives
     // null or a string.
@@ -73,7 +73,7 @@ unsafe fn extent(block: usize) -> (Range<usize>, usize) {
     (start..header.saturating_add(size & !FLAGS), size & FLAGS)
 }
 
-/// Runs a call that releases `block`, and says beside its result whether the block has stayed where it was.
+/// Runs a call that releases `block`. Beside its result, `call` returns whether the block has stayed where it was.
 ///
 /// # Safety
 /// The block is null or allocated.
@@ -94,7 +94,7 @@ pub(super) unsafe fn around<R>(block: *mut c_void, call: impl FnOnce() -> (R, bo
         return call().0;
     }
 
-    // A heap shrinks only over blocks that are free, but then at the release of any other in its arena.
+    // Once a block on a watched page is free, any later `free` in its arena may trim that page off the heap.
     let heap = (flags & THREAD_ARENA != 0).then_some(block & !(HEAP_ALIGN - 1));
     // SAFETY: a heap lasts as long as its blocks.
     let arena = 1 << heap.map_or(0, |heap| 1 + unsafe { word(heap + ARENA) } / HEAP_ALIGN % 63);
@@ -143,9 +143,9 @@ impl Heap {
                 Self::Main(program_break) => whole_pages(word(program_break)),
                 Self::First(start) => start + word(start + HEAP_SIZE),
                 Self::Later(start) => {
-                    let (mut size, errno) = ([0; WORD], *libc::__errno_location());
-                    let read = by_address::transfer(start + HEAP_SIZE, Transfer::Read(&mut size));
-                    *libc::__errno_location() = errno;
+                    let mut size = [0; WORD];
+                    let read =
+                        unnoticed(|| by_address::transfer(start + HEAP_SIZE, Transfer::Read(&mut size)));
                     match read {
                         Err(error) if error.raw_os_error() != Some(libc::EFAULT) => start + HEAP_ALIGN,
                         _ => start.saturating_add(usize::from_ne_bytes(size)),

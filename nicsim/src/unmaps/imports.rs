@@ -1,4 +1,4 @@
-//! Points the imports of loaded objects at the wrappers, for a program in which nothing exports them.
+//! Points the imports of loaded objects at the wrappers.
 //!
 //! Only an import that leads to the definition which the wrapper calls is changed, so other hooks and allocators stay.
 
@@ -6,13 +6,14 @@
 
 use std::ffi::{CStr, CString, c_int, c_void};
 use std::ops::Range;
+use std::ptr::null;
 use std::slice;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 
 use libc::{Elf64_Phdr, Elf64_Sym, dl_phdr_info};
 
-use super::calls::{TABLE, can_wrap};
+use super::calls::{TABLE, Wrapped, can_wrap};
 use crate::strict::by_address::page_size;
 
 const DT_PLTRELSZ: usize = 2;
@@ -22,8 +23,8 @@ const DT_RELA: usize = 7;
 const DT_RELASZ: usize = 8;
 const DT_JMPREL: usize = 23;
 const DT_RELACOUNT: usize = 0x6fff_fff9;
-/// `GLOB_DAT` and `JUMP_SLOT`.
-const IMPORTS: [u32; 2] = if cfg!(target_arch = "aarch64") { [1025, 1026] } else { [6, 7] };
+const GLOB_DAT: u32 = if cfg!(target_arch = "aarch64") { 1025 } else { 6 };
+const JUMP_SLOT: u32 = GLOB_DAT + 1;
 
 #[repr(C)]
 struct Relocation {
@@ -32,14 +33,14 @@ struct Relocation {
     _addend: isize,
 }
 
-/// Redirects the object that this code is part of.
-pub(super) fn redirect_own() {
+/// Redirects `calls` in the object that this code is part of.
+pub(super) fn redirect_own(calls: &[Wrapped]) {
     for_each_object(&mut |info| {
         // SAFETY: the linker describes the object, which is relocated if it is the one that is running.
         unsafe {
             let object = Object::of(info);
             if object.is_own() {
-                object.redirect();
+                object.redirect(calls, &[libc::RTLD_DEFAULT]);
             }
         }
         true
@@ -52,7 +53,7 @@ pub(super) fn redirect_all() {
     let (mut loads, mut objects) = (0, Vec::<(Option<CString>, Object)>::new());
     for_each_object(&mut |info| {
         loads = info.dlpi_adds;
-        let is_new = loads != LOADS_SEEN.load(Relaxed);
+        let is_new = loads != LOADS_SEEN.load(Relaxed) && can_wrap();
         // SAFETY: the linker describes the object, and its name is a string. The program's own is empty.
         objects.extend(is_new.then(|| unsafe {
             let name = CStr::from_ptr(info.dlpi_name);
@@ -64,17 +65,17 @@ pub(super) fn redirect_all() {
         // SAFETY: opening an object waits until it is relocated, and keeps it loaded. The first field of a handle
         // is the object's base.
         unsafe {
-            let name = name.as_deref().map_or(std::ptr::null(), CStr::as_ptr);
-            let handle = libc::dlopen(name, libc::RTLD_LAZY | libc::RTLD_NOLOAD);
-            if handle.is_null() {
-                libc::dlerror();
-            // This code stays loaded from now on, since the others lead to it.
-            } else if !object.is_own() {
-                if handle.cast::<usize>().read() == object.base {
-                    object.redirect();
-                }
+            let open = |name| libc::dlopen(name, libc::RTLD_LAZY | libc::RTLD_NOLOAD);
+            let handle = open(name.as_deref().map_or(null(), CStr::as_ptr));
+            if !handle.is_null() && handle.cast::<usize>().read() == object.base {
+                // The linker looks in the program's scope first, or after `RTLD_DEEPBIND` in the object's.
+                object.redirect(&TABLE.0, &[open(null()), handle]);
+            }
+            // This object is never closed, since the others now lead to it.
+            if !handle.is_null() && !object.is_own() {
                 libc::dlclose(handle);
             }
+            libc::dlerror();
         }
     }
     LOADS_SEEN.store(loads, Relaxed);
@@ -124,9 +125,11 @@ impl Object {
         self.span.contains(&(redirect_own as *const ()).addr())
     }
 
+    /// An import that is not bound yet is changed only if all of `scopes` give the definition that the wrapper calls.
+    ///
     /// # Safety
-    /// The object is relocated, and stays loaded.
-    unsafe fn redirect(&self) {
+    /// The object is relocated and stays loaded, and `scopes` are handles for `dlsym`.
+    unsafe fn redirect(&self, calls: &[Wrapped], scopes: &[*mut c_void]) {
         let Some(dynamic) = self.dynamic.filter(|_| can_wrap()) else { return };
         // SAFETY: the tables are those by which the linker relocated the object.
         unsafe {
@@ -144,17 +147,22 @@ impl Object {
             let (symbols, names) = (address(DT_SYMTAB) as *const Elf64_Sym, address(DT_STRTAB));
             let relocations =
                 table(DT_RELA, DT_RELASZ, value(DT_RELACOUNT)).chain(table(DT_JMPREL, DT_PLTRELSZ, 0));
-            for relocation in relocations.filter(|relocation| IMPORTS.contains(&(relocation.info as u32))) {
+            for relocation in relocations.filter(|entry| matches!(entry.info as u32, GLOB_DAT | JUMP_SLOT)) {
                 let symbol = &*symbols.add((relocation.info >> 32) as usize);
                 let name = CStr::from_ptr((names + symbol.st_name as usize) as _);
-                let Some(call) = TABLE.0.iter().find(|call| call.name == name) else { continue };
-                let slot = AtomicUsize::from_ptr((self.base + relocation.offset) as _);
-                let mut target = slot.load(Relaxed);
-                if self.span.contains(&target) && target != call.wrapper.addr() {
-                    // It may not have been bound yet.
-                    target = libc::dlsym(libc::RTLD_DEFAULT, name.as_ptr()).addr();
+                let Some(call) = calls.iter().find(|call| call.name == name) else { continue };
+                // Such a slot is also the function's address, and C libraries compare pointers with these two.
+                if relocation.info as u32 == GLOB_DAT
+                    && [c"free", c"realloc"].contains(&name)
+                    && !self.is_own()
+                {
+                    continue;
                 }
-                if Some(target) == call.next() {
+                let slot = AtomicUsize::from_ptr((self.base + relocation.offset) as _);
+                let (target, is_next) = (slot.load(Relaxed), |address| Some(address) == call.next());
+                let may_be_unbound = self.span.contains(&target) && target != call.wrapper.addr();
+                let finds_next = |&scope| is_next(libc::dlsym(scope, name.as_ptr()).addr());
+                if is_next(target) || may_be_unbound && scopes.iter().all(finds_next) {
                     self.store(slot, call.wrapper.addr());
                 }
             }

@@ -1,8 +1,8 @@
-//! Hears when the process unmaps memory that a function reaches by address, in time to keep the function off it.
+//! Detects that the process unmaps memory which a function reaches by address, in time to keep the function off it.
 //!
-//! The kernel tells only afterwards, and not at all in a container. So the C library's calls are wrapped: through
-//! this program's own table of [`imports`], or by a preloaded library that exports those of [`calls`]. A wrapper may
-//! run inside an allocator, so nothing on its way allocates, takes a mutex or uses a thread-local.
+//! The kernel reports an unmap only afterwards, and not at all in a container. So the [`imports`] of loaded objects
+//! are pointed at wrappers of the C library's [`calls`]. A wrapper may run inside an allocator, so it takes no mutex,
+//! and only that of `shmdt` allocates.
 
 pub mod calls;
 mod gate;

@@ -19,7 +19,7 @@ const PAGES: usize = FAN_OUT.pow(3);
 #[repr(align(4096))]
 pub(super) struct State {
     pub(super) gate: AtomicU64,
-    /// Moves on whenever something happens to a watched page.
+    /// Counts the calls that have unmapped or protected a watched page.
     pub(super) clock: AtomicU64,
     pub(super) watches: AtomicUsize,
     /// One bit for each group of malloc's arenas in which a block on a watched page has been freed.
@@ -128,7 +128,7 @@ fn uncount(bytes: &Range<usize>) {
     }
 }
 
-/// Records something about the watched pages of a range, with the new time.
+/// Gives `record` each watched page of a range, and the clock, which advances if there is any.
 pub(super) fn note(bytes: &Range<usize>, record: impl Fn(&Page, u64)) {
     let mut now = None;
     watched(bytes)

@@ -20,10 +20,10 @@ use crate::strict::by_address;
 pub(crate) struct Since(NonZeroU64);
 
 impl Since {
-    /// Of a watch that will hear nothing, as in a program that is linked statically. The clock starts above it.
+    /// Marks a watch that no wrapper serves, as in a program that is linked statically. The clock starts above it.
     const DEAF: Self = Self(NonZeroU64::MIN);
 
-    /// Leave to reach `len` bytes at `address` through a pointer, if they are as they were.
+    /// Permits a direct copy of `len` bytes at `address`, unless they have been unmapped or protected.
     #[inline(always)]
     pub(crate) fn pass(self, address: usize, len: usize, write: bool) -> Option<Pass> {
         let pass = Pass::take()?;
@@ -72,7 +72,7 @@ impl Watch {
     /// # Safety
     /// If the transfer is a write, the host must have mapped the range for the device as writable.
     pub(crate) unsafe fn transfer(&self, address: usize, mut transfer: Transfer<'_>) -> io::Result<()> {
-        // Without one the kernel still keeps the copy from crashing.
+        // If the wait for it fails, the kernel still keeps the copy from crashing.
         let _pass = Pass::take();
         if self.has_lost(&(address..address + 1)) {
             return Err(io::Error::from_raw_os_error(libc::EFAULT));
@@ -87,7 +87,7 @@ impl Watch {
         })
     }
 
-    /// The line that tells of a write which found its page gone.
+    /// The message for a write to a page that has been unmapped.
     pub(crate) fn explain_write(&self, address: usize) -> String {
         format!(
             "discarded a write to {address:#x}, in the region of {} KiB at {:#x}: the process unmapped or protected \

@@ -1,19 +1,20 @@
-//! Exports nicsim's stand-ins for the calls that unmap memory, which keep the model off a region that has gone.
+//! Exports nicsim's wrappers of `free` and `realloc`, which keep the model off a region that has gone.
+//!
+//! `munmap` and its kin must not be exported. UCX patches the definition that `dlsym` finds, and with ours patched it
+//! would miss the C library's own unmaps. nicsim redirects the imports of those instead.
 
-#![cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+use std::ffi::c_void;
 
-/// Each is only a jump, so it has no signature that the compiler could hold against the C library's.
-macro_rules! export {
-    ($($name:ident)*) => {$(
-        #[unsafe(naked)]
-        #[unsafe(no_mangle)]
-        unsafe extern "C" fn $name() {
-            #[cfg(target_arch = "x86_64")]
-            std::arch::naked_asm!("jmp {}", sym nicsim::unmapping_calls::$name);
-            #[cfg(target_arch = "aarch64")]
-            std::arch::naked_asm!("b {}", sym nicsim::unmapping_calls::$name);
-        }
-    )*};
+use nicsim::unmapping_calls as wrappers;
+
+#[unsafe(no_mangle)]
+unsafe extern "C-unwind" fn free(block: *mut c_void) {
+    // SAFETY: the caller's promise is the same.
+    unsafe { wrappers::free(block) }
 }
 
-export!(munmap mmap mmap64 mremap mprotect madvise shmat shmdt brk sbrk syscall malloc_trim realloc free);
+#[unsafe(no_mangle)]
+unsafe extern "C-unwind" fn realloc(block: *mut c_void, size: usize) -> *mut c_void {
+    // SAFETY: as above.
+    unsafe { wrappers::realloc(block, size) }
+}
