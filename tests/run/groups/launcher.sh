@@ -29,7 +29,9 @@ check "a setgid program gets a warning" says 'chage is setgid' -- chage --help
 
 safe='^sent new data, child has its pages, protection unneeded$'
 marked='^sent new data, child lacks its pages, protection enabled$'
-stale='nicsim: .*a fork took the page.* sent stale data, child has its pages, protection disabled'
+# The receiver may print before the sender's model does.
+took='nicsim: .*a fork took the page.*'
+stale="($took sent stale data,|sent stale data, $took) child has its pages, protection disabled"
 check "a fork is safe" says "$safe" --device sim:strict -- ./forks never
 check "a fork is safe on a legacy kernel" says "$safe" --device sim:legacy-kernel -- ./forks never
 check "ibv_fork_init may come late" says "$safe" -- ./forks late
