@@ -18,6 +18,7 @@ type Life = fn(&ProtectionDomain, usize, &mut dyn FnMut()) -> Result<()>;
 const KINDS: &[(&str, Life, u32)] = &[
     ("queue pairs, reset", |pd, count, lap| queue_pairs(pd, count, lap, QueuePair::reset), 1 << 17),
     ("queue pairs, failed", |pd, count, lap| queue_pairs(pd, count, lap, QueuePair::fail), 1 << 17),
+    ("pairs on their own CQs", pairs_with_queues, 1 << 17),
     ("completion queues", completion_queues, 1 << 17),
     ("shared receive queues", shared_queues, 1 << 15),
     ("protection domains", domains, 1 << 17),
@@ -48,6 +49,16 @@ fn queue_pairs(
     complete(&mut cq, 2 * count)?;
     lap();
     pairs.iter_mut().try_for_each(end)
+}
+
+fn pairs_with_queues(pd: &ProtectionDomain, count: usize, lap: &mut dyn FnMut()) -> Result<()> {
+    let make = |_| pd.device().completion_queue(2).and_then(|cq| Ok((pd.queue_pair(&cq, &small())?, cq)));
+    let mut both = (0..count).map(make).collect::<Result<Vec<_>>>()?;
+    both.iter_mut().try_for_each(|(pair, _)| pair.connect(&pair.endpoint()))?;
+    lap();
+    both.iter_mut().try_for_each(|(pair, _)| pair.ping()).expect("a connected pair takes a ping");
+    lap();
+    both.iter_mut().try_for_each(|(pair, _)| pair.fail())
 }
 
 fn completion_queues(pd: &ProtectionDomain, count: usize, lap: &mut dyn FnMut()) -> Result<()> {

@@ -8,6 +8,7 @@ mod owned;
 mod pin;
 mod records;
 mod registry;
+mod rings;
 mod space;
 
 pub(crate) use cache::{CachePartition, with_room};
@@ -15,4 +16,5 @@ pub(crate) use owned::DmaMemory;
 pub(crate) use pin::Pin;
 pub use pin::page_size;
 pub(crate) use records::{DoorbellRecord, RecordPool};
+pub(crate) use rings::{RingMemory, RingPool};
 pub(crate) use space::DmaSpace;

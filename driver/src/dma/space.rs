@@ -100,6 +100,10 @@ impl DmaSpace {
         Ok(mapping)
     }
 
+    pub(super) fn mappings(&self) -> usize {
+        self.state().mappings
+    }
+
     fn state(&self) -> MutexGuard<'_, IovaState> {
         lock(&self.state)
     }

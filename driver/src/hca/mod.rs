@@ -32,7 +32,7 @@ pub(crate) use subscribers::{Notification, Subscription, Topic};
 use uar::{Uar, UarPool};
 
 use crate::bus::{self, Progress};
-use crate::dma::{CachePartition, DmaMemory, DoorbellRecord, Pin, RecordPool, with_room};
+use crate::dma::{CachePartition, DmaMemory, DoorbellRecord, Pin, RecordPool, RingMemory, RingPool, with_room};
 use crate::error::{DeviceFailure, Error, Result};
 use crate::host::{Host, Model};
 use crate::spec::DeviceSpec;
@@ -56,6 +56,7 @@ struct Parts {
     events: Events,
     firmware: Firmware,
     records: RecordPool,
+    rings: RingPool,
 }
 
 impl Hca {
@@ -77,7 +78,7 @@ impl Hca {
             capabilities,
             keys_made: AtomicU64::new(0),
             thread_uars: Mutex::default(),
-            parts: ProcessLocal::new(Parts { uars, events, firmware, records: RecordPool::default() }),
+            parts: ProcessLocal::new(Parts { uars, events, firmware, records: RecordPool::default(), rings: RingPool::default() }),
         }))
     }
 
@@ -174,6 +175,11 @@ impl Hca {
     pub(crate) fn alloc_dma(&self, len: usize) -> Result<DmaMemory> {
         self.check_alive()?;
         with_room(|| DmaMemory::preferring_huge_pages(self.function().space(), len))
+    }
+
+    pub(crate) fn alloc_ring(&self, len: usize) -> Result<RingMemory> {
+        self.check_alive()?;
+        with_room(|| self.parts.rings.take(self.function().space(), len))
     }
 
     /// A new part of the registration cache.

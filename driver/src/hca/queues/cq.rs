@@ -14,7 +14,7 @@ use hwmodel::uar::{CQ_DOORBELL, INDEX_MASK, RECORD_CQ_ARM, RECORD_CQ_CONSUMER, c
 
 use super::page_list;
 use crate::bus::{Doorbell, barrier};
-use crate::dma::{DmaMemory, DoorbellRecord};
+use crate::dma::{RingMemory, DoorbellRecord};
 use crate::error::Result;
 use crate::hca::{Hca, Uar};
 
@@ -24,7 +24,7 @@ const OWNER_BIT: u8 = 1;
 pub(crate) struct Cq {
     pub(crate) number: u32,
     entries: u32,
-    memory: DmaMemory,
+    memory: RingMemory,
     dbrec: DoorbellRecord,
     doorbell: Doorbell,
     pub(super) uar: Arc<Uar>,
@@ -34,13 +34,13 @@ pub(crate) struct Cq {
 impl Cq {
     pub(crate) fn create(hca: &Arc<Hca>, depth: u32) -> Result<Self> {
         let entries = (depth + 1).next_power_of_two();
-        let memory = hca.alloc_dma(entries as usize * Cqe::SIZE)?;
+        let memory = hca.alloc_ring(entries as usize * Cqe::SIZE)?;
         let (dbrec, uar) = (hca.doorbell_record()?, hca.thread_uar()?);
         // With the second lap's owner bit, that bit alone tells a new entry from none.
         let unwritten = *Cqe::new().set_opcode(CqeOpcode::INVALID).set_owner(true);
         // SAFETY: the memory holds `entries`, and the device does not know of it yet.
         unsafe { std::slice::from_raw_parts_mut(memory.as_ptr().cast(), entries as usize) }.fill(unwritten);
-        let (log_page_size, pages) = page_list(&memory);
+        let (log_page_size, pages) = page_list(memory.page_list());
         let mut context = Cqc::new();
         context
             .set_log_cq_size(entries.ilog2() as u8)

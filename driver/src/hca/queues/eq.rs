@@ -36,7 +36,7 @@ impl EventQueue {
     ) -> Result<Self> {
         let ring = DmaMemory::new(commands.function().space(), Eqe::SIZE << log_entries)?;
         (0..1 << log_entries).for_each(|index| ring.write(index * Eqe::SIZE + eqe::OWNER, &[1]));
-        let (log_page_size, pages) = super::page_list(&ring);
+        let (log_page_size, pages) = super::page_list(ring.page_list());
 
         let mut context = Eqc::new();
         context.set_log_eq_size(log_entries).set_uar_page(uar.index()).set_log_page_size(log_page_size);

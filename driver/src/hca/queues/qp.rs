@@ -15,7 +15,7 @@ use hwmodel::wqe::{BLOCK_BYTES, SEGMENT_BYTES};
 
 use super::{Cq, Srq, page_list};
 use crate::bus::{Doorbell, barrier};
-use crate::dma::{DmaMemory, DoorbellRecord};
+use crate::dma::{RingMemory, DoorbellRecord};
 use crate::error::Result;
 use crate::hca::{Hca, Uar};
 
@@ -60,7 +60,7 @@ pub(crate) struct Qp {
     /// The fields that creation and every state change give alike.
     pub(crate) context: Qpc,
     receive_bytes: usize,
-    memory: DmaMemory,
+    memory: RingMemory,
     dbrec: DoorbellRecord,
     uar: Arc<Uar>,
     hca: Arc<Hca>,
@@ -73,7 +73,7 @@ impl Qp {
             ReceiveRing::Own { entries, stride } => entries as usize * stride as usize,
             ReceiveRing::None | ReceiveRing::Shared(_) => 0,
         };
-        let memory = hca.alloc_dma(receive_bytes + layout.send_blocks as usize * BLOCK_BYTES)?;
+        let memory = hca.alloc_ring(receive_bytes + layout.send_blocks as usize * BLOCK_BYTES)?;
         let (dbrec, uar) = (hca.doorbell_record()?, layout.send_cq.uar.clone());
 
         let mut context = Qpc::new();
@@ -83,7 +83,7 @@ impl Qp {
             .set_pd(layout.pd)
             .set_cqn_snd(layout.send_cq.number)
             .set_cqn_rcv(layout.receive_cq.number);
-        let (log_page_size, pages) = page_list(&memory);
+        let (log_page_size, pages) = page_list(memory.page_list());
         let mut new = context;
         new.set_uar_page(uar.index())
             .set_dbr_addr(dbrec.iova())

@@ -7,13 +7,13 @@ use hwmodel::context::{RmpState, Rmpc, Wq};
 use hwmodel::uar::RECORD_RECEIVE;
 
 use super::page_list;
-use crate::dma::{DmaMemory, DoorbellRecord};
+use crate::dma::{RingMemory, DoorbellRecord};
 use crate::error::Result;
 use crate::hca::Hca;
 
 pub(crate) struct Srq {
     pub(crate) number: u32,
-    pub(crate) memory: DmaMemory,
+    pub(crate) memory: RingMemory,
     dbrec: DoorbellRecord,
     hca: Arc<Hca>,
 }
@@ -21,8 +21,8 @@ pub(crate) struct Srq {
 impl Srq {
     /// Makes one of `entries` WQEs of `stride` bytes, both powers of two. The domain `pd` must outlive it.
     pub(crate) fn create(hca: &Arc<Hca>, pd: u32, entries: u32, stride: u32) -> Result<Self> {
-        let (memory, dbrec) = (hca.alloc_dma(entries as usize * stride as usize)?, hca.doorbell_record()?);
-        let (log_page_size, pages) = page_list(&memory);
+        let (memory, dbrec) = (hca.alloc_ring(entries as usize * stride as usize)?, hca.doorbell_record()?);
+        let (log_page_size, pages) = page_list(memory.page_list());
         let mut ring = Wq::new();
         ring.set_pd(pd)
             .set_dbr_addr(dbrec.iova())
