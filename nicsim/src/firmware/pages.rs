@@ -62,7 +62,7 @@ impl Executor<'_> {
     /// Pages that firmware needs in order to run with this many queue pairs.
     fn pages_needed(&self, qps: usize) -> usize {
         let on_demand =
-            if self.nic.port.physical { qps.div_ceil(QPS_PER_REQUEST) * PAGES_PER_REQUEST } else { 0 };
+            if self.nic.pages_on_demand { qps.div_ceil(QPS_PER_REQUEST) * PAGES_PER_REQUEST } else { 0 };
         BOOT_PAGES + INIT_PAGES + on_demand
     }
 

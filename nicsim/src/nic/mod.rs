@@ -53,6 +53,8 @@ pub(crate) struct Nic {
     pub(crate) now: u64,
     /// Atomics' results are stored in the host's byte order, and not big-endian.
     pub(crate) host_endian_atomics: bool,
+    /// Firmware asks for pages as queue pairs are made. Not on virtual time, since a thread of the driver gives them.
+    pub(crate) pages_on_demand: bool,
     /// Completion queues that have just failed, and whose queue pairs must follow.
     pub(crate) failed_cqs: Vec<u32>,
 }
@@ -71,6 +73,7 @@ impl Nic {
             counters: Box::new([QueueCounters::default(); 256]),
             now: 0,
             host_endian_atomics: false,
+            pages_on_demand: config.physical && !config.virtual_time,
             failed_cqs: Vec::new(),
         }
     }
