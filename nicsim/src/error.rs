@@ -3,6 +3,14 @@
 use std::io;
 use std::path::PathBuf;
 
+/// What is wrong with the text of a fault file.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("line {line}: {problem}")]
+pub struct FaultFileError {
+    pub(crate) line: usize,
+    pub(crate) problem: String,
+}
+
 /// A failure to configure, start or map memory for a function.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
@@ -35,7 +43,7 @@ pub enum Error {
         /// The file.
         path: PathBuf,
         /// What is wrong, and on which line.
-        source: crate::FaultFileError,
+        source: FaultFileError,
     },
     /// The fabric's folder could be read or changed by someone else.
     #[error("{} is not a folder that only user {uid} can use; remove it, or set BAREVERBS_FABRIC_DIR", path.display())]
@@ -81,14 +89,8 @@ pub enum Error {
         process: u32,
     },
     /// A DMA mapping that is empty, wraps round, or overlaps another.
-    #[error("cannot map {len} bytes at IOVA {iova:#x}: the range is empty, too high or already mapped")]
-    #[non_exhaustive]
-    BadMapping {
-        /// The first address.
-        iova: u64,
-        /// The length in bytes.
-        len: usize,
-    },
+    #[error(transparent)]
+    BadMapping(Box<dyn std::error::Error + Send + Sync>),
     /// The operating system refused something.
     #[error("cannot {action}: {source}")]
     #[non_exhaustive]

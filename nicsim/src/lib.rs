@@ -1,54 +1,41 @@
 //! A software model of an NVIDIA ConnectX (mlx5) PCI function.
 //!
-//! [`Function`] is the device: a state machine with no thread, clock or I/O of its own. It is handed register
-//! writes, frames and the time, sends frames on a [`Wire`], and reaches host memory only by IOVA. [`Embedded`]
-//! runs one inside the calling process, with a [`FabricPort`] to the functions of other processes. A
-//! [`VirtualFabric`] runs several in one thread, on virtual time.
+//! | Module | Holds |
+//! |---|---|
+//! | `device` | [`Function`], a state machine with no thread, clock or I/O. It reaches host memory only by IOVA |
+//! | `port` | [`Port`], by which it sends and receives Ethernet frames |
+//! | `net` | Ports, such as [`ShmPort`], and what wraps them: links, captures and faults. It knows no device |
+//! | `runtime` | What joins the two: [`Embedded`] on threads, [`VirtualFabric`] on virtual time, and vfio-user |
 //!
-//! The model is stricter than silicon. It gives the error that hardware gives, and also explains it in one line:
-//! through `tracing` if the program has a subscriber, and otherwise on standard error.
+//! The model is stricter than silicon. It gives the error that hardware gives, and also a [`Diagnostic`]: through
+//! `tracing` if the program has a subscriber, and otherwise on standard error.
 
-mod bell;
-mod config;
-mod dma;
-mod embedded;
+mod device;
 mod error;
-mod fabric;
 mod fault;
-mod firmware;
-mod frame;
-mod function;
-mod host;
-mod link;
-mod nic;
-mod outlet;
-mod probe;
-mod socket_file;
-mod stats;
-mod strict;
-mod sync;
-mod transport;
-mod unmaps;
-#[cfg(feature = "vfio-user")]
-pub mod vfio_user;
-mod virtual_time;
-mod wire;
+mod net;
+mod port;
+mod runtime;
+mod sys;
 
 #[cfg(feature = "fuzzing")]
 #[doc(hidden)]
-pub use self::{fabric::fuzzing::RingEnds, fault::Faults, frame::seal};
-pub use config::{Config, LinkLayer};
-pub use embedded::Embedded;
-pub use error::Error;
-pub use fabric::{FabricPort, RunningFunction};
-pub use fault::{
-    Action, DeviceFault, Direction, FaultFileError, FaultKind, FaultPlan, FaultTrigger, ParseFaultError, Rule,
+pub use self::{net::shm::fuzzing::RingEnds, port::frame::seal, runtime::node::Layers};
+pub use device::{
+    BAR_BYTES, BadMapping, CONFIG_BYTES, DeviceOptions, Diagnostic, DiagnosticKind, Function,
+    INTERRUPT_VECTORS, Queue, ResourceCounts,
 };
-pub use function::{BAR_BYTES, CONFIG_BYTES, Census, Function, INTERRUPT_VECTORS};
-pub use host::Host;
-pub use stats::Stats;
-pub use strict::fault_in;
+pub use error::{Error, FaultFileError};
+pub use fault::{DeviceFault, FaultKind, FaultTrigger, ParseFaultError};
+pub use net::impair::{Action, Direction, FaultPlan, Rule};
+pub use net::shm::{FabricOptions, RunningFunction, ShmPort};
+pub use port::{FrameQueue, LinkLayer, Port, Presence, Stats};
+pub use runtime::host::Host;
+pub use runtime::options::Config;
+pub use runtime::strict::fault_in;
+pub use runtime::threaded::Embedded;
 #[doc(hidden)]
-pub use unmaps::calls as unmapping_calls;
-pub use virtual_time::{VirtualFabric, VirtualFunction};
-pub use wire::{FrameQueue, Presence, Wire};
+pub use runtime::unmaps::calls as unmapping_calls;
+#[cfg(feature = "vfio-user")]
+pub use runtime::vfio_user;
+pub use runtime::virtual_time::{VirtualFabric, VirtualFunction};

@@ -1,17 +1,22 @@
 //! Checks with loom that no doorbell or frame is stranded between the application and the background thread.
 //!
-//! The real bell and hand-off are compiled here against loom's primitives. The background thread always parks with
+//! The real parker and hand-off are compiled here against loom's primitives. The background thread always parks with
 //! no timeout, so stranded work shows as a deadlock. Run with `RUSTFLAGS="--cfg loom" cargo test --test loom`.
 
 #![cfg(loom)]
 #![allow(dead_code, reason = "the test takes whole source files")]
 
-#[path = "../src/bell.rs"]
-mod bell;
-#[path = "../src/embedded/handoff.rs"]
+#[path = "../src/runtime/threaded/handoff.rs"]
 mod handoff;
+#[path = "../src/sys/parker.rs"]
+pub(crate) mod parker;
 
-mod sync {
+/// The paths by which those files name each other.
+mod sys {
+    pub(crate) use crate::{parker, sync};
+}
+
+pub(crate) mod sync {
     pub(crate) use loom::cell::UnsafeCell;
     pub(crate) use loom::sync::atomic::{AtomicBool, AtomicU32, Ordering, fence};
     use loom::sync::{Condvar, Mutex};
@@ -47,8 +52,8 @@ mod sync {
 use loom::sync::Arc;
 use loom::thread;
 
-use crate::bell::{Bell, Rest};
 use crate::handoff::{Handoff, Model};
+use crate::parker::{Parker, SleepState};
 use crate::sync::{AtomicU32, Ordering};
 
 /// Each doorbell and each frame leaves a job, as a timer or a long message does, that only the background thread
@@ -80,27 +85,27 @@ impl Model for Toy {
 
 struct World {
     handoff: Handoff<Toy>,
-    bell: Bell,
+    parker: Parker,
     frames_sent: Arc<AtomicU32>,
 }
 
 type Actor = fn(&World);
 
 fn ring_doorbell(world: &World) {
-    world.handoff.doorbell(&world.bell, 0, [0; 8]);
+    world.handoff.doorbell(&world.parker, 0, [0; 8]);
 }
 
 fn poll(world: &World) {
-    world.handoff.try_step(&world.bell, Toy::receive);
+    world.handoff.try_step(&world.parker, Toy::receive);
 }
 
 fn read_register(world: &World) {
-    world.handoff.look(&world.bell, |_| ());
+    world.handoff.look(&world.parker, |_| ());
 }
 
 fn send_frame(world: &World) {
     world.frames_sent.store(1, Ordering::Release);
-    world.bell.ring(Rest::OnCall);
+    world.parker.ring(SleepState::OnCall);
 }
 
 /// Runs each actor once on a thread of its own, and serves until `jobs` jobs are done.
@@ -110,7 +115,7 @@ fn check(actors: &'static [Actor], jobs: u32) {
     model.check(move || {
         let frames_sent = Arc::new(AtomicU32::new(0));
         let handoff = Handoff::new(Toy { frames_sent: Arc::clone(&frames_sent), frames_taken: 0, jobs: 0 });
-        let world = Arc::new(World { handoff, bell: Bell::default(), frames_sent });
+        let world = Arc::new(World { handoff, parker: Parker::default(), frames_sent });
         let spawn = |&actor: &Actor| {
             let world = Arc::clone(&world);
             thread::spawn(move || actor(&world))
@@ -127,8 +132,8 @@ fn check(actors: &'static [Actor], jobs: u32) {
                 break;
             }
             // Like the real thread, it sleeps no longer than the model's own deadline, which here is now.
-            let plan = |toy: &mut Toy| (Rest::Parked, (toy.jobs > 0).then_some(Default::default()));
-            if served.and_then(|_| world.handoff.rest(&world.bell, plan)).is_none() {
+            let plan = |toy: &mut Toy| (SleepState::Parked, (toy.jobs > 0).then_some(Default::default()));
+            if served.and_then(|_| world.handoff.park(&world.parker, plan)).is_none() {
                 // A caller has the model, and the real thread naps.
                 thread::yield_now();
             }
@@ -162,11 +167,12 @@ fn a_frame_and_a_doorbell_are_both_served() {
 fn a_parked_thread_stops() {
     loom::model(|| {
         let frames_sent = Arc::new(AtomicU32::new(0));
-        let shared = Arc::new((Handoff::new(Toy { frames_sent, frames_taken: 0, jobs: 0 }), Bell::default()));
+        let shared =
+            Arc::new((Handoff::new(Toy { frames_sent, frames_taken: 0, jobs: 0 }), Parker::default()));
         let stopper = Arc::clone(&shared);
         let thread = thread::spawn(move || stopper.0.stop(&stopper.1));
         while !shared.0.is_stopped() {
-            shared.0.rest(&shared.1, |_| (Rest::Parked, None));
+            shared.0.park(&shared.1, |_| (SleepState::Parked, None));
         }
         thread.join().unwrap();
     });

@@ -6,7 +6,7 @@ use bareverbs::{Device, Error, Mac, QpOptions};
 use bareverbs_tests::eventually;
 use hwmodel::Layout;
 use hwmodel::roce::{EtherType, EthernetHeader, Ipv4Header, Ipv6Header, UDP_PORT, UdpHeader, VlanHeader};
-use nicsim::{Config, FabricPort};
+use nicsim::{Config, ShmPort};
 
 /// The base transport header and the ICRC.
 const TRANSPORT_BYTES: usize = 12 + 4;
@@ -14,14 +14,14 @@ const TRANSPORT_BYTES: usize = 12 + 4;
 /// A fabric with a bare port on it, which stands in for a router or a neighbour.
 struct Tap {
     fabric: String,
-    port: FabricPort,
+    port: ShmPort,
 }
 
 impl Tap {
     fn new() -> Self {
         static MADE: AtomicU32 = AtomicU32::new(0);
         let fabric = format!("options{}-{}", std::process::id(), MADE.fetch_add(1, Ordering::Relaxed));
-        Self { port: FabricPort::join(&Config::default().fabric(&fabric)).unwrap(), fabric }
+        Self { port: ShmPort::join(&Config::default().fabric(&fabric)).unwrap(), fabric }
     }
 
     fn mac(&self) -> Mac {

@@ -66,7 +66,7 @@ fn profile() -> Result<String, Box<dyn Error>> {
             // Counting stops inside the two calls that lend the thread to the model. The order of these matters.
             .args(
                 ["doorbell", "progress"]
-                    .map(|call| format!("--toggle-collect=nicsim::embedded::Embedded::{call}")),
+                    .map(|call| format!("--toggle-collect=nicsim::runtime::threaded::Embedded::{call}")),
             )
             .arg("--collect-atstart=yes")
             .arg(format!("--callgrind-out-file={}", file.display()))

@@ -29,7 +29,7 @@ fn bring_up_must_go_in_order() {
 fn firmware_keeps_its_pages_until_tear_down_and_notices_a_changed_one() {
     let mut driver = Driver::open(1);
     let take = *ManagePagesIn::new().set_op_mod(PageOperation::TAKE.0).set_input_num_entries(32);
-    let held = driver.function.census().firmware_pages;
+    let held = driver.function.resource_counts().firmware_pages;
     assert_eq!(driver.run(&take, &[]).unwrap().output_num_entries(), 0);
 
     driver.write(FIRMWARE_PAGES, b"mine");
@@ -178,7 +178,10 @@ fn a_bad_entry_or_mailbox_is_not_delivered() {
     let misaligned = driver.submit(&input, |entry| entry.set_input_mailbox(Iova(0x2200)));
     assert_eq!(misaligned.status(), DeliveryStatus::IN_PTR_ALIGN_ERR);
     let unmapped = driver.submit(&input, |entry| entry.set_input_mailbox(Iova(MEMORY_BYTES)));
-    assert_eq!((unmapped.status(), driver.function.census().dma_faults), (DeliveryStatus::FW_ERR, 1));
+    assert_eq!(
+        (unmapped.status(), driver.function.resource_counts().dma_faults),
+        (DeliveryStatus::FW_ERR, 1)
+    );
 }
 
 #[test]

@@ -263,7 +263,8 @@ impl Driver {
 
     #[track_caller]
     pub fn assert_explained(&mut self, words: &str) {
-        let lines = self.function.take_explanations();
+        let lines = self.function.take_diagnostics();
+        let lines: Vec<_> = lines.iter().map(ToString::to_string).collect();
         assert!(lines.iter().any(|line| line.contains(words)), "{words:?} is not in {lines:#?}");
     }
 }

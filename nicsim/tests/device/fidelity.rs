@@ -26,7 +26,7 @@ fn listed(heading: &str) -> BTreeSet<String> {
 
 /// A status alone would not do: a known command with a bad modifier gets the same one as an unknown command.
 fn explained(driver: &mut Driver, words: &str) -> bool {
-    driver.function.take_explanations().iter().any(|line| line.contains(words))
+    driver.function.take_diagnostics().iter().any(|line| line.to_string().contains(words))
 }
 
 #[track_caller]

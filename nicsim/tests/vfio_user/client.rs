@@ -15,7 +15,7 @@ use hwmodel::cmd::{Command, CommandIn, CommandOut, Status};
 use hwmodel::cmdq::{CommandEntry, ENTRY_KIND_PCIE};
 use hwmodel::{Iova, Layout, init_seg, pci};
 use nicsim::vfio_user::{ResetCause, Server};
-use nicsim::{Census, Embedded};
+use nicsim::{Embedded, ResourceCounts};
 use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg};
 
@@ -47,7 +47,7 @@ pub fn function() -> Embedded {
 
 pub struct Running {
     pub path: PathBuf,
-    reports: Receiver<(ResetCause, Census)>,
+    reports: Receiver<(ResetCause, ResourceCounts)>,
     stop: UnixStream,
     thread: Option<JoinHandle<()>>,
     _folder: tempfile::TempDir,
@@ -65,7 +65,7 @@ impl Running {
         Self { path, reports, stop, thread: Some(thread), _folder: folder }
     }
 
-    pub fn next_report(&self) -> (ResetCause, Census) {
+    pub fn next_report(&self) -> (ResetCause, ResourceCounts) {
         self.reports.recv_timeout(PATIENCE).unwrap()
     }
 

@@ -5,7 +5,7 @@ use std::net::Ipv4Addr;
 
 use bareverbs::{Access, Device, Status};
 use bareverbs_tests::{Peer, eventually};
-use nicsim::{Config, FabricPort, Wire};
+use nicsim::{Config, Port, ShmPort};
 
 use crate::{Pairs, impatient, swap, timeouts, usual};
 
@@ -64,7 +64,7 @@ fn a_slow_peer_s_answer_to_an_earlier_probe_counts() {
         &impatient(),
     );
     drop(far);
-    let mut slow = FabricPort::join(&Config::default().fabric(&fabric).address(address)).unwrap();
+    let mut slow = ShmPort::join(&Config::default().fabric(&fabric).address(address)).unwrap();
     near.pairs[0].send(&[1; 8]).unwrap();
 
     let mut questions = VecDeque::new();

@@ -79,9 +79,25 @@ fn a_stopped_peer_holds_up_no_other() {
     near.expect(8, Status::Success);
 }
 
-/// On a card the sends complete, and the receives that were posted are filled.
 #[test]
 fn datagrams_for_a_stopped_peer_are_kept() {
+    datagrams_arrive("", true);
+}
+
+#[test]
+fn and_outlive_their_sender() {
+    datagrams_arrive("", false);
+}
+
+#[test]
+fn as_do_those_that_a_rule_delays() {
+    let plan = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&plan, "[[rule]]\naction = 'delay'\ndelay = '1000s'").unwrap();
+    datagrams_arrive(&format!("faults={}", plan.path().display()), false);
+}
+
+/// On a card the sends complete, and the receives that were posted are filled.
+fn datagrams_arrive(sender: &str, sender_stays: bool) {
     const COUNT: u32 = 2000;
     let options = QpOptions::default().transport(Transport::Ud).receive_depth(COUNT);
     let mut peer = Peer::start(|pd, connection, _| {
@@ -93,15 +109,18 @@ fn datagrams_for_a_stopped_peer_are_kept() {
         swap(connection, &far.pairs[0].endpoint().to_bytes());
         (0..COUNT).for_each(|number| assert_eq!(far.next().data()[GRH_LEN..], number.to_be_bytes()));
     });
-    let mut near = Pairs::new(&peer.pd, 1, &options);
+    let pd =
+        Device::open(&format!("sim:fabric={},{sender}", peer.fabric)).unwrap().protection_domain().unwrap();
+    let mut near = Pairs::new(&pd, 1, &options);
     near.pairs[0].activate().unwrap();
     let far = Endpoint::from_bytes(&swap(&mut peer.connection, &[0; Endpoint::BYTES])).unwrap();
-    let address = peer.pd.address_handle(&far).unwrap();
+    let address = pd.address_handle(&far).unwrap();
     peer.stop();
     for number in (0..COUNT).map(u32::to_be_bytes) {
         near.pairs[0].post(Request::send(&number).to(&address, far.queue_pair(), far.qkey())).unwrap();
         near.expect(1, Status::Success);
     }
+    let _sender = sender_stays.then_some((near, address, pd));
     peer.resume();
     peer.finish();
 }

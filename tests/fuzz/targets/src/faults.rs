@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use nicsim::{FaultPlan, Faults, FrameQueue};
+use nicsim::{FaultPlan, FrameQueue, Layers, Port};
 
 use crate::Reached;
 use crate::card::{ADDRESS, Card, SHARED};
@@ -102,7 +102,7 @@ pub fn run(input: &mut Input) -> Reached {
         }
     };
     let (mut card, mut now) = (Card::facing_mirror(input), Duration::ZERO);
-    let (mut faults, mut wire) = (Faults::new(&plan, &["nic"], ADDRESS, now), FrameQueue::default());
+    let (mut faults, mut wire) = (Layers::following(&plan, &["nic"], ADDRESS, now), FrameQueue::default());
     while let Some(step) = input.step(8) {
         match step {
             0..4 => card.post(input, Quality::Sound),
@@ -114,10 +114,10 @@ pub fn run(input: &mut Input) -> Reached {
         }
         card.bus.tick(now);
         faults.tick(now, &mut card.bus);
-        faults.transmit(&mut card.bus, &mut wire);
-        while let Some(frame) = wire.pop() {
-            faults.receive(&reflect(frame), &mut card.bus);
-        }
+        faults.transmit(now, &mut wire, &mut card.bus);
+        let mut back = FrameQueue::default();
+        std::iter::from_fn(|| wire.pop()).for_each(|frame| back.enqueue(&reflect(frame)));
+        faults.receive(now, &mut back, &mut card.bus, usize::MAX);
         card.poll();
     }
     card.check_guards();

@@ -56,7 +56,7 @@ impl Memory {
     }
 
     /// Gives `map` the IOVA, address and length. What it maps them for must be dropped first.
-    pub fn lend(&self, map: impl FnOnce(u64, *mut u8, usize) -> Result<(), nicsim::Error>) {
+    pub fn lend<E: std::fmt::Debug>(&self, map: impl FnOnce(u64, *mut u8, usize) -> Result<(), E>) {
         map(BASE, self.pointer(0, BYTES), BYTES).unwrap();
     }
 

@@ -7,7 +7,7 @@ use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 
 use nicsim::vfio_user::{ResetCause, Server};
-use nicsim::{Census, Config, Embedded};
+use nicsim::{Config, Embedded, ResourceCounts};
 use serde::Serialize;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 
@@ -82,7 +82,7 @@ fn serve(args: &ServeArgs) -> Outcome {
     Ok(server.run(stop.as_fd(), |cause, left| report(&args.vfio_user, cause, left))?)
 }
 
-fn report(socket: &Path, cause: ResetCause, left: Census) {
+fn report(socket: &Path, cause: ResetCause, left: ResourceCounts) {
     let report = Report {
         socket: socket.display().to_string(),
         event: if cause == ResetCause::Disconnected { "disconnect" } else { "reset" },

@@ -1,0 +1,55 @@
+//! What injected faults do to the device.
+
+mod injector;
+
+use hwmodel::cmd::Opcode;
+use hwmodel::cqe::Cqe;
+use hwmodel::eqe::Eqe;
+
+pub(super) use self::injector::{Halt, Injector, Task, Trigger};
+use super::{DiagnosticKind, Nic};
+use crate::fault::FaultKind;
+
+/// As a completion it passes for a success, of a queue pair that is most unlikely to exist. As an event it has a
+/// type that means nothing.
+const NOISE: [u8; 64] = *b"\xd7\xe9\x1c\x6b\x42\xf0\x8d\x35\xaa\x07\x5e\xc3\x99\x2f\x71\xb8\x14\xed\x60\x3a\xcf\x86\
+    \x0b\x57\xf4\x28\x9d\x4e\xb1\x63\xda\x05\x7c\xe2\x39\x90\x4b\xa6\x1f\xc8\x55\xfb\x82\x2d\x6e\xb7\x10\xd3\x48\x9f\
+    \x26\xe5\x7a\x03\xbc\x51\x0a\xde\xad\x67\x93\x3c\xf1\x00";
+
+impl Nic {
+    /// Fires the faults that wait for this event.
+    #[cold]
+    pub(crate) fn trigger(&mut self, trigger: Trigger) {
+        for fault in self.faults.count(trigger) {
+            self.signals.explain(DiagnosticKind::Injected, format_args!("injected the fault {fault}"));
+        }
+        if self.faults.halt().is_some() {
+            // Nothing gets in or out any more, and what then goes wrong inside is of no interest.
+            self.memory.iommu.set_bus_master(false);
+            self.vport.admin_up = false;
+            self.signals.muted = true;
+        }
+        if let Some(eq) = self.eqs.values_mut().next()
+            && self.faults.take(FaultKind::GarbageEqe)
+        {
+            eq.push(&self.memory.iommu, &mut self.signals, Eqe(NOISE));
+        }
+    }
+
+    /// Says whether firmware turns to the command in `slot` now. If not, it is asked again later.
+    pub(crate) fn admits_command(&mut self, slot: u64, opcode: Opcode) -> bool {
+        let task = Task::Slot(slot);
+        if self.faults.is_due(task).is_none() {
+            self.trigger(Trigger::Command(opcode));
+            self.faults.begin(task);
+        }
+        self.faults.halt().is_none() && self.faults.is_due(task) == Some(true)
+    }
+
+    /// Counts a completion, and gives what to write in its place, if anything.
+    #[cold]
+    pub(super) fn corrupt_completion(&mut self) -> Option<&'static Cqe> {
+        self.trigger(Trigger::Completion);
+        self.faults.take(FaultKind::GarbageCqe).then_some(&Cqe(NOISE))
+    }
+}

@@ -1,0 +1,125 @@
+//! The capabilities that the model offers, which are only those that it implements.
+
+use hwmodel::Layout;
+use hwmodel::caps::{
+    ATOMIC_OPS_CMP_SWAP, ATOMIC_OPS_FETCH_ADD, AtomicCaps, CapType, HcaCap, PortType, ROCE_VERSION_2_CAP,
+    RoceCap,
+};
+use hwmodel::cmd::{QueryHcaCapIn, QueryHcaCapOut, SetHcaCapIn, Status};
+use hwmodel::roce::UDP_PORT;
+
+use super::error::{at_most, refuse, require};
+use super::{DONE, Executor, Outcome, Reply};
+use crate::device::roce::{LOG_MAX_FETCHES, LOG_MAX_MESSAGE};
+use crate::device::{ROCE_ADDRESSES, Vport, log_limit};
+
+pub(super) const LOG_MAX_QUEUE: u8 = 15;
+pub(super) const LOG_MAX_CQ: u8 = 22;
+pub(super) const LOG_MAX_EQ: u8 = 22;
+pub(super) const LOG_MAX_RECEIVE_WQE: u8 = 9;
+/// In force until a driver asks for more.
+const LOG_DEFAULT_QPS: u8 = 17;
+/// UARs can be as far apart as 64 KiB host pages.
+const MAX_LOG_UAR_PAGE: u16 = 4;
+/// Drivers space their send doorbells by this, even without BlueFlame.
+const LOG_SEND_REGISTER_BYTES: u8 = 9;
+/// The device clock counts nanoseconds.
+const CLOCK_KHZ: u32 = 1_000_000;
+
+fn maximum(vport: &Vport) -> HcaCap {
+    let mut caps = HcaCap::new();
+    caps.set_log_max_qp(log_limit::QPS).set_log_max_qp_sz(LOG_MAX_QUEUE).set_log_max_wq_sz(LOG_MAX_QUEUE);
+    caps.set_log_max_srq(log_limit::SRQS).set_log_max_rmp(log_limit::SRQS).set_log_max_srq_sz(LOG_MAX_QUEUE);
+    caps.set_log_max_cq(log_limit::CQS).set_log_max_cq_sz(LOG_MAX_CQ).set_cq_oi(true).set_cqe_version(1);
+    caps.set_log_max_eq(log_limit::EQS).set_max_num_eqs(1 << log_limit::EQS).set_log_max_eq_sz(LOG_MAX_EQ);
+    caps.set_log_max_mkey(log_limit::KEYS).set_log_max_mrw_sz(64).set_log_max_pd(log_limit::PDS);
+    caps.set_umr_modify_entity_size_disabled(true).set_imaicl(true);
+    caps.set_xrc(true).set_log_max_xrcd(log_limit::XRCDS);
+    caps.set_cq_resize(true).set_log_bf_reg_size(LOG_SEND_REGISTER_BYTES);
+    caps.set_relaxed_ordering_write(true)
+        .set_relaxed_ordering_read(true)
+        .set_relaxed_ordering_read_pci_enabled(true);
+    caps.set_log_max_ra_req_qp(LOG_MAX_FETCHES).set_log_max_ra_res_qp(LOG_MAX_FETCHES);
+    caps.set_log_max_msg(LOG_MAX_MESSAGE).set_max_wqe_sz_sq(1024).set_max_wqe_sz_rq(1 << LOG_MAX_RECEIVE_WQE);
+    caps.set_rc(true).set_uc(true).set_ud(true).set_atomic(true).set_local_ca_ack_delay(16);
+    caps.set_max_qp_cnt(256)
+        .set_out_of_seq_cnt(true)
+        .set_retransmission_q_counters(true)
+        .set_vport_counters(true);
+    caps.set_num_ports(1)
+        .set_log_pg_sz(hwmodel::LOG_PAGE_SIZE)
+        .set_uar_sz(7)
+        .set_log_uar_page_sz(MAX_LOG_UAR_PAGE);
+    caps.set_device_frequency_khz(CLOCK_KHZ).set_device_frequency_mhz(CLOCK_KHZ / 1000);
+    caps.set_vport_group_manager(vport.physical).set_umem_uid_0(true);
+    if vport.is_infiniband() {
+        *caps.set_port_type(PortType::IB).set_ib_virt(true)
+    } else {
+        *caps.set_port_type(PortType::ETH).set_roce(true).set_fl_rc_qp_when_roce_disabled(true)
+    }
+}
+
+/// The capabilities in force before the driver sets any. Linux never sets `cqe_version`, and expects it to be 1.
+pub(super) fn initial(vport: &Vport) -> HcaCap {
+    *maximum(vport).set_log_uar_page_sz(0).set_log_max_qp(LOG_DEFAULT_QPS)
+}
+
+fn roce() -> RoceCap {
+    let mut caps = RoceCap::new();
+    caps.set_roce_version(ROCE_VERSION_2_CAP)
+        .set_l3_type(0b110)
+        .set_roce_address_table_size(ROCE_ADDRESSES as u16);
+    caps.set_fl_rc_qp_when_roce_enabled(true)
+        .set_fl_rc_qp_when_roce_disabled(true)
+        .set_sw_r_roce_src_udp_port(true);
+    *caps
+        .set_r_roce_dest_udp_port(UDP_PORT)
+        .set_r_roce_min_src_udp_port(0xc000)
+        .set_r_roce_max_src_udp_port(0xffff)
+}
+
+fn atomics(host_endian: bool) -> AtomicCaps {
+    *AtomicCaps::new()
+        .set_supported_atomic_req_8b_endianness_mode_1(true)
+        .set_atomic_req_8b_endianness_mode(host_endian.into())
+        .set_atomic_operations(ATOMIC_OPS_CMP_SWAP | ATOMIC_OPS_FETCH_ADD)
+        .set_atomic_size_qp(8)
+}
+
+impl Executor<'_> {
+    pub(super) fn query_caps(&mut self, command: QueryHcaCapIn, _: &[u8]) -> Outcome<Reply<QueryHcaCapOut>> {
+        let page = match CapType(command.op_mod() >> 1) {
+            CapType::GENERAL if command.op_mod() == CapType::GENERAL.current() => self.firmware.caps.0,
+            CapType::GENERAL => maximum(&self.nic.vport).0,
+            CapType::ATOMIC => atomics(self.nic.host_endian_atomics).0,
+            CapType::ROCE if !self.nic.vport.is_infiniband() => roce().0,
+            other => refuse!(Status::BAD_PARAM_ERR, "there is no capability page {other}"),
+        };
+        Ok(Reply(QueryHcaCapOut::new(), page.to_vec()))
+    }
+
+    /// As on a card, fields that the driver cannot change are ignored.
+    pub(super) fn set_caps(&mut self, command: SetHcaCapIn, page: &[u8]) -> Outcome {
+        match CapType(command.op_mod() >> 1) {
+            CapType::GENERAL => {
+                let wanted = HcaCap::from_prefix(page);
+                at_most("log_max_qp", wanted.log_max_qp(), log_limit::QPS)?;
+                at_most("cqe_version", wanted.cqe_version(), 1)?;
+                require!(wanted.log_uar_page_sz() <= MAX_LOG_UAR_PAGE, "UAR pages can be 64 KiB at most");
+                self.firmware
+                    .caps
+                    .set_log_max_qp(wanted.log_max_qp())
+                    .set_cqe_version(wanted.cqe_version())
+                    .set_log_uar_page_sz(wanted.log_uar_page_sz());
+            }
+            CapType::ATOMIC => {
+                let mode = AtomicCaps::from_prefix(page).atomic_req_8b_endianness_mode();
+                at_most("atomic_req_8B_endianness_mode", mode, 1)?;
+                self.nic.host_endian_atomics = mode == 1;
+            }
+            CapType::ROCE if !self.nic.vport.is_infiniband() => {}
+            other => refuse!(Status::BAD_PARAM_ERR, "there is no capability page {other}"),
+        }
+        DONE
+    }
+}

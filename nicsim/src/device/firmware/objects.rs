@@ -1,0 +1,153 @@
+//! Commands for domains, doorbell pages, keys, and event and completion queues.
+
+use hwmodel::cmd::*;
+use hwmodel::context::{ACCESS_MODE_KLMS, ACCESS_MODE_MTT, ACCESS_MODE_PA, ANY_QPN, CQE_STRIDE_128, Cqc};
+use hwmodel::eqe::Eqe;
+use hwmodel::{Iova, LOG_PAGE_SIZE, Layout};
+
+use super::caps::{LOG_MAX_CQ, LOG_MAX_EQ};
+use super::error::{add, at_most, find, no_reserved_bits, paged, queue_buffer, refuse, remove, require};
+use super::umem::{Placement, Queue};
+use super::{DONE, Executor, Outcome};
+use crate::device::INTERRUPT_VECTORS;
+use crate::device::dma::DmaRegion;
+use crate::device::{CompletionQueue, EventQueue, MkeyContext};
+
+impl Executor<'_> {
+    pub(super) fn alloc_pd(&mut self, _: AllocPdIn, _: &[u8]) -> Outcome<AllocPdOut> {
+        Ok(*AllocPdOut::new().set_pd(add(&mut self.nic.memory.pds, "PD", drop)?))
+    }
+
+    pub(super) fn dealloc_pd(&mut self, command: DeallocPdIn, _: &[u8]) -> Outcome {
+        remove(&mut self.nic.memory.pds, "PD", command.pd()).and(DONE)
+    }
+
+    pub(super) fn alloc_uar(&mut self, _: AllocUarIn, _: &[u8]) -> Outcome<AllocUarOut> {
+        Ok(*AllocUarOut::new().set_uar(add(&mut self.firmware.uars, "UAR", drop)?))
+    }
+
+    /// Queues do not hold their UAR: when a process exits, Linux frees it before them.
+    pub(super) fn dealloc_uar(&mut self, command: DeallocUarIn, _: &[u8]) -> Outcome {
+        remove(&mut self.firmware.uars, "UAR", command.uar()).and(DONE)
+    }
+
+    pub(super) fn create_eq(&mut self, command: CreateEqIn, pages: &[u8]) -> Outcome<CreateEqOut> {
+        let context = command.eq_context_entry();
+        no_reserved_bits(&context, 0)?;
+        at_most("log_eq_size", context.log_eq_size(), LOG_MAX_EQ)?;
+        require!(context.intr() < INTERRUPT_VECTORS, "there is no interrupt vector {}", context.intr());
+        find(&mut self.firmware.uars, "UAR", context.uar_page())?;
+        let len = (Eqe::SIZE as u64) << context.log_eq_size();
+        let ring = queue_buffer(pages, context.log_page_size(), context.page_offset(), len)?;
+        let subscriptions = u64::from_be_bytes(command.event_bitmask().as_chunks().0[0]);
+        let eqn = add(&mut self.nic.eqs, "EQ", |_| EventQueue::new(ring, &context, subscriptions))?;
+        Ok(*CreateEqOut::new().set_eq_number(eqn as u8))
+    }
+
+    pub(super) fn query_eq(&mut self, command: QueryEqIn, _: &[u8]) -> Outcome<QueryEqOut> {
+        let eq = find(&mut self.nic.eqs, "EQ", command.eq_number().into())?;
+        Ok(*QueryEqOut::new().set_eq_context_entry(eq.query()))
+    }
+
+    pub(super) fn destroy_eq(&mut self, command: DestroyEqIn, _: &[u8]) -> Outcome {
+        remove(&mut self.nic.eqs, "EQ", command.eq_number().into()).and(DONE)
+    }
+
+    pub(super) fn create_cq(&mut self, command: CreateCqIn, pages: &[u8]) -> Outcome<CreateCqOut> {
+        let context = command.cq_context();
+        let len = cq_bytes(&context)?;
+        find(&mut self.firmware.uars, "UAR", context.uar_page())?;
+        find(&mut self.nic.eqs, "EQ", context.c_eqn_or_apu_element())?;
+        let (umems, place) = (&mut self.firmware.umems, Placement::of_cq(&command, pages));
+        let (ring, dbrec) = (umems.buffer(&place, len)?, umems.dbrec(&place)?);
+        let cqn = add(&mut self.nic.cqs, "CQ", |_| CompletionQueue::new(ring, dbrec, &context))?;
+        umems.hold(Queue::Cq(cqn), &place);
+        self.nic.eqs.retain(context.c_eqn_or_apu_element());
+        Ok(*CreateCqOut::new().set_cqn(cqn))
+    }
+
+    pub(super) fn query_cq(&mut self, command: QueryCqIn, _: &[u8]) -> Outcome<QueryCqOut> {
+        Ok(*QueryCqOut::new().set_cq_context(find(&mut self.nic.cqs, "CQ", command.cqn())?.query()))
+    }
+
+    pub(super) fn resize_cq(&mut self, command: ModifyCqIn, pages: &[u8]) -> Outcome {
+        require!(command.op_mod() == MODIFY_CQ_RESIZE, "a CQ can only be resized; moderation is not offered");
+        require!(!command.cq_umem_valid(), "resizing into a UMEM is not offered");
+        let context = command.cq_context();
+        let ring = queue_buffer(pages, context.log_page_size(), context.page_offset(), cq_bytes(&context)?)?;
+        match find(&mut self.nic.cqs, "CQ", command.cqn())?.resize(&self.nic.memory.iommu, ring, &context) {
+            Ok(true) => DONE,
+            Ok(false) => refuse!(Status::BAD_SIZE_OUTS_CQES_ERR, "the unread completions leave no room"),
+            Err(fault) => refuse!(Status::BAD_RES_STATE_ERR, "{fault}"),
+        }
+    }
+
+    pub(super) fn destroy_cq(&mut self, command: DestroyCqIn, _: &[u8]) -> Outcome {
+        let cq = remove(&mut self.nic.cqs, "CQ", command.cqn())?;
+        self.firmware.umems.release(Queue::Cq(command.cqn()));
+        self.nic.eqs.release(cq.eqn);
+        DONE
+    }
+
+    pub(super) fn create_key(&mut self, command: CreateMkeyIn, pages: &[u8]) -> Outcome<CreateMkeyOut> {
+        let context = command.memory_key_mkey_entry();
+        no_reserved_bits(&context, 0)?;
+        require!(context.qpn() == ANY_QPN, "a key's qpn must be {ANY_QPN}");
+        require!(context.lr(), "a key must grant local reads");
+        require!(
+            context.lw() || !(context.rw() || context.a()),
+            "remote writes and atomics need local writes"
+        );
+        require!(!command.mkey_umem_valid(), "keys over a UMEM are not offered");
+        find(&mut self.nic.memory.pds, "PD", context.pd())?;
+        let (start, len) = MkeyContext::span(&context);
+        require!(start.checked_add(len.saturating_sub(1)).is_some(), "{len} bytes at {start:#x} wrap round");
+        let region = match (context.access_mode_4_2(), context.access_mode_1_0(), context.free()) {
+            (0, ACCESS_MODE_PA, false) => DmaRegion::contiguous(Iova(start), len),
+            (0, ACCESS_MODE_MTT, false) => translated(&command, pages, len)?,
+            (0, ACCESS_MODE_KLMS, true) => DmaRegion::contiguous(Iova(0), 0),
+            _ => refuse!(
+                Status::BAD_PARAM_ERR,
+                "only physical and page-list keys that are not free, and windows that are, are offered"
+            ),
+        };
+        let index = add(&mut self.nic.memory.keys, "key", |_| MkeyContext::new(context, region))?;
+        self.nic.memory.pds.retain(context.pd());
+        Ok(*CreateMkeyOut::new().set_mkey_index(index))
+    }
+
+    pub(super) fn query_key(&mut self, command: QueryMkeyIn, _: &[u8]) -> Outcome<QueryMkeyOut> {
+        let key = find(&mut self.nic.memory.keys, "key", command.mkey_index())?;
+        Ok(*QueryMkeyOut::new().set_memory_key_mkey_entry(key.context()))
+    }
+
+    pub(super) fn destroy_key(&mut self, command: DestroyMkeyIn, _: &[u8]) -> Outcome {
+        let key = remove(&mut self.nic.memory.keys, "key", command.mkey_index())?;
+        self.nic.memory.pds.release(key.pd);
+        DONE
+    }
+}
+
+/// The bytes in a completion queue's ring.
+fn cq_bytes(context: &Cqc) -> Outcome<u64> {
+    no_reserved_bits(context, 0)?;
+    at_most("log_cq_size", context.log_cq_size(), LOG_MAX_CQ)?;
+    require!(
+        context.cqe_sz() <= CQE_STRIDE_128 && !context.cqe_comp_en() && !context.cc(),
+        "only plain CQEs of 64 or 128 bytes are offered"
+    );
+    Ok(CompletionQueue::stride(context) << context.log_cq_size())
+}
+
+/// The memory of a page-list key. Its start address gives the offset into the first page.
+fn translated(command: &CreateMkeyIn, pages: &[u8], len: u64) -> Outcome<DmaRegion> {
+    let context = command.memory_key_mkey_entry();
+    let (log_page_size, pairs) = (context.log_page_size(), command.translations_octword_actual_size());
+    require!(log_page_size >= LOG_PAGE_SIZE, "log_page_size is {log_page_size}; in a key it is absolute");
+    require!(
+        pairs <= context.translations_octword_size(),
+        "the input has more translations than the key has room for"
+    );
+    let listed = &pages[..pages.len().min(pairs as usize * 16)];
+    paged(listed, log_page_size, context.start_addr() & ((1 << log_page_size) - 1), len)
+}

@@ -1,0 +1,62 @@
+//! Everything in the device that queue pairs share: memory keys, completion and event queues, and the port.
+
+use std::net::Ipv4Addr;
+
+use super::faults::Injector;
+use super::{
+    CompletionQueue, DeviceOptions, EventQueue, Memory, QueueCounters, SharedReceiveQueue, Signals, Table,
+    Vport,
+};
+
+/// Logarithms of how many of each object a function can have.
+pub(super) mod log_limit {
+    /// Linux 5.10 warns of a card with fewer.
+    pub(in crate::device) const QPS: u8 = 18;
+    pub(in crate::device) const CQS: u8 = 17;
+    pub(in crate::device) const EQS: u8 = 6;
+    pub(in crate::device) const KEYS: u8 = 22;
+    pub(in crate::device) const PDS: u8 = 17;
+    pub(in crate::device) const SRQS: u8 = 15;
+    pub(in crate::device) const UARS: u8 = 11;
+    pub(in crate::device) const XRCDS: u8 = 15;
+}
+
+pub(super) struct Nic {
+    pub(super) memory: Memory,
+    pub(super) cqs: Table<CompletionQueue>,
+    pub(super) eqs: Table<EventQueue>,
+    pub(super) srqs: Table<SharedReceiveQueue>,
+    pub(super) vport: Vport,
+    pub(super) signals: Signals,
+    pub(super) faults: Injector,
+    /// One set for each `counter_set_id`.
+    pub(super) counters: Box<[QueueCounters; 256]>,
+    /// The last time that the function was handed, in nanoseconds. It is also the device clock.
+    pub(super) now: u64,
+    /// Atomics' results are stored in the host's byte order, and not big-endian.
+    pub(super) host_endian_atomics: bool,
+    /// Firmware asks for pages as queue pairs are made. Not on virtual time, since a thread of the driver gives them.
+    pub(super) pages_on_demand: bool,
+    /// Completion queues that have just failed, and whose queue pairs must follow.
+    pub(super) failed_cqs: Vec<u32>,
+}
+
+impl Nic {
+    pub(super) fn new(options: &DeviceOptions, address: Ipv4Addr) -> Self {
+        let salt = address.to_bits();
+        Self {
+            memory: Memory::new(salt),
+            cqs: Table::new(24, log_limit::CQS, salt ^ 0x33_0f96),
+            eqs: Table::new(8, log_limit::EQS, salt),
+            srqs: Table::new(24, log_limit::SRQS, salt ^ 0xc1_7e28),
+            vport: Vport::new(options, address),
+            signals: Signals::default(),
+            faults: Injector::new(&options.faults),
+            counters: Box::new([QueueCounters::default(); 256]),
+            now: 0,
+            host_endian_atomics: false,
+            pages_on_demand: options.physical && !options.virtual_time,
+            failed_cqs: Vec::new(),
+        }
+    }
+}

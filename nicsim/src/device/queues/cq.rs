@@ -1,0 +1,200 @@
+//! Completion queues: writing entries, overrun, and arming.
+
+use hwmodel::Layout;
+use hwmodel::context::{CQE_STRIDE_128, Cqc};
+use hwmodel::cqe::{Cqe, CqeOpcode};
+use hwmodel::eqe::{CqErrorSyndrome, Eqe, EventType};
+use hwmodel::uar::{CQ_ARM_SOLICITED, INDEX_MASK, RECORD_CQ_CONSUMER};
+
+use crate::device::dma::{DmaFault, DmaRegion, Iommu};
+use crate::device::{Diagnostic, DiagnosticKind, Nic, Queue};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Arming {
+    Off,
+    Solicited,
+    Any,
+}
+
+#[derive(Debug)]
+pub(crate) struct CompletionQueue {
+    /// It starts at the first completion, which in a long entry is the second half.
+    ring: DmaRegion,
+    dbrec: DmaRegion,
+    log_size: u8,
+    stride: u64,
+    ignore_overrun: bool,
+    uar: u32,
+    pub(crate) eqn: u32,
+    producer: u32,
+    /// The consumer index when the record was last read.
+    consumer: u32,
+    /// The producer index just after the last solicited or failed completion.
+    solicited: Option<u32>,
+    arming: Arming,
+    arm_sequence: u32,
+    /// The sequence number of the request that raised the last event. A repeat of it is ignored.
+    served_sequence: Option<u32>,
+    failed: bool,
+    context: Box<Cqc>,
+}
+
+enum Failure {
+    Overrun,
+    Dma(DmaFault),
+}
+
+impl CompletionQueue {
+    /// Bytes from one entry to the next.
+    pub(crate) fn stride(context: &Cqc) -> u64 {
+        (Cqe::SIZE as u64) << u8::from(context.cqe_sz() == CQE_STRIDE_128)
+    }
+
+    pub(crate) fn new(ring: DmaRegion, dbrec: DmaRegion, context: &Cqc) -> Self {
+        let stride = Self::stride(context);
+        Self {
+            ring: ring.after(stride - Cqe::SIZE as u64),
+            dbrec,
+            stride,
+            log_size: context.log_cq_size(),
+            ignore_overrun: context.oi(),
+            uar: context.uar_page(),
+            eqn: context.c_eqn_or_apu_element(),
+            producer: 0,
+            consumer: 0,
+            solicited: None,
+            arming: Arming::Off,
+            arm_sequence: 0,
+            served_sequence: None,
+            failed: false,
+            context: Box::new(*context),
+        }
+    }
+
+    /// The context as QUERY_CQ reports it.
+    pub(crate) fn query(&self) -> Cqc {
+        *{ *self.context }.set_producer_counter(self.producer).set_consumer_counter(self.consumer)
+    }
+
+    /// Entries written after `index`.
+    #[inline(always)]
+    fn since(&self, index: u32) -> u32 {
+        self.producer.wrapping_sub(index) & INDEX_MASK
+    }
+
+    #[inline(always)]
+    fn push(&mut self, iommu: &Iommu, mut cqe: Cqe) -> Result<(), Failure> {
+        let size = 1 << self.log_size;
+        if self.since(self.consumer) >= size && !self.ignore_overrun {
+            self.consumer = self.dbrec.load_counter(iommu, RECORD_CQ_CONSUMER).map_err(Failure::Dma)?;
+            if self.since(self.consumer) >= size {
+                return Err(Failure::Overrun);
+            }
+        }
+        cqe.set_owner(self.producer & size != 0);
+        let offset = u64::from(self.producer & (size - 1)) * self.stride;
+        self.ring.write_entry(iommu, offset, cqe.0).map_err(Failure::Dma)?;
+        self.producer = self.producer.wrapping_add(1);
+        Ok(())
+    }
+
+    /// Ends the ring with an entry that says so, and goes on in another. The driver moves the unread entries.
+    /// `Ok(false)` means that they would not fit.
+    pub(crate) fn resize(&mut self, iommu: &Iommu, ring: DmaRegion, context: &Cqc) -> Result<bool, DmaFault> {
+        self.consumer = self.dbrec.load_counter(iommu, RECORD_CQ_CONSUMER)?;
+        if self.since(self.consumer) >= 1 << context.log_cq_size() {
+            return Ok(false);
+        }
+        match self.push(iommu, *Cqe::new().set_opcode(CqeOpcode::RESIZE_CQ)) {
+            Ok(()) => {}
+            Err(Failure::Overrun) => return Ok(false),
+            Err(Failure::Dma(fault)) => return Err(fault),
+        }
+        // The driver skips that entry at once, but need not say so before its next poll.
+        self.consumer = self.consumer.wrapping_add(1);
+        (self.log_size, self.stride) = (context.log_cq_size(), Self::stride(context));
+        self.ring = ring.after(self.stride - Cqe::SIZE as u64);
+        self.context.set_log_cq_size(context.log_cq_size()).set_cqe_sz(context.cqe_sz());
+        self.context.set_log_page_size(context.log_page_size()).set_page_offset(context.page_offset());
+        Ok(true)
+    }
+}
+
+impl Nic {
+    /// Writes a completion, and raises the event if the queue is armed for it.
+    #[inline(always)]
+    pub(crate) fn complete(&mut self, cqn: u32, mut cqe: Cqe) {
+        if self.faults.is_armed()
+            && let Some(noise) = self.corrupt_completion()
+        {
+            cqe = *noise;
+        }
+        let Some(cq) = self.cqs.get_mut(cqn).filter(|cq| !cq.failed) else { return };
+        if let Err(failure) = cq.push(&self.memory.iommu, cqe) {
+            return self.fail_cq(cqn, &failure);
+        }
+        let solicited = cqe.solicited() || matches!(cqe.opcode(), CqeOpcode::REQ_ERR | CqeOpcode::RESP_ERR);
+        if solicited {
+            cq.solicited = Some(cq.producer);
+        }
+        if cq.arming != Arming::Off && (solicited || cq.arming == Arming::Any) {
+            self.notify(cqn);
+        }
+    }
+
+    /// Takes the two words of an arming doorbell.
+    pub(crate) fn arm_cq(&mut self, uar: u32, command: u32, cqn: u32) {
+        let Some(cq) = self.cqs.get_mut(cqn).filter(|cq| cq.uar == uar) else {
+            return self.signals.explain(
+                DiagnosticKind::IgnoredWrite,
+                format_args!("UAR {uar:#x} has no CQ {cqn:#x} to arm"),
+            );
+        };
+        let sequence = command >> 28 & 3;
+        if cq.served_sequence == Some(sequence) {
+            return;
+        }
+        cq.arm_sequence = sequence;
+        if command & CQ_ARM_SOLICITED == 0 {
+            cq.arming = Arming::Any;
+        } else if cq.arming == Arming::Off {
+            cq.arming = Arming::Solicited;
+        }
+        let unread = cq.since(command);
+        let unread_solicited = cq.solicited.is_some_and(|index| cq.producer.wrapping_sub(index) < unread);
+        if unread_solicited || (unread > 0 && cq.arming == Arming::Any) {
+            self.notify(cqn);
+        }
+    }
+
+    #[inline(never)]
+    fn notify(&mut self, cqn: u32) {
+        let Some(cq) = self.cqs.get_mut(cqn) else { return };
+        cq.arming = Arming::Off;
+        cq.served_sequence = Some(cq.arm_sequence);
+        if let Some(eq) = self.eqs.get_mut(cq.eqn) {
+            let event = *Eqe::new().set_kind(EventType::COMP).set_completion_cqn(cqn);
+            eq.push(&self.memory.iommu, &mut self.signals, event);
+        }
+    }
+
+    #[cold]
+    fn fail_cq(&mut self, cqn: u32, failure: &Failure) {
+        let Some(cq) = self.cqs.get_mut(cqn) else { return };
+        cq.failed = true;
+        let (syndrome, diagnostic) = match failure {
+            Failure::Overrun => {
+                let why =
+                    format_args!("overran its {} entries; poll it, or make it larger", 1u32 << cq.log_size);
+                (CqErrorSyndrome::CQ_OVERRUN, Diagnostic::new(DiagnosticKind::Overrun, why))
+            }
+            Failure::Dma(fault) => {
+                let diagnostic = Diagnostic::new(DiagnosticKind::DmaFault, format_args!("{fault}"));
+                (CqErrorSyndrome::CQ_ACCESS_VIOLATION_ERROR, diagnostic)
+            }
+        };
+        self.signals.report(diagnostic.on(Queue::Cq(cqn)));
+        self.raise(*Eqe::new().set_kind(EventType::CQ_ERROR).set_error_cqn(cqn).set_cq_syndrome(syndrome));
+        self.failed_cqs.push(cqn);
+    }
+}

@@ -1,0 +1,155 @@
+//! Where receive WQEs come from: a queue pair's own ring, or the linked list of a shared queue.
+
+use std::fmt;
+
+use hwmodel::Layout;
+use hwmodel::cmd::XrcSrqc;
+use hwmodel::context::Rmpc;
+use hwmodel::eqe::EventType;
+use hwmodel::uar::RECORD_RECEIVE;
+use hwmodel::wqe::NextSegment;
+
+use crate::device::Nic;
+use crate::device::dma::{DmaFault, DmaRegion, Iommu};
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum ReceiveError {
+    Empty,
+    Overrun { posted: u16, size: u32 },
+    Dma(DmaFault),
+}
+
+impl From<DmaFault> for ReceiveError {
+    fn from(fault: DmaFault) -> Self {
+        Self::Dma(fault)
+    }
+}
+
+impl fmt::Display for ReceiveError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Empty => f.write_str("no receive is posted"),
+            Self::Overrun { posted, size } => {
+                write!(f, "the record counts {posted} receives in a queue of {size}")
+            }
+            Self::Dma(fault) => fault.fmt(f),
+        }
+    }
+}
+
+/// A ring of receive WQEs, and the count of those that are waiting.
+#[derive(Debug)]
+pub(crate) struct ReceiveRing {
+    ring: DmaRegion,
+    dbrec: DmaRegion,
+    log_size: u8,
+    log_stride: u8,
+    /// The record when it was last read.
+    posted: u16,
+    taken: u16,
+}
+
+impl ReceiveRing {
+    pub(crate) fn new(ring: DmaRegion, dbrec: DmaRegion, log_size: u8, log_stride: u8) -> Self {
+        Self { ring, dbrec, log_size, log_stride, posted: 0, taken: 0 }
+    }
+
+    pub(crate) fn stride(&self) -> usize {
+        1 << self.log_stride
+    }
+
+    pub(crate) fn taken(&self) -> u16 {
+        self.taken
+    }
+
+    pub(crate) fn reset(&mut self) {
+        (self.posted, self.taken) = (0, 0);
+    }
+
+    /// Reads the record, and returns how many WQEs are waiting.
+    #[inline]
+    fn refresh(&mut self, iommu: &Iommu) -> Result<u16, ReceiveError> {
+        let posted = self.dbrec.load_counter(iommu, RECORD_RECEIVE)? as u16;
+        let (waiting, size) = (posted.wrapping_sub(self.taken), 1 << self.log_size);
+        if u32::from(waiting) > size {
+            return Err(ReceiveError::Overrun { posted: waiting, size });
+        }
+        self.posted = posted;
+        Ok(waiting)
+    }
+
+    /// Consumes a WQE without reading it, and returns its counter.
+    #[inline(always)]
+    pub(crate) fn skip(&mut self, iommu: &Iommu) -> Result<u16, ReceiveError> {
+        if self.taken == self.posted && self.refresh(iommu)? == 0 {
+            return Err(ReceiveError::Empty);
+        }
+        let counter = self.taken;
+        self.taken = counter.wrapping_add(1);
+        Ok(counter)
+    }
+
+    #[inline(always)]
+    fn offset(&self, index: u16) -> u64 {
+        (u64::from(index) & ((1 << self.log_size) - 1)) << self.log_stride
+    }
+
+    /// Consumes a WQE, copies its scatter list, and returns its counter.
+    #[inline(always)]
+    pub(crate) fn take(&mut self, iommu: &Iommu, list: &mut [u8]) -> Result<u16, ReceiveError> {
+        let counter = self.skip(iommu)?;
+        self.ring.read(iommu, self.offset(counter), list)?;
+        Ok(counter)
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum SharedContext {
+    Rmp(Rmpc),
+    /// With what its completions carry in `srqn_uidx`.
+    Xrc(XrcSrqc, u32),
+}
+
+#[derive(Debug)]
+pub(crate) struct SharedReceiveQueue {
+    ring: ReceiveRing,
+    pub(crate) context: SharedContext,
+    pub(crate) pd: u32,
+    /// The index of the next WQE in the list.
+    head: u16,
+    /// An event is due when fewer WQEs than this are waiting. Zero means none is.
+    pub(crate) limit: u16,
+}
+
+impl SharedReceiveQueue {
+    pub(crate) fn new(ring: ReceiveRing, context: SharedContext) -> Self {
+        let (pd, limit) = match context {
+            SharedContext::Rmp(context) => (context.wq().pd(), context.wq().lwm()),
+            SharedContext::Xrc(context, _) => (context.pd(), context.lwm()),
+        };
+        Self { ring, context, pd, head: 0, limit }
+    }
+
+    pub(crate) fn list_bytes(&self) -> usize {
+        self.ring.stride() - NextSegment::SIZE
+    }
+}
+
+impl Nic {
+    /// Consumes a WQE of a shared queue, copies its scatter list, and returns its index.
+    pub(crate) fn take_shared_receive(&mut self, srqn: u32, list: &mut [u8]) -> Result<u16, ReceiveError> {
+        let iommu = &self.memory.iommu;
+        let srq = self.srqs.get_mut(srqn).ok_or(ReceiveError::Empty)?;
+        srq.ring.skip(iommu)?;
+        let (index, offset) = (srq.head, srq.ring.offset(srq.head));
+        let mut link = NextSegment::new();
+        srq.ring.ring.read(iommu, offset, &mut link.0)?;
+        srq.ring.ring.read(iommu, offset + NextSegment::SIZE as u64, list)?;
+        srq.head = link.next_wqe_index();
+        if srq.limit != 0 && srq.ring.refresh(iommu)? < srq.limit {
+            srq.limit = 0;
+            self.raise_for_queue(EventType::SRQ_RQ_LIMIT, srqn);
+        }
+        Ok(index)
+    }
+}

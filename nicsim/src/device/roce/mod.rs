@@ -1,0 +1,270 @@
+//! The RoCE engine: it hands doorbells, packets, the port and the time to the queue pairs that want them.
+
+mod completer;
+mod datagram;
+mod egress;
+mod in_flight;
+mod packet;
+mod qp;
+mod receives;
+mod replies;
+mod requester;
+mod responder;
+mod route;
+mod send_queue;
+mod short_message;
+mod timeout;
+mod transmit;
+mod xrc;
+
+use hwmodel::Qpn;
+use hwmodel::context::{QpState, ServiceType};
+use hwmodel::eqe::EventType;
+use hwmodel::roce::{Bth, GENERAL_SERVICES_QPN};
+
+use self::egress::Egress;
+use self::packet::Packet;
+use self::qp::Context;
+pub(crate) use self::qp::{QueuePair, Receives};
+pub(crate) use self::replies::LOG_MAX_FETCHES;
+use self::route::PLAIN_HEADERS;
+use self::send_queue::WqeBuffer;
+pub(crate) use self::send_queue::{LOG_MAX_MESSAGE, SendRing};
+use super::scheduler::{QueueId, Scheduler};
+use super::timers::Timer;
+use super::vport::Class;
+use crate::device::{DiagnosticKind, Nic, Table, log_limit};
+use crate::port::frame::RoceFrame;
+use crate::port::{FrameQueue, Port};
+
+/// Timers are looked at no more often than this, in nanoseconds, plus [`SCAN_COST`] for each one.
+const SCAN_INTERVAL: u64 = 10_000;
+const SCAN_COST: u64 = 200;
+/// How often an otherwise idle function looks for receives posted to failed queue pairs, in nanoseconds.
+const FLUSH_INTERVAL: u64 = 100_000_000;
+/// Failed queue pairs that one tick looks at. With more of them, the interval grows by [`SCAN_INTERVAL`] for each.
+const FLUSH_BATCH: usize = 32;
+/// Between batches. It leaves the model free for commands, which would otherwise each wait for a batch.
+const FLUSH_PAUSE: u64 = 200_000;
+
+pub(crate) struct Engine {
+    pub(crate) qps: Table<QueuePair>,
+    /// The queue pair that was last made to take the datagrams for number 1. It may be gone.
+    pub(crate) general_services: Qpn,
+    scheduler: Scheduler,
+    loopback: FrameQueue,
+    /// Frames that no queue pair waits to send: the last acknowledgement of one that was stopped, and answers to probes.
+    urgent: FrameQueue,
+    next_scan: u64,
+    next_flush: u64,
+    /// Failed queue pairs that are still to be looked at in this pass.
+    unflushed: usize,
+    wqe: WqeBuffer,
+}
+
+impl Engine {
+    pub(crate) fn new(salt: u32) -> Self {
+        Self {
+            qps: Table::new(24, log_limit::QPS, salt),
+            general_services: Qpn::default(),
+            scheduler: Scheduler::default(),
+            loopback: FrameQueue::default(),
+            urgent: FrameQueue::default(),
+            next_scan: 0,
+            next_flush: 0,
+            unflushed: 0,
+            wqe: WqeBuffer::default(),
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn ring(&mut self, nic: &mut Nic, uar: u32, QueueId(id): QueueId) {
+        match self.qps.get_mut(id).filter(|qp| qp.uar == uar) {
+            Some(qp) => qp.ring(&mut Context { nic, scheduler: &mut self.scheduler }),
+            None => nic.signals.explain(
+                DiagnosticKind::IgnoredWrite,
+                format_args!("UAR {uar:#x} has no QP {id:#x} to ring"),
+            ),
+        }
+    }
+
+    /// Whether [`transmit`](Self::transmit) has anything to do.
+    #[inline(always)]
+    pub(crate) fn has_output(&self, nic: &Nic) -> bool {
+        !self.scheduler.runnable.is_empty() || !self.scheduler.blocked.is_empty() || self.has_exceptions(nic)
+    }
+
+    #[inline(always)]
+    fn has_exceptions(&self, nic: &Nic) -> bool {
+        !self.urgent.is_empty() | !self.scheduler.timers.overdue.is_empty() | !nic.failed_cqs.is_empty()
+    }
+
+    /// Gives waiting queue pairs a turn at the port, and returns the number of packets sent.
+    #[inline]
+    pub(crate) fn transmit<P: Port>(&mut self, nic: &mut Nic, port: &mut P) -> usize {
+        if self.has_exceptions(nic) {
+            self.handle_exceptions(nic, port);
+        }
+        let unblocked = if self.scheduler.blocked.is_empty() { 0 } else { self.serve_blocked(nic, port) };
+        unblocked + self.serve_runnable(nic, port)
+    }
+
+    #[inline(never)]
+    fn receive_loopback(&mut self, nic: &mut Nic) {
+        while let Some(frame) = self.loopback.pop() {
+            self.deliver(nic, &frame, true);
+            self.loopback.recycle(frame);
+        }
+    }
+
+    fn send_urgent(&mut self, port: &mut impl Port) {
+        while let Some(frame) = self.urgent.pop() {
+            port.enqueue(&frame);
+        }
+    }
+
+    #[cold]
+    fn handle_exceptions(&mut self, nic: &mut Nic, port: &mut impl Port) {
+        self.send_urgent(port);
+        self.judge_overdue(nic, port);
+        while let Some(cqn) = nic.failed_cqs.pop() {
+            for qp in self.qps.values_mut().filter(|qp| qp.state != QpState::RST) {
+                if [qp.context.cqn_snd(), qp.context.cqn_rcv()].contains(&cqn) {
+                    let cx = &mut Context { nic, scheduler: &mut self.scheduler };
+                    qp.fail_with_event(
+                        cx,
+                        EventType::WQ_CATAS_ERROR,
+                        format_args!("its CQ {cqn:#x} has failed"),
+                        None,
+                    );
+                }
+            }
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn receive(&mut self, nic: &mut Nic, frame: &[u8]) {
+        self.deliver(nic, frame, false);
+    }
+
+    #[inline(never)]
+    fn deliver(&mut self, nic: &mut Nic, frame: &[u8], looped: bool) {
+        // A frame that matches the headers of the queue pair that it names needs no parsing.
+        if let Some(bth) = frame.get(PLAIN_HEADERS..).and_then(<[u8]>::first_chunk)
+            && let Some(qp) = self.qps.get_mut(Bth(*bth).dest_qpn().0)
+            && let Some(packet) = qp.route.recognise(frame)
+            && qp.accepts(packet) & nic.vport.is_up()
+        {
+            qp.take_packet(&mut Context { nic, scheduler: &mut self.scheduler }, packet, &mut self.wqe);
+            return nic.vport.counters.received.count(frame.len());
+        }
+        self.deliver_any(nic, frame, looped);
+    }
+
+    #[inline(never)]
+    fn deliver_any(&mut self, nic: &mut Nic, frame: &[u8], looped: bool) {
+        let taken = match nic.vport.classify(frame, looped) {
+            Class::Roce(roce) => self.take_roce(nic, &roce, looped).is_some(),
+            Class::Probe(probe) => return self.take_probe(nic, probe, frame, looped),
+            Class::BadIcrc => {
+                nic.vport.counters.bad_icrc += 1;
+                false
+            }
+            Class::Unwanted => false,
+        };
+        let counters = &mut nic.vport.counters;
+        if taken { &mut counters.received } else { &mut counters.dropped }.count(frame.len());
+    }
+
+    #[inline(always)]
+    fn take_roce(&mut self, nic: &mut Nic, roce: &RoceFrame<'_>, looped: bool) -> Option<()> {
+        let packet = Packet::new(roce.transport)?;
+        let number = packet.bth().dest_qpn();
+        let qpn = if number == GENERAL_SERVICES_QPN { self.general_services } else { number };
+        let qp = self.qps.get_mut(qpn.0).filter(|qp| qp.number_on_wire() == number && qp.accepts(packet))?;
+        let cx = &mut Context { nic, scheduler: &mut self.scheduler };
+        if qp.service == ServiceType::UD {
+            cx.nic.memory.iommu.serving = qp.qpn;
+            return qp.take_datagram(cx, roce, packet).then_some(());
+        }
+        let from_peer = if looped { qp.route.looped } else { qp.route.is_source_of(roce, &cx.nic.vport) };
+        (from_peer && qp.is_connected()).then(|| match qp.service {
+            ServiceType::XRC if !packet.is_response() => qp.take_xrc_request(cx, packet),
+            _ => qp.take_packet(cx, packet, &mut self.wqe),
+        })
+    }
+
+    /// Moves a queue pair to the error or reset state. What it has received is acknowledged first.
+    pub(crate) fn stop(&mut self, nic: &mut Nic, qpn: Qpn, state: QpState) {
+        let Some(qp) = self.qps.get_mut(qpn.0) else { return };
+        let cx = &mut Context { nic, scheduler: &mut self.scheduler };
+        qp.settle_replies(cx.scheduler);
+        qp.send_replies(cx, &mut Egress::new(&mut self.urgent, &mut self.loopback, 1));
+        // It may stand in line for a peer that it will no longer have.
+        qp.listed.runnable = false;
+        if state == QpState::ERR {
+            qp.fail(cx)
+        } else {
+            qp.reset()
+        }
+        self.receive_loopback(nic);
+    }
+
+    /// Runs the timers against `nic.now`.
+    pub(crate) fn tick(&mut self, nic: &mut Nic) {
+        let now = nic.now;
+        if now < self.next_scan {
+            return;
+        }
+        if now >= self.scheduler.timers.earliest {
+            self.scan_timers(nic);
+        }
+        self.flush_failed(nic);
+        self.next_scan = now + SCAN_INTERVAL + SCAN_COST * self.scheduler.timers.running.len() as u64;
+    }
+
+    fn flush_failed(&mut self, nic: &mut Nic) {
+        let count = self.scheduler.timers.failed.len();
+        let left = if self.unflushed == 0 { count } else { self.unflushed };
+        self.unflushed = left.saturating_sub(FLUSH_BATCH);
+        let rest = FLUSH_INTERVAL + SCAN_INTERVAL * count as u64;
+        self.next_flush = nic.now + if self.unflushed == 0 { rest } else { FLUSH_PAUSE };
+        for _ in self.unflushed..left {
+            let Some(qp) = self.scheduler.timers.failed.pop_front().and_then(|id| self.qps.get_mut(id.0))
+            else {
+                continue;
+            };
+            qp.listed.failed = qp.state == QpState::ERR;
+            if qp.listed.failed {
+                qp.flush_receives(nic);
+                self.scheduler.timers.failed.push_back(qp.id());
+            }
+        }
+    }
+
+    fn scan_timers(&mut self, nic: &mut Nic) {
+        let (now, mut earliest) = (nic.now, u64::MAX);
+        let mut timed = std::mem::take(&mut self.scheduler.timers.running);
+        let cx = &mut Context { nic, scheduler: &mut self.scheduler };
+        timed.retain(|id| {
+            let Some(qp) = self.qps.get_mut(id.0) else { return false };
+            if qp.responder.replies.timer.expires(now, &mut earliest) {
+                qp.ack_now(cx.scheduler);
+            }
+            while qp.requester.timer.expires(now, &mut earliest) {
+                qp.requester_timer_expired(cx);
+            }
+            qp.listed.timed = qp.requester.timer != Timer::Off || qp.responder.replies.timer != Timer::Off;
+            qp.listed.timed
+        });
+        self.scheduler.timers.running = timed;
+        self.scheduler.timers.earliest = earliest;
+    }
+
+    /// When [`tick`](Self::tick) next has something to do.
+    pub(crate) fn next_deadline(&self) -> Option<u64> {
+        let timers = (!self.scheduler.timers.running.is_empty()).then_some(self.scheduler.timers.earliest);
+        let flush = (!self.scheduler.timers.failed.is_empty()).then_some(self.next_flush);
+        timers.into_iter().chain(flush).min().map(|deadline| deadline.max(self.next_scan))
+    }
+}

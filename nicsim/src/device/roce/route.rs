@@ -1,0 +1,292 @@
+//! The way to a peer, kept as ready-made Ethernet, IP and UDP headers.
+
+use std::net::IpAddr;
+
+use hwmodel::context::Ads;
+use hwmodel::roce::{
+    Bth, EtherType, EthernetHeader, ICRC_BYTES, IPV4_DONT_FRAGMENT, Ipv4Header, Ipv6Header, PROTOCOL_UDP,
+    UDP_PORT, UdpHeader, VlanHeader, ipv4_checksum,
+};
+use hwmodel::wqe::AddressVector;
+use hwmodel::{Gid, Layout, Mac};
+
+use super::packet::Packet;
+use crate::device::{Vport, mac_of_lid};
+use crate::port::frame::RoceFrame;
+
+const MAX_HEADERS: usize = EthernetHeader::SIZE + VlanHeader::SIZE + Ipv6Header::SIZE + UdpHeader::SIZE;
+/// Untagged IPv4, which nearly all traffic is.
+pub(super) const PLAIN_HEADERS: usize = EthernetHeader::SIZE + Ipv4Header::SIZE + UdpHeader::SIZE;
+const PLAIN_UDP: usize = PLAIN_HEADERS - UdpHeader::SIZE;
+/// The bytes of plain headers that a connection fixes: the MACs, type and IP version; the protocol; the IP
+/// addresses; and the destination port.
+const FIXED: [u8; PLAIN_HEADERS] = {
+    let (mut mask, mut at) = ([0; PLAIN_HEADERS], 0);
+    while at < PLAIN_HEADERS {
+        mask[at] = if matches!(at, 0..15 | 23 | 26..34 | 36..38) { 0xff } else { 0 };
+        at += 1;
+    }
+    mask
+};
+/// RoCE v2 source ports have these bits set.
+const EPHEMERAL_PORTS: u16 = 0xc000;
+
+/// The fields of a frame's headers that stay the same from packet to packet.
+struct Addressing {
+    source_mac: Mac,
+    mac: Mac,
+    vlan: Option<(u16, u8)>,
+    source: IpAddr,
+    destination: IpAddr,
+    traffic_class: u8,
+    hop_limit: u8,
+    flow_label: u32,
+    udp_port: u16,
+}
+
+impl Addressing {
+    /// Between two addresses that follow from the MACs, for paths that name no IP address.
+    fn link_local(vport: &Vport, mac: Mac) -> Self {
+        Self {
+            source_mac: vport.mac,
+            mac,
+            vlan: None,
+            source: vport.address.into(),
+            destination: mac.to_ipv4().unwrap_or(vport.address).into(),
+            traffic_class: 0,
+            hop_limit: 1,
+            flow_label: 0,
+            udp_port: EPHEMERAL_PORTS,
+        }
+    }
+
+    /// A global route header becomes an IPv6 header, and the service level travels as the VLAN id.
+    fn infiniband(vport: &Vport, path: &Ads) -> Self {
+        let vlan = (path.sl() != 0).then_some((path.sl().into(), 0));
+        let local = Self { vlan, ..Self::link_local(vport, mac_of_lid(path.rlid())) };
+        if !path.grh() {
+            return local;
+        }
+        Self {
+            source: IpAddr::from(vport.infiniband_gid().0),
+            destination: IpAddr::from(path.rgid_rip().0),
+            traffic_class: path.tclass(),
+            hop_limit: path.hop_limit(),
+            flow_label: path.flow_label(),
+            ..local
+        }
+    }
+
+    fn ethernet(vport: &Vport, path: &Ads) -> Result<Self, &'static str> {
+        if !vport.roce_enabled {
+            return Err("RoCE is not enabled in the vport context");
+        }
+        let entry = vport.roce_addresses.get(usize::from(path.src_addr_index())).copied().flatten();
+        let entry = entry.ok_or("src_addr_index names an empty entry of the RoCE address table")?;
+        let source = match entry.source_l3_address() {
+            Gid([.., a, b, c, d]) if entry.roce_l3_type() == hwmodel::cmd::ROCE_L3_TYPE_IPV4 => {
+                [a, b, c, d].into()
+            }
+            Gid(octets) => IpAddr::from(octets),
+        };
+        let destination = path.rgid_rip().to_ip();
+        if source.is_ipv4() != destination.is_ipv4() {
+            return Err("the source and destination GIDs are of different IP versions");
+        }
+        Ok(Self {
+            source_mac: Mac::from_parts(entry.source_mac_47_32(), entry.source_mac_31_0()),
+            mac: Mac::from_parts(path.rmac_47_32(), path.rmac_31_0()),
+            vlan: entry.vlan_valid().then_some((entry.vlan_id(), path.eth_prio())),
+            source,
+            destination,
+            traffic_class: path.dscp() << 2 | path.ecn(),
+            hop_limit: path.hop_limit(),
+            flow_label: path.flow_label(),
+            udp_port: path.udp_sport() | EPHEMERAL_PORTS,
+        })
+    }
+}
+
+#[derive(Clone, Debug)]
+pub(super) struct Route {
+    headers: [u8; MAX_HEADERS],
+    len: usize,
+    ipv6: bool,
+    /// The sum of the IPv4 header's words, with its length and checksum zero.
+    ipv4_sum: u32,
+    vlan: u16,
+    pub(super) mac: Mac,
+    /// The peer is this function, and frames never reach the wire.
+    pub(super) looped: bool,
+    /// What [`FIXED`] picks out of the peer's frames, if they are plain.
+    expected: Option<[u8; PLAIN_HEADERS]>,
+}
+
+impl Route {
+    pub(super) fn from_path(vport: &Vport, path: &Ads) -> Result<Self, &'static str> {
+        let addressing = match () {
+            () if path.fl() => Addressing::link_local(vport, vport.mac),
+            () if vport.is_infiniband() => Addressing::infiniband(vport, path),
+            () => Addressing::ethernet(vport, path)?,
+        };
+        Ok(Self::new(vport, &addressing))
+    }
+
+    /// A connected queue pair's route, which also recognises what comes back.
+    pub(super) fn to_peer(vport: &Vport, path: &Ads) -> Result<Self, &'static str> {
+        let mut route = Self::from_path(vport, path)?;
+        if route.len == PLAIN_HEADERS && !route.looped {
+            let mut expected: [u8; PLAIN_HEADERS] = std::array::from_fn(|at| route.headers[at] & FIXED[at]);
+            expected[..12].copy_from_slice([vport.mac.0, route.mac.0].as_flattened());
+            expected[PLAIN_UDP - 8..PLAIN_UDP].rotate_left(4);
+            route.expected = Some(expected);
+        }
+        Ok(route)
+    }
+
+    /// Takes the packet from a plain frame that came back along this route, faster than [`RoceFrame::parse`] and
+    /// [`is_source_of`](Self::is_source_of) do. They may accept a frame that this does not.
+    #[inline(always)]
+    pub(super) fn recognise<'a>(&self, frame: &'a [u8]) -> Option<Packet<'a>> {
+        let (expected, (headers, datagram)) = (self.expected.as_ref()?, frame.split_first_chunk()?);
+        let word = |bytes: &[u8; PLAIN_HEADERS], at: usize| {
+            u64::from_ne_bytes(std::array::from_fn(|byte| bytes[at + byte]))
+        };
+        let difference = |at| word(headers, at) & word(&FIXED, at) ^ word(expected, at);
+        let (ip, udp) = (
+            Ipv4Header::from_prefix(&headers[EthernetHeader::SIZE..]),
+            UdpHeader::from_prefix(&headers[PLAIN_UDP..]),
+        );
+        let same = difference(0) | difference(8) | difference(22) | difference(30) == 0;
+        // A frame that has its invariant CRC goes the long way, where that is checked.
+        let udp_len = UdpHeader::SIZE + datagram.len() + ICRC_BYTES;
+        (same
+            && usize::from(udp.length()) == udp_len
+            && usize::from(ip.tot_len()) == udp_len + Ipv4Header::SIZE)
+            .then(|| Packet::new(datagram))?
+    }
+
+    /// A datagram's route, from the address vector in its WQE.
+    pub(super) fn from_vector(vport: &Vport, vector: &AddressVector) -> Result<Self, &'static str> {
+        let (mac_high, mac_low) = vector.rmac().parts();
+        let mut path = Ads::new();
+        path.set_fl(vector.fl_mlid() & 0x80 != 0).set_grh(vector.grh()).set_rgid_rip(vector.rgid());
+        path.set_rlid(vector.rlid()).set_udp_sport(vector.rlid()).set_src_addr_index(vector.src_addr_index());
+        path.set_sl(vector.stat_rate_sl()).set_eth_prio(vector.stat_rate_sl() >> 1);
+        path.set_tclass(vector.tclass()).set_dscp(vector.tclass() >> 2).set_ecn(vector.tclass());
+        path.set_hop_limit(vector.hop_limit()).set_flow_label(vector.flow_label());
+        Self::from_path(vport, path.set_rmac_47_32(mac_high).set_rmac_31_0(mac_low))
+    }
+
+    /// Where a queue pair's frames would go before it has a path. None is ever sent.
+    pub(super) fn nowhere(vport: &Vport) -> Self {
+        Self::new(vport, &Addressing::link_local(vport, Mac::default()))
+    }
+
+    fn new(vport: &Vport, to: &Addressing) -> Self {
+        let mut route = Self {
+            headers: [0; MAX_HEADERS],
+            len: 0,
+            ipv6: to.source.is_ipv6(),
+            ipv4_sum: 0,
+            vlan: to.vlan.map_or(0, |(id, _)| id),
+            mac: to.mac,
+            looped: to.mac == vport.mac,
+            expected: None,
+        };
+        let ip_type = if route.ipv6 { EtherType::IPV6 } else { EtherType::IPV4 };
+        let ether_type = if to.vlan.is_some() { EtherType::VLAN } else { ip_type };
+        route.append(
+            EthernetHeader::new()
+                .set_destination(to.mac)
+                .set_source(to.source_mac)
+                .set_ether_type(ether_type),
+        );
+        if let Some((id, priority)) = to.vlan {
+            route.append(VlanHeader::new().set_id(id).set_priority(priority).set_ether_type(ip_type));
+        }
+        if let (IpAddr::V4(source), IpAddr::V4(destination)) = (to.source, to.destination) {
+            let mut ip = Ipv4Header::new();
+            ip.set_version(4).set_ihl(5).set_tos(to.traffic_class).set_frag_off(IPV4_DONT_FRAGMENT);
+            ip.set_ttl(to.hop_limit).set_protocol(PROTOCOL_UDP);
+            ip.set_saddr(source.octets()).set_daddr(destination.octets());
+            route.ipv4_sum = ip.word_sum();
+            route.append(&ip);
+        } else {
+            let mut ip = Ipv6Header::new();
+            ip.set_version(6).set_traffic_class(to.traffic_class).set_flow_label(to.flow_label);
+            ip.set_next_header(PROTOCOL_UDP).set_hop_limit(to.hop_limit);
+            route.append(ip.set_source(to.source.into()).set_destination(to.destination.into()));
+        }
+        route.append(UdpHeader::new().set_source(to.udp_port).set_dest(UDP_PORT));
+        route
+    }
+
+    fn append(&mut self, header: &impl Layout) {
+        let bytes = header.as_bytes();
+        self.headers[self.len..][..bytes.len()].copy_from_slice(bytes);
+        self.len += bytes.len();
+    }
+
+    /// Bytes from the start of a frame to the end of its base transport header.
+    #[inline(always)]
+    pub(super) fn overhead(&self) -> usize {
+        self.len + Bth::SIZE
+    }
+
+    /// Writes the headers of `frame`, up to a base transport header with the fields of both halves.
+    #[inline(always)]
+    pub(super) fn write_headers(&self, frame: &mut [u8], fixed: &Bth, varying: Bth) {
+        if self.len == PLAIN_HEADERS {
+            self.write(PLAIN_HEADERS, false, frame)
+        } else {
+            self.write_any(frame)
+        }
+        // By words, or the compiler writes it field by field.
+        let words = fixed.0.as_chunks::<4>().0.iter().zip(varying.0.as_chunks().0);
+        for (word, (fixed, varying)) in frame[self.len..][..Bth::SIZE].as_chunks_mut().0.iter_mut().zip(words)
+        {
+            *word = (u32::from_ne_bytes(*fixed) | u32::from_ne_bytes(*varying)).to_ne_bytes();
+        }
+    }
+
+    #[inline(never)]
+    fn write_any(&self, frame: &mut [u8]) {
+        self.write(self.len, self.ipv6, frame);
+    }
+
+    #[inline(always)]
+    fn write(&self, len: usize, ipv6: bool, frame: &mut [u8]) {
+        let udp_at = len - UdpHeader::SIZE;
+        let udp_len = (frame.len() - udp_at + ICRC_BYTES) as u16;
+        let frame = &mut frame[..len];
+        frame.copy_from_slice(&self.headers[..len]);
+        let mut patch = |at: usize, value: u16| frame[at..at + 2].copy_from_slice(&value.to_be_bytes());
+        patch(udp_at + 4, udp_len);
+        if ipv6 {
+            patch(udp_at - Ipv6Header::SIZE + 4, udp_len);
+        } else {
+            let (ip_at, ip_len) = (udp_at - Ipv4Header::SIZE, udp_len + Ipv4Header::SIZE as u16);
+            patch(ip_at + 2, ip_len);
+            patch(ip_at + 10, ipv4_checksum(self.ipv4_sum + u32::from(ip_len)));
+        }
+    }
+
+    /// Whether a packet from the wire came back along this route.
+    #[inline(always)]
+    pub(super) fn is_source_of(&self, roce: &RoceFrame<'_>, vport: &Vport) -> bool {
+        if vport.is_infiniband() {
+            return roce.source() == self.mac;
+        }
+        // Both versions of the header end with the source address and then the destination.
+        #[inline(always)]
+        fn mirrored<const N: usize>(ours: &[u8], theirs: &[u8]) -> bool {
+            matches!((ours.as_rchunks::<N>().1, theirs.as_rchunks::<N>().1),
+                ([.., local, remote], [.., source, destination]) if source == remote && destination == local)
+        }
+        let ip = &self.headers[..self.len - UdpHeader::SIZE];
+        roce.vlan == self.vlan
+            && roce.is_ipv6() == self.ipv6
+            && if self.ipv6 { mirrored::<16>(ip, roce.ip) } else { mirrored::<4>(ip, roce.ip) }
+    }
+}

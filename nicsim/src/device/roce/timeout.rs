@@ -1,0 +1,92 @@
+//! Whether an acknowledgement that is overdue is lost, or only waits in one of the model's queues.
+
+use hwmodel::context::QpState;
+use hwmodel::roce::EthernetHeader;
+use hwmodel::{Layout, Psn};
+
+use super::Engine;
+use super::qp::{Context, QueuePair};
+use crate::device::Nic;
+use crate::device::timers::Timer;
+use crate::port::probe::{Kind, Probe};
+use crate::port::{Port, Presence};
+
+/// A question is repeated after this many nanoseconds, in case the function that had it was replaced.
+const ASK_AGAIN_AFTER: u64 = 100_000_000;
+
+impl Engine {
+    /// Counts a timeout for each overdue queue pair, or excuses it, or asks its peer.
+    pub(super) fn judge_overdue(&mut self, nic: &mut Nic, port: &mut impl Port) {
+        while let Some((id, unacked)) = self.scheduler.timers.overdue.pop_front() {
+            let Some(qp) = self.qps.get_mut(id.0).filter(|qp| qp.awaits(unacked)) else { continue };
+            let requester = &mut qp.requester;
+            let presence = match () {
+                () if qp.route.looped => Presence::Running,
+                () if nic.vport.is_up() => port.presence(qp.route.mac),
+                () => Presence::Gone,
+            };
+            requester.held_back |= requester.psn == requester.unacked;
+            match presence {
+                Presence::Unknown | Presence::Running if requester.held_back && qp.listed.runnable => {}
+                Presence::Gone | Presence::Unknown => {
+                    qp.time_out(&mut Context { nic, scheduler: &mut self.scheduler });
+                }
+                Presence::Running
+                    if requester.asked_at.is_none_or(|(_, last)| nic.now >= last + ASK_AGAIN_AFTER) =>
+                {
+                    requester.asked_at.get_or_insert((nic.now, 0)).1 = nic.now;
+                    let (requester, responder) = (qp.qpn, qp.bth.dest_qpn());
+                    let probe =
+                        Probe { kind: Kind::Question, requester, responder, unacked, asked_at: nic.now };
+                    let frame = probe.frame(nic.vport.mac, qp.route.mac);
+                    if qp.route.looped { self.loopback.enqueue(&frame) } else { port.enqueue(&frame) }
+                }
+                Presence::Running | Presence::Stopped => {}
+            }
+        }
+    }
+
+    #[cold]
+    pub(super) fn take_probe(&mut self, nic: &mut Nic, probe: Probe, frame: &[u8], looped: bool) {
+        if probe.kind == Kind::Question {
+            let asker = EthernetHeader::from_prefix(frame).source();
+            let owes = self.qps.get(probe.responder.0).is_some_and(|qp| {
+                let replies = &qp.responder.replies;
+                (qp.route.mac, qp.bth.dest_qpn()) == (asker, probe.requester)
+                    && (!replies.is_empty() || replies.timer != Timer::Off)
+            });
+            let answer = Probe { kind: if owes { Kind::Busy } else { Kind::Idle }, ..probe };
+            let queue = if looped { &mut self.loopback } else { &mut self.urgent };
+            queue.enqueue(&answer.frame(nic.vport.mac, asker));
+        } else if let Some(qp) = self.qps.get_mut(probe.requester.0)
+            && qp
+                .requester
+                .asked_at
+                .take_if(|(first, last)| (*first..=*last).contains(&probe.asked_at))
+                .is_some()
+            && probe.kind == Kind::Idle
+            && qp.awaits(probe.unacked)
+        {
+            qp.time_out(&mut Context { nic, scheduler: &mut self.scheduler });
+        }
+    }
+}
+
+impl QueuePair {
+    fn awaits(&self, unacked: Psn) -> bool {
+        let requester = &self.requester;
+        self.state == QpState::RTS
+            && requester.unacked == unacked
+            && !requester.in_flight.is_empty()
+            && !requester.rnr_wait
+    }
+
+    pub(super) fn requester_timer_expired(&mut self, cx: &mut Context<'_>) {
+        if std::mem::take(&mut self.requester.rnr_wait) {
+            self.wake(cx.scheduler);
+        } else {
+            cx.scheduler.timers.overdue.push_back((self.id(), self.requester.unacked));
+        }
+        self.restart_timeout(cx.scheduler);
+    }
+}

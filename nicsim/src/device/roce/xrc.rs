@@ -1,0 +1,60 @@
+//! The target's side of XRC: each request names the shared receive queue that it is for.
+
+use hwmodel::roce::XrcEth;
+
+use super::packet::{Packet, take};
+use super::qp::{Context, QueuePair, Receives};
+use super::responder::RequestError;
+use crate::device::{Nic, SharedContext, SharedReceiveQueue};
+
+/// No protection domain has this number, so no key answers to it.
+const NO_DOMAIN: u32 = 0;
+
+impl QueuePair {
+    #[cold]
+    pub(super) fn take_xrc_request(&mut self, cx: &mut Context<'_>, mut packet: Packet<'_>) {
+        cx.nic.memory.iommu.serving = self.qpn;
+        let srqn = take::<XrcEth>(&mut packet.body).map_or(0, |header| header.srqn());
+        if packet.bth().psn() != self.responder.expected {
+            // A repeated read gets the keys of the queue that it names, and leaves a message under way alone.
+            self.pd = self.queue_named(cx.nic, srqn).map_or(NO_DOMAIN, |(srq, ..)| srq.pd);
+        } else if let Err(why) = self.turn_to(cx.nic, srqn) {
+            return self.refuse(cx, packet, RequestError::Invalid(why));
+        }
+        self.take_request(cx, packet);
+    }
+
+    /// A queue that this target may use, with its completion queue and what its completions carry.
+    fn queue_named<'a>(
+        &self,
+        nic: &'a Nic,
+        srqn: u32,
+    ) -> Result<(&'a SharedReceiveQueue, u32, u32), &'static str> {
+        if !self.context.no_sq() {
+            return Err("only an XRC queue pair without a send queue takes requests");
+        }
+        let found = nic.srqs.get(srqn).and_then(|srq| match srq.context {
+            SharedContext::Xrc(context, tag) if context.xrcd() == self.context.xrcd() => {
+                Some((srq, context.cqn(), tag))
+            }
+            _ => None,
+        });
+        found.ok_or("it names no shared receive queue of this XRC domain")
+    }
+
+    /// Takes on a queue's receives, completion queue and protection domain.
+    fn turn_to(&mut self, nic: &Nic, srqn: u32) -> Result<(), &'static str> {
+        let (srq, cqn, tag) = self.queue_named(nic, srqn)?;
+        self.pd = srq.pd;
+        if self.responder.held.is_some() {
+            let same = matches!(self.receives, Receives::Shared(held) if held == srqn);
+            return same.then_some(()).ok_or("it names another queue than the packet before it");
+        }
+        if self.responder.list.len() != srq.list_bytes() {
+            self.responder.list = vec![0; srq.list_bytes()].into();
+        }
+        (self.responder.list_pd, self.receive_cq, self.cqe_tag) = (srq.pd, cqn, tag);
+        self.receives = Receives::Shared(srqn);
+        Ok(())
+    }
+}

@@ -1,0 +1,101 @@
+//! The function's side of its port: state, addresses and counters.
+
+mod classifier;
+mod counters;
+
+use std::net::Ipv4Addr;
+
+use hwmodel::cmd::{NodeDescReg, RoceAddrLayout};
+use hwmodel::eqe::{Eqe, EventType, PortChange};
+use hwmodel::{Gid, Layout, Mac};
+
+pub(super) use self::classifier::Class;
+use self::counters::PortCounters;
+pub(super) use self::counters::QueueCounters;
+use super::{DeviceOptions, Nic};
+use crate::port::{LinkLayer, MAX_FRAME_BYTES};
+
+/// Entries in the RoCE address table.
+pub(crate) const ROCE_ADDRESSES: usize = 16;
+
+/// InfiniBand packets travel as frames too, between the addresses 127.255.x.y, where x.y is the LID.
+pub(crate) fn mac_of_lid(lid: u16) -> Mac {
+    let [high, low] = lid.to_be_bytes();
+    Mac::from_ipv4(Ipv4Addr::new(127, 255, high, low))
+}
+
+#[derive(Debug)]
+pub(crate) struct Vport {
+    pub(crate) link_layer: LinkLayer,
+    /// A physical function owns its port. A virtual one finds it set up.
+    pub(crate) physical: bool,
+    pub(crate) address: Ipv4Addr,
+    pub(crate) mac: Mac,
+    pub(crate) admin_up: bool,
+    pub(crate) plugged_in: bool,
+    pub(crate) roce_enabled: bool,
+    /// The largest Ethernet frame, with its header, VLAN tag and checksum.
+    pub(crate) frame_mtu: u16,
+    pub(crate) roce_addresses: [Option<RoceAddrLayout>; ROCE_ADDRESSES],
+    /// The InfiniBand services that the host has announced.
+    pub(crate) capability_mask: u32,
+    pub(crate) description: NodeDescReg,
+    pub(crate) counters: PortCounters,
+}
+
+impl Vport {
+    /// The largest frame that the port can be set to carry.
+    pub(crate) const MAX_FRAME_MTU: u16 = MAX_FRAME_BYTES as u16;
+
+    pub(crate) fn new(options: &DeviceOptions, address: Ipv4Addr) -> Self {
+        Self {
+            link_layer: options.link_layer,
+            physical: options.physical,
+            address,
+            mac: Mac::from_ipv4(address),
+            admin_up: !options.physical,
+            plugged_in: true,
+            roce_enabled: false,
+            frame_mtu: if options.physical { 1522 } else { 9022 },
+            roce_addresses: [None; ROCE_ADDRESSES],
+            capability_mask: 0,
+            description: NodeDescReg::from_prefix(b"nicsim"),
+            counters: PortCounters::default(),
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn is_up(&self) -> bool {
+        self.admin_up & self.plugged_in
+    }
+
+    pub(crate) fn is_infiniband(&self) -> bool {
+        self.link_layer == LinkLayer::InfiniBand
+    }
+
+    pub(crate) fn lid(&self) -> u16 {
+        self.address.to_bits() as u16
+    }
+
+    pub(crate) fn guid(&self) -> u64 {
+        let [a, b, c, d, e, f] = self.mac.0;
+        u64::from_be_bytes([a, b, c, 0xff, 0xfe, d, e, f])
+    }
+
+    /// The InfiniBand GID: the default subnet prefix, then the GUID.
+    pub(crate) fn infiniband_gid(&self) -> Gid {
+        Gid((0xfe80 << 112 | u128::from(self.guid())).to_be_bytes())
+    }
+}
+
+impl Nic {
+    /// Changes the port, and raises an event if that takes it up or down.
+    pub(crate) fn change_vport(&mut self, change: impl FnOnce(&mut Vport)) {
+        let was_up = self.vport.is_up();
+        change(&mut self.vport);
+        if self.vport.is_up() != was_up {
+            let change = if was_up { PortChange::DOWN } else { PortChange::ACTIVE };
+            self.raise(*Eqe::new().set_kind(EventType::PORT_CHANGE).set_sub_type(change.0).set_port(1 << 4));
+        }
+    }
+}

@@ -1,0 +1,293 @@
+//! Sending to the other functions of a fabric. A frame for one that lives waits, and is not lost.
+
+use std::collections::{HashMap, VecDeque};
+use std::io::ErrorKind;
+use std::sync::atomic::{Ordering, fence};
+use std::time::Duration;
+
+use hwmodel::roce::EthernetHeader;
+use hwmodel::{Layout, Mac};
+
+use super::peer::{self, Peer};
+use super::ring::Consumer;
+use super::{PresencePage, ShmPort};
+use crate::port::frame::is_group;
+use crate::port::{Port, Presence};
+use crate::sys::ipc;
+use crate::sys::parker::SleepState;
+
+/// Stands for no peer. The frame goes nowhere.
+const NOBODY: usize = usize::MAX;
+/// Stands for all the other functions.
+const EVERYBODY: usize = usize::MAX - 1;
+/// The most memory that is kept for one peer. Only unreliable traffic to a stopped one comes near it.
+pub(super) const BACKLOG_BYTES: usize = 64 << 20;
+
+/// Frames that could not wait for room in a ring.
+#[derive(Default)]
+struct Backlog {
+    frames: VecDeque<Box<[u8]>>,
+    bytes: usize,
+}
+
+pub(super) struct Outbound {
+    peers: Vec<Peer>,
+    by_mac: HashMap<Mac, usize>,
+    backlogs: HashMap<Mac, Backlog>,
+    /// The destination of the last frame, and its place in `peers`, unless it has a backlog.
+    last: (Mac, usize),
+    /// The peer whose ring holds the reserved frame.
+    reserved: usize,
+    unannounced: Vec<usize>,
+    /// Holds the reserved frame if no one ring does.
+    scratch: Vec<u8>,
+}
+
+impl Outbound {
+    pub(super) fn new() -> Self {
+        Self {
+            peers: Vec::new(),
+            by_mac: HashMap::new(),
+            backlogs: HashMap::new(),
+            last: (Mac::default(), NOBODY),
+            reserved: NOBODY,
+            unannounced: Vec::new(),
+            scratch: Vec::new(),
+        }
+    }
+
+    /// Whether there are frames that would be lost with this process.
+    pub(super) fn holds_frames(&self) -> bool {
+        !self.backlogs.is_empty() || self.peers.iter().any(Peer::lacks_ring)
+    }
+
+    pub(super) fn next_deadline(&self, now: Duration) -> Option<Duration> {
+        self.peers.iter().filter_map(|peer| peer.next_deadline(now)).min()
+    }
+
+    #[inline(always)]
+    fn send(&mut self) {
+        if let Some(peer) = self.peers.get_mut(self.reserved) {
+            peer.ring.send();
+            if !std::mem::replace(&mut peer.unannounced, true) {
+                self.unannounced.push(self.reserved);
+            }
+        }
+    }
+
+    /// Moves a backlog into its ring, and says whether all of it went.
+    fn drain(&mut self, to: Mac, index: usize) -> bool {
+        let Some(mut backlog) = self.backlogs.remove(&to) else { return true };
+        self.reserved = index;
+        while let Some(peer) = self.peers.get_mut(index)
+            && let Some(frame) = backlog.frames.front()
+        {
+            let Some(room) = peer.ring.reserve(frame.len(), peer.unannounced) else {
+                self.backlogs.insert(to, backlog);
+                return false;
+            };
+            room.copy_from_slice(frame);
+            backlog.bytes -= frame.len();
+            backlog.frames.pop_front();
+            self.send();
+        }
+        true
+    }
+}
+
+impl ShmPort {
+    /// Ends a burst: lets peers see the frames that they have been sent, and wakes those that are asleep.
+    #[inline(always)]
+    pub fn flush(&mut self) {
+        let Outbound { peers, unannounced, .. } = &mut self.outbound;
+        if unannounced.is_empty() {
+            return;
+        }
+        unannounced.iter().for_each(|&index| peers[index].ring.publish());
+        // One fence stands for that of `Parker::ring`, for all of them.
+        fence(Ordering::SeqCst);
+        while let Some(index) = unannounced.pop() {
+            let peer = &mut peers[index];
+            peer.unannounced = false;
+            peer.presence.parker().ring_in_order(SleepState::OnCall);
+        }
+    }
+
+    /// Offers rings and backlogs again, and chases peers that are not taking their frames.
+    pub(super) fn watch_peers(&mut self, now: Duration) {
+        self.forget_dead_peers();
+        for to in self.outbound.backlogs.keys().copied().collect::<Vec<_>>() {
+            self.find(to);
+        }
+        self.flush();
+        for peer in &mut self.outbound.peers {
+            peer.offer_ring(&self.directory, &self.socket, self.address);
+            peer.watch(now);
+        }
+    }
+
+    /// Gives each peer its backlog as a file, which outlives this process.
+    pub(super) fn hand_over_backlogs(&mut self) {
+        let Outbound { peers, by_mac, backlogs, .. } = &mut self.outbound;
+        backlogs.retain(|to, backlog| {
+            let Some(peer) = by_mac.get(to).map(|&index| &peers[index]).filter(|peer| !peer.lacks_ring())
+            else {
+                return true;
+            };
+            let mut bytes = Vec::new();
+            for frame in &backlog.frames {
+                bytes.extend((frame.len() as u16).to_le_bytes());
+                bytes.extend(frame);
+            }
+            let offer = || {
+                Ok(peer.offer(
+                    &self.directory,
+                    &self.socket,
+                    self.address,
+                    peer::BACKLOG,
+                    &ipc::memory_file(&bytes)?,
+                ))
+            };
+            !self.spare.lend(offer).unwrap_or(false)
+        });
+    }
+
+    fn forget_dead_peers(&mut self) {
+        self.flush();
+        let Outbound { peers, by_mac, last, .. } = &mut self.outbound;
+        peers.retain_mut(|peer| peer.is_alive(&self.directory));
+        if peers.len() != by_mac.len() {
+            *by_mac = peers.iter().enumerate().map(|(at, peer)| (peer.mac, at)).collect();
+            *last = (Mac::default(), NOBODY);
+        }
+    }
+
+    /// The place of the peer whose ring takes the next frame, or `None` if that frame must wait.
+    #[inline(never)]
+    fn find(&mut self, to: Mac) -> Option<usize> {
+        let index = self.locate(to)?;
+        let outbound = &mut self.outbound;
+        if !outbound.backlogs.is_empty() && !outbound.drain(to, index) {
+            return None;
+        }
+        outbound.last = (to, index);
+        Some(index)
+    }
+
+    /// A peer's place, or `None` if no ring can be made to it just now. An absent one is looked for each time.
+    fn locate(&mut self, mac: Mac) -> Option<usize> {
+        match self.outbound.by_mac.get(&mac) {
+            Some(&index) if !self.outbound.peers[index].presence.has_ended() => return Some(index),
+            Some(_) => self.forget_dead_peers(),
+            None => {}
+        }
+        self.outbound.by_mac.get(&mac).copied().or_else(|| self.connect(mac))
+    }
+
+    fn connect(&mut self, mac: Mac) -> Option<usize> {
+        if is_group(mac) {
+            return Some(EVERYBODY);
+        }
+        let Some(address) = self.directory.resolve(mac) else { return Some(NOBODY) };
+        let opened = self.spare.lend(|| {
+            let mut peer = Peer::open(&self.directory, mac, address)?;
+            peer.offer_ring(&self.directory, &self.socket, self.address);
+            Ok(peer)
+        });
+        match opened {
+            Ok(peer) => {
+                let Outbound { peers, by_mac, .. } = &mut self.outbound;
+                by_mac.insert(mac, peers.len());
+                peers.push(peer);
+                Some(peers.len() - 1)
+            }
+            Err(error) if error.kind() == ErrorKind::NotFound => Some(NOBODY),
+            Err(error) if ipc::is_shortage(&error) => {
+                self.explain_once(format!("frames for {address} wait until a ring can be made: {error}"));
+                None
+            }
+            Err(error) => {
+                let cause = match error.kind() {
+                    ErrorKind::InvalidData => "it runs another version of nicsim".into(),
+                    _ => error.to_string(),
+                };
+                self.explain_once(format!("frames for {address} are lost: {cause}"));
+                // Or it would wait for ever for the answer to a probe.
+                self.rings_from(address).for_each(Consumer::declare_one_way);
+                Some(NOBODY)
+            }
+        }
+    }
+
+    #[cold]
+    fn flood(&mut self) {
+        let frame = std::mem::take(&mut self.outbound.scratch);
+        let others: Vec<_> = self.directory.addresses().filter(|&address| address != self.address).collect();
+        others.into_iter().for_each(|address| self.enqueue_for(Mac::from_ipv4(address), &frame));
+    }
+
+    fn enqueue_for(&mut self, to: Mac, frame: &[u8]) {
+        if let Some(room) = self.reserve(to, frame.len()) {
+            room.copy_from_slice(frame);
+            return self.send();
+        }
+        self.outbound.last = (Mac::default(), NOBODY);
+        let backlog = self.outbound.backlogs.entry(to).or_default();
+        if backlog.bytes >= BACKLOG_BYTES {
+            let limit = BACKLOG_BYTES >> 20;
+            return self
+                .explain_once(format!("{limit} MiB wait for {to}, which is stopped; more frames are lost"));
+        }
+        backlog.bytes += frame.len();
+        backlog.frames.push_back(frame.into());
+    }
+}
+
+impl Port for ShmPort {
+    #[inline(always)]
+    fn reserve(&mut self, to: Mac, len: usize) -> Option<&mut [u8]> {
+        let (last, index) = self.outbound.last;
+        // Looking once a burst keeps the first frames for a function that has come back out of the old ring.
+        let is_current = |peer: &Peer| peer.unannounced || !peer.presence.has_ended();
+        let known = to == last && self.outbound.peers.get(index).is_some_and(is_current);
+        self.outbound.reserved = if known { index } else { self.find(to)? };
+        match self.outbound.peers.get_mut(self.outbound.reserved) {
+            Some(peer) => peer.ring.reserve(len, peer.unannounced),
+            None => {
+                self.outbound.scratch.resize(len, 0);
+                Some(&mut self.outbound.scratch)
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn send(&mut self) {
+        if self.outbound.reserved == EVERYBODY { self.flood() } else { self.outbound.send() }
+    }
+
+    fn enqueue(&mut self, frame: &[u8]) {
+        let to = EthernetHeader::from_prefix(frame).destination();
+        self.enqueue_for(to, frame);
+    }
+
+    fn receive(&mut self, budget: usize, deliver: &mut dyn FnMut(&[u8])) -> usize {
+        self.receive(budget, deliver)
+    }
+
+    fn capture_of(&self, peer: Mac) -> Option<u64> {
+        let page = PresencePage::open(&self.directory.page(self.directory.resolve(peer)?)).ok()?;
+        Some(page.identity().capture.load(Ordering::Relaxed))
+    }
+
+    fn presence(&mut self, of: Mac) -> Presence {
+        let Some(index) = self.locate(of) else { return Presence::Stopped };
+        match self.outbound.peers.get_mut(index).map(Peer::presence) {
+            Some(presence) => presence,
+            // Its last words may be the acknowledgement.
+            None if self.directory.resolve(of).is_some_and(|address| self.has_input_from(address)) => {
+                Presence::Stopped
+            }
+            None => Presence::Gone,
+        }
+    }
+}

@@ -1,0 +1,121 @@
+//! The seam between a function and the network: whole Ethernet frames, in bursts.
+
+pub(crate) mod frame;
+pub(crate) mod probe;
+mod stats;
+
+use std::collections::VecDeque;
+
+use hwmodel::Mac;
+
+pub use self::stats::Stats;
+
+/// The longest frame that a port carries, which is the most that a function's MTU can be set to.
+pub(crate) const MAX_FRAME_BYTES: usize = 10_000;
+
+/// The personality of a function's port.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum LinkLayer {
+    /// Ethernet with RoCE v2.
+    #[default]
+    Ethernet,
+    /// InfiniBand, with LIDs from the fabric.
+    InfiniBand,
+}
+
+/// What a port knows of the function that has a MAC.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Presence {
+    /// Nothing: it lies across a network, which may lose frames.
+    Unknown,
+    /// There is none.
+    Gone,
+    /// It lives, loses no frame, and answers probes.
+    Running,
+    /// It lives, but has long taken no frame.
+    Stopped,
+}
+
+/// Carries Ethernet frames of any kind to any MAC, a broadcast or multicast one included.
+///
+/// The sender builds each frame in the port's own memory. A RoCE frame's lengths count the invariant CRC, but the frame
+/// ends before it: whatever captures the frame, corrupts it or takes it off the fabric appends it.
+pub trait Port {
+    /// Gives room for a frame of `len` bytes, or `None` if the function should try again later. Room that is not
+    /// sent is given out again.
+    fn reserve(&mut self, to: Mac, len: usize) -> Option<&mut [u8]>;
+
+    /// Sends the frame that was reserved last.
+    fn send(&mut self);
+
+    /// Sends a whole frame that cannot wait for room. The port keeps it until there is some.
+    fn enqueue(&mut self, frame: &[u8]);
+
+    /// Hands over up to `budget` frames that have arrived, and returns how many.
+    fn receive(&mut self, budget: usize, deliver: &mut dyn FnMut(&[u8])) -> usize;
+
+    /// What is known of a peer.
+    fn presence(&mut self, _of: Mac) -> Presence {
+        Presence::Unknown
+    }
+
+    /// Set if frames may leave the fabric: how many packets a queue pair may then have unacknowledged. Every message
+    /// then asks for an acknowledgement, since other devices, such as Soft-RoCE, send none unasked.
+    fn window(&self) -> Option<u32> {
+        None
+    }
+
+    /// The inode of the file to which a peer captures the frames that it sends, if that is known.
+    fn capture_of(&self, _peer: Mac) -> Option<u64> {
+        None
+    }
+}
+
+/// A port that receives what it sends, in order.
+#[derive(Debug, Default)]
+pub struct FrameQueue {
+    frames: VecDeque<Vec<u8>>,
+    reserved: Vec<u8>,
+    spare: Vec<Vec<u8>>,
+}
+
+impl FrameQueue {
+    /// Takes the oldest frame.
+    pub fn pop(&mut self) -> Option<Vec<u8>> {
+        self.frames.pop_front()
+    }
+
+    /// Whether no frame is waiting.
+    pub fn is_empty(&self) -> bool {
+        self.frames.is_empty()
+    }
+
+    /// Gives back a frame from [`pop`](Self::pop), so that steady traffic does not allocate.
+    pub(crate) fn recycle(&mut self, frame: Vec<u8>) {
+        self.spare.push(frame);
+    }
+}
+
+impl Port for FrameQueue {
+    fn reserve(&mut self, _: Mac, len: usize) -> Option<&mut [u8]> {
+        self.reserved.resize(len, 0);
+        Some(&mut self.reserved)
+    }
+
+    fn send(&mut self) {
+        let next = self.spare.pop().unwrap_or_default();
+        self.frames.push_back(std::mem::replace(&mut self.reserved, next));
+    }
+
+    fn enqueue(&mut self, frame: &[u8]) {
+        frame.clone_into(&mut self.reserved);
+        self.send();
+    }
+
+    fn receive(&mut self, budget: usize, deliver: &mut dyn FnMut(&[u8])) -> usize {
+        let count = budget.min(self.frames.len());
+        self.spare.extend(self.frames.drain(..count).inspect(|frame| deliver(frame)));
+        count
+    }
+}

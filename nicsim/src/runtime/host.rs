@@ -1,0 +1,178 @@
+//! Whichever host a [`Config`] asks for, behind the calls that a driver makes.
+
+use std::io;
+use std::os::fd::{OwnedFd, RawFd};
+
+use crate::runtime::unmaps::{Watch, Watches};
+use crate::{BAR_BYTES, BadMapping, Config, Embedded, Error, VirtualFabric, VirtualFunction};
+
+/// A function inside the calling process, on real or on virtual time. Its methods are those of [`Embedded`].
+pub struct Host(Kind);
+
+enum Kind {
+    Embedded(Embedded),
+    Virtual(VirtualFunction, Config, Watches),
+}
+
+/// Declares calls that an [`Embedded`] and a bare function both have.
+macro_rules! forward {
+    ($($name:ident($($argument:ident: $type:ty),*);)*) => {$(
+        #[doc = concat!("See [`Embedded::", stringify!($name), "`].")]
+        pub fn $name(&self, $($argument: $type),*) {
+            match &self.0 {
+                Kind::Embedded(embedded) => embedded.$name($($argument),*),
+                Kind::Virtual(node, ..) => node.with(|function| function.$name($($argument),*)),
+            }
+        }
+    )*};
+}
+
+impl Host {
+    /// Joins the fabric and starts the function.
+    pub fn start(config: Config) -> Result<Self, Error> {
+        Ok(Self(match config.device.virtual_time {
+            false => Kind::Embedded(Embedded::start(config)?),
+            true if config.is_strict() => {
+                return Err(Error::bad_option(
+                    "virtual",
+                    "a strict function has a thread, and needs real time",
+                ));
+            }
+            true => {
+                let node = VirtualFunction::start(&config)?;
+                let watches = node.with(Watches::of);
+                Kind::Virtual(node, config, watches)
+            }
+        }))
+    }
+
+    /// The options that it was started with.
+    pub fn config(&self) -> &Config {
+        match &self.0 {
+            Kind::Embedded(embedded) => embedded.config(),
+            Kind::Virtual(_, config, _) => config,
+        }
+    }
+
+    /// Its fabric, if it is on virtual time.
+    pub fn virtual_fabric(&self) -> Option<&VirtualFabric> {
+        match &self.0 {
+            Kind::Embedded(_) => None,
+            Kind::Virtual(node, ..) => Some(node.fabric()),
+        }
+    }
+
+    /// See [`Embedded::descriptors`]. A function on virtual time has none that keeps anything alive.
+    pub fn descriptors(&self) -> Vec<RawFd> {
+        match &self.0 {
+            Kind::Embedded(embedded) => embedded.descriptors(),
+            Kind::Virtual(..) => Vec::new(),
+        }
+    }
+
+    /// The size of the BAR.
+    pub fn bar_len(&self) -> u64 {
+        BAR_BYTES
+    }
+
+    forward! {
+        config_read(offset: u64, into: &mut [u8]);
+        config_write(offset: u64, data: &[u8]);
+        bar_read(offset: u64, into: &mut [u8]);
+        bar_write(offset: u64, data: &[u8]);
+        reset();
+    }
+
+    /// See [`Embedded::doorbell`].
+    #[inline(always)]
+    pub fn doorbell(&self, offset: u64, value: [u8; 8]) {
+        match &self.0 {
+            Kind::Embedded(embedded) => embedded.doorbell(offset, value),
+            Kind::Virtual(node, ..) => node.doorbell(offset, value),
+        }
+    }
+
+    /// See [`Embedded::progress`].
+    #[inline(always)]
+    pub fn progress(&self) {
+        match &self.0 {
+            Kind::Embedded(embedded) => embedded.progress(),
+            Kind::Virtual(node, ..) => node.progress(),
+        }
+    }
+
+    /// See [`Embedded::dma_map`].
+    ///
+    /// # Safety
+    /// As for [`Embedded::dma_map`].
+    #[allow(unsafe_code, reason = "passes the caller's promise on to the function")]
+    pub unsafe fn dma_map(&self, iova: u64, host: *mut u8, len: usize, writable: bool) -> Result<(), Error> {
+        // SAFETY: the contract is the same.
+        unsafe {
+            match &self.0 {
+                Kind::Embedded(embedded) => embedded.dma_map(iova, host, len, writable),
+                Kind::Virtual(node, ..) => {
+                    Ok(node.with(|function| function.dma_map(iova, host, len, writable))?)
+                }
+            }
+        }
+    }
+
+    /// See [`Embedded::dma_map_own`].
+    ///
+    /// # Safety
+    /// As for [`Embedded::dma_map_own`].
+    #[allow(unsafe_code, reason = "passes the caller's promise on to the function")]
+    pub unsafe fn dma_map_own(&self, iova: u64, host: *mut u8, len: usize) -> Result<(), Error> {
+        // SAFETY: the contract is the same.
+        unsafe {
+            match &self.0 {
+                Kind::Embedded(embedded) => embedded.dma_map_own(iova, host, len),
+                Kind::Virtual(..) => self.dma_map(iova, host, len, true),
+            }
+        }
+    }
+
+    /// See [`Embedded::dma_watch`].
+    ///
+    /// # Safety
+    /// The arguments are those of a `dma_map` that has not been undone.
+    #[allow(unsafe_code, reason = "the function may reach the range through the watch")]
+    pub unsafe fn dma_watch(&self, iova: u64, host: *mut u8, len: usize) -> io::Result<()> {
+        match &self.0 {
+            // SAFETY: the contract is the same.
+            Kind::Embedded(embedded) => unsafe { embedded.dma_watch(iova, host, len) },
+            Kind::Virtual(node, _, watches) => {
+                watches.add(iova, Watch::new(host.addr()..host.addr().saturating_add(len))?);
+                // That makes the IOMMU forget its translations.
+                node.with(|function| function.dma_unmap(iova, 0));
+                Ok(())
+            }
+        }
+    }
+
+    /// See [`Embedded::dma_unmap`].
+    pub fn dma_unmap(&self, iova: u64, len: u64) {
+        match &self.0 {
+            Kind::Embedded(embedded) => embedded.dma_unmap(iova, len),
+            Kind::Virtual(node, _, watches) => {
+                node.with(|function| function.dma_unmap(iova, len));
+                watches.remove(iova, len);
+            }
+        }
+    }
+
+    /// See [`Embedded::set_interrupt`].
+    pub fn set_interrupt(&self, vector: u16, eventfd: Option<OwnedFd>) {
+        match &self.0 {
+            Kind::Embedded(embedded) => embedded.set_interrupt(vector, eventfd),
+            Kind::Virtual(node, ..) => node.set_interrupt(vector, eventfd),
+        }
+    }
+}
+
+impl From<BadMapping> for Error {
+    fn from(error: BadMapping) -> Self {
+        Self::BadMapping(error.into())
+    }
+}

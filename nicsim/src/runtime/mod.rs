@@ -1,0 +1,14 @@
+//! What gives a function its port, its time, its memory and its interrupt lines.
+
+pub(crate) mod host;
+pub(crate) mod node;
+pub(crate) mod options;
+mod signals;
+pub(crate) mod strict;
+#[cfg(test)]
+mod tests;
+pub(crate) mod threaded;
+pub(crate) mod unmaps;
+#[cfg(feature = "vfio-user")]
+pub mod vfio_user;
+pub(crate) mod virtual_time;

@@ -1,0 +1,166 @@
+//! A function with the wrappers round its port, and its interrupt lines. Every runtime steps one of these, and gives
+//! it a port and the time.
+
+use std::net::Ipv4Addr;
+use std::os::fd::RawFd;
+use std::time::Duration;
+
+use super::options::Config;
+use super::signals::{DiagnosticSink, IrqLines};
+use crate::device::Function;
+use crate::fault::DeviceFault;
+use crate::net::impair::{FaultPlan, FaultTarget, Faults, Impaired};
+use crate::net::link::Link;
+use crate::net::pcap::Capture;
+use crate::port::{FrameQueue, Port, Stats};
+
+pub(super) struct Node {
+    pub(super) function: Function,
+    /// Most functions have none, and use their port bare.
+    pub(super) layers: Option<Box<Layers>>,
+    pub(super) irqs: IrqLines,
+    pub(super) log: DiagnosticSink,
+}
+
+impl Node {
+    pub(super) fn new(config: &Config, address: Ipv4Addr, layers: Option<Layers>) -> Self {
+        let (function, log) = (Function::new(config, address), DiagnosticSink::new(address));
+        Self { function, layers: layers.map(Box::new), irqs: IrqLines::default(), log }
+    }
+
+    /// Passes on interrupts and diagnostics.
+    #[inline(always)]
+    pub(super) fn signal(&mut self) {
+        if self.function.has_signals() {
+            self.signal_now();
+        }
+    }
+
+    #[cold]
+    fn signal_now(&mut self) {
+        self.function.take_diagnostics().iter().for_each(|diagnostic| self.log.report(diagnostic));
+        self.irqs.raise(self.function.take_interrupts());
+    }
+
+    /// When the function or a wrapper next has something to do unprompted.
+    pub(super) fn next_deadline(&self) -> Option<Duration> {
+        self.function
+            .next_deadline()
+            .into_iter()
+            .chain(self.layers.as_deref().and_then(Layers::next_deadline))
+            .min()
+    }
+
+    pub(super) fn descriptors(&self) -> impl Iterator<Item = RawFd> {
+        let link = self.layers.iter().flat_map(|layers| &layers.link).flat_map(Link::descriptors);
+        let capture = self.layers.iter().flat_map(|layers| &layers.capture).map(Capture::descriptor);
+        self.irqs.descriptors().chain(link).chain(capture)
+    }
+
+    pub(super) fn stats(&self) -> Stats {
+        let mut stats = self.function.stats();
+        self.layers.iter().for_each(|layers| layers.count_into(&mut stats));
+        stats
+    }
+}
+
+/// The wrappers round a port. A frame that is sent meets the faults, then the capture, and then the link or the port.
+#[derive(Default)]
+pub struct Layers {
+    pub(super) faults: Faults,
+    pub(super) capture: Option<Capture>,
+    pub(super) link: Option<Link>,
+}
+
+impl Layers {
+    /// Only faults: the plan's rules for a function with these names and this address, with time counted from `now`.
+    pub fn following(plan: &FaultPlan, names: &[&str], address: Ipv4Addr, now: Duration) -> Self {
+        Self { faults: Faults::new(plan, names, address, now), ..Self::default() }
+    }
+
+    pub(super) fn wrap<R>(
+        &mut self,
+        now: Duration,
+        port: &mut dyn Port,
+        work: impl FnOnce(&mut Impaired<'_>) -> R,
+    ) -> R {
+        let (mut bridged, mut captured) = (None, None);
+        let mut port: &mut dyn Port = port;
+        if let Some(link) = &mut self.link {
+            port = bridged.insert(link.wrap(now, port));
+        }
+        if let Some(capture) = &mut self.capture {
+            port = captured.insert(capture.wrap(port));
+        }
+        work(&mut self.faults.wrap(now, port))
+    }
+
+    /// Hands the function the delayed frames that are due, and up to `budget` new ones. Returns how many.
+    #[inline(never)]
+    pub fn receive(
+        &mut self,
+        now: Duration,
+        port: &mut dyn Port,
+        function: &mut Function,
+        budget: usize,
+    ) -> usize {
+        self.wrap(now, port, |port| receive(port, function, budget))
+    }
+
+    /// Follows the faults' schedules, and hands the function the delayed frames that are due.
+    pub fn tick(&mut self, now: Duration, function: &mut Function) {
+        self.receive(now, &mut FrameQueue::default(), function, 0);
+    }
+
+    /// Sends what is due, and what the function has. Returns a count that is zero only if no frame moved.
+    #[inline(never)]
+    pub fn transmit(&mut self, now: Duration, port: &mut dyn Port, function: &mut Function) -> usize {
+        self.wrap(now, port, |port| {
+            let moved = receive(port, function, 0) + port.send_due() + function.transmit(port);
+            port.faults.set_backlogged(function.has_output());
+            port.faults.follow_schedules(function);
+            moved
+        })
+    }
+
+    /// For a function that is closing. Frames that a rule delays have left it, so they must not go with it.
+    pub(super) fn finish(&mut self, now: Duration, port: &mut dyn Port) {
+        self.wrap(now, port, |port| port.send_all());
+    }
+
+    /// When [`transmit`](Self::transmit) next has something to do.
+    pub fn next_deadline(&self) -> Option<Duration> {
+        self.faults.next_deadline().into_iter().chain(self.link.as_ref().and_then(Link::next_deadline)).min()
+    }
+
+    pub(super) fn count_into(&self, stats: &mut Stats) {
+        self.link.iter().for_each(|link| link.count_into(stats));
+        stats.faults = self.faults.counts();
+    }
+}
+
+/// A rule that a frame sets off acts on the function before that frame is delivered.
+fn receive(port: &mut Impaired<'_>, function: &mut Function, budget: usize) -> usize {
+    let mut count = 0;
+    loop {
+        port.faults.follow_schedules(function);
+        count += port.receive(budget.saturating_sub(count), &mut |frame| function.receive(frame));
+        if !port.faults.is_change_due() {
+            return count;
+        }
+    }
+}
+
+impl FaultTarget for Function {
+    fn set_link(&mut self, up: bool) {
+        self.set_link(up);
+    }
+
+    fn inject(&mut self, fault: DeviceFault) {
+        self.inject(fault);
+    }
+
+    fn awaits(&self, fault: DeviceFault) -> bool {
+        self.awaits(fault)
+    }
+}

@@ -1,0 +1,157 @@
+//! What kind of function to model, and where to attach it.
+
+use std::net::Ipv4Addr;
+use std::ops::RangeInclusive;
+use std::str::FromStr;
+
+use super::strict::Strictness;
+use crate::device::DeviceOptions;
+use crate::error::Error;
+use crate::fault::{DeviceFault, ParseFaultError};
+use crate::net::impair::FaultPlan;
+use crate::net::link::LinkOptions;
+use crate::net::shm::{FabricOptions, check_fabric_name};
+use crate::port::LinkLayer;
+
+/// The options of a function. The default is an Ethernet virtual function on the default fabric.
+///
+/// It parses from a list such as `ib,fabric=tests`.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Config {
+    pub(crate) device: DeviceOptions,
+    pub(crate) fabric: FabricOptions,
+    pub(crate) strict: Option<Strictness>,
+    pub(crate) plan: Option<FaultPlan>,
+    pub(crate) link: LinkOptions,
+}
+
+impl Config {
+    /// Chooses the port's personality.
+    #[must_use]
+    pub fn link_layer(mut self, link_layer: LinkLayer) -> Self {
+        (self.device.link_layer, self.fabric.link_layer) = (link_layer, link_layer);
+        self
+    }
+
+    /// Models a physical function, whose port starts down and whose firmware asks for pages as it goes.
+    #[must_use]
+    pub fn physical(mut self, physical: bool) -> Self {
+        self.device.physical = physical;
+        self
+    }
+
+    /// Joins this fabric, whatever `BAREVERBS_FABRIC` says.
+    #[must_use]
+    pub fn fabric(mut self, name: impl Into<String>) -> Self {
+        self.fabric.name = Some(name.into());
+        self
+    }
+
+    /// Takes this address, which gives the function its MAC, GUID and LID, in place of a random free one.
+    #[must_use]
+    pub fn address(mut self, address: Ipv4Addr) -> Self {
+        self.fabric.address = Some(address);
+        self
+    }
+
+    /// Adds a failure of the device, which comes when its trigger is reached.
+    #[must_use]
+    pub fn fault(mut self, fault: DeviceFault) -> Self {
+        self.device.faults.push(fault);
+        self
+    }
+
+    /// Follows a plan of faults from the start.
+    #[must_use]
+    pub fn faults(mut self, plan: FaultPlan) -> Self {
+        self.plan = Some(plan);
+        self
+    }
+
+    /// Gives it a name, for fault rules and for `bareverbs sim`. The default is its address.
+    #[must_use]
+    pub fn name(mut self, name: impl Into<String>) -> Self {
+        self.fabric.function = Some(name.into());
+        self
+    }
+
+    /// Whether the function delays its DMA and holds on to the pages that it is given, to show bugs.
+    pub fn is_strict(&self) -> bool {
+        self.strict.is_some()
+    }
+
+    /// Whether a fork takes pinned pages from the parent, as it did before Linux 5.9.
+    pub fn is_legacy_kernel(&self) -> bool {
+        self.strict.as_ref().is_some_and(|strict| strict.legacy_kernel)
+    }
+
+    /// The bytes that may be mapped for DMA at once, if a limit is modelled.
+    pub fn locked_memory_limit(&self) -> Option<u64> {
+        self.strict.as_ref()?.locked_memory
+    }
+
+    /// The only IOVAs that can be mapped, if a window is modelled.
+    pub fn iova_window(&self) -> Option<Vec<RangeInclusive<u64>>> {
+        self.strict.as_ref()?.iova_window()
+    }
+
+    fn with_option(mut self, option: &str) -> Result<Self, Error> {
+        let (key, value) = option.split_once('=').map_or((option, None), |(k, v)| (k.trim(), Some(v.trim())));
+        let key = key.to_ascii_lowercase().replace('_', "-");
+        if let Some(strict) = self.strict.clone().unwrap_or_default().with_option(&key, value) {
+            self.strict = Some(strict.map_err(|expected| Error::bad_option(option, expected))?);
+            return Ok(self);
+        }
+        if self
+            .link
+            .apply(&key, value.unwrap_or_default())
+            .map_err(|expected| Error::bad_option(option, expected))?
+        {
+            return Ok(self);
+        }
+        Ok(match (key.as_str(), value) {
+            ("eth", None) => self.link_layer(LinkLayer::Ethernet),
+            ("ib", None) => self.link_layer(LinkLayer::InfiniBand),
+            ("vf", None) => self.physical(false),
+            ("pf", None) => self.physical(true),
+            ("virtual", None) => Self { device: DeviceOptions { virtual_time: true, ..self.device }, ..self },
+            // It is for the connection manager, which reads it from the device string.
+            ("wait-for-stopped", None) => self,
+            ("name", Some(name)) => self.name(name),
+            ("faults", Some(path)) => self.faults(FaultPlan::load(path)?),
+            ("fabric", Some(name)) => check_fabric_name("fabric", name).map(|()| self.fabric(name))?,
+            ("fault", Some(fault)) => self.fault(
+                fault
+                    .parse()
+                    .map_err(|error: ParseFaultError| Error::bad_option(option, &error.to_string()))?,
+            ),
+            ("address", Some(address)) => self
+                .address(address.parse().map_err(|_| Error::bad_option(option, "expected an IPv4 address"))?),
+            _ => return Err(Error::UnknownOption { option: option.into() }),
+        })
+    }
+}
+
+impl AsRef<DeviceOptions> for Config {
+    fn as_ref(&self) -> &DeviceOptions {
+        &self.device
+    }
+}
+
+impl AsRef<FabricOptions> for Config {
+    fn as_ref(&self) -> &FabricOptions {
+        &self.fabric
+    }
+}
+
+impl FromStr for Config {
+    type Err = Error;
+
+    fn from_str(options: &str) -> Result<Self, Error> {
+        options
+            .split(',')
+            .map(str::trim)
+            .filter(|o| !o.is_empty())
+            .try_fold(Self::default(), Self::with_option)
+    }
+}

@@ -1,0 +1,208 @@
+//! The steps of a node on a shared-memory fabric, on real time.
+
+use std::os::fd::RawFd;
+use std::time::Duration;
+
+use super::handoff::Model;
+use crate::error::Error;
+use crate::net::link::{Link, LinkOptions};
+use crate::net::pcap::Capture;
+use crate::net::shm::{Request, ShmPort};
+use crate::port::Stats;
+use crate::runtime::node::{Layers, Node};
+use crate::runtime::options::Config;
+use crate::sys::clock::Clock;
+
+/// Frames taken in one step. It is small so that the application can repost receives in between.
+const RECEIVE_BUDGET: usize = 32;
+/// The application's threads run the timers once in this many polls and doorbells.
+const CALLS_PER_TICK: u32 = 256;
+
+pub(super) struct Stepper {
+    /// It goes before the port, so that a link's thread ends first.
+    pub(super) node: Node,
+    pub(super) port: ShmPort,
+    name: String,
+    calls: u32,
+    /// The driver has read the device clock, so its timestamps are worth a clock reading in each step.
+    pub(super) precise_time: bool,
+    /// Only the background thread moves frames.
+    delayed: bool,
+    clock: Clock,
+}
+
+/// `None` if the function needs only its fabric.
+fn open_layers(config: &Config, name: &str, port: &mut ShmPort) -> Result<Option<Layers>, Error> {
+    if config.plan.is_none() && config.link == LinkOptions::default() {
+        return Ok(None);
+    }
+    if config.plan.as_ref().is_some_and(|plan| plan.rules().is_empty()) {
+        tracing::warn!(target: "nicsim", "{name}: the fault plan has no rules");
+    }
+    let names = [config.fabric.function.as_deref().unwrap_or_default(), name];
+    let follow = |plan| Layers::following(plan, &names, port.address(), Duration::ZERO);
+    let mut layers = config.plan.as_ref().map(follow).unwrap_or_default();
+    layers.link = Link::open(&config.link, config.device.link_layer, port)?;
+    if let Some(path) = &config.link.capture {
+        let capture = Capture::open(path, config.link.appends_capture)
+            .map_err(Error::system(format!("capture to {}", path.display())))?;
+        port.show_capture(capture.inode);
+        layers.capture = Some(capture);
+    }
+    Ok(Some(layers))
+}
+
+impl Stepper {
+    pub(super) fn open(config: &Config) -> Result<Self, Error> {
+        let mut port = ShmPort::join(config)?;
+        let name = port.register(&config.fabric)?;
+        let node = Node::new(config, port.address(), open_layers(config, &name, &mut port)?);
+        port.listen(node.function.mac())?;
+        port.show_link(node.function.is_link_up());
+        let (delayed, clock) = (config.is_strict(), Clock::start());
+        Ok(Self { node, port, name, calls: 0, precise_time: false, delayed, clock })
+    }
+
+    pub(super) fn descriptors(&self) -> Vec<RawFd> {
+        self.node.descriptors().chain([self.port.descriptor()]).collect()
+    }
+
+    pub(super) fn now(&self) -> Duration {
+        self.clock.now()
+    }
+
+    /// One step on behalf of an empty poll. Returns the number of frames moved.
+    #[inline(always)]
+    pub(super) fn poll(&mut self) -> usize {
+        self.count_call();
+        if self.port.has_input() || self.node.function.has_output() { self.exchange() } else { 0 }
+    }
+
+    #[inline(always)]
+    fn count_call(&mut self) {
+        self.calls = self.calls.wrapping_add(1);
+        if self.calls.is_multiple_of(CALLS_PER_TICK) {
+            self.tick();
+        }
+    }
+
+    /// Receives and then sends. Returns the number of frames moved.
+    #[inline(never)]
+    pub(super) fn exchange(&mut self) -> usize {
+        self.stamp_time();
+        let Node { function, layers, .. } = &mut self.node;
+        let received = match layers {
+            None => self.port.receive(RECEIVE_BUDGET, |frame| function.receive(frame)),
+            Some(layers) => layers.receive(self.clock.now(), &mut self.port, function, RECEIVE_BUDGET),
+        };
+        received + self.flush()
+    }
+
+    /// Sends what is waiting, and passes on interrupts and diagnostics. Returns the number of frames sent.
+    #[inline(always)]
+    fn flush(&mut self) -> usize {
+        let sent = if self.node.function.has_output() { self.transmit() } else { 0 };
+        self.node.signal();
+        sent
+    }
+
+    /// Follows a register write, on whichever thread made it.
+    pub(super) fn after_write(&mut self) {
+        if self.delayed {
+            self.node.signal();
+        } else {
+            self.flush();
+        }
+    }
+
+    #[inline(never)]
+    fn transmit(&mut self) -> usize {
+        let Node { function, layers, .. } = &mut self.node;
+        let sent = match layers {
+            None => function.transmit(&mut self.port),
+            Some(layers) => layers.transmit(self.clock.now(), &mut self.port, function),
+        };
+        self.port.flush();
+        sent
+    }
+
+    #[inline(always)]
+    fn stamp_time(&mut self) {
+        if self.precise_time {
+            self.node.function.set_time(self.clock.estimate());
+        }
+    }
+
+    #[inline(never)]
+    pub(super) fn tick(&mut self) {
+        let now = self.now();
+        self.node.function.tick(now);
+        if self.node.layers.is_some() {
+            self.transmit();
+        }
+        self.port.tick(now);
+        self.port.take_explanations().iter().for_each(|line| self.node.log.report(line));
+        self.answer_requests();
+        self.node.signal();
+    }
+
+    fn answer_requests(&mut self) {
+        let Self { node, port, .. } = self;
+        port.show_link(node.function.is_link_up());
+        port.answer_requests(|port, request| {
+            match request {
+                Request::Stats => {}
+                Request::LinkUp => node.function.set_link(true),
+                Request::LinkDown => node.function.set_link(false),
+            }
+            port.show_link(node.function.is_link_up());
+            node.stats()
+        });
+    }
+
+    /// How long until the node or its port has something to do unprompted.
+    pub(super) fn time_to_deadline(&self) -> Option<Duration> {
+        let deadline = self.node.next_deadline().into_iter().chain(self.port.next_deadline()).min()?;
+        Some(deadline.saturating_sub(self.now()))
+    }
+
+    /// Sends the last acknowledgements, while peers still take the function for alive.
+    pub(super) fn finish(&mut self) {
+        self.flush();
+        self.node.layers.iter_mut().for_each(|layers| layers.finish(self.clock.now(), &mut self.port));
+        self.port.linger();
+    }
+}
+
+impl Drop for Stepper {
+    fn drop(&mut self) {
+        let mut stats = Stats::default();
+        self.node.layers.iter().for_each(|layers| layers.count_into(&mut stats));
+        for (counter, value) in stats.counters {
+            tracing::info!(target: "nicsim", "{}: {counter} {value}", self.name);
+        }
+        for (rule, count) in stats.faults {
+            tracing::info!(target: "nicsim", "{}: the fault rule {rule} fired {count} times", self.name);
+        }
+    }
+}
+
+impl Model for Stepper {
+    #[inline(always)]
+    fn doorbell(&mut self, offset: u64, value: [u8; 8]) {
+        self.stamp_time();
+        self.node.function.doorbell(offset, value);
+        self.flush();
+        self.count_call();
+    }
+
+    fn deferred_doorbell(&mut self, offset: u64, value: [u8; 8]) {
+        self.stamp_time();
+        self.node.function.doorbell(offset, value);
+        self.after_write();
+    }
+
+    fn has_input(&self) -> bool {
+        self.port.has_input()
+    }
+}

@@ -1,0 +1,36 @@
+//! What the model needs of the operating system.
+
+pub(crate) mod clock;
+pub(crate) mod ipc;
+pub(crate) mod parker;
+pub(crate) mod socket_file;
+pub(crate) mod sync;
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::thread::JoinHandle;
+use std::{fmt, io};
+
+/// Locks a mutex, whether or not a panic has poisoned it.
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Logs from within a step. A panic in the program's logger would end the function's thread, and so the function.
+pub(crate) fn warn(line: fmt::Arguments<'_>) {
+    let _ = catch_unwind(AssertUnwindSafe(|| tracing::warn!(target: "nicsim", "{line}")));
+}
+
+/// Starts a thread that leaves the process's signals to the application's own.
+#[allow(unsafe_code, reason = "system calls")]
+pub(crate) fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> io::Result<JoinHandle<()>> {
+    std::thread::Builder::new().name(name.into()).spawn(|| {
+        let mut all = std::mem::MaybeUninit::uninit();
+        // SAFETY: `sigfillset` initialises the set before it is read.
+        unsafe {
+            libc::sigfillset(all.as_mut_ptr());
+            libc::pthread_sigmask(libc::SIG_BLOCK, all.as_ptr(), std::ptr::null_mut());
+        }
+        work();
+    })
+}
