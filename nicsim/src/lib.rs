@@ -39,3 +39,5 @@ pub use runtime::unmaps::calls as unmapping_calls;
 #[cfg(feature = "vfio-user")]
 pub use runtime::vfio_user;
 pub use runtime::virtual_time::{VirtualFabric, VirtualFunction};
+#[doc(hidden)]
+pub use sys::wrap_threads;

@@ -35,7 +35,11 @@ impl SimBus {
     pub(super) fn start(options: &[String]) -> Result<Self> {
         let config =
             options.join(",").parse::<Config>().map_err(|error| Error::Sim { reason: error.to_string() })?;
-        let function = CloseOnFork::open(|| Host::start(config), Host::descriptors)
+        let start = || {
+            nicsim::wrap_threads(|body| crate::sys::thread::counted(body));
+            Host::start(config)
+        };
+        let function = CloseOnFork::open(start, Host::descriptors)
             .map_err(|error| Error::Sim { reason: error.to_string() })?;
         Ok(Self(Arc::new(function)))
     }

@@ -32,7 +32,9 @@ pub(crate) use subscribers::{Notification, Subscription, Topic};
 use uar::{Uar, UarPool};
 
 use crate::bus::{self, Progress};
-use crate::dma::{CachePartition, DmaMemory, DoorbellRecord, Pin, RecordPool, RingMemory, RingPool, with_room};
+use crate::dma::{
+    CachePartition, DmaMemory, DoorbellRecord, Pin, RecordPool, RingMemory, RingPool, with_room,
+};
 use crate::error::{DeviceFailure, Error, Result};
 use crate::host::{Host, Model};
 use crate::spec::DeviceSpec;
@@ -78,7 +80,13 @@ impl Hca {
             capabilities,
             keys_made: AtomicU64::new(0),
             thread_uars: Mutex::default(),
-            parts: ProcessLocal::new(Parts { uars, events, firmware, records: RecordPool::default(), rings: RingPool::default() }),
+            parts: ProcessLocal::new(Parts {
+                uars,
+                events,
+                firmware,
+                records: RecordPool::default(),
+                rings: RingPool::default(),
+            }),
         }))
     }
 

@@ -7,7 +7,7 @@ pub(crate) mod socket_file;
 pub(crate) mod sync;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 use std::thread::JoinHandle;
 use std::{fmt, io};
 
@@ -21,6 +21,15 @@ pub(crate) fn warn(line: fmt::Arguments<'_>) {
     let _ = catch_unwind(AssertUnwindSafe(|| tracing::warn!(target: "nicsim", "{line}")));
 }
 
+type ThreadWrapper = fn(&mut dyn FnMut());
+
+static THREAD_WRAPPER: OnceLock<ThreadWrapper> = OnceLock::new();
+
+/// Has each thread that the model starts from now on run inside `wrapper`, by which a host can tell them from its own.
+pub fn wrap_threads(wrapper: ThreadWrapper) {
+    THREAD_WRAPPER.get_or_init(|| wrapper);
+}
+
 /// Starts a thread that leaves the process's signals to the application's own.
 #[allow(unsafe_code, reason = "system calls")]
 pub(crate) fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> io::Result<JoinHandle<()>> {
@@ -31,6 +40,8 @@ pub(crate) fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> io::Res
             libc::sigfillset(all.as_mut_ptr());
             libc::pthread_sigmask(libc::SIG_BLOCK, all.as_ptr(), std::ptr::null_mut());
         }
-        work();
+        let mut work = Some(work);
+        let run = &mut || work.take().into_iter().for_each(|work| work());
+        THREAD_WRAPPER.get().map_or::<ThreadWrapper, _>(|run| run(), |&wrapper| wrapper)(run);
     })
 }

@@ -14,7 +14,7 @@ use hwmodel::uar::{CQ_DOORBELL, INDEX_MASK, RECORD_CQ_ARM, RECORD_CQ_CONSUMER, c
 
 use super::page_list;
 use crate::bus::{Doorbell, barrier};
-use crate::dma::{RingMemory, DoorbellRecord};
+use crate::dma::{DoorbellRecord, RingMemory};
 use crate::error::Result;
 use crate::hca::{Hca, Uar};
 

@@ -12,7 +12,6 @@ pub(super) use eq::EventQueue;
 pub(crate) use qp::{Qp, QpLayout, ReceiveRing, RqDbrec, SqMapping, Transition};
 pub(crate) use srq::Srq;
 
-
 /// A ring's page size as a queue's context encodes it, and the addresses of its pages.
 fn page_list((log_page_size, pages): (u32, Vec<u8>)) -> (u8, Vec<u8>) {
     (log_page_size as u8 - hwmodel::LOG_PAGE_SIZE, pages)

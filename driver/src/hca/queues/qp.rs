@@ -15,7 +15,7 @@ use hwmodel::wqe::{BLOCK_BYTES, SEGMENT_BYTES};
 
 use super::{Cq, Srq, page_list};
 use crate::bus::{Doorbell, barrier};
-use crate::dma::{RingMemory, DoorbellRecord};
+use crate::dma::{DoorbellRecord, RingMemory};
 use crate::error::Result;
 use crate::hca::{Hca, Uar};
 

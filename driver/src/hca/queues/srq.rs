@@ -7,7 +7,7 @@ use hwmodel::context::{RmpState, Rmpc, Wq};
 use hwmodel::uar::RECORD_RECEIVE;
 
 use super::page_list;
-use crate::dma::{RingMemory, DoorbellRecord};
+use crate::dma::{DoorbellRecord, RingMemory};
 use crate::error::Result;
 use crate::hca::Hca;
 
