@@ -4,9 +4,12 @@ use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
 use hwmodel::cmd::{AllocPdIn, DeallocPdIn, NopIn, Opcode, QueryRoceAddressIn, Status};
+use hwmodel::context::{Ads, ServiceType};
+use hwmodel::cqe::CqeOpcode;
 use procfs_core::FromRead;
 use procfs_core::process::{MemoryMaps, VmFlags};
 
+use super::queues::{Cq, CqCursor, Qp, QpLayout, ReceiveRing, RqDbrec, Transition};
 use super::*;
 
 const PERSONALITIES: [&str; 4] = ["", "pf", "ib", "ib,pf"];
@@ -240,4 +243,38 @@ fn a_forked_child_is_refused_and_its_drops_leave_the_parent_alone() {
     unsafe { libc::waitpid(child, &mut status, 0) };
     assert_eq!(status, 0);
     hca.execute(&NopIn::new()).unwrap();
+}
+
+#[test]
+#[expect(unsafe_code, reason = "uses bare rings")]
+fn bare_queues_take_a_receive_and_complete_it() {
+    let hca = open("").unwrap();
+    let (pd, cq) = (hca.execute(&AllocPdIn::new()).unwrap().pd(), Cq::create(&hca, 4).unwrap());
+    let (service, receive) = (ServiceType::UD, ReceiveRing::Own { entries: 4, stride: 16 });
+    let layout = QpLayout { service, pd, send_cq: &cq, receive_cq: &cq, send_blocks: 4, receive };
+    let qp = Qp::create(&hca, &layout).unwrap();
+    let mut context = qp.context;
+    context.set_primary_address_path(*Ads::new().set_vhca_port_num(1));
+    qp.modify(Transition::ResetToInit, 0, context).unwrap();
+    // SAFETY: the queues outlive both, and have no other user.
+    let (mut dbrec, mut cursor) = unsafe { (RqDbrec::new(qp.receive_queue().1), CqCursor::new(&cq)) };
+    dbrec.advance();
+    assert!(cursor.peek().is_none());
+
+    qp.fail().unwrap();
+    assert!(hca.function().wait(DEADLINE, || Ok(cursor.peek().is_some())).unwrap());
+    let entry = cursor.peek().unwrap();
+    assert_eq!((entry.opcode(), entry.qpn()), (CqeOpcode::RESP_ERR, qp.number));
+    cursor.advance();
+    drop((qp, cq));
+    hca.check_alive().unwrap();
+}
+
+#[test]
+fn only_running_out_of_objects_counts_as_exhaustion() {
+    let refusal = Error::Command { opcode: Opcode::CREATE_QP, status: Status::LIM_ERR, syndrome: 0 };
+    let error = open("").unwrap().capabilities().explain_exhaustion(refusal);
+    assert!(matches!(error, Error::Invalid { exhausted: true, .. }), "{error}");
+    let error = Error::invalid("number of buffers", "it must be at least 1");
+    assert!(matches!(error, Error::Invalid { exhausted: false, .. }));
 }
