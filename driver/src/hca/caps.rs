@@ -66,40 +66,7 @@ impl Capabilities {
     pub(super) fn uar_stride(&self) -> u64 {
         (if self.general.uar_4k() { hwmodel::PAGE_SIZE } else { host_page_size() }) as u64
     }
-}
 
-fn query<P: Layout>(commands: &CommandQueue, op_mod: u16) -> Result<P> {
-    let (_, page) = commands.exchange(QueryHcaCapIn::new().set_op_mod(op_mod), &[], PAGE_BYTES)?;
-    Ok(P::from_prefix(&page))
-}
-
-fn set<P: Layout>(commands: &CommandQueue, kind: CapType, contents: &P) -> Result<()> {
-    let mut page = contents.as_bytes().to_vec();
-    page.resize(PAGE_BYTES, 0);
-    commands.execute_with(SetHcaCapIn::new().set_op_mod(kind.maximum()), &page).map(drop)
-}
-
-macro_rules! limits {
-    (|$caps:ident| $($(#[$doc:meta])* $name:ident: $type:ty = $value:expr;)*) => {
-        /// The most that a device offers.
-        #[derive(Clone, Debug, PartialEq, Eq)]
-        pub struct Limits {
-            $($name: $type,)*
-        }
-
-        impl Limits {
-            pub(super) fn new($caps: &HcaCap) -> Self {
-                Self { $($name: $value,)* }
-            }
-
-            $($(#[$doc])* pub fn $name(&self) -> $type {
-                self.$name
-            })*
-        }
-    };
-}
-
-impl Capabilities {
     /// Firmware says only that it has run out of something. It counts what it keeps for itself, too.
     pub(super) fn explain_exhaustion(&self, error: Error) -> Error {
         let Error::Command { opcode, status: Status::LIM_ERR, .. } = error else { return error };
@@ -116,28 +83,18 @@ impl Capabilities {
     }
 }
 
-/// Two to a power that the device chose.
-fn power(log: u8) -> u32 {
-    1 << log.min(31)
+fn query<P: Layout>(commands: &CommandQueue, op_mod: u16) -> Result<P> {
+    let (_, page) = commands.exchange(QueryHcaCapIn::new().set_op_mod(op_mod), &[], PAGE_BYTES)?;
+    Ok(P::from_prefix(&page))
 }
 
-limits! { |caps|
-    /// Queue pairs.
-    max_qps: u32 = power(caps.log_max_qp());
-    /// Entries in a receive queue, or 64-byte blocks in a send queue.
-    max_qp_entries: u32 = power(caps.log_max_qp_sz());
-    /// Completion queues.
-    max_cqs: u32 = power(caps.log_max_cq());
-    /// Entries in a completion queue.
-    max_cq_entries: u32 = power(caps.log_max_cq_sz());
-    /// Bytes in a send queue's entry, inline data included.
-    max_send_wqe_bytes: u32 = caps.max_wqe_sz_sq().into();
-    /// Bytes in a receive queue's entry.
-    max_receive_wqe_bytes: u32 = caps.max_wqe_sz_rq().into();
-    /// Bytes in a message.
-    max_message_bytes: u64 = power(caps.log_max_msg()).into();
-    /// Reads and atomics that a queue pair may have on their way to its peer.
-    max_initiator_reads: u32 = power(caps.log_max_ra_req_qp());
-    /// Reads and atomics that a queue pair may be answering.
-    max_responder_reads: u32 = power(caps.log_max_ra_res_qp());
+fn set<P: Layout>(commands: &CommandQueue, kind: CapType, contents: &P) -> Result<()> {
+    let mut page = contents.as_bytes().to_vec();
+    page.resize(PAGE_BYTES, 0);
+    commands.execute_with(SetHcaCapIn::new().set_op_mod(kind.maximum()), &page).map(drop)
+}
+
+/// Two to a power that the device chose.
+pub(crate) fn power(log: u8) -> u32 {
+    1 << log.min(31)
 }

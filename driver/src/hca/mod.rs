@@ -20,8 +20,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
-pub(crate) use caps::Capabilities;
-pub use caps::Limits;
+pub(crate) use caps::{Capabilities, power};
 use events::Events;
 use firmware::Firmware;
 pub use function::FirmwareVersion;
@@ -45,7 +44,6 @@ pub(crate) struct Hca {
     spec: DeviceSpec,
     port: Port,
     capabilities: Capabilities,
-    limits: Limits,
     keys_made: AtomicU64,
     /// The doorbell page of each thread that has queues.
     thread_uars: Mutex<HashMap<usize, Weak<Uar>>>,
@@ -76,7 +74,6 @@ impl Hca {
         Ok(Arc::new(Self {
             spec: spec.clone(),
             port,
-            limits: Limits::new(&capabilities.general),
             capabilities,
             keys_made: AtomicU64::new(0),
             thread_uars: Mutex::default(),
@@ -109,10 +106,6 @@ impl Hca {
 
     pub(crate) fn capabilities(&self) -> &Capabilities {
         &self.capabilities
-    }
-
-    pub(crate) fn limits(&self) -> &Limits {
-        &self.limits
     }
 
     pub(crate) fn port(&self) -> &Port {

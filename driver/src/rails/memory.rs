@@ -4,7 +4,7 @@
 
 use std::ops::{Deref, Range};
 use std::sync::mpsc::{self, Receiver, Sender};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::task::Poll;
 
 use memmap2::{MmapMut, MmapRaw};
@@ -14,6 +14,7 @@ use super::protocol::frame::{Bytes, EAGER_LIMIT};
 use super::protocol::net::RailId;
 use super::provider::{RdmaRail, WorkerState};
 use crate::error::Refusal;
+use crate::sys::lock;
 use crate::verbs::raw::{self, Rights, Segment};
 use crate::verbs::{Access, QueuePair, Remote, Request};
 
@@ -127,7 +128,7 @@ impl SparePages {
     }
 
     fn pages(&self, len: usize) -> Option<Pages> {
-        let mut maps = self.maps.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut maps = lock(&self.maps);
         let map = match maps.iter().rposition(|map| map.len() >= len && map.len() / 2 <= len) {
             Some(index) => maps.remove(index),
             None => Arc::new(MmapMut::map_anon(len).ok()?.into()),

@@ -8,7 +8,7 @@ use hwmodel::{Gid, Mac};
 use super::queue::SendShape;
 use super::{Device, Transport, within};
 use crate::error::Result;
-use crate::hca::{FirmwareVersion, Hca, LinkLayer};
+use crate::hca::{FirmwareVersion, Hca, LinkLayer, power};
 use crate::host::Model;
 
 /// Work queues count in 16 bits, and the driver compares counters by their difference.
@@ -59,26 +59,27 @@ pub struct DeviceInfo {
 
 impl DeviceInfo {
     pub(super) fn new(hca: &Hca) -> Self {
-        let (limits, caps) = (hca.limits(), hca.capabilities());
-        let (max_inline, max_gather) = SendShape::data_limits(limits.max_send_wqe_bytes(), Transport::Rc);
+        let caps = hca.capabilities();
+        let (general, max_request_bytes) = (&caps.general, caps.general.max_wqe_sz_sq().into());
+        let (max_inline, max_gather) = SendShape::data_limits(max_request_bytes, Transport::Rc);
         let both_atomics = ATOMIC_OPS_CMP_SWAP | ATOMIC_OPS_FETCH_ADD;
         let host_order = caps.atomic.atomic_req_8b_endianness_mode() == 1;
         Self {
             model: hca.model(),
             firmware: hca.firmware_version(),
-            max_queue_pairs: limits.max_qps(),
-            max_completion_queues: limits.max_cqs(),
-            max_queue_depth: limits.max_qp_entries().min(MAX_RING),
-            max_shared_depth: (1 << caps.general.log_max_srq_sz().min(MAX_RING.ilog2() as u8)) - 1,
-            max_completions: limits.max_cq_entries().min(MAX_COMPLETION_RING) - 1,
+            max_queue_pairs: power(general.log_max_qp()),
+            max_completion_queues: power(general.log_max_cq()),
+            max_queue_depth: power(general.log_max_qp_sz()).min(MAX_RING),
+            max_shared_depth: (1 << general.log_max_srq_sz().min(MAX_RING.ilog2() as u8)) - 1,
+            max_completions: power(general.log_max_cq_sz()).min(MAX_COMPLETION_RING) - 1,
             max_gather: max_gather.min(MAX_GATHER),
-            max_scatter: (limits.max_receive_wqe_bytes() / SEGMENT_BYTES as u32).max(1),
+            max_scatter: (u32::from(general.max_wqe_sz_rq()) / SEGMENT_BYTES as u32).max(1),
             max_inline,
-            max_message: limits.max_message_bytes().min(MAX_MESSAGE),
-            max_reads: limits.max_initiator_reads().min(limits.max_responder_reads()).min(MAX_READS),
+            max_message: u64::from(power(general.log_max_msg())).min(MAX_MESSAGE),
+            max_reads: power(general.log_max_ra_req_qp().min(general.log_max_ra_res_qp())).min(MAX_READS),
             atomics: host_order && caps.atomic.atomic_operations() & both_atomics == both_atomics,
-            clock_khz: caps.general.device_frequency_khz(),
-            max_request_bytes: limits.max_send_wqe_bytes(),
+            clock_khz: general.device_frequency_khz(),
+            max_request_bytes,
         }
     }
 }

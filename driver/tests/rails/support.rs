@@ -32,7 +32,8 @@ pub fn with_sims(options: BondOptions, fabric: &Fabric, side: &str, count: usize
 }
 
 pub fn functions(fabric: &Fabric) -> Vec<RunningFunction> {
-    RunningFunction::list(&fabric.spec().strip_prefix("sim:").unwrap().parse().unwrap()).unwrap()
+    RunningFunction::list(&fabric.spec().strip_prefix("sim:").unwrap().parse::<nicsim::Config>().unwrap())
+        .unwrap()
 }
 
 pub fn function(fabric: &Fabric, name: &str) -> RunningFunction {

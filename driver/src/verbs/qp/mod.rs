@@ -33,7 +33,7 @@ const LAST_RECEIVE_TIMEOUT: Duration = Duration::from_secs(1);
 /// A send queue and a receive queue.
 ///
 /// Dropping or [resetting](Self::reset) it stops the device first. What was outstanding then comes back through the
-/// completion queue as [`Status::Flushed`](super::Status::Flushed).
+/// completion queue as [`Status::Flushed`](crate::Status::Flushed).
 pub struct QueuePair<P = NoProbe> {
     send: SendQueue,
     receive: ReceiveQueue,
