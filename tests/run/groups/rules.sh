@@ -25,5 +25,6 @@ check "unmaps.c on sim:strict, with a container's calls blocked" \
     names_each_region sim:strict "$here/../memory/block" userfaultfd,io_uring
 
 cc -Wall -Wextra -Werror -shared -fPIC -o "$scratch/libhook.so" "$here/verbs/hook.c"
+cp "$scratch/libhook.so" "$scratch/libhook2.so"
 compile "$here/verbs/hooks.c" -D_GNU_SOURCE -pthread -libverbs -L"$scratch" -lhook -Wl,-rpath,"$scratch"
 check "hooks.c on sim" "$bareverbs" run -- "$scratch/hooks"

@@ -9,6 +9,7 @@
 #include "rig.h"
 
 extern __thread void (*after_munmap)(void *start);
+extern void (*on_load)(void);
 
 static struct rig rig;
 static struct ibv_mr *mr;
@@ -61,10 +62,31 @@ static void no_call_becomes_a_cancellation_point(void)
     EXPECT(!pthread_join(thread, &result) && result == segment);
 }
 
+static void *register_a_page(void *unused)
+{
+    EXPECT(ibv_reg_mr(rig.pd, map(NULL, 0), BYTES, ALL_ACCESS));
+    return unused;
+}
+
+static void wait_for_a_registration(void)
+{
+    pthread_t thread;
+    EXPECT(!pthread_create(&thread, NULL, register_a_page, NULL) && !pthread_join(thread, NULL));
+    on_load = NULL;
+}
+
+/* Before glibc 2.35 the model has to wait for the load. */
+static void a_constructor_may_wait_for_a_registration(void)
+{
+    on_load = wait_for_a_registration;
+    EXPECT(!dlsym(RTLD_DEFAULT, "_dl_find_object") || (dlopen("libhook2.so", RTLD_NOW) && !on_load));
+}
+
 int main(void)
 {
     rig = make_rig(IBV_QPT_RC);
     lookups_find_the_c_library();
     an_address_is_registered_before_its_munmap_returns();
     no_call_becomes_a_cancellation_point();
+    a_constructor_may_wait_for_a_registration();
 }

@@ -14,7 +14,7 @@ use super::second_mapping::SecondMapping;
 use super::{CHUNK, Strictness, by_address, fork, lock, procfs};
 use crate::Error;
 use crate::device::dma::{Cause, DmaBackend, DmaFault, Transfer, before_last_word};
-use crate::runtime::unmaps::Watch;
+use crate::runtime::unmaps::{Watch, stay_loaded};
 
 /// Released mappings that are remembered, so that a late access can be told whose it was.
 const REMEMBERED: usize = 256;
@@ -61,6 +61,7 @@ impl Pages {
         let ledger = Mutex::new(Ledger { strictness, ..Ledger::default() });
         let pages = Self(Arc::new(Shared { ledger, turn: Mutex::new(()) }));
         fork::register(&pages);
+        stay_loaded();
         pages
     }
 

@@ -34,6 +34,8 @@ use crate::runtime::strict::procfs;
 pub(super) struct Wrapped {
     pub(super) name: &'static CStr,
     next: AtomicUsize,
+    /// Whether the linker binds imports to that definition.
+    pub(super) is_default: AtomicBool,
     pub(super) wrapper: *const (),
 }
 
@@ -77,6 +79,7 @@ macro_rules! wrap {
                 Err(_) => unreachable!(),
             },
             next: AtomicUsize::new(0),
+            is_default: AtomicBool::new(false),
             wrapper: $name as *const (),
         }
     };
@@ -117,11 +120,12 @@ fn look_up() {
     if !BEGUN.swap(true, Relaxed) {
         for call in &TABLE.0 {
             // SAFETY: the name ends in a zero.
-            call.next.store(unsafe { libc::dlsym(libc::RTLD_NEXT, call.name.as_ptr()) }.addr(), Release);
+            let find = |scope| unsafe { libc::dlsym(scope, call.name.as_ptr()) }.addr();
+            let next = find(libc::RTLD_NEXT);
+            call.is_default.store(next == find(libc::RTLD_DEFAULT), Relaxed);
+            call.next.store(next, Release);
         }
         heap::recognise(TABLE.0[Index::free as usize].next.load(Relaxed));
-        // SAFETY: it only clears the error of a failed lookup, which the program would take for its own.
-        unsafe { libc::dlerror() };
     }
 }
 

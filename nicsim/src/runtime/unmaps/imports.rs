@@ -1,15 +1,15 @@
 //! Points the imports of loaded objects at the wrappers.
 //!
 //! Only an import that leads to the definition which the wrapper calls is changed, so other hooks and allocators stay.
+//! No call here waits for a `dlopen`, whose constructors may be waiting for the thread that registers memory.
 
 #![allow(unsafe_code, reason = "reads and changes the dynamic linker's tables")]
 
-use std::ffi::{CStr, CString, c_int, c_void};
+use std::ffi::{CStr, c_int, c_void};
 use std::ops::Range;
-use std::ptr::null;
 use std::slice;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicU64, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 
 use libc::{Elf64_Phdr, Elf64_Sym, dl_phdr_info};
 
@@ -33,65 +33,91 @@ struct Relocation {
     _addend: isize,
 }
 
-/// Redirects `calls` in the object that this code is part of.
+/// `_dl_find_object` of glibc 2.35 and later, which takes no lock and finds only objects that are relocated.
+static FIND_OBJECT: AtomicUsize = AtomicUsize::new(0);
+
+/// Redirects `calls` in the object that this code is part of. It runs as that is loaded.
 pub(super) fn redirect_own(calls: &[Wrapped]) {
-    for_each_object(&mut |info| {
-        // SAFETY: the linker describes the object, which is relocated if it is the one that is running.
-        unsafe {
-            let object = Object::of(info);
-            if object.is_own() {
-                object.redirect(calls, &[libc::RTLD_DEFAULT]);
-            }
-        }
-        true
-    });
+    // SAFETY: the name ends in a zero, and the object that is running is relocated.
+    unsafe {
+        FIND_OBJECT.store(libc::dlsym(libc::RTLD_NEXT, c"_dl_find_object".as_ptr()).addr(), Relaxed);
+        libc::dlerror();
+        own().inspect(|object| object.redirect(calls));
+    }
+}
+
+/// Keeps `dlclose` from unloading this code, to which other objects will lead. Call it before [`redirect_all`].
+pub(crate) fn stay_loaded() {
+    static DONE: AtomicBool = AtomicBool::new(false);
+    if !DONE.swap(true, Relaxed)
+        && let Some(Object { name, .. }) = own()
+        // SAFETY: the name is the linker's string, which is empty for the program itself.
+        && unsafe { *name } != 0
+    {
+        // SAFETY: as above.
+        unsafe { libc::dlopen(name, libc::RTLD_LAZY | libc::RTLD_NOLOAD | libc::RTLD_NODELETE) };
+    }
 }
 
 /// Redirects every object, unless none has been loaded since the last time.
 pub(super) fn redirect_all() {
     static LOADS_SEEN: AtomicU64 = AtomicU64::new(0);
-    let (mut loads, mut objects) = (0, Vec::<(Option<CString>, Object)>::new());
-    for_each_object(&mut |info| {
+    let (mut loads, mut all, find) = (0, true, FIND_OBJECT.load(Relaxed));
+    for_each_object(&mut |info, _| {
         loads = info.dlpi_adds;
-        let is_new = loads != LOADS_SEEN.load(Relaxed) && can_wrap();
-        // SAFETY: the linker describes the object, and its name is a string. The program's own is empty.
-        objects.extend(is_new.then(|| unsafe {
-            let name = CStr::from_ptr(info.dlpi_name);
-            ((!name.is_empty()).then(|| name.to_owned()), Object::of(info))
-        }));
-        is_new
+        false
     });
-    for (name, object) in objects {
-        // SAFETY: opening an object waits until it is relocated, and keeps it loaded. The first field of a handle
-        // is the object's base.
-        unsafe {
-            let open = |name| libc::dlopen(name, libc::RTLD_LAZY | libc::RTLD_NOLOAD);
-            let handle = open(name.as_deref().map_or(null(), CStr::as_ptr));
-            if !handle.is_null() && handle.cast::<usize>().read() == object.base {
-                // The linker looks in the program's scope first, or after `RTLD_DEEPBIND` in the object's.
-                object.redirect(&TABLE.0, &[open(null()), handle]);
-            }
-            // This object is never closed, since the others now lead to it.
-            if !handle.is_null() && !object.is_own() {
-                libc::dlclose(handle);
-            }
-            libc::dlerror();
-        }
+    if loads == LOADS_SEEN.load(Relaxed) || !can_wrap() {
+        return;
     }
-    LOADS_SEEN.store(loads, Relaxed);
+    // SAFETY: the results fit, and the linker unloads nothing during the walk.
+    unsafe {
+        type Find = unsafe extern "C" fn(usize, *mut [usize; 16]) -> c_int;
+        if find == 0 {
+            // An older C library leaves no choice. This returns once the loads that were counted have ended.
+            libc::dladdr(redirect_all as _, &mut std::mem::zeroed());
+        }
+        for_each_object(&mut |info, object| {
+            let is_relocated = match find {
+                0 => info.dlpi_adds == loads,
+                _ => std::mem::transmute::<usize, Find>(find)(object.span.start, &mut [0; 16]) == 0,
+            };
+            if is_relocated {
+                object.redirect(&TABLE.0)
+            } else {
+                all = false
+            }
+            true
+        });
+    }
+    if all {
+        LOADS_SEEN.store(loads, Relaxed);
+    }
 }
 
+fn own() -> Option<Object> {
+    let mut own = None;
+    for_each_object(&mut |_, object| {
+        own = Some(object).filter(Object::is_own);
+        own.is_none()
+    });
+    own
+}
+
+type Visit<'a> = &'a mut dyn FnMut(&dl_phdr_info, Object) -> bool;
+
 /// Stops when `visit` returns false.
-fn for_each_object(mut visit: &mut dyn FnMut(&dl_phdr_info) -> bool) {
+fn for_each_object(mut visit: Visit<'_>) {
     unsafe extern "C" fn call(info: *mut dl_phdr_info, _: usize, visit: *mut c_void) -> c_int {
         // SAFETY: the linker passes a description, and the pointer from below.
-        c_int::from(!unsafe { (*visit.cast::<&mut dyn FnMut(&dl_phdr_info) -> bool>())(&*info) })
+        c_int::from(!unsafe { (*visit.cast::<Visit<'_>>())(&*info, Object::of(&*info)) })
     }
     // SAFETY: the pointer outlives the call.
     unsafe { libc::dl_iterate_phdr(Some(call), (&raw mut visit).cast()) };
 }
 
 struct Object {
+    name: *const libc::c_char,
     base: usize,
     span: Range<usize>,
     dynamic: Option<usize>,
@@ -114,6 +140,7 @@ impl Object {
         };
         let sealed = segments(libc::PT_GNU_RELRO).next().unwrap_or_default();
         Self {
+            name: info.dlpi_name,
             base,
             span: segments(libc::PT_LOAD).reduce(|first, last| first.start..last.end).unwrap_or_default(),
             dynamic: segments(libc::PT_DYNAMIC).next().map(|segment| segment.start),
@@ -125,11 +152,9 @@ impl Object {
         self.span.contains(&(redirect_own as *const ()).addr())
     }
 
-    /// An import that is not bound yet is changed only if all of `scopes` give the definition that the wrapper calls.
-    ///
     /// # Safety
-    /// The object is relocated and stays loaded, and `scopes` are handles for `dlsym`.
-    unsafe fn redirect(&self, calls: &[Wrapped], scopes: &[*mut c_void]) {
+    /// The object is relocated, and stays loaded.
+    unsafe fn redirect(&self, calls: &[Wrapped]) {
         let Some(dynamic) = self.dynamic.filter(|_| can_wrap()) else { return };
         // SAFETY: the tables are those by which the linker relocated the object.
         unsafe {
@@ -151,18 +176,17 @@ impl Object {
                 let symbol = &*symbols.add((relocation.info >> 32) as usize);
                 let name = CStr::from_ptr((names + symbol.st_name as usize) as _);
                 let Some(call) = calls.iter().find(|call| call.name == name) else { continue };
+                let is_allocator = [c"free", c"realloc"].contains(&name);
                 // Such a slot is also the function's address, and C libraries compare pointers with these two.
-                if relocation.info as u32 == GLOB_DAT
-                    && [c"free", c"realloc"].contains(&name)
-                    && !self.is_own()
-                {
+                if is_allocator && relocation.info as u32 == GLOB_DAT && !self.is_own() {
                     continue;
                 }
                 let slot = AtomicUsize::from_ptr((self.base + relocation.offset) as _);
-                let (target, is_next) = (slot.load(Relaxed), |address| Some(address) == call.next());
-                let may_be_unbound = self.span.contains(&target) && target != call.wrapper.addr();
-                let finds_next = |&scope| is_next(libc::dlsym(scope, name.as_ptr()).addr());
-                if is_next(target) || may_be_unbound && scopes.iter().all(finds_next) {
+                let target = slot.load(Relaxed);
+                let is_unbound = symbol.st_shndx == 0 && self.span.contains(&target);
+                // After `RTLD_DEEPBIND` an import may yet be bound to another allocator.
+                if Some(target) == call.next() || is_unbound && !is_allocator && call.is_default.load(Relaxed)
+                {
                     self.store(slot, call.wrapper.addr());
                 }
             }

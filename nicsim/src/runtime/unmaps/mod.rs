@@ -13,5 +13,6 @@ mod watch;
 mod watches;
 
 pub(crate) use gate::Pass;
+pub(crate) use imports::stay_loaded;
 pub(crate) use watch::{Since, Watch};
 pub(crate) use watches::Watches;
