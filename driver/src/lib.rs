@@ -21,6 +21,7 @@
 //! [`raw`] layer, and tests the `testing` kit.
 
 mod bus;
+mod cm;
 mod connect;
 mod dma;
 mod error;
@@ -35,16 +36,14 @@ pub mod sys;
 pub mod testing;
 mod verbs;
 
+pub use cm::{Endpoint, MAX_PRIVATE_DATA, PeerId};
 #[doc(hidden)]
 pub use connect::exchange;
 #[cfg(feature = "tokio")]
 pub use connect::tokio;
-pub use connect::{
-    Applicant, ConnectError, Connection, Connector, Departure, Endpoint, Failed, HubOptions, Listener,
-    MAX_PRIVATE_DATA, Notice, PeerId,
-};
+pub use connect::{Applicant, Connection, Connector, Failed, HubOptions, Listener, Notice};
 pub use dma::{cache, fork};
-pub use error::{DeviceFailure, Error, Operation, Refusal, Result, Status};
+pub use error::{ConnectError, Departure, DeviceFailure, Error, Operation, Refusal, Result, Status};
 pub use hca::{FirmwareVersion, LinkLayer};
 pub use hwmodel::{Gid, Mac};
 pub use spec::{DeviceSpec, NetworkOptions};

@@ -3,11 +3,10 @@
 use std::ops::{Deref, DerefMut};
 use std::time::{Duration, Instant};
 
-use super::goodbye::{goodbye, is_own_goodbye};
-use crate::{
-    Completion, CompletionQueue, Departure, Error, Failed, NoProbe, Payload, Probe, QueuePair, Refusal,
-    Request, Result, Status, Transport,
-};
+use super::disconnect::{disconnect_request, is_own_disconnect};
+use super::failed::Failed;
+use crate::error::{Departure, Error, Refusal, Result, Status};
+use crate::verbs::{Completion, CompletionQueue, NoProbe, Payload, Probe, QueuePair, Request, Transport};
 
 /// How long the peer may be silent before it is asked whether it is alive.
 pub(super) const PING_AFTER: Duration = Duration::from_secs(1);
@@ -83,7 +82,7 @@ impl<P: Probe> Connection<P> {
 
     /// As [`wait`](Self::wait), but gives up after `timeout`.
     pub fn wait_timeout(&mut self, timeout: Duration) -> Result<Option<Completion>, Failed> {
-        next(&mut self.pair, &mut self.cq, &mut self.quiet_since, timeout)?.map(judge).transpose()
+        next(&mut self.pair, &mut self.cq, &mut self.quiet_since, timeout)?.map(check).transpose()
     }
 
     /// As [`wait`](Self::wait), for the first completion that is `wanted`. Later calls give the others, in order.
@@ -94,7 +93,7 @@ impl<P: Probe> Connection<P> {
         let mut found = search.take_passed(&mut ends);
         loop {
             if let Some(completion) = found {
-                return judge(completion);
+                return check(completion);
             }
             let completion = next(&mut self.pair, search.cq, &mut self.quiet_since, Duration::MAX)?;
             found = completion.and_then(|completion| search.sift(completion, &mut ends));
@@ -125,11 +124,11 @@ impl<P: Probe> Connection<P> {
     /// Says goodbye after the requests that are outstanding, and waits up to `timeout` for the peer to hear it.
     /// Returns what completed meanwhile. The goodbye takes one of the peer's receives, as a message does.
     pub fn disconnect(mut self, timeout: Duration) -> Result<Vec<Completion>> {
-        let (mut completions, mut said, start) = (Vec::new(), false, self.cq.now());
+        let (mut completions, mut posted, start) = (Vec::new(), false, self.cq.now());
         loop {
-            if !said {
-                match self.pair.post(goodbye()) {
-                    Ok(()) => said = true,
+            if !posted {
+                match self.pair.post(disconnect_request()) {
+                    Ok(()) => posted = true,
                     Err(refused) if matches!(refused.reason(), Refusal::QueueFull { .. }) => {}
                     Err(refused) => return Err(refused.into()),
                 }
@@ -137,7 +136,7 @@ impl<P: Probe> Connection<P> {
             let left = timeout.saturating_sub(self.cq.now() - start);
             let completion = self.cq.wait(left)?.ok_or(Error::Disconnected(Departure::TimedOut))?;
             completion.check()?;
-            if completion.is_goodbye() || is_own_goodbye(&completion) {
+            if completion.is_goodbye() || is_own_disconnect(&completion) {
                 return Ok(completions);
             }
             completions.push(completion);
@@ -168,9 +167,9 @@ fn next<P: Probe>(
     Ok(Some(completion))
 }
 
-/// Makes an error of a failure or a goodbye.
+/// Makes an error of a failure, or of the peer's disconnect request.
 #[inline]
-fn judge(completion: Completion) -> Result<Completion, Failed> {
+fn check(completion: Completion) -> Result<Completion, Failed> {
     if completion.is_goodbye() {
         return Err(Failed::completed(Error::Disconnected(Departure::Goodbye), completion));
     }

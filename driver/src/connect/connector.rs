@@ -2,18 +2,17 @@
 
 use std::io::{self, ErrorKind};
 use std::net::{SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
 
-use super::greeting::check_private_data;
-use super::handshake::Deadline;
-use super::{ConnectError, Connection};
+use super::blocking::{explain, time_left};
+use super::connection::Connection;
+use crate::cm::{Config, check_private_data};
+use crate::error::{ConnectError, Error, Result};
 use crate::sys::CloseOnFork;
-use crate::{Error, ProtectionDomain, QpOptions, Result};
-
-pub(super) const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30);
+use crate::verbs::{ProtectionDomain, QpOptions};
 
 pub(super) fn unresolved(error: io::Error) -> Error {
     ConnectError::Io(error).with("that address")
@@ -30,15 +29,15 @@ pub(super) fn socket(address: SocketAddr, flags: SocketFlags) -> io::Result<Clos
     CloseOnFork::descriptor(|| Ok(net::socket_with(family, SocketType::STREAM, flags, None)?.into()))
 }
 
-fn dial(address: SocketAddr, deadline: Deadline) -> Result<CloseOnFork<TcpStream>, ConnectError> {
-    let stream = socket(address, SocketFlags::empty()).map_err(ConnectError::Io)?;
+fn dial(address: SocketAddr, deadline: Option<Instant>) -> io::Result<CloseOnFork<TcpStream>> {
+    let stream = socket(address, SocketFlags::empty())?;
     loop {
         // On Linux this also limits `connect`, and another call goes on waiting for the same attempt.
-        stream.set_write_timeout(Some(deadline.left()?)).map_err(ConnectError::Io)?;
+        stream.set_write_timeout(time_left(deadline)?)?;
         match net::connect(&*stream, &address) {
             Ok(()) | Err(Errno::ISCONN) => return Ok(stream),
             Err(Errno::INTR | Errno::INPROGRESS | Errno::ALREADY) => {}
-            Err(error) => return Err(deadline.explain(error.into())),
+            Err(error) => return Err(error.into()),
         }
     }
 }
@@ -60,7 +59,7 @@ impl Connector {
             domain: domain.clone(),
             options: QpOptions::default(),
             private: Vec::new(),
-            timeout: DEFAULT_TIMEOUT,
+            timeout: Config::DEFAULT_TIMEOUT,
         }
     }
 
@@ -84,12 +83,12 @@ impl Connector {
 
     /// Connects to a [`Listener`](crate::Listener), or a peer that is [accepting](Self::accept), at a TCP address.
     pub fn connect(&self, address: impl ToSocketAddrs) -> Result<Connection> {
-        let (connection, deadline) = (self.unconnected()?, Deadline::after(self.timeout));
+        let (connection, start) = (self.unconnected()?, Instant::now());
         let mut failure = no_address();
         for address in address.to_socket_addrs().map_err(unresolved)? {
-            match dial(address, deadline) {
-                Ok(stream) => return self.finish(connection, &stream, deadline),
-                Err(cause) => failure = cause.with(address),
+            match dial(address, start.checked_add(self.timeout)) {
+                Ok(stream) => return self.finish(connection, &stream, start),
+                Err(error) => failure = explain(error, self.timeout).with(address),
             }
         }
         Err(failure)
@@ -99,14 +98,14 @@ impl Connector {
     pub fn accept(&self, listener: &TcpListener) -> Result<Connection> {
         let connection = self.unconnected()?;
         let (stream, _) = listener.accept().map_err(Error::system("accept a TCP connection"))?;
-        // Only now, or no thread could have forked during the wait.
+        // Not around the wait, which would have kept every thread from forking.
         let stream = CloseOnFork::descriptor(|| Result::<_>::Ok(stream))?;
-        self.finish(connection, &stream, Deadline::after(self.timeout))
+        self.finish(connection, &stream, Instant::now())
     }
 
     /// Connects over a stream that the two sides have already. Both make this call.
     pub fn over(&self, stream: &TcpStream) -> Result<Connection> {
-        self.finish(self.unconnected()?, stream, Deadline::after(self.timeout))
+        self.finish(self.unconnected()?, stream, Instant::now())
     }
 
     /// Makes both ends of a connection on this device. Its packets never reach the port.
@@ -125,19 +124,14 @@ impl Connector {
     fn unconnected(&self) -> Result<Connection> {
         check_private_data(&self.private)?;
         let device = self.domain.device();
-        // Every request, every receive and a ping. A depth that is too great is the queue pair's to name.
+        // Every request, every receive and a ping. If that is too many, making the queue pair gives the error.
         let completions = self.options.send_depth.saturating_add(self.options.receives()).saturating_add(1);
         let cq = device.completion_queue(completions.min(device.info().max_completions))?;
         Connection::from_queues(self.domain.queue_pair(&cq, &self.options)?, cq)
     }
 
-    fn finish(
-        &self,
-        mut connection: Connection,
-        stream: &TcpStream,
-        deadline: Deadline,
-    ) -> Result<Connection> {
-        let private = connection.handshake_until(stream, &self.private, deadline)?;
+    fn finish(&self, mut connection: Connection, stream: &TcpStream, start: Instant) -> Result<Connection> {
+        let private = connection.handshake_since(start, stream, &self.private, self.timeout)?;
         Ok(connection.with_peer_data(private))
     }
 }

@@ -1,10 +1,12 @@
-//! The parts of the address exchange on which the C library builds rdma_cm. They may change in any release.
+//! The parts of the connection manager on which the C library builds rdma_cm. They may change in any release.
 
-pub use super::endpoint::Terms;
-pub use super::greeting::{Reader, greeting, rejection};
-pub use super::hub::{ANONYMOUS, Arrival, Bell, Reception};
-pub use crate::sys::CloseOnFork;
-use crate::{Device, Endpoint, Result, Transport};
+use crate::cm::Endpoint;
+pub use crate::cm::tcp::{Acceptor, Encoding, Kind, PendingConnection, Progress, Session, WRONG_CLIENT};
+pub use crate::cm::{
+    Config, ConnParams, ConnectInfo, Event, Failure, Handshake, Mode, PathParams, Reject, State,
+};
+use crate::error::Result;
+use crate::verbs::{Device, Transport};
 
 /// The endpoint of a queue pair that somebody else drives. Numbers are cut to their 24 bits.
 pub fn endpoint(
@@ -18,6 +20,6 @@ pub fn endpoint(
 }
 
 /// What a queue pair must be told so that it reaches `peer`. It fails if the two cannot be connected.
-pub fn terms(device: &Device, own: &Endpoint, peer: &Endpoint) -> Result<Terms> {
-    own.terms(device, peer)
+pub fn path_params(device: &Device, own: &Endpoint, peer: &Endpoint) -> Result<PathParams> {
+    own.path_params(device, peer)
 }

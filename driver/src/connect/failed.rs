@@ -2,8 +2,8 @@
 
 use std::fmt;
 
-use crate::error::debug_as_message;
-use crate::{Buffer, Completion, Error, Refused, Status};
+use crate::error::{Error, Status, debug_as_message};
+use crate::verbs::{Buffer, Completion, Refused};
 
 /// A request or a wait that ended badly. `?` turns it into an [`Error`], and drops the buffer.
 pub struct Failed(Box<Parts>);

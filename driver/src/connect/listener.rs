@@ -5,8 +5,10 @@ use std::net::{SocketAddr, ToSocketAddrs};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 use std::time::{Duration, Instant};
 
-use super::hub::Hub;
-use crate::{Applicant, Departure, HubOptions, Notice, PeerId, Pool, ProtectionDomain, QueuePair, Result};
+use super::hub::{Applicant, Hub, HubOptions, Notice};
+use crate::cm::PeerId;
+use crate::error::{Departure, Result};
+use crate::verbs::{Pool, ProtectionDomain, QueuePair};
 
 /// How long a wait polls before it sleeps. It covers a round trip to a client that is running.
 const SPIN: Duration = Duration::from_micros(50);
@@ -124,13 +126,13 @@ impl Listener {
 
 impl AsFd for Listener {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.hub.bell().as_fd()
+        self.hub.poller().as_fd()
     }
 }
 
 impl AsRawFd for Listener {
     fn as_raw_fd(&self) -> RawFd {
-        self.hub.bell().as_raw_fd()
+        self.hub.poller().as_raw_fd()
     }
 }
 

@@ -1,13 +1,12 @@
-//! Connecting: endpoints, their exchange over TCP, and the connections that result, alone or many to a hub.
+//! The front ends of the connection manager: blocking calls, a listener's event loop and tokio, with the connections
+//! that they make.
 
+mod blocking;
 mod connection;
 mod connector;
-mod endpoint;
+mod disconnect;
 pub mod exchange;
 mod failed;
-mod goodbye;
-mod greeting;
-mod handshake;
 mod hub;
 mod listener;
 #[cfg(feature = "tokio")]
@@ -15,9 +14,6 @@ pub mod tokio;
 
 pub use connection::Connection;
 pub use connector::Connector;
-pub use endpoint::Endpoint;
 pub use failed::Failed;
-pub use goodbye::Departure;
-pub use greeting::{ConnectError, MAX_PRIVATE_DATA};
-pub use hub::{Applicant, HubOptions, Notice, PeerId};
+pub use hub::{Applicant, HubOptions, Notice};
 pub use listener::Listener;

@@ -1,5 +1,6 @@
 //! Everything that can go wrong, each with its cause and its remedy.
 
+mod connection;
 mod refusal;
 mod status;
 
@@ -7,6 +8,8 @@ use std::io;
 use std::path::PathBuf;
 use std::time::Duration;
 
+pub(crate) use connection::EXCHANGE_VERSION;
+pub use connection::{ConnectError, Departure};
 use hwmodel::cmd::{self, Opcode};
 use hwmodel::cmdq::DeliveryStatus;
 use hwmodel::init_seg::HealthSyndrome;
@@ -14,7 +17,6 @@ pub use refusal::Refusal;
 pub use status::{Operation, Status};
 
 use crate::host::{HostError, PciAddress};
-use crate::{ConnectError, Departure};
 
 /// The result of a call into the driver.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -205,6 +207,12 @@ impl Error {
     /// For `map_err` on a system call.
     pub(crate) fn system(operation: &'static str) -> impl FnOnce(io::Error) -> Self {
         move |cause| Self::System { operation, cause }
+    }
+}
+
+impl ConnectError {
+    pub(crate) fn with(self, peer: impl ToString) -> Error {
+        Error::Connect { peer: peer.to_string(), cause: self }
     }
 }
 

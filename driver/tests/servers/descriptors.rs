@@ -26,9 +26,9 @@ fn hoard() -> Vec<File> {
 
 /// Clients that have sent their greetings. The thread gives what each was told.
 fn crowd(domain: &ProtectionDomain, address: SocketAddr) -> thread::JoinHandle<Vec<(String, TcpStream)>> {
-    let greeting = [&b"BVRB\x01\0\0"[..], &domain.loopback().unwrap().0.endpoint().to_bytes()].concat();
+    let request = [&b"BVRB\x01\0\0"[..], &domain.loopback().unwrap().0.endpoint().to_bytes()].concat();
     let streams = [(); 3].map(|()| TcpStream::connect(address).unwrap());
-    streams.iter().for_each(|mut stream| stream.write_all(&greeting).unwrap());
+    streams.iter().for_each(|mut stream| stream.write_all(&request).unwrap());
     let hear = |mut stream: TcpStream| {
         stream.set_read_timeout(Some(PATIENCE / 2)).unwrap();
         let mut bytes = Vec::new();

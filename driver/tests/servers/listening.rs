@@ -66,12 +66,12 @@ impl Server {
         stream
     }
 
-    fn greeting(&self) -> Vec<u8> {
+    fn request(&self) -> Vec<u8> {
         [&b"BVRB\x01\0\0"[..], &self.far.loopback().unwrap().0.endpoint().to_bytes()].concat()
     }
 
     /// Runs the listener, which must have nothing to report, until it hangs up. Returns what it said.
-    fn hear_out(&mut self, mut stream: TcpStream) -> String {
+    fn read_until_closed(&mut self, mut stream: TcpStream) -> String {
         stream.set_read_timeout(Some(PATIENCE)).unwrap();
         let reader = thread::spawn(move || {
             let mut said = Vec::new();
@@ -139,7 +139,7 @@ fn nonsense_and_silence_hold_nobody_up() {
     let bad_endpoint = [&b"BVRB\x01\0\0"[..], &[1; 42]].concat();
     for bytes in [&b"G"[..], b"BVRB\x09", b"BVRB\x01\xff\xff", b"BVRN\x01\0\0", &bad_endpoint] {
         let stranger = server.stranger(bytes);
-        assert_says(server.hear_out(stranger), "could not read");
+        assert_says(server.read_until_closed(stranger), "could not read");
     }
     server.connect();
 }
@@ -149,30 +149,30 @@ fn stalled_clients_make_way_when_there_are_too_many() {
     let mut server = Server::new(&small().max_handshakes(2).timeout(Duration::MAX));
     let [oldest, _second, _third] = [(); 3].map(|()| server.stranger(b"B"));
     let _client = server.connect();
-    assert_says(server.hear_out(oldest), "this client was slow");
+    assert_says(server.read_until_closed(oldest), "this client was slow");
 }
 
 #[test]
-fn a_client_that_is_slow_to_greet_or_to_confirm_keeps_its_place() {
+fn a_client_that_is_slow_to_request_or_to_confirm_keeps_its_place() {
     let mut server = Server::new(&small().max_handshakes(1));
-    let (mut late_greeter, mut late_confirmer) = (server.stranger(b""), server.stranger(&server.greeting()));
+    let (mut late_requester, mut late_confirmer) = (server.stranger(b""), server.stranger(&server.request()));
     let applicant = expect!(server, Notice::Applied(applicant) => applicant);
     let id = server.listener.accept(applicant, b"").unwrap();
-    let _newcomer = server.stranger(&server.greeting());
+    let _newcomer = server.stranger(&server.request());
     assert!(server.listener.wait(Duration::from_millis(1200)).unwrap().is_none());
-    late_greeter.write_all(&server.greeting()).unwrap();
+    late_requester.write_all(&server.request()).unwrap();
     late_confirmer.write_all(b"R").unwrap();
     expect!(server, Notice::Joined(joined) if joined == id);
     let newcomer = expect!(server, Notice::Applied(applicant) => applicant);
     server.listener.reject(newcomer, "");
-    expect!(server, Notice::Applied(applicant) if applicant.address() == late_greeter.local_addr().unwrap());
+    expect!(server, Notice::Applied(applicant) if applicant.address() == late_requester.local_addr().unwrap());
 }
 
 #[test]
 fn an_exchange_that_stalls_is_ended_by_either_side() {
     let mut server = Server::new(&small().timeout(Duration::from_millis(50)));
     let stranger = server.stranger(b"BVRB");
-    assert_says(server.hear_out(stranger), "took too long");
+    assert_says(server.read_until_closed(stranger), "took too long");
     let impatient = Connector::new(&server.far).timeout(Duration::from_millis(50));
     assert_says(impatient.connect(server.listener.local_addr()).unwrap_err(), "no answer within 50ms");
 }
@@ -180,7 +180,7 @@ fn an_exchange_that_stalls_is_ended_by_either_side() {
 #[test]
 fn an_accepted_client_that_never_confirms_leaves() {
     let mut server = Server::new(&small());
-    let stranger = server.stranger(&server.greeting());
+    let stranger = server.stranger(&server.request());
     let applicant = expect!(server, Notice::Applied(applicant) => applicant);
     let id = server.listener.accept(applicant, b"").unwrap();
     assert!(server.listener.queue_pair(id).is_none());

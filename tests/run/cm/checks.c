@@ -1,5 +1,6 @@
 /* What rdma_cm promises and no packaged program tries. With no argument it runs each check, in a process of its own. */
 #include <malloc.h>
+#include <time.h>
 
 #include "support.h"
 
@@ -353,6 +354,33 @@ static void channels_are_descriptors(void)
 	rdma_destroy_ep(id);
 }
 
+/* It compares the processor time of two loops, which other processes do not change. */
+static void destroying_an_id_does_not_search_the_events_of_others(void)
+{
+	enum { COUNT = 10000 };
+	static struct rdma_cm_id *ids[COUNT];
+	struct rdma_event_channel *channel = rdma_create_event_channel();
+	struct rdma_cm_event *taken;
+
+	/* An id whose address has no route gets an event, and no socket. */
+	OK(system("ip route add unreachable 127.9.9.9 table local"));
+	struct sockaddr *nowhere = address("127.9.9.9", PORT);
+	clock_t start = clock();
+	for (int index = 0; index < COUNT; index++) {
+		OK(rdma_create_id(channel, &ids[index], NULL, RDMA_PS_TCP));
+		OK(rdma_resolve_addr(ids[index], NULL, nowhere, PATIENCE_MS));
+	}
+	/* The first third keep events that are not acknowledged, and the last id one that is not taken. */
+	for (int index = 0; index < COUNT / 3; index++)
+		CHECK(!rdma_get_cm_event(channel, &taken) && taken->id == ids[index]);
+	clock_t made = clock();
+	for (int index = COUNT / 3; index < COUNT - 1; index++)
+		OK(rdma_destroy_id(ids[index]));
+	CHECK(clock() - made < 4 * (made - start));
+	CHECK(expect(channel, RDMA_CM_EVENT_ADDR_ERROR, -EHOSTUNREACH) == ids[COUNT - 1]);
+	CHECK(!readable(channel->fd, 0));
+}
+
 /* It needs two devices. */
 static void an_address_chooses_its_device(void)
 {
@@ -436,6 +464,7 @@ static const struct {
 	NAMED(misuse_gets_the_usual_errno),	  NAMED(a_packet_can_stand_for_the_confirmation),
 	NAMED(an_id_can_be_given_one_queue_for_both_sides), NAMED(a_listener_keeps_no_process_alive),
 	NAMED(a_client_may_come_just_before_its_listener), NAMED(a_child_keeps_no_descriptor_of_a_listener),
+	NAMED(destroying_an_id_does_not_search_the_events_of_others),
 };
 
 int main(int argc, char **argv)

@@ -49,9 +49,10 @@ impl Id {
         }
     }
 
-    /// It has no room for the MAC. So the device is told that each time, in case it has since forgotten.
+    /// An `ibv_ah_attr` has no room for the MAC, so this also enters it in the device's neighbour table, which may have
+    /// dropped it since.
     pub fn address_of_peer(&self) -> Result<ibv_ah_attr> {
-        let path = self.peer.ok_or(Errno::INVALID)?.terms.path;
+        let path = self.peer.ok_or(Errno::INVALID)?.route.path;
         // SAFETY: the context is never closed.
         unsafe { ibverbs::learn_neighbour(self.adapter()?.context, path.gid, path.mac) };
         Ok(self.address_of(path))
@@ -61,9 +62,9 @@ impl Id {
     pub fn path_record(&self) -> Result<ibv_sa_path_rec> {
         let adapter = self.adapter()?;
         let own = adapter.endpoint(self.transport());
-        let own = exchange::terms(adapter.device(), &own, &own)?;
-        let terms = self.peer.map_or(own, |peer| peer.terms);
-        let address = self.address_of(terms.path);
+        let own = exchange::path_params(adapter.device(), &own, &own)?;
+        let route = self.peer.map_or(own, |peer| peer.route);
+        let address = self.address_of(route.path);
         Ok(ibv_sa_path_rec {
             dgid: if self.peer.is_some() { address.grh.dgid } else { public!(self => route.addr.dgid) },
             sgid: ibv_gid { raw: own.path.gid.0 },
@@ -76,7 +77,7 @@ impl Id {
             pkey: u16::MAX,
             sl: address.sl,
             mtu_selector: EXACTLY,
-            mtu: mtu_code(terms.mtu) as u8,
+            mtu: mtu_code(route.mtu) as u8,
             packet_life_time_selector: EXACTLY,
             packet_life_time: PACKET_LIFETIME,
             ..Default::default()
@@ -100,18 +101,18 @@ impl Id {
             }
             (IBV_QPS_RTR, Some(peer)) => {
                 to.ah_attr = self.address_of_peer()?;
-                to.path_mtu = mtu_code(peer.terms.mtu);
+                to.path_mtu = mtu_code(peer.route.mtu);
                 to.dest_qp_num = peer.endpoint.queue_pair();
-                to.rq_psn = peer.terms.receive_psn;
+                to.rq_psn = peer.route.receive_psn;
                 to.max_dest_rd_atomic = self.settled.responder_resources;
                 let limits = IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER;
                 IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN | limits
             }
             (IBV_QPS_RTS, Some(peer)) => {
-                to.sq_psn = peer.terms.send_psn;
+                to.sq_psn = peer.route.send_psn;
                 to.timeout = self.options.ack_timeout.unwrap_or(PACKET_LIFETIME + 1);
                 to.retry_cnt = self.settled.retry_count;
-                to.rnr_retry = peer.offer.rnr_retry_count;
+                to.rnr_retry = peer.params.rnr_retry_count;
                 to.max_rd_atomic = self.settled.initiator_depth;
                 IBV_QP_SQ_PSN | IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY | IBV_QP_MAX_QP_RD_ATOMIC
             }

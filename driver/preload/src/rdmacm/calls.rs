@@ -3,14 +3,15 @@
 use std::ffi::{c_int, c_void};
 use std::{ptr, slice};
 
+use bareverbs::exchange::{Reject, State};
 use libc::sockaddr;
 
 use super::abi::*;
-use super::dialogue::Proposal;
+use super::connection::Proposal;
 use super::events::{complete, conclude, release};
-use super::id::{Id, Key, Stage};
+use super::id::{Id, Stage};
+use super::key::Key;
 use super::manager::{destroy, when_acknowledged, with, with_id};
-use super::message::reason;
 use super::{addresses, libfabric};
 use crate::abi::*;
 use crate::ffi::guard::{Errno, Result, catch, refuse};
@@ -82,7 +83,7 @@ extern "C" fn rdma_listen(id: *mut rdma_cm_id, _backlog: c_int) -> c_int {
     conclude(with(|manager| {
         manager.adapters.all()?;
         manager.start_thread()?;
-        manager.ids.get_mut(&Key(id)).ok_or(Errno::INHERITED)?.listen(&manager.bell)
+        manager.ids.get_mut(&Key(id)).ok_or(Errno::INHERITED)?.listen(&manager.reactor)
     }))
 }
 
@@ -132,7 +133,7 @@ unsafe extern "C-unwind" fn rdma_connect(id: *mut rdma_cm_id, given: *const rdma
     // SAFETY: the caller's contract.
     let proposal = unsafe { proposal(given) };
     let started = with(|manager| manager.start_thread())
-        .and_then(|()| with_id(id, |id, bell| id.connect(&proposal, bell)));
+        .and_then(|()| with_id(id, |id, reactor| id.connect(&proposal, reactor)));
     conclude(started.and_then(|()| complete(id)))
 }
 
@@ -141,7 +142,7 @@ unsafe extern "C-unwind" fn rdma_accept(id: *mut rdma_cm_id, given: *const rdma_
     // SAFETY: the caller's contract.
     let proposal = unsafe { proposal(given) };
     let accepted =
-        with_id(id, |id, bell| id.accept(&proposal, bell).map(|()| (id.is_datagram(), id.synchronous)));
+        with_id(id, |id, reactor| id.accept(&proposal, reactor).map(|()| (id.is_datagram(), id.synchronous)));
     conclude(accepted.and_then(|kind| match kind {
         (_, false) => Ok(()),
         (true, true) => release(id),
@@ -152,38 +153,39 @@ unsafe extern "C-unwind" fn rdma_accept(id: *mut rdma_cm_id, given: *const rdma_
 #[unsafe(no_mangle)]
 unsafe extern "C" fn rdma_reject(id: *mut rdma_cm_id, data: *const u8, len: u8) -> c_int {
     // SAFETY: the caller's contract.
-    conclude(with_id(id, |id, bell| id.reject(reason::CONSUMER, unsafe { private(data, len) }, bell)))
+    conclude(with_id(id, |id, reactor| id.reject(Reject::CONSUMER, unsafe { private(data, len) }, reactor)))
 }
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn rdma_reject_ece(id: *mut rdma_cm_id, data: *const u8, len: u8) -> c_int {
     // SAFETY: the caller's contract.
-    conclude(with_id(id, |id, bell| id.reject(reason::VENDOR_OPTION, unsafe { private(data, len) }, bell)))
+    let private = unsafe { private(data, len) };
+    conclude(with_id(id, |id, reactor| id.reject(Reject::VENDOR_OPTION, private, reactor)))
 }
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn rdma_establish(id: *mut rdma_cm_id) -> c_int {
     // SAFETY: the caller's contract.
     let has_no_qp = unsafe { (*id).qp.is_null() };
-    conclude(Errno::INVALID.unless(has_no_qp).and_then(|()| with_id(id, |id, bell| id.establish(bell))))
+    conclude(Errno::INVALID.unless(has_no_qp).and_then(|()| with_id(id, |id, reactor| id.establish(reactor))))
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn rdma_notify(id: *mut rdma_cm_id, event: u32) -> c_int {
-    conclude(with_id(id, |id, _| match (event, &id.stage) {
-        (IBV_EVENT_COMM_EST, Stage::Accepted) => {
-            id.confirm(false);
+    conclude(with_id(id, |id, reactor| match (event, id.state()) {
+        (IBV_EVENT_COMM_EST, Some(State::ReplySent)) => {
+            id.input(reactor, |handshake, _| handshake.handle_first_packet());
             Ok(())
         }
-        (IBV_EVENT_COMM_EST, Stage::Connected { .. }) => Err(Errno(libc::EISCONN)),
+        (IBV_EVENT_COMM_EST, Some(State::Established)) => Err(Errno(libc::EISCONN)),
         _ => Err(Errno::INVALID),
     }))
 }
 
 #[unsafe(no_mangle)]
 extern "C-unwind" fn rdma_disconnect(id: *mut rdma_cm_id) -> c_int {
-    let has_event = with_id(id, |id, bell| {
-        id.disconnect(bell).map(|()| id.channel.as_ref().is_some_and(|channel| channel.count(id.key) > 0))
+    let has_event = with_id(id, |id, reactor| {
+        id.disconnect(reactor).map(|()| id.channel.as_ref().is_some_and(|channel| channel.count(id.key) > 0))
     });
     conclude(has_event.and_then(|has_event| if has_event { complete(id) } else { Ok(()) }))
 }

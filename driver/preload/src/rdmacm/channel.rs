@@ -1,16 +1,22 @@
 //! Events, and the channels in which they wait.
 
-use std::cell::Cell;
-use std::collections::VecDeque;
+use std::cell::{Cell, RefCell};
+use std::collections::{BTreeMap, BTreeSet};
 use std::ptr;
 use std::sync::Arc;
 
 use libc::pthread_t;
 
 use super::abi::*;
-use super::id::Key;
+use super::key::Key;
 use crate::ffi::guard::Result;
 use crate::ffi::pollable::Pollable;
+
+// Events set the private data through `conn`, whichever member they use.
+const _: () = assert!(
+    std::mem::offset_of!(rdma_conn_param, private_data_len)
+        == std::mem::offset_of!(rdma_ud_param, private_data_len)
+);
 
 #[repr(C)]
 pub struct Event {
@@ -39,10 +45,29 @@ impl Event {
     }
 }
 
+/// Events in their order, with an index so that one id's are found without a search.
+#[derive(Default)]
+struct EventQueue {
+    events: BTreeMap<u64, Event>,
+    by_owner: BTreeSet<(Key, u64)>,
+}
+
+impl EventQueue {
+    fn places(&self, owner: Key) -> impl Iterator<Item = u64> {
+        self.by_owner.range((owner, 0)..=(owner, u64::MAX)).map(|&(_, place)| place)
+    }
+
+    fn remove(&mut self, place: u64) -> Option<Event> {
+        self.events.remove(&place).inspect(|event| _ = self.by_owner.remove(&(event.owner(), place)))
+    }
+}
+
 #[repr(C)]
 pub struct Channel {
     public: rdma_event_channel,
-    queue: Pollable<Event>,
+    queue: RefCell<EventQueue>,
+    /// Holds one item while there are events.
+    readable: Pollable<()>,
     /// The thread that last asked for an event.
     pub reader: Cell<Option<pthread_t>>,
 }
@@ -50,12 +75,17 @@ pub struct Channel {
 impl Channel {
     #[expect(clippy::arc_with_non_send_sync, reason = "it is shared only under the manager's lock")]
     pub fn new() -> Result<Arc<Self>> {
-        let queue = Pollable::new()?;
-        Ok(Arc::new(Self {
-            public: rdma_event_channel { fd: queue.descriptor() },
-            queue,
-            reader: Cell::new(None),
-        }))
+        let readable = Pollable::new()?;
+        let (public, (queue, reader)) =
+            (rdma_event_channel { fd: readable.descriptor() }, Default::default());
+        Ok(Arc::new(Self { public, queue, readable, reader }))
+    }
+
+    fn change<T>(&self, change: impl FnOnce(&mut EventQueue) -> T) -> T {
+        let mut queue = self.queue.borrow_mut();
+        let result = change(&mut queue);
+        self.readable.change(|items| items.resize(queue.events.len().min(1), ()));
+        result
     }
 
     pub fn public(&self) -> *mut rdma_event_channel {
@@ -67,7 +97,11 @@ impl Channel {
     }
 
     pub fn push(&self, event: Event) {
-        self.queue.change(|queue| queue.push_back(event));
+        self.change(|queue| {
+            let place = queue.events.last_key_value().map_or(0, |(last, _)| last + 1);
+            queue.by_owner.insert((event.owner(), place));
+            queue.events.insert(place, event);
+        });
     }
 
     /// Whether another thread reads it, and would block if it found nothing.
@@ -82,19 +116,18 @@ impl Channel {
     pub fn pop(&self) -> Option<Event> {
         // SAFETY: it has no preconditions.
         self.reader.set(Some(unsafe { libc::pthread_self() }));
-        self.queue.change(VecDeque::pop_front)
+        self.change(|queue| queue.remove(*queue.events.first_key_value()?.0))
     }
 
     pub fn count(&self, owner: Key) -> usize {
-        self.queue.change(|queue| queue.iter().filter(|event| event.owner() == owner).count())
+        self.queue.borrow().places(owner).count()
     }
 
-    /// Takes back the events that are `chosen`.
-    pub fn withdraw(&self, chosen: impl Fn(&Event) -> bool) -> VecDeque<Event> {
-        self.queue.change(|queue| {
-            let (taken, kept) = queue.drain(..).partition(chosen);
-            *queue = kept;
-            taken
+    /// Takes back those of an id's events that are `chosen`.
+    pub fn withdraw(&self, owner: Key, chosen: impl Fn(&Event) -> bool) -> Vec<Event> {
+        self.change(|queue| {
+            let places: Vec<_> = queue.places(owner).filter(|place| chosen(&queue.events[place])).collect();
+            places.into_iter().filter_map(|place| queue.remove(place)).collect()
         })
     }
 }

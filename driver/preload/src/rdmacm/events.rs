@@ -6,9 +6,12 @@
 use std::ffi::{CStr, c_char, c_int};
 use std::ptr;
 
+use bareverbs::exchange::State;
+
 use super::abi::*;
 use super::channel::Event;
-use super::id::{Key, Stage, public};
+use super::id::public;
+use super::key::Key;
 use super::manager::{Manager, Shared, with, with_id};
 use crate::abi::IBV_QPS_ERR;
 use crate::ffi::guard::{Errno, Result};
@@ -24,13 +27,13 @@ pub fn conclude(result: Result) -> c_int {
 }
 
 impl Manager {
-    /// Does what librdmacm does as an event passes through it. A request whose client has gone comes to nothing.
+    /// Does what librdmacm does as an event passes through it. A request whose client has gone is dropped.
     fn deliver(&mut self, mut event: Event) -> Result<Option<*mut rdma_cm_event>> {
         let (key, owner) = (Key(event.public.id), event.owner());
         let id = self.ids.get_mut(&key).ok_or(Errno::INVALID)?;
         match event.public.event {
             RDMA_CM_EVENT_CONNECT_REQUEST => {
-                let (is_open, listener) = (matches!(id.stage, Stage::Requested), &self.ids[&owner]);
+                let (is_open, listener) = (id.state() == Some(State::RequestReceived), &self.ids[&owner]);
                 let channel =
                     if listener.synchronous { ptr::null_mut() } else { public!(listener => channel) };
                 let context = public!(listener => context);
@@ -41,7 +44,7 @@ impl Manager {
                 public!(self.ids[&key] => context = context);
             }
             RDMA_CM_EVENT_CONNECT_RESPONSE if !public!(id => qp).is_null() => {
-                (event.public.event, event.public.status) = match id.establish(&self.bell) {
+                (event.public.event, event.public.status) = match id.establish(&mut self.reactor) {
                     Ok(()) => (RDMA_CM_EVENT_ESTABLISHED, 0),
                     Err(Errno(errno)) => (RDMA_CM_EVENT_CONNECT_ERROR, -errno),
                 };
@@ -51,6 +54,7 @@ impl Manager {
         }
         let event = Box::into_raw(Box::new(event)).cast();
         self.lent.insert(event, owner);
+        self.id(owner.0)?.unacknowledged += 1;
         Ok(Some(event))
     }
 
@@ -155,7 +159,8 @@ unsafe extern "C-unwind" fn rdma_get_cm_event(
 #[unsafe(no_mangle)]
 extern "C" fn rdma_ack_cm_event(event: *mut rdma_cm_event) -> c_int {
     conclude(with(|manager| {
-        manager.lent.remove(&event).ok_or(Errno::INVALID)?;
+        let owner = manager.lent.remove(&event).ok_or(Errno::INVALID)?;
+        manager.id(owner.0)?.unacknowledged -= 1;
         // SAFETY: `deliver` made the box, and it was lent until now.
         drop(unsafe { Box::from_raw(event.cast::<Event>()) });
         Shared::get().map(|shared| shared.acknowledged.notify_all())

@@ -1,67 +1,41 @@
-//! An id, and its way from nothing to a route or to listening.
+//! An id, and its addresses.
 
-use std::net::{Ipv4Addr, SocketAddr};
-use std::os::fd::AsRawFd;
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Instant;
 
-use bareverbs::exchange::{Bell, Reception, Terms};
+use bareverbs::exchange::{ConnParams, PathParams, Session, State};
 use bareverbs::{Endpoint, Transport};
 
 use super::abi::*;
 use super::adapter::{Adapter, Adapters};
 use super::addresses::{self, with_port};
 use super::channel::{Channel, Event};
-use super::message::Offer;
+use super::key::Key;
 use super::ports::PortSpace;
-use super::socket::{Sharing, Socket, source_for};
+use super::reactor::Reactor;
+use super::socket::{Listener, Sharing, Socket, source_for};
 use crate::abi::*;
 use crate::ffi::guard::{Errno, Result};
-
-/// The address of an id's public part.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub struct Key(pub *mut rdma_cm_id);
 
 pub enum Stage {
     Idle,
     Bound,
-    Listening(Reception),
+    Listening(Listener),
     AddressResolved,
     RouteResolved,
-    /// The client's socket is connecting.
-    Dialling(Call),
-    /// Nobody was listening, and it dials again at its deadline.
-    Redialling(Call),
-    AwaitingReply,
-    /// The client has the reply, and its queue pair is yet to be made ready.
-    Replied,
-    /// The server is to accept or reject.
-    Requested,
-    Accepted,
-    /// `rdma_notify` may have come before the client's confirmation.
-    Connected {
-        confirmed: bool,
-    },
-    Disconnected,
-    /// It was rejected or failed, or has resolved a datagram service.
+    /// It has sent or received a request, and the handshake has the rest of its state.
+    Started(Session),
+    /// It failed, or is being destroyed.
     Done,
 }
 
-/// A client's attempts to reach a listener.
-#[derive(Clone)]
-pub struct Call {
-    pub request: Vec<u8>,
-    /// The socket's address, which a refusal may take from it.
-    pub origin: SocketAddr,
-    pub redials: u32,
-}
-
-/// The other side, once it has spoken.
+/// The other side, once its request or reply has come.
 #[derive(Clone, Copy)]
 pub struct Peer {
     pub endpoint: Endpoint,
-    pub terms: Terms,
-    pub offer: Offer,
+    pub route: PathParams,
+    pub params: ConnParams,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -80,12 +54,17 @@ pub struct Id {
     pub synchronous: bool,
     pub stage: Stage,
     pub socket: Option<Socket>,
+    /// Where a client's socket was bound. A retry binds a new socket there.
+    pub origin: Option<SocketAddr>,
+    /// As the reactor has it.
     pub deadline: Option<Instant>,
+    /// Events of its own that the program has taken and not acknowledged.
+    pub unacknowledged: usize,
     pub adapter: Option<Adapter>,
     pub options: Options,
     pub first_psn: u32,
     /// What this side's queue pair is to be given, as far as that is known.
-    pub settled: Offer,
+    pub settled: ConnParams,
     pub peer: Option<Peer>,
     /// What `rdma_create_ep` was given for the queue pairs of a listener's requests.
     pub queues_of_requests: Option<ibv_qp_init_attr>,
@@ -126,11 +105,13 @@ impl Id {
             synchronous: false,
             stage: Stage::Idle,
             socket: None,
+            origin: None,
             deadline: None,
+            unacknowledged: 0,
             adapter: None,
             options: Options::default(),
             first_psn: std::hash::BuildHasher::hash_one(&std::hash::RandomState::new(), ()) as u32,
-            settled: Offer::default(),
+            settled: ConnParams::default(),
             peer: None,
             queues_of_requests: None,
         })
@@ -148,8 +129,8 @@ impl Id {
         self.adapter.ok_or(Errno::INVALID)
     }
 
-    pub fn token(&self) -> u64 {
-        self.key.0.addr() as u64
+    pub fn state(&self) -> Option<State> {
+        if let Stage::Started(session) = &self.stage { Some(session.handshake.state()) } else { None }
     }
 
     pub fn post(&self, event: Event) {
@@ -200,8 +181,8 @@ impl Id {
 
     /// Takes the socket of a client that has come to the listener at `port`.
     pub fn adopt(&mut self, socket: Socket, port: u16) -> Result {
-        self.set_source(with_port(addresses::canonical(socket.local()?), port));
-        self.set_destination(self.rdma_address(addresses::canonical(socket.peer()?)));
+        self.set_source(with_port(addresses::canonical(socket.stream.local_addr()?), port));
+        self.set_destination(self.rdma_address(addresses::canonical(socket.stream.peer_addr()?)));
         self.socket = Some(socket);
         Ok(())
     }
@@ -210,20 +191,12 @@ impl Id {
     pub fn bind(&mut self, address: SocketAddr) -> Result {
         Errno::INVALID.unless(matches!(self.stage, Stage::Idle))?;
         let socket = Socket::bind(self.tcp_address(address), self.options.sharing)?;
-        self.set_source(if address.port() == 0 { self.rdma_address(socket.local()?) } else { address });
+        self.set_source(if address.port() == 0 {
+            self.rdma_address(socket.stream.local_addr()?)
+        } else {
+            address
+        });
         (self.socket, self.stage) = (Some(socket), Stage::Bound);
-        Ok(())
-    }
-
-    pub fn listen(&mut self, bell: &Bell) -> Result {
-        match self.stage {
-            Stage::Idle => self.bind((Ipv4Addr::UNSPECIFIED, 0).into())?,
-            Stage::Bound => {}
-            _ => return Err(Errno::INVALID),
-        }
-        let reception = self.socket.as_ref().ok_or(Errno::INVALID)?.listen()?;
-        bell.watch(&reception, self.token())?;
-        self.stage = Stage::Listening(reception);
         Ok(())
     }
 
@@ -263,17 +236,9 @@ impl Id {
         Ok(())
     }
 
-    pub fn resolve_route(&mut self) -> Result {
-        Errno::INVALID.unless(matches!(self.stage, Stage::AddressResolved))?;
-        self.show_path()?;
-        self.stage = Stage::RouteResolved;
-        self.report(RDMA_CM_EVENT_ROUTE_RESOLVED, 0);
-        Ok(())
-    }
-
-    /// Fills in the route's path record from what is known now.
-    pub fn show_path(&mut self) -> Result {
-        let (record, path) = (self.path_record()?, self.key.0.cast::<Visible>());
+    /// Shows the program the route's path record.
+    pub fn set_path(&mut self, record: ibv_sa_path_rec) {
+        let path = self.key.0.cast::<Visible>();
         // SAFETY: the key is the address of a `Visible` that this id keeps alive.
         let path = unsafe {
             (*path).path = record;
@@ -282,16 +247,20 @@ impl Id {
         public!(self => route.addr.dgid = record.dgid);
         public!(self => route.path_rec = path);
         public!(self => route.num_paths = 1);
-        Ok(())
     }
 
-    /// Closes its sockets, which is all the goodbye that a peer needs.
-    pub fn close(&mut self, stage: Stage, bell: &Bell) {
-        if let Stage::Listening(reception) = std::mem::replace(&mut self.stage, stage) {
-            bell.forget(&reception);
+    /// The peer takes this for a disconnection, or a rejection.
+    pub fn close_socket(&mut self, reactor: &Reactor) {
+        self.socket.take().inspect(|socket| reactor.poller.forget(&socket.stream));
+    }
+
+    /// Ends its listening, handshake or connection.
+    pub fn close(&mut self, reactor: &mut Reactor) {
+        if let Stage::Listening(listener) = std::mem::replace(&mut self.stage, Stage::Done) {
+            reactor.poller.forget(&listener.poller);
         }
-        self.socket.take().inspect(|socket| bell.forget(&socket.as_raw_fd()));
-        self.deadline = None;
+        self.close_socket(reactor);
+        reactor.set_deadline(self.key, &mut self.deadline, None);
     }
 }
 

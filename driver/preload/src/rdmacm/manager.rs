@@ -1,30 +1,31 @@
 //! The process's ids, channels and events under one lock, and the thread that serves their sockets.
 
 use std::collections::{HashMap, VecDeque};
-use std::os::fd::{AsFd, AsRawFd};
-use std::sync::atomic::AtomicPtr;
-use std::sync::atomic::Ordering::{AcqRel, Acquire};
+use std::os::fd::AsRawFd;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
-use std::{io, ptr, thread};
+use std::{io, thread};
 
-use bareverbs::exchange::{self, ANONYMOUS, Arrival, Bell, CloseOnFork};
-use bareverbs::sys::lock;
+use bareverbs::exchange::{self, ConnectInfo, Handshake, Kind, PendingConnection, Reject, WRONG_CLIENT};
+use bareverbs::sys::{Poller, lock};
 
 use super::abi::*;
-use super::adapter::Adapters;
+use super::adapter::{Adapter, Adapters};
 use super::channel::{Channel, Event};
-use super::id::{Id, Key, Stage, public};
-use super::message::{Kind, Message};
+use super::id::{Id, Stage, public};
+use super::key::Key;
+use super::reactor::Reactor;
 use super::socket::Socket;
 use crate::ffi::guard::{Errno, Result, catch};
+use crate::ffi::per_process::PerProcess;
 use crate::ffi::threads;
 
 /// The most requests that wait for a listener's program to take them, each with a socket.
 const BACKLOG: usize = 1024;
 /// How many destroyed channels are remembered, for threads that are about to wait on one.
 const RETIRED: usize = 1024;
-const MOMENT: Duration = Duration::from_millis(200);
+/// How long destroying an id waits for another thread to take its events.
+const READER_GRACE: Duration = Duration::from_millis(200);
 
 pub struct Manager {
     pub ids: HashMap<Key, Id>,
@@ -34,7 +35,7 @@ pub struct Manager {
     /// Those that the program has taken and not acknowledged.
     pub lent: HashMap<*mut rdma_cm_event, Key>,
     pub adapters: Adapters,
-    pub bell: Bell,
+    pub reactor: Reactor,
     has_thread: bool,
 }
 
@@ -44,7 +45,6 @@ unsafe impl Send for Manager {}
 pub struct Shared {
     manager: Mutex<Manager>,
     pub acknowledged: Condvar,
-    maker: CloseOnFork<()>,
 }
 
 /// Runs `work` under the lock.
@@ -52,15 +52,15 @@ pub fn with<T>(work: impl FnOnce(&mut Manager) -> Result<T>) -> Result<T> {
     catch(|| work(&mut Shared::get()?.lock()))
 }
 
-pub fn with_id<T>(id: *mut rdma_cm_id, work: impl FnOnce(&mut Id, &mut Bell) -> Result<T>) -> Result<T> {
-    with(|manager| work(manager.ids.get_mut(&Key(id)).ok_or(Errno::INHERITED)?, &mut manager.bell))
+pub fn with_id<T>(id: *mut rdma_cm_id, work: impl FnOnce(&mut Id, &mut Reactor) -> Result<T>) -> Result<T> {
+    with(|manager| work(manager.ids.get_mut(&Key(id)).ok_or(Errno::INHERITED)?, &mut manager.reactor))
 }
 
 /// Runs `work` under the lock, once the program has acknowledged all the events of `id`.
 pub fn when_acknowledged(id: *mut rdma_cm_id, work: impl FnOnce(&mut Manager) -> Result) -> Result {
     catch(|| {
         let shared = Shared::get()?;
-        let is_lent = |manager: &mut Manager| manager.lent.values().any(|&owner| owner == Key(id));
+        let is_lent = |manager: &mut Manager| manager.id(id).is_ok_and(|id| id.unacknowledged > 0);
         work(
             &mut shared
                 .acknowledged
@@ -80,14 +80,14 @@ pub fn destroy(id: *mut rdma_cm_id) -> Result {
         let mut manager = shared.lock();
         if let Some(channel) = manager.id(id)?.channel.clone() {
             let is_awaited = |_: &mut Manager| channel.count(key) > 0 && channel.can_strand_reader();
-            let waited = shared.acknowledged.wait_timeout_while(manager, MOMENT, is_awaited);
+            let waited = shared.acknowledged.wait_timeout_while(manager, READER_GRACE, is_awaited);
             let (guard, outcome) = waited.unwrap_or_else(PoisonError::into_inner);
             manager = guard;
             if outcome.timed_out() {
                 channel.reader.set(None);
             }
         }
-        manager.silence(key);
+        manager.close(key);
         Ok(())
     })?;
     when_acknowledged(id, |manager| {
@@ -99,30 +99,14 @@ pub fn destroy(id: *mut rdma_cm_id) -> Result {
 impl Shared {
     /// A forked child, whose copies of the sockets are closed, starts afresh and never touches its parent's.
     pub fn get() -> Result<&'static Self> {
-        static CURRENT: AtomicPtr<Shared> = AtomicPtr::new(ptr::null_mut());
-        loop {
-            let current = CURRENT.load(Acquire);
-            // SAFETY: what it points to is never freed.
-            if let Some(shared) = unsafe { current.as_ref() }.filter(|shared| shared.maker.is_local()) {
-                return Ok(shared);
-            }
-            let (ids, channels, retired, lent, adapters, has_thread) = Default::default();
-            let manager = Mutex::new(Manager {
-                ids,
-                channels,
-                retired,
-                lent,
-                adapters,
-                bell: Bell::new()?,
-                has_thread,
-            });
-            let maker = CloseOnFork::marker();
-            let fresh = Box::into_raw(Box::new(Self { manager, acknowledged: Condvar::new(), maker }));
-            if CURRENT.compare_exchange(current, fresh, AcqRel, Acquire).is_err() {
-                // SAFETY: no other thread saw it.
-                drop(unsafe { Box::from_raw(fresh) });
-            }
+        static CURRENT: PerProcess<Shared> = PerProcess::new();
+        if let Some(shared) = CURRENT.get() {
+            return Ok(shared);
         }
+        let reactor = Reactor::new(Poller::with_timer()?);
+        let (ids, channels, retired, lent, adapters, has_thread) = Default::default();
+        let manager = Mutex::new(Manager { ids, channels, retired, lent, adapters, reactor, has_thread });
+        Ok(CURRENT.get_or_init(|| Self { manager, acknowledged: Condvar::new() }))
     }
 
     fn lock(&self) -> MutexGuard<'_, Manager> {
@@ -130,11 +114,11 @@ impl Shared {
     }
 
     fn run(&self) -> ! {
-        let mut bell =
-            libc::pollfd { fd: self.lock().bell.as_fd().as_raw_fd(), events: libc::POLLIN, revents: 0 };
+        let mut poller =
+            libc::pollfd { fd: self.lock().reactor.poller.as_raw_fd(), events: libc::POLLIN, revents: 0 };
         loop {
             // SAFETY: the pointer is to one local.
-            unsafe { libc::poll(&raw mut bell, 1, -1) };
+            unsafe { libc::poll(&raw mut poller, 1, -1) };
             if let Err(Errno(errno)) = catch(|| self.lock().serve()) {
                 // The likely cause is a program that closes descriptors which are not its own.
                 tracing::warn!("rdma_cm cannot serve its sockets: {}", io::Error::from_raw_os_error(errno));
@@ -196,73 +180,73 @@ impl Manager {
         if id.synchronous {
             self.channels.remove(&channel.public());
         }
-        channel.withdraw(|event| event.owner() == key).into()
+        channel.withdraw(key, |_| true)
     }
 
     /// Ends all that an id does, with the requests that the program has not yet been told of.
-    fn silence(&mut self, key: Key) {
+    fn close(&mut self, key: Key) {
         for event in self.detach(key).into_iter().filter(|event| event.public.id != key.0) {
             self.remove(Key(event.public.id));
         }
-        self.ids.get_mut(&key).into_iter().for_each(|id| id.close(Stage::Done, &self.bell));
+        self.ids.get_mut(&key).into_iter().for_each(|id| id.close(&mut self.reactor));
     }
 
     pub fn remove(&mut self, key: Key) {
-        self.silence(key);
+        self.close(key);
         self.ids.remove(&key);
     }
 
     fn serve(&mut self) -> Result {
-        for token in self.bell.wait(Duration::ZERO)? {
-            let key = Key(ptr::without_provenance_mut(token as usize));
-            match self.ids.get_mut(&key) {
-                Some(Id { stage: Stage::Listening(reception), key, .. }) => {
-                    let listener = *key;
-                    reception.arrivals()?.into_iter().for_each(|arrival| _ = self.admit(listener, arrival));
+        for token in self.reactor.poller.wait(Duration::ZERO)? {
+            match self.ids.get_mut(&Key::from_token(token)) {
+                Some(Id { stage: Stage::Listening(listener), key, .. }) => {
+                    let key = *key;
+                    listener
+                        .requests()?
+                        .into_iter()
+                        .for_each(|(client, request)| _ = self.admit(key, client, request));
                 }
-                Some(id) => id.serve(&mut self.bell),
-                None if token == ANONYMOUS => self.keep_time(),
+                Some(id) => id.serve(&mut self.reactor),
                 None => {}
+            }
+        }
+        let now = Instant::now();
+        while let Some(key) = self.reactor.pop_expired(now) {
+            if let Some(id) = self.ids.get_mut(&key) {
+                id.input(&mut self.reactor, Handshake::handle_timeout);
             }
         }
         Ok(())
     }
 
-    fn keep_time(&mut self) {
-        let now = Instant::now();
-        self.bell.hush(now);
-        for id in self.ids.values_mut() {
-            if id.deadline.take_if(|deadline| *deadline <= now).is_some() {
-                id.expire(&mut self.bell);
-            }
-            id.deadline.into_iter().for_each(|deadline| self.bell.ring_by(deadline));
-        }
-    }
-
     /// Makes an id for a client, and tells its listener. If this fails the socket is closed, which rejects the client.
-    fn admit(&mut self, listener: Key, Arrival { stream, endpoint, private }: Arrival) -> Result {
+    fn admit(&mut self, listener: Key, client: PendingConnection, request: ConnectInfo) -> Result {
         let listener = &self.ids[&listener];
-        let (socket, space) = (Socket::new(stream)?, public!(listener => ps));
-        let mut id = Id::new(space, public!(listener => qp_type))?;
-        let reaches = |adapter: &super::adapter::Adapter| {
+        let (socket, mut session) = (Socket::new(client.stream)?, client.session);
+        let mut id = Id::new(public!(listener => ps), public!(listener => qp_type))?;
+        let reaches = |adapter: &Adapter| {
             listener.adapter.is_none_or(|own| own.context == adapter.context)
-                && exchange::terms(adapter.device(), &adapter.endpoint(id.transport()), &endpoint).is_ok()
+                && exchange::path_params(
+                    adapter.device(),
+                    &adapter.endpoint(id.transport()),
+                    &request.endpoint,
+                )
+                .is_ok()
         };
-        let adapter = self.adapters.choose(&[socket.local()?.ip()], reaches);
-        let request = Message::from_bytes(&private, id.is_datagram())
-            .filter(|message| (message.kind, message.space) == (Kind::Request, space));
-        let (Ok(adapter), Some(request)) = (adapter, request) else {
-            let reason = "this is an rdma_cm listener, for clients of its own port space and link layer";
-            return Ok(socket.send(&exchange::rejection(reason))?);
+        let Ok(adapter) = self.adapters.choose(&[socket.stream.local_addr()?.ip()], reaches) else {
+            session.handshake.reject(Reject::text(WRONG_CLIENT));
+            _ = session.flush(&*socket.stream);
+            return Ok(());
         };
         let waiting = listener.channel.as_ref().map_or(0, |channel| channel.count(listener.key));
         Errno(libc::EBUSY).unless(waiting < BACKLOG)?;
 
-        self.bell.watch_changes(&socket, id.token())?;
-        (id.options, id.stage) = (listener.options, Stage::Requested);
+        self.reactor.poller.watch_changes(&socket.stream, id.key.token())?;
+        id.options = listener.options;
         id.attach(adapter);
+        id.start(session.handshake)?;
         id.adopt(socket, listener.source()?.port())?;
-        let mut event = id.meet(endpoint, request, RDMA_CM_EVENT_CONNECT_REQUEST)?;
+        let mut event = id.learn_peer(Kind::Request, request)?;
         event.public.listen_id = listener.key.0;
         listener.post(event);
         self.ids.insert(id.key, id);

@@ -1,4 +1,4 @@
-//! librdmacm, over the driver's address exchange.
+//! librdmacm, as a front end of the driver's connection manager.
 //!
 //! An id is a TCP socket, on the port that [`ports`] gives. The socket stays open for as long as the connection lasts,
 //! and its end, for any reason, is the disconnection. One thread of the [`manager`] serves all sockets and queues
@@ -11,13 +11,14 @@ mod addrinfo;
 mod attributes;
 mod calls;
 mod channel;
-mod dialogue;
+mod connection;
 mod endpoints;
 mod events;
 mod id;
+mod key;
 mod libfabric;
 mod manager;
-mod message;
 mod ports;
 mod queues;
+mod reactor;
 mod socket;

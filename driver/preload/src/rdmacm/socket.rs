@@ -1,41 +1,12 @@
 //! An id's TCP socket, which never blocks and which a forked child closes.
 
-use std::io::{self, ErrorKind, Read};
+use std::io;
 use std::net::{Shutdown, SocketAddr, TcpStream};
-use std::os::fd::{AsRawFd, RawFd};
+use std::time::Instant;
 
-use bareverbs::exchange::{CloseOnFork, Reader, Reception};
-use bareverbs::{ConnectError, Endpoint};
+use bareverbs::exchange::{Acceptor, Config, ConnectInfo, Encoding, PendingConnection, Progress};
+use bareverbs::sys::{CloseOnFork, Poller};
 use socket2::{Domain, SockRef, Type};
-
-/// Why nothing more will be heard.
-pub enum Silence {
-    /// The peer hung up, or died.
-    Closed,
-    /// Nobody listens there, or nobody who speaks rdma_cm.
-    Refused,
-    Failed(io::Error),
-}
-
-impl From<io::Error> for Silence {
-    fn from(error: io::Error) -> Self {
-        match error.kind() {
-            ErrorKind::ConnectionReset | ErrorKind::BrokenPipe => Self::Closed,
-            ErrorKind::ConnectionRefused => Self::Refused,
-            _ => Self::Failed(error),
-        }
-    }
-}
-
-impl From<ConnectError> for Silence {
-    fn from(error: ConnectError) -> Self {
-        if matches!(error, ConnectError::Closed) {
-            return Self::Closed;
-        }
-        tracing::warn!("rdma_cm cannot connect to a peer: {error}");
-        Self::Refused
-    }
-}
 
 #[derive(Clone, Copy, Default)]
 pub struct Sharing {
@@ -45,8 +16,28 @@ pub struct Sharing {
 }
 
 pub struct Socket {
-    stream: CloseOnFork<TcpStream>,
-    reader: Reader,
+    pub stream: CloseOnFork<TcpStream>,
+}
+
+/// Takes in clients until each has sent a request. Those that send nonsense or nothing never show.
+pub struct Listener {
+    acceptor: Acceptor,
+    pub poller: Poller,
+}
+
+impl Listener {
+    /// Never blocks. Call it whenever the poller is readable.
+    pub fn requests(&mut self) -> io::Result<Vec<(PendingConnection, ConnectInfo)>> {
+        let (Self { acceptor, poller }, now) = (self, Instant::now());
+        let requests = acceptor.serve(poller, now)?.into_iter().filter_map(|progress| match progress {
+            Progress::Requested(id, _, request) => Some((acceptor.take(id, poller)?, request)),
+            _ => None,
+        });
+        let requests = requests.collect();
+        poller.clear_timer(now);
+        acceptor.deadline().into_iter().for_each(|deadline| poller.wake_by(deadline));
+        Ok(requests)
+    }
 }
 
 /// The address from which the kernel would send to `destination`. Asking sends nothing.
@@ -58,11 +49,11 @@ pub fn source_for(destination: SocketAddr) -> io::Result<SocketAddr> {
 
 impl Socket {
     pub fn new(stream: CloseOnFork<TcpStream>) -> io::Result<Self> {
-        stream.set_nodelay(true).map(|()| Self { stream, reader: Reader::default() })
+        stream.set_nodelay(true).map(|()| Self { stream })
     }
 
-    /// The kernel lets two sockets that reuse addresses bind the same one. So this reuses only to get past what
-    /// earlier connections have left behind, and stops as soon as it has.
+    /// Two sockets with `SO_REUSEADDR` can bind one address. So the option is on only for a second try, which gets past
+    /// the remains of earlier connections, unless the program asked for it.
     pub fn bind(address: SocketAddr, sharing: Sharing) -> io::Result<Self> {
         let open = || socket2::Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None);
         let socket = Self::new(CloseOnFork::descriptor(|| open().map(TcpStream::from))?)?;
@@ -79,18 +70,13 @@ impl Socket {
         SockRef::from(&*self.stream)
     }
 
-    pub fn local(&self) -> io::Result<SocketAddr> {
-        self.stream.local_addr()
-    }
-
-    pub fn peer(&self) -> io::Result<SocketAddr> {
-        self.stream.peer_addr()
-    }
-
-    pub fn listen(&self) -> io::Result<Reception> {
+    pub fn listen(&self, config: Config, encoding: Encoding) -> io::Result<Listener> {
         self.raw().set_reuse_address(true)?;
         self.raw().listen(libc::c_int::MAX)?;
-        Reception::new(CloseOnFork::descriptor(|| self.raw().try_clone().map(Into::into))?)
+        let socket = CloseOnFork::descriptor(|| self.raw().try_clone().map(Into::into))?;
+        let poller = Poller::with_timer()?;
+        let acceptor = Acceptor::new(socket, config, encoding, Acceptor::DEFAULT_CAPACITY, &poller)?;
+        Ok(Listener { acceptor, poller })
     }
 
     /// Starts to connect.
@@ -100,29 +86,6 @@ impl Socket {
             Err(error) if error.raw_os_error() == Some(libc::EINPROGRESS) => Ok(()),
             outcome => outcome,
         }
-    }
-
-    /// All that a side ever says fits the socket's buffer. So this would block only while it is still connecting.
-    pub fn send(&self, bytes: &[u8]) -> io::Result<()> {
-        let sent = self.raw().send_with_flags(bytes, libc::MSG_NOSIGNAL)?;
-        if sent == bytes.len() { Ok(()) } else { Err(io::Error::from_raw_os_error(libc::ENOBUFS)) }
-    }
-
-    /// The next greeting, if it has all come.
-    pub fn receive(&mut self) -> Result<Option<(Endpoint, Vec<u8>)>, Silence> {
-        while let Some(room) = self.reader.room()? {
-            match (&*self.stream).read(room) {
-                Err(error) if error.kind() == ErrorKind::WouldBlock => return Ok(None),
-                count => self.reader.advance(count?)?,
-            }
-        }
-        std::mem::take(&mut self.reader).finish().map(Some).map_err(|_| Silence::Refused)
-    }
-}
-
-impl AsRawFd for Socket {
-    fn as_raw_fd(&self) -> RawFd {
-        self.stream.as_raw_fd()
     }
 }
 

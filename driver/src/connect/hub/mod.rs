@@ -3,38 +3,34 @@
 //! A hub never blocks on a peer and has no thread. Its owner takes notices until there is none, and then sleeps until
 //! the descriptor is readable.
 
-mod bell;
-mod door;
 mod notice;
 mod options;
 mod peers;
-mod reception;
 
 use std::net::{SocketAddr, TcpListener, ToSocketAddrs};
 use std::time::{Duration, Instant};
 
-pub use bell::{ANONYMOUS, Bell};
-use door::{Door, Outcome};
-pub use notice::{Applicant, Notice, PeerId};
+pub use notice::{Applicant, Notice};
 pub use options::HubOptions;
 use peers::Peers;
-pub use reception::{Arrival, Reception};
 
-use super::greeting::greeting;
-use crate::sys::CloseOnFork;
-use crate::{Channel, ConnectError, Departure, Error, Pool, ProtectionDomain, QueuePair, Result};
+use crate::cm::tcp::{Acceptor, Encoding, Progress};
+use crate::cm::{Config, ConnectInfo, Mode, PeerId};
+use crate::error::{ConnectError, Departure, Error, Result};
+use crate::sys::{CloseOnFork, Poller};
+use crate::verbs::{Channel, Pool, ProtectionDomain, QueuePair};
 
-/// How often a hub that is busy with messages looks at its sockets and deadlines.
-const LOOK_INTERVAL: Duration = Duration::from_millis(1);
-/// A pool does not say when a buffer returns, so a starved hub looks: soon at first, and then less often.
-const STARVED_NAPS: [Duration; 2] = [Duration::from_micros(200), Duration::from_millis(50)];
+/// How often a hub that is busy with messages serves its sockets and deadlines.
+const SERVE_INTERVAL: Duration = Duration::from_millis(1);
+/// A pool does not say when a buffer returns, so a hub with few receives polls it: soon at first, and then less often.
+const REFILL_DELAYS: [Duration; 2] = [Duration::from_micros(200), Duration::from_millis(50)];
 
 pub(super) struct Hub {
-    door: Option<Door>,
+    acceptor: Option<Acceptor>,
     peers: Peers,
     channel: Channel<u32>,
-    bell: Bell,
-    looked_at: Instant,
+    poller: Poller,
+    served_at: Instant,
     starved_since: Option<Instant>,
     domain: ProtectionDomain,
 }
@@ -51,31 +47,36 @@ impl Hub {
             return Err(Error::invalid(what, "it must be more than zero"));
         }
         let channel = domain.device().completion_channel()?;
-        let bell = Bell::new().and_then(|bell| bell.watch(&channel, ANONYMOUS).map(|()| bell));
+        let poller = Poller::with_timer()
+            .and_then(|poller| poller.watch(&channel, Poller::ANONYMOUS).map(|()| poller));
         let mut peers = Peers::new(domain, receives, options, &channel)?;
         peers.refill()?;
         Ok(Self {
-            door: None,
+            acceptor: None,
             peers,
             channel,
-            bell: bell.map_err(Error::system("make a listener's descriptor"))?,
-            looked_at: Instant::now(),
+            poller: poller.map_err(Error::system("make a listener's descriptor"))?,
+            served_at: Instant::now(),
             starved_since: None,
             domain: domain.clone(),
         })
     }
 
     pub(super) fn listen(&mut self, address: impl ToSocketAddrs, options: &HubOptions) -> Result<SocketAddr> {
+        let config = Config::new(Mode::Connected, options.timeout);
         let open = |address| {
             let socket = CloseOnFork::descriptor(|| TcpListener::bind(address))?;
-            Ok((socket.local_addr()?, Door::new(socket, options, &self.bell)?))
+            Ok((
+                socket.local_addr()?,
+                Acceptor::new(socket, config, Encoding::Native, options.max_handshakes, &self.poller)?,
+            ))
         };
         let mut outcome = Err(Error::invalid("address", "it names none"));
         for address in address.to_socket_addrs().map_err(Error::system("listen on that address"))? {
             outcome = outcome.or_else(|_| open(address).map_err(|cause| Error::Listen { address, cause }));
         }
-        let (address, door) = outcome?;
-        self.door = Some(door);
+        let (address, acceptor) = outcome?;
+        self.acceptor = Some(acceptor);
         Ok(address)
     }
 
@@ -85,19 +86,19 @@ impl Hub {
             return Ok(Some(notice));
         }
         let now = Instant::now();
-        self.look(now)?;
+        self.serve(now)?;
         while self.channel.try_next().is_some() {}
         self.peers.cq.arm()?;
         self.peers.collect();
         self.peers.refill()?;
 
         self.starved_since = self.peers.is_starved().then(|| self.starved_since.unwrap_or(now));
-        let [shortest, longest] = STARVED_NAPS;
+        let [shortest, longest] = REFILL_DELAYS;
         let refill = self.starved_since.map(|since| now + ((now - since) / 4).clamp(shortest, longest));
         let deadlines =
-            [refill, self.peers.next_deadline(), self.door.as_ref().and_then(Door::next_deadline)];
-        self.bell.hush(now);
-        deadlines.into_iter().flatten().min().into_iter().for_each(|deadline| self.bell.ring_by(deadline));
+            [refill, self.peers.next_deadline(), self.acceptor.as_ref().and_then(Acceptor::deadline)];
+        self.poller.clear_timer(now);
+        deadlines.into_iter().flatten().min().into_iter().for_each(|deadline| self.poller.wake_by(deadline));
         Ok(self.peers.notices.pop_front())
     }
 
@@ -106,8 +107,8 @@ impl Hub {
         self.domain.device().check()?;
         if self.peers.notices.is_empty() {
             let now = Instant::now();
-            if now >= self.looked_at + LOOK_INTERVAL {
-                self.look(now)?;
+            if now >= self.served_at + SERVE_INTERVAL {
+                self.serve(now)?;
             }
             self.peers.refill()?;
             self.peers.collect();
@@ -119,35 +120,42 @@ impl Hub {
         Ok(notice)
     }
 
-    fn look(&mut self, now: Instant) -> Result<()> {
-        self.looked_at = now;
+    fn serve(&mut self, now: Instant) -> Result<()> {
+        self.served_at = now;
         self.peers.tick(now);
-        if let Some(door) = &mut self.door {
-            let outcomes =
-                door.serve(&self.bell, now).map_err(Error::system("watch a listener's sockets"))?;
-            self.note(outcomes);
+        if let Some(acceptor) = &mut self.acceptor {
+            let progress =
+                acceptor.serve(&self.poller, now).map_err(Error::system("watch a listener's sockets"))?;
+            self.note(progress);
         }
         Ok(())
     }
 
-    fn note(&mut self, outcomes: Vec<Outcome>) {
-        for outcome in outcomes {
-            match outcome {
-                Outcome::Applied(applicant) => self.peers.notices.push_back(Notice::Applied(applicant)),
-                Outcome::Confirmed(id) => self.peers.confirm(id),
-                Outcome::Gone(id) => self.peers.give_up(id),
+    fn note(&mut self, progress: Vec<Progress>) {
+        for progress in progress {
+            match progress {
+                Progress::Requested(id, address, ConnectInfo { endpoint, private, .. }) => {
+                    self.peers.notices.push_back(Notice::Applied(Applicant {
+                        id,
+                        address,
+                        endpoint,
+                        private,
+                    }));
+                }
+                Progress::Established(id) => self.peers.confirm(id),
+                Progress::Gone(id) => self.peers.give_up(id),
             }
         }
     }
 
     /// The hub's descriptor.
-    pub(super) fn bell(&self) -> &Bell {
-        &self.bell
+    pub(super) fn poller(&self) -> &Poller {
+        &self.poller
     }
 
     /// Sleeps until the descriptor is readable, or for `timeout`.
     pub(super) fn sleep(&self, timeout: Duration) -> Result<()> {
-        self.bell.wait(timeout).map(drop).map_err(Error::system("wait on a listener"))
+        self.poller.wait(timeout).map(drop).map_err(Error::system("wait on a listener"))
     }
 
     /// A forked child has closed the sockets, so it must leave their numbers alone.
@@ -157,17 +165,18 @@ impl Hub {
 
     /// Makes the descriptor readable, for a change that was made while the owner may be asleep.
     pub(super) fn wake(&mut self) {
-        self.bell.ring_by(Instant::now());
+        self.poller.wake_by(Instant::now());
     }
 
     /// If this fails, the client is rejected with the error's text.
     pub(super) fn accept(&mut self, applicant: &Applicant, private: &[u8]) -> Result<PeerId> {
         self.domain.device().check()?;
         let accepted = self.peers.new_pair().and_then(|mut pair| {
-            let own = greeting(&pair.endpoint(), private)?;
+            let reply = ConnectInfo::new(pair.endpoint(), private)?;
             pair.connect(&applicant.endpoint)?;
-            let door = self.door.as_mut().ok_or(ConnectError::Closed);
-            door.and_then(|door| door.welcome(applicant.id, &own))
+            let acceptor = self.acceptor.as_mut().ok_or(ConnectError::Closed);
+            acceptor
+                .and_then(|acceptor| acceptor.accept(applicant.id, reply))
                 .map_err(|cause| cause.with(applicant.address))?;
             self.peers.insert(applicant.id, pair);
             // It may have had no deadline, and now has a peer to watch.
@@ -179,17 +188,17 @@ impl Hub {
 
     pub(super) fn reject(&mut self, applicant: &Applicant, reason: &str) {
         if self.is_own()
-            && let Some(door) = &mut self.door
+            && let Some(acceptor) = &mut self.acceptor
         {
-            door.turn_away(applicant.id, reason, &self.bell);
+            acceptor.reject(applicant.id, reason, &self.poller);
         }
     }
 
     pub(super) fn stop_listening(&mut self) {
         if self.is_own()
-            && let Some(door) = self.door.take()
+            && let Some(acceptor) = self.acceptor.take()
         {
-            self.note(door.close(&self.bell));
+            self.note(acceptor.close(&self.poller));
             self.wake();
         }
     }
@@ -206,7 +215,7 @@ impl Hub {
         }
     }
 
-    /// Stops listening, and says goodbye to every peer.
+    /// Stops listening, and disconnects every peer.
     pub(super) fn close(&mut self) {
         self.stop_listening();
         self.peers.ids().into_iter().for_each(|id| self.disconnect(id));
@@ -229,7 +238,7 @@ impl Hub {
     }
 
     /// Connects `pair` to a peer that is ready, and takes it in.
-    pub(super) fn join(&mut self, mut pair: QueuePair, peer: &crate::Endpoint) -> Result<PeerId> {
+    pub(super) fn join(&mut self, mut pair: QueuePair, peer: &crate::cm::Endpoint) -> Result<PeerId> {
         self.peers.check_room()?;
         pair.connect(peer)?;
         let id = PeerId::next();

@@ -1,28 +1,10 @@
 //! What a hub tells its program.
 
-use std::fmt;
 use std::net::SocketAddr;
-use std::sync::atomic::{AtomicU64, Ordering};
 
-use crate::{Completion, Departure, Endpoint};
-
-/// Names one client of a [`Listener`](crate::Listener). No other client in the process gets the same.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct PeerId(pub(super) u64);
-
-impl PeerId {
-    /// Greater than all before it, and never zero.
-    pub(super) fn next() -> Self {
-        static ISSUED: AtomicU64 = AtomicU64::new(0);
-        Self(ISSUED.fetch_add(1, Ordering::Relaxed) + 1)
-    }
-}
-
-impl fmt::Display for PeerId {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.fmt(f)
-    }
-}
+use crate::cm::{Endpoint, PeerId};
+use crate::error::Departure;
+use crate::verbs::Completion;
 
 /// Something that a [`Listener`](crate::Listener) has for its program.
 #[derive(Debug)]

@@ -2,9 +2,10 @@
 
 use std::time::Duration;
 
-use crate::QpOptions;
+use crate::cm::Config;
+use crate::cm::tcp::Acceptor;
 use crate::connect::connection::PING_AFTER;
-use crate::connect::connector::DEFAULT_TIMEOUT;
+use crate::verbs::QpOptions;
 
 /// Options for many connections that share a completion queue and a shared receive queue, as a
 /// [`Listener`](crate::Listener)'s do.
@@ -25,10 +26,10 @@ impl Default for HubOptions {
         Self {
             queues: QpOptions::default().send_depth(15).rnr_delay(16),
             max_connections: 1024,
-            max_handshakes: 256,
+            max_handshakes: Acceptor::DEFAULT_CAPACITY,
             #[cfg(feature = "tokio")]
             max_unread: usize::MAX,
-            timeout: DEFAULT_TIMEOUT,
+            timeout: Config::DEFAULT_TIMEOUT,
             ping_after: PING_AFTER,
         }
     }
@@ -50,7 +51,7 @@ impl HubOptions {
 
     /// Sets how many clients may be in the address exchange at once, each with a socket. The default is 256.
     ///
-    /// When there are that many, one that has spent a second on its greeting makes way for a newcomer.
+    /// When there are that many, one whose request is still unfinished after a second is dropped for a new one.
     pub fn max_handshakes(mut self, count: usize) -> Self {
         self.max_handshakes = count;
         self

@@ -3,11 +3,13 @@
 use std::collections::{HashMap, VecDeque};
 use std::time::{Duration, Instant};
 
-use super::{HubOptions, Notice, PeerId};
-use crate::connect::goodbye::{goodbye, is_own_goodbye};
-use crate::{
-    Channel, Completion, CompletionQueue, Departure, Error, Operation, Pool, ProtectionDomain, QueuePair,
-    Result, SharedReceiveQueue, Transport,
+use super::notice::Notice;
+use super::options::HubOptions;
+use crate::cm::PeerId;
+use crate::connect::disconnect::{disconnect_request, is_own_disconnect};
+use crate::error::{Departure, Error, Operation, Result};
+use crate::verbs::{
+    Channel, Completion, CompletionQueue, Pool, ProtectionDomain, QueuePair, SharedReceiveQueue, Transport,
 };
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -15,9 +17,9 @@ enum Stage {
     /// Its own queue pair may not be ready yet.
     Joining,
     Joined,
-    /// The goodbye is posted, or waits for room in the send queue.
+    /// The disconnect request is posted, or waits for room in the send queue.
     Leaving {
-        said: bool,
+        posted: bool,
     },
 }
 
@@ -32,10 +34,10 @@ pub(super) struct Peers {
     pub(super) notices: VecDeque<Notice>,
     peers: HashMap<PeerId, Peer>,
     by_number: HashMap<u32, PeerId>,
-    /// Connections that are over, but for handing back what they have outstanding. The first reason counts.
+    /// Connections that have ended, and whose completions are yet to be collected. The first reason counts.
     ending: VecDeque<(PeerId, Departure)>,
-    /// When each goodbye was asked for, oldest first.
-    goodbyes: VecDeque<(PeerId, Instant)>,
+    /// When each disconnect was asked for, oldest first.
+    disconnects: VecDeque<(PeerId, Instant)>,
     pinged_at: Instant,
     /// Receives that have not completed.
     posted: usize,
@@ -64,16 +66,16 @@ impl Peers {
         let each = options.queues.send_depth.saturating_add(1);
         let depth = options.max_connections.saturating_mul(each).saturating_add(pool.count() as u32);
         let cq = domain.device().completion_queue_on(depth, channel)?;
-        // Bad options are the program's mistake, and not its first client's.
+        // A trial, so that bad options are reported now, and not when the first client comes.
         domain.queue_pair(&cq, &options.queues)?;
-        let (notices, peers, by_number, ending, goodbyes) = Default::default();
+        let (notices, peers, by_number, ending, disconnects) = Default::default();
         let (pinged_at, pool, domain) = (Instant::now(), pool.clone(), domain.clone());
         Ok(Self {
             notices,
             peers,
             by_number,
             ending,
-            goodbyes,
+            disconnects,
             pinged_at,
             posted: 0,
             options,
@@ -130,12 +132,12 @@ impl Peers {
         self.peers.get_mut(&id).filter(|peer| peer.stage == Stage::Joined).map(|peer| &mut peer.pair)
     }
 
-    /// A goodbye to a peer that is still joining is sent again until its queue pair is ready.
+    /// If the peer is still joining, RC sends the request again until the peer's queue pair is ready.
     pub(super) fn disconnect(&mut self, id: PeerId) {
         let is_staying = |peer: &&mut Peer| !matches!(peer.stage, Stage::Leaving { .. });
         if let Some(peer) = self.peers.get_mut(&id).filter(is_staying) {
-            peer.say_goodbye();
-            self.goodbyes.push_back((id, Instant::now()));
+            peer.post_disconnect();
+            self.disconnects.push_back((id, Instant::now()));
         }
     }
 
@@ -144,7 +146,7 @@ impl Peers {
         self.collect();
     }
 
-    /// Turns every completion into notices. It posts no receive meanwhile, so peers cannot keep it here.
+    /// Turns every completion into notices. It posts no receive meanwhile, so a busy peer cannot keep it from returning.
     pub(super) fn collect(&mut self) {
         self.drain();
         while let Some((id, departure)) = self.ending.pop_front() {
@@ -174,20 +176,20 @@ impl Peers {
         }
         if let Some(peer) = self.peers.get_mut(&id) {
             peer.heard = true;
-            if peer.stage == (Stage::Leaving { said: false }) {
-                peer.say_goodbye();
+            if peer.stage == (Stage::Leaving { posted: false }) {
+                peer.post_disconnect();
             }
         }
-        let (own_goodbye, goodbye) = (is_own_goodbye(&completion), completion.is_goodbye());
+        let is_own = is_own_disconnect(&completion);
         let departure = match () {
             () if !completion.is_ok() => Some(Departure::Failed(completion.status())),
-            () if own_goodbye => Some(Departure::Closed),
-            () => goodbye.then_some(Departure::Goodbye),
+            () if is_own => Some(Departure::Closed),
+            () => completion.is_goodbye().then_some(Departure::Goodbye),
         };
         self.ending.extend(departure.map(|departure| (id, departure)));
         if received && departure.is_none() {
             self.notices.push_back(Notice::Received(id, completion));
-        } else if !received && !own_goodbye && completion.operation() != Operation::Ping {
+        } else if !received && !is_own && completion.operation() != Operation::Ping {
             self.notices.push_back(Notice::Completed(id, completion));
         }
     }
@@ -206,7 +208,7 @@ impl Peers {
         self.posted <= self.pool.count() / 8 && !self.peers.is_empty()
     }
 
-    /// Pings the peers that have been silent, and gives up on goodbyes that have taken too long.
+    /// Pings the peers that have been silent, and gives up on disconnects that have taken too long.
     pub(super) fn tick(&mut self, now: Instant) {
         let has_passed = |since: Instant, time: Duration| now.saturating_duration_since(since) >= time;
         if has_passed(self.pinged_at, self.options.ping_after) {
@@ -218,7 +220,7 @@ impl Peers {
                 }
             }
         }
-        while let Some((id, _)) = self.goodbyes.pop_front_if(|&mut (id, since)| {
+        while let Some((id, _)) = self.disconnects.pop_front_if(|&mut (id, since)| {
             has_passed(since, self.options.timeout) || !self.peers.contains_key(&id)
         }) {
             self.ending.push_back((id, Departure::TimedOut));
@@ -228,13 +230,14 @@ impl Peers {
     /// When [`tick`](Self::tick) next has something to do.
     pub(super) fn next_deadline(&self) -> Option<Instant> {
         let ping = self.pinged_at.checked_add(self.options.ping_after);
-        let goodbye = self.goodbyes.front().and_then(|(_, since)| since.checked_add(self.options.timeout));
-        ping.into_iter().chain(goodbye).min().filter(|_| !self.peers.is_empty())
+        let disconnect =
+            self.disconnects.front().and_then(|(_, since)| since.checked_add(self.options.timeout));
+        ping.into_iter().chain(disconnect).min().filter(|_| !self.peers.is_empty())
     }
 }
 
 impl Peer {
-    fn say_goodbye(&mut self) {
-        self.stage = Stage::Leaving { said: self.pair.post(goodbye()).is_ok() };
+    fn post_disconnect(&mut self) {
+        self.stage = Stage::Leaving { posted: self.pair.post(disconnect_request()).is_ok() };
     }
 }

@@ -6,29 +6,33 @@ use std::sync::atomic::Ordering;
 
 use tokio::sync::{Mutex, mpsc, oneshot};
 
-use super::switchboard::{Gauges, Switchboard};
-use crate::{Buffer, Completion, Departure, Error, Failed, Payload, PeerId, Remote, Request, Result};
+use super::driver::{Driver, Shared};
+use crate::cm::PeerId;
+use crate::connect::failed::Failed;
+use crate::connect::hub::Hub;
+use crate::error::{Departure, Error, Result};
+use crate::verbs::{Buffer, Completion, Payload, Remote, Request};
 
 /// One end of a reliable connection. Any number of tasks may use it at once.
 ///
 /// Dropping it [disconnects](Self::disconnect) in the background, and drops the messages that are unread.
 pub struct Connection {
-    board: Arc<Switchboard>,
+    driver: Arc<Driver>,
     id: PeerId,
-    gauges: Arc<Gauges>,
+    shared: Arc<Shared>,
     messages: Mutex<mpsc::UnboundedReceiver<Completion>>,
     peer_data: Vec<u8>,
 }
 
 impl Connection {
-    pub(super) fn new(
-        board: Arc<Switchboard>,
-        id: PeerId,
-        gauges: Arc<Gauges>,
-        messages: mpsc::UnboundedReceiver<Completion>,
+    /// For the peer that `join` adds to the driver's hub.
+    pub(super) fn open(
+        driver: &Arc<Driver>,
         peer_data: Vec<u8>,
-    ) -> Self {
-        Self { board, id, gauges, messages: Mutex::new(messages), peer_data }
+        join: impl FnOnce(&mut Hub) -> Result<PeerId>,
+    ) -> Result<Self> {
+        let (id, shared, messages) = driver.add(join)?;
+        Ok(Self { driver: driver.clone(), id, shared, messages: Mutex::new(messages), peer_data })
     }
 
     /// The private data that the peer connected with. It is whatever the peer chose to send.
@@ -41,7 +45,7 @@ impl Connection {
     /// If this is cancelled before there is room, nothing is posted. If after, the request is carried out in its
     /// turn. Either way its buffer goes back to its pool.
     pub async fn post<D: Payload>(&self, request: Request<'_, D>) -> Result<Completion, Failed> {
-        let posted = match self.gauges.room.acquire().await {
+        let posted = match self.shared.room.acquire().await {
             Ok(room) => self.try_post(request)?.inspect(|_| room.forget()),
             Err(_) => Err(request.into_buffer()),
         };
@@ -61,13 +65,13 @@ impl Connection {
         request: Request<'_, D>,
     ) -> Result<Result<oneshot::Receiver<Completion>, Option<Buffer>>, Failed> {
         let request = request.resolved();
-        let mut state = self.board.lock();
+        let mut state = self.driver.lock();
         let Some(pair) = state.hub().ok().and_then(|hub| hub.queue_pair(self.id)) else {
             return Ok(Err(request.into_buffer()));
         };
         pair.post(request.signalled(true))?;
         let (waiter, completion) = oneshot::channel();
-        state.lines.get_mut(&self.id).expect("a line outlives its queue pair").waiters.push_back(waiter);
+        state.slots.get_mut(&self.id).expect("a slot outlives its queue pair").waiters.push_back(waiter);
         Ok(Ok(completion))
     }
 
@@ -91,41 +95,41 @@ impl Connection {
     ///
     /// After the last message, it gives `None` if either side disconnected, and otherwise [`Error::Disconnected`].
     pub async fn receive(&self) -> Result<Option<Completion>> {
-        if let Ok(hub) = self.board.lock().hub() {
-            // The caller has probably just dropped a message. The switchboard's task reports any failure.
+        if let Ok(hub) = self.driver.lock().hub() {
+            // The caller has probably just dropped a message. The driver's task reports any failure.
             _ = hub.refill();
         }
         let message = self.messages.lock().await.recv().await;
         if message.is_none() {
             return orderly(self.ended().await).map(|()| None);
         }
-        self.gauges.unread.fetch_sub(1, Ordering::Relaxed);
+        self.shared.unread.fetch_sub(1, Ordering::Relaxed);
         Ok(message)
     }
 
     /// Says goodbye after the requests that are posted, and waits for the peer to hear it. Messages that arrived
     /// before that can still be [received](Self::receive). If this is cancelled, the goodbye goes on without it.
     pub async fn disconnect(&self) -> Result<()> {
-        self.say_goodbye();
+        self.start_disconnect();
         orderly(self.ended().await)
     }
 
-    fn say_goodbye(&self) {
-        if let Ok(hub) = self.board.lock().hub() {
+    fn start_disconnect(&self) {
+        if let Ok(hub) = self.driver.lock().hub() {
             hub.disconnect(self.id);
         }
     }
 
     /// Ends the connection without a word, as the death of this process would. Outstanding requests are flushed.
     pub fn abort(&self) {
-        if let Ok(hub) = self.board.lock().hub() {
+        if let Ok(hub) = self.driver.lock().hub() {
             hub.end(self.id, Departure::Aborted);
         }
     }
 
     /// Waits until the connection has ended, and says why. An idle peer is pinged, so its death ends this too.
     pub async fn ended(&self) -> Departure {
-        *self.gauges.departure.wait().await
+        *self.shared.departure.wait().await
     }
 }
 
@@ -138,8 +142,8 @@ fn orderly(departure: Departure) -> Result<()> {
 
 impl Drop for Connection {
     fn drop(&mut self) {
-        if self.gauges.departure.get().is_none() {
-            self.say_goodbye();
+        if self.shared.departure.get().is_none() {
+            self.start_disconnect();
         }
     }
 }

@@ -1,9 +1,10 @@
-//! The async client side of the address exchange.
+//! The active side of a handshake, as a future.
 
 use std::fmt;
-use std::io::{self, Read, Write};
+use std::io;
 use std::net::{SocketAddr, TcpStream};
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use rustix::io::Errno;
 use rustix::net::SocketFlags;
@@ -12,19 +13,21 @@ use tokio::io::unix::AsyncFd;
 use tokio::net::{ToSocketAddrs, lookup_host};
 use tokio::time::timeout;
 
-use super::Connection;
-use super::switchboard::{Owner, register};
+use super::connection::Connection;
+use super::driver::{Handle, register};
+use crate::cm::tcp::{Encoding, Session};
+use crate::cm::{Config, ConnectInfo, Event, Failure, Handshake, Mode};
 use crate::connect::connector::{no_address, socket, unresolved};
-use crate::connect::greeting::{READY, Reader, greeting};
-use crate::connect::hub::Hub;
+use crate::connect::hub::{Hub, HubOptions};
+use crate::error::{ConnectError, Result};
 use crate::sys::CloseOnFork;
-use crate::{ConnectError, HubOptions, Pool, ProtectionDomain, Result};
+use crate::verbs::{Pool, ProtectionDomain};
 
 /// Makes [connections](Connection) that share one completion queue and one shared receive queue.
 ///
 /// Clones share them too. Connections outlive it.
 #[derive(Clone)]
-pub struct Connector(Arc<Owner>);
+pub struct Connector(Arc<Handle>);
 
 impl Connector {
     /// Messages land in the buffers of `receives`, as for a [`Listener`](crate::Listener::bind).
@@ -33,43 +36,47 @@ impl Connector {
     ///
     /// Outside a tokio runtime.
     pub fn new(domain: &ProtectionDomain, receives: &Pool, options: &HubOptions) -> Result<Self> {
-        Ok(Self(Arc::new(Owner::start(Hub::new(domain, receives, options)?, options, None)?)))
+        Ok(Self(Arc::new(Handle::start(Hub::new(domain, receives, options)?, options, None)?)))
     }
 
     /// Connects to any kind of listener at a TCP address.
     ///
     /// If this is cancelled, the listener never takes the client for ready, and so has sent it nothing.
     pub async fn connect(&self, address: impl ToSocketAddrs, private_data: &[u8]) -> Result<Connection> {
-        let board = &self.0.0;
-        let pair = board.lock().hub()?.new_pair()?;
-        let own = greeting(&pair.endpoint(), private_data)?;
+        let driver = &self.0.0;
+        let pair = driver.lock().hub()?.new_pair()?;
+        let request = ConnectInfo::new(pair.endpoint(), private_data)?;
+        // The runtime's timer sets the limit, which also covers looking the name up.
+        let config = Config::new(Mode::Connected, Duration::MAX);
+        let mut session = Session::new(Handshake::active(config, request, Instant::now()), Encoding::Native);
         let mut tried = None;
-        let meet = async {
+        let handshake = async {
             let mut failure = no_address();
             for address in lookup_host(address).await.map_err(unresolved)? {
                 tried = Some(address);
                 match dial(address).await {
                     Ok(stream) => {
-                        let met = exchange(stream, &own).await.map_err(|cause| cause.with(address))?;
-                        return Ok((address, met));
+                        let reply =
+                            reply(&mut session, &stream).await.map_err(|cause| cause.with(address))?;
+                        return Ok((address, stream, reply));
                     }
                     Err(error) => failure = ConnectError::Io(error).with(address),
                 }
             }
             Err(failure)
         };
-        let met = timeout(board.options.timeout, meet).await;
-        let (address, (stream, reader)) = met.map_err(|_| {
+        let replied = timeout(driver.options.timeout, handshake).await;
+        let (address, stream, reply) = replied.map_err(|_| {
             let peer = tried.as_ref().map_or_else(|| "that address".to_owned(), SocketAddr::to_string);
-            ConnectError::TimedOut(board.options.timeout).with(peer)
+            ConnectError::TimedOut(driver.options.timeout).with(peer)
         })??;
 
         // Nothing is awaited from here on: once the listener may send, the caller has the connection.
-        let (endpoint, peer_data) = reader.finish()?;
-        let connection = board.open(peer_data, |hub| hub.join(pair, &endpoint))?;
-        if let Err(error) = (&*stream).write_all(&[READY]) {
+        let connection = Connection::open(driver, reply.private, |hub| hub.join(pair, &reply.endpoint))?;
+        session.handshake.establish(Instant::now());
+        if let Err(cause) = session.flush(&**stream.get_ref()) {
             connection.abort();
-            return Err(ConnectError::from_socket(error).with(address));
+            return Err(cause.with(address));
         }
         Ok(connection)
     }
@@ -88,32 +95,21 @@ async fn dial(address: SocketAddr) -> io::Result<AsyncFd<Stream>> {
     stream.get_ref().take_error()?.map_or(Ok(stream), Err)
 }
 
-async fn read(stream: &AsyncFd<Stream>, room: &mut [u8]) -> Result<usize, ConnectError> {
-    let count = stream.async_io(Interest::READABLE, |stream| (&**stream).read(room)).await;
-    count.map_err(ConnectError::from_socket)
-}
-
-/// Goes as far as the listener's word that it is ready.
-async fn exchange(stream: AsyncFd<Stream>, mut own: &[u8]) -> Result<(Stream, Reader), ConnectError> {
-    while !own.is_empty() {
-        let count = stream.async_io(Interest::WRITABLE, |stream| (&**stream).write(own)).await;
-        own = &own[count.map_err(ConnectError::from_socket)?..];
-    }
-    let (mut reader, mut answer) = (Reader::default(), [0]);
-    while let Some(room) = reader.room()? {
-        let count = read(&stream, room).await?;
-        reader.advance(count)?;
-    }
-    match (read(&stream, &mut answer).await?, answer) {
-        (0, _) => Err(ConnectError::Closed),
-        (_, [READY]) => Ok((stream.into_inner(), reader)),
-        _ => Err(ConnectError::Nonsense),
+async fn reply(session: &mut Session, stream: &AsyncFd<Stream>) -> Result<ConnectInfo, Failure> {
+    loop {
+        match session.poll(&**stream.get_ref(), Instant::now()) {
+            Some(Event::Reply(reply)) => return Ok(reply),
+            Some(Event::Failed(_, failure)) => return Err(failure),
+            _ => {}
+        }
+        let interest = if session.is_sending() { Interest::WRITABLE } else { Interest::READABLE };
+        stream.ready(interest).await.map_err(ConnectError::from_socket)?.clear_ready();
     }
 }
 
 impl fmt::Debug for Connector {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let connections = self.0.0.lock().lines.len();
+        let connections = self.0.0.lock().slots.len();
         write!(f, "Connector({connections} connections)")
     }
 }

@@ -6,16 +6,17 @@ use std::sync::Arc;
 
 use tokio::sync::{Semaphore, mpsc};
 
-use super::Connection;
-use super::switchboard::{Owner, Switchboard};
-use crate::connect::hub::Hub;
-use crate::{Applicant, Departure, Error, HubOptions, Pool, ProtectionDomain, Result};
+use super::connection::Connection;
+use super::driver::{Driver, Handle};
+use crate::connect::hub::{Applicant, Hub, HubOptions};
+use crate::error::{Departure, Error, Result};
+use crate::verbs::{Pool, ProtectionDomain};
 
 /// Accepts [connections](Connection) that share one completion queue and one shared receive queue.
 ///
 /// Dropping it stops the listening. Its connections go on.
 pub struct Listener {
-    owner: Owner,
+    handle: Handle,
     applicants: mpsc::Receiver<Applicant>,
     address: SocketAddr,
 }
@@ -35,7 +36,7 @@ impl Listener {
         let mut hub = Hub::new(domain, receives, options)?;
         let address = hub.listen(address, options)?;
         let (sender, applicants) = mpsc::channel(options.max_handshakes.min(Semaphore::MAX_PERMITS));
-        Ok(Self { owner: Owner::start(hub, options, Some(sender))?, applicants, address })
+        Ok(Self { handle: Handle::start(hub, options, Some(sender))?, applicants, address })
     }
 
     /// The address that it listens on.
@@ -48,28 +49,28 @@ impl Listener {
     /// Clients that send nonsense or nothing never show here. Only the listener's own failure is an error.
     pub async fn accept(&mut self) -> Result<Incoming> {
         let applicant = self.applicants.recv().await.ok_or(Error::Disconnected(Departure::Stopped))?;
-        Ok(Incoming { board: self.owner.0.clone(), applicant, answered: false })
+        Ok(Incoming { driver: self.handle.0.clone(), applicant, answered: false })
     }
 
     /// How many clients have been accepted and are not yet gone.
     pub fn connections(&self) -> usize {
-        self.owner.0.lock().lines.len()
+        self.handle.0.lock().slots.len()
     }
 
     /// Stops listening, disconnects every client, and waits until the posted receives are back in their pool.
     pub async fn close(self) {
-        let board = self.owner.0.clone();
-        if let Ok(hub) = board.lock().hub() {
+        let driver = self.handle.0.clone();
+        if let Ok(hub) = driver.lock().hub() {
             hub.close();
         }
         drop(self);
-        board.stopped.wait().await;
+        driver.stopped.wait().await;
     }
 }
 
 /// A client that asks to connect. Dropping this rejects it.
 pub struct Incoming {
-    board: Arc<Switchboard>,
+    driver: Arc<Driver>,
     applicant: Applicant,
     answered: bool,
 }
@@ -90,17 +91,17 @@ impl Incoming {
     pub fn accept(mut self, private_data: &[u8]) -> Result<Connection> {
         self.answered = true;
         let peer_data = std::mem::take(&mut self.applicant.private);
-        self.board.open(peer_data, |hub| hub.accept(&self.applicant, private_data))
+        Connection::open(&self.driver, peer_data, |hub| hub.accept(&self.applicant, private_data))
     }
 
     /// As [`bareverbs::Listener::reject`](crate::Listener::reject).
     pub fn reject(mut self, reason: &str) {
-        self.turn_away(reason);
+        self.reject_once(reason);
     }
 
-    fn turn_away(&mut self, reason: &str) {
+    fn reject_once(&mut self, reason: &str) {
         if !std::mem::replace(&mut self.answered, true)
-            && let Ok(hub) = self.board.lock().hub()
+            && let Ok(hub) = self.driver.lock().hub()
         {
             hub.reject(&self.applicant, reason);
         }
@@ -109,7 +110,7 @@ impl Incoming {
 
 impl Drop for Incoming {
     fn drop(&mut self) {
-        self.turn_away("the listener gave no reason");
+        self.reject_once("the listener gave no reason");
     }
 }
 

@@ -26,8 +26,8 @@
 
 mod connection;
 mod connector;
+mod driver;
 mod listener;
-mod switchboard;
 
 pub use connection::Connection;
 pub use connector::Connector;

@@ -1,6 +1,6 @@
 //! The task that drives a hub, and hands each notice to the future that waits for it.
 //!
-//! Requests and messages belong to the switchboard until a future returns them, which is why any future can be
+//! Requests and messages belong to the driver until a future returns them, which is why any future can be
 //! dropped: a completion that nobody waits for is dropped too, and its buffer goes back to its pool.
 //!
 //! Dropping a completion may drop an adopted owner, and using a channel calls a waker. Either is the program's code,
@@ -16,15 +16,16 @@ use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 use tokio::sync::{Semaphore, SetOnce, mpsc, oneshot};
 
-use super::Connection;
-use crate::connect::hub::Hub;
+use crate::cm::PeerId;
+use crate::connect::hub::{Applicant, Hub, HubOptions, Notice};
+use crate::error::{Departure, Error, Result};
 use crate::sys::{CloseOnFork, Postponing, contain_panic, lock};
-use crate::{Applicant, Completion, Departure, Error, HubOptions, Notice, PeerId, Result};
+use crate::verbs::Completion;
 
 /// Notices that are handed out before other tasks get the thread.
-const NOTICES_PER_TURN: usize = 128;
+const NOTICES_PER_POLL: usize = 128;
 
-pub(super) struct Switchboard {
+pub(super) struct Driver {
     state: Mutex<State>,
     pub(super) options: HubOptions,
     /// Set once the hub has gone, and its receives with it.
@@ -33,33 +34,33 @@ pub(super) struct Switchboard {
 
 pub(super) struct State {
     hub: Option<Hub>,
-    pub(super) lines: HashMap<PeerId, Line>,
+    pub(super) slots: HashMap<PeerId, Slot>,
     applicants: Option<mpsc::Sender<Applicant>>,
     /// Whether more connections may come.
     owned: bool,
 }
 
-/// The switchboard's end of a connection.
-pub(super) struct Line {
-    inbox: mpsc::UnboundedSender<Completion>,
+/// The driver's end of a connection.
+pub(super) struct Slot {
+    sender: mpsc::UnboundedSender<Completion>,
     /// One for each outstanding request. Requests complete in order.
     pub(super) waiters: VecDeque<oneshot::Sender<Completion>>,
-    gauges: Arc<Gauges>,
+    shared: Arc<Shared>,
 }
 
-/// What both ends of a line can see.
-pub(super) struct Gauges {
+/// What the driver and a connection can both see.
+pub(super) struct Shared {
     /// Room in the send queue. There is none until the peer has joined.
     pub(super) room: Semaphore,
     pub(super) unread: AtomicUsize,
     pub(super) departure: SetOnce<Departure>,
 }
 
-impl Line {
-    fn hang_up(self, departure: Departure) {
+impl Slot {
+    fn close(self, departure: Departure) {
         // Before the channels close, so that whoever sees that finds the reason.
-        _ = self.gauges.departure.set(departure);
-        self.gauges.room.close();
+        _ = self.shared.departure.set(departure);
+        self.shared.room.close();
     }
 }
 
@@ -89,14 +90,14 @@ impl DerefMut for Locked<'_> {
     }
 }
 
-impl Switchboard {
+impl Driver {
     pub(super) fn lock(&self) -> Locked<'_> {
         Locked { state: lock(&self.state), _logs: Postponing::new() }
     }
 
-    /// Takes what it needs of a line, and gives the lock back.
-    fn line<T>(&self, id: PeerId, take: impl FnOnce(&mut Line) -> T) -> Option<T> {
-        self.lock().lines.get_mut(&id).map(take)
+    /// Takes what it needs of a slot, and gives the lock back.
+    fn slot<T>(&self, id: PeerId, take: impl FnOnce(&mut Slot) -> T) -> Option<T> {
+        self.lock().slots.get_mut(&id).map(take)
     }
 
     /// Only the task calls this, so notices keep their order though the lock is free between them.
@@ -111,86 +112,85 @@ impl Switchboard {
                     .reject(&applicant, "the listener is not accepting clients just now");
             }
             Notice::Joined(id) => {
-                let gauges = self.line(id, |line| line.gauges.clone())?;
-                gauges.room.add_permits(self.options.queues.send_depth as usize);
+                let shared = self.slot(id, |slot| slot.shared.clone())?;
+                shared.room.add_permits(self.options.queues.send_depth as usize);
             }
             Notice::Received(id, message) => {
-                let count = |line: &mut Line| line.gauges.unread.fetch_add(1, Ordering::Relaxed);
-                let (unread, inbox) = self.line(id, |line| (count(line), line.inbox.clone()))?;
-                inbox.send(message).ok()?;
+                let count = |slot: &mut Slot| slot.shared.unread.fetch_add(1, Ordering::Relaxed);
+                let (unread, sender) = self.slot(id, |slot| (count(slot), slot.sender.clone()))?;
+                sender.send(message).ok()?;
                 if unread >= self.options.max_unread {
                     self.lock().hub.as_mut()?.end(id, Departure::Flooded);
                 }
             }
             Notice::Completed(id, completion) => {
-                let (gauges, waiter) =
-                    self.line(id, |line| (line.gauges.clone(), line.waiters.pop_front()))?;
-                gauges.room.add_permits(1);
+                let (shared, waiter) =
+                    self.slot(id, |slot| (slot.shared.clone(), slot.waiters.pop_front()))?;
+                shared.room.add_permits(1);
                 waiter?.send(completion).ok()?;
             }
             Notice::Left(id, departure) => {
-                let line = self.lock().lines.remove(&id)?;
-                line.hang_up(departure);
+                let slot = self.lock().slots.remove(&id)?;
+                slot.close(departure);
             }
         }
         Some(())
     }
 
-    /// Makes the connection for the peer that `join` adds to the hub. No notice can come in between.
-    pub(super) fn open(
-        self: &Arc<Self>,
-        peer_data: Vec<u8>,
+    /// Starts to route the notices of the peer that `join` adds to the hub. None can come in between.
+    pub(super) fn add(
+        &self,
         join: impl FnOnce(&mut Hub) -> Result<PeerId>,
-    ) -> Result<Connection> {
+    ) -> Result<(PeerId, Arc<Shared>, mpsc::UnboundedReceiver<Completion>)> {
         let mut state = self.lock();
         let id = join(state.hub()?)?;
-        let (inbox, messages) = mpsc::unbounded_channel();
-        let gauges =
-            Arc::new(Gauges { room: Semaphore::new(0), unread: 0.into(), departure: SetOnce::new() });
-        state.lines.insert(id, Line { inbox, waiters: VecDeque::new(), gauges: gauges.clone() });
+        let (sender, messages) = mpsc::unbounded_channel();
+        let shared =
+            Arc::new(Shared { room: Semaphore::new(0), unread: 0.into(), departure: SetOnce::new() });
+        state.slots.insert(id, Slot { sender, waiters: VecDeque::new(), shared: shared.clone() });
         state.hub()?.wake();
-        Ok(Connection::new(self.clone(), id, gauges, messages, peer_data))
+        Ok((id, shared, messages))
     }
 
-    fn turn(&self) -> Result<Turn> {
-        for _ in 0..NOTICES_PER_TURN {
+    fn poll(&self) -> Result<Next> {
+        for _ in 0..NOTICES_PER_POLL {
             let mut state = self.lock();
             let Some(notice) = state.hub()?.try_next()? else {
-                return Ok(if state.owned || !state.lines.is_empty() { Turn::Sleep } else { Turn::Finish });
+                return Ok(if state.owned || !state.slots.is_empty() { Next::Sleep } else { Next::Finish });
             };
             drop(state);
             contain_panic(|| _ = self.dispatch(notice));
         }
-        Ok(Turn::Again)
+        Ok(Next::Again)
     }
 }
 
-enum Turn {
+enum Next {
     Again,
     Sleep,
     Finish,
 }
 
-/// Keeps a switchboard open to new connections. Its task ends once this and they are gone.
-pub(super) struct Owner(pub(super) Arc<Switchboard>);
+/// Keeps a driver open to new connections. Its task ends once this and they are gone.
+pub(super) struct Handle(pub(super) Arc<Driver>);
 
-impl Owner {
+impl Handle {
     pub(super) fn start(
         hub: Hub,
         options: &HubOptions,
         applicants: Option<mpsc::Sender<Applicant>>,
     ) -> Result<Self> {
-        let descriptor = CloseOnFork::descriptor(|| hub.bell().as_fd().try_clone_to_owned())
+        let descriptor = CloseOnFork::descriptor(|| hub.poller().as_fd().try_clone_to_owned())
             .and_then(|descriptor| register(descriptor, Interest::READABLE))
             .map_err(Error::system("register with the tokio runtime"))?;
-        let state = Mutex::new(State { hub: Some(hub), lines: HashMap::new(), applicants, owned: true });
-        let board = Arc::new(Switchboard { state, options: options.clone(), stopped: SetOnce::new() });
-        tokio::spawn(Operator { descriptor, board: Shift(board.clone()) }.run());
-        Ok(Self(board))
+        let state = Mutex::new(State { hub: Some(hub), slots: HashMap::new(), applicants, owned: true });
+        let driver = Arc::new(Driver { state, options: options.clone(), stopped: SetOnce::new() });
+        tokio::spawn(Task { descriptor, stopper: StopOnDrop(driver.clone()) }.run());
+        Ok(Self(driver))
     }
 }
 
-impl Drop for Owner {
+impl Drop for Handle {
     fn drop(&mut self) {
         let mut state = self.0.lock();
         state.owned = false;
@@ -210,12 +210,12 @@ pub(super) fn register<T: AsRawFd>(
     Ok(unsafe { AsyncFd::register_with_interest(descriptor, interest) }?)
 }
 
-struct Operator {
+struct Task {
     descriptor: AsyncFd<CloseOnFork<OwnedFd>>,
-    board: Shift,
+    stopper: StopOnDrop,
 }
 
-impl Operator {
+impl Task {
     async fn run(self) {
         if let Err(error) = self.serve().await {
             tracing::warn!("async connections have stopped: {error}");
@@ -224,29 +224,29 @@ impl Operator {
 
     async fn serve(&self) -> Result<()> {
         loop {
-            match self.board.0.turn()? {
-                Turn::Again => tokio::task::yield_now().await,
-                Turn::Sleep => {
+            match self.stopper.0.poll()? {
+                Next::Again => tokio::task::yield_now().await,
+                Next::Sleep => {
                     let ready = self.descriptor.readable().await;
                     ready.map_err(Error::system("wait for completions"))?.clear_ready();
                 }
-                Turn::Finish => return Ok(()),
+                Next::Finish => return Ok(()),
             }
         }
     }
 }
 
 /// Wakes everyone who waits, however the task ends.
-struct Shift(Arc<Switchboard>);
+struct StopOnDrop(Arc<Driver>);
 
-impl Drop for Shift {
+impl Drop for StopOnDrop {
     fn drop(&mut self) {
         let mut state = self.0.lock();
         let (hub, applicants) = (state.hub.take(), state.applicants.take());
-        let lines = std::mem::take(&mut state.lines);
+        let slots = std::mem::take(&mut state.slots);
         drop(state);
         contain_panic(|| drop((hub, applicants)));
-        lines.into_values().for_each(|line| contain_panic(|| line.hang_up(Departure::Stopped)));
+        slots.into_values().for_each(|slot| contain_panic(|| slot.close(Departure::Stopped)));
         _ = self.0.stopped.set(());
     }
 }

@@ -4,9 +4,10 @@ use hwmodel::uar::INDEX_MASK;
 use hwmodel::{Gid, Mac};
 use serde::{Deserialize, Serialize};
 
+use crate::error::{Error, Result};
 use crate::hca::LinkLayer;
-use crate::raw::{Attributes, Path};
-use crate::{AddressHandle, Device, Error, ProtectionDomain, QpState, QueuePair, Result, Transport};
+use crate::verbs::raw::{Attributes, Path};
+use crate::verbs::{AddressHandle, Device, ProtectionDomain, QpState, QueuePair, Transport};
 
 const FORMAT: u8 = 1;
 /// Each is encoded as its place in the list.
@@ -29,9 +30,9 @@ pub struct Endpoint {
     mac: Mac,
 }
 
-/// What follows from two endpoints, as one of them sees it.
+/// What one of two endpoints must tell its queue pair, so that it reaches the other.
 #[derive(Clone, Copy, Debug)]
-pub struct Terms {
+pub struct PathParams {
     /// The way to the peer.
     pub path: Path,
     /// The smaller MTU.
@@ -131,7 +132,7 @@ impl Endpoint {
         Ok(endpoint)
     }
 
-    pub(super) fn on(
+    pub(crate) fn on(
         device: &Device,
         transport: Transport,
         queue_pair: u32,
@@ -153,7 +154,7 @@ impl Endpoint {
         }
     }
 
-    pub(super) fn terms(&self, device: &Device, peer: &Self) -> Result<Terms> {
+    pub(crate) fn path_params(&self, device: &Device, peer: &Self) -> Result<PathParams> {
         if peer.transport != self.transport {
             return Err(invalid(format!(
                 "it is {:?}, and this queue pair is {:?}",
@@ -163,7 +164,7 @@ impl Endpoint {
         let mut path = peer.path_from(device)?;
         path.loopback = self.transport == Transport::Rc
             && (peer.gid, peer.lid, peer.mac) == (self.gid, self.lid, self.mac);
-        Ok(Terms {
+        Ok(PathParams {
             path,
             mtu: self.mtu.min(peer.mtu).into(),
             max_reads: self.max_reads.min(peer.max_reads),
@@ -215,14 +216,14 @@ impl<P> QueuePair<P> {
     /// [`handshake`](Self::handshake) has no such gap. RC queue pairs of one device connect by force-loopback.
     pub fn connect(&mut self, peer: &Endpoint) -> Result<()> {
         let own = self.endpoint();
-        let terms = own.terms(self.domain().device(), peer)?;
-        let reads = Some(terms.max_reads.into());
+        let params = own.path_params(self.domain().device(), peer)?;
+        let reads = Some(params.max_reads.into());
         let attributes = Attributes {
-            path: Some(terms.path),
+            path: Some(params.path),
             remote_queue_pair: Some(peer.queue_pair),
-            mtu: Some(terms.mtu),
-            receive_psn: Some(terms.receive_psn),
-            send_psn: Some(terms.send_psn),
+            mtu: Some(params.mtu),
+            receive_psn: Some(params.receive_psn),
+            send_psn: Some(params.send_psn),
             responder_reads: reads,
             initiator_reads: reads,
             ..self.options().attributes()
@@ -240,23 +241,24 @@ impl ProtectionDomain {
 }
 
 #[cfg(test)]
+pub(super) const SAMPLE: Endpoint = Endpoint {
+    transport: Transport::Uc,
+    link_layer: LinkLayer::InfiniBand,
+    max_reads: 16,
+    queue_pair: 0xab_cdef,
+    first_psn: 0x12_3456,
+    qkey: 0x1122_3344,
+    mtu: 2048,
+    lid: 0x708,
+    gid: Gid([9; 16]),
+    mac: Mac([1, 2, 3, 4, 5, 6]),
+};
+
+#[cfg(test)]
 mod tests {
     use quickcheck::{Gen, QuickCheck};
 
     use super::*;
-
-    const SAMPLE: Endpoint = Endpoint {
-        transport: Transport::Uc,
-        link_layer: LinkLayer::InfiniBand,
-        max_reads: 16,
-        queue_pair: 0xab_cdef,
-        first_psn: 0x12_3456,
-        qkey: 0x1122_3344,
-        mtu: 2048,
-        lid: 0x708,
-        gid: Gid([9; 16]),
-        mac: Mac([1, 2, 3, 4, 5, 6]),
-    };
 
     #[test]
     fn survives_the_trip() {
