@@ -5,8 +5,6 @@
 
 use std::ffi::c_int;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
 use std::{fmt, io, ptr};
 
 use bareverbs::{Error, Refusal};
@@ -69,7 +67,7 @@ impl From<Refusal> for Errno {
     }
 }
 
-/// The number cannot carry the reason, so that is logged. Programs probe limits by passing them, which is no news.
+/// An `errno` cannot carry the reason, so that is logged. Programs probe limits by exceeding them, so those get no warning.
 impl From<Error> for Errno {
     #[cold]
     fn from(error: Error) -> Self {
@@ -106,45 +104,41 @@ unsafe extern "C" {
 
 const PTHREAD_CANCEL_DISABLE: c_int = 1;
 
-/// Whether the process has a simulated function.
-static SIMULATING: AtomicBool = AtomicBool::new(false);
-
-pub fn note_simulation() {
-    SIMULATING.store(true, Relaxed);
+/// Runs `work`, which must not unwind, with cancellation held off.
+#[inline(always)]
+pub fn uncancellable<T>(work: impl FnOnce() -> T) -> T {
+    let mut state = 0;
+    // SAFETY: it changes only this thread's state.
+    unsafe { pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &raw mut state) };
+    let result = work();
+    // SAFETY: likewise. A deferred cancellation waits for the next cancellation point.
+    unsafe { pthread_setcancelstate(state, &raw mut state) };
+    result
 }
 
 /// Runs `work`. If it fails, sets `errno`; a panic is `EIO`.
 pub fn catch<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
-    catch_if(true, work)
+    uncancellable(|| catch_quickly(work))
 }
 
-/// As [`catch`], for what rings a doorbell or polls. That reaches no cancellation point, except inside nicsim, which
-/// may then write to a link, a capture or the log.
-#[inline(always)]
-pub fn catch_doorbell<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
-    catch_if(SIMULATING.load(Relaxed), work)
-}
-
-/// As [`catch`], for what only writes to memory.
+/// As [`catch`], for what reaches no cancellation point, or is called through [`data_path`].
 #[inline(always)]
 pub fn catch_quickly<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
-    catch_if(false, work)
+    catch_unwind(AssertUnwindSafe(work)).unwrap_or(Err(Errno(libc::EIO))).inspect_err(|errno| _ = errno.set())
 }
 
-#[inline(always)]
-fn catch_if<T>(may_be_cancelled: bool, work: impl FnOnce() -> Result<T>) -> Result<T> {
-    let mut state = 0;
-    if may_be_cancelled {
-        // SAFETY: it changes only this thread's state.
-        unsafe { pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &raw mut state) };
-    }
-    let result = catch_unwind(AssertUnwindSafe(work)).unwrap_or(Err(Errno(libc::EIO)));
-    if may_be_cancelled {
-        // SAFETY: likewise. A deferred cancellation waits for the next cancellation point.
-        unsafe { pthread_setcancelstate(state, &raw mut state) };
-    }
-    result.inspect_err(|errno| _ = errno.set())
+/// The table entry for a function that rings a doorbell or polls. On a card that reaches no cancellation point.
+/// nicsim may write to a link, a capture or the log, so a simulated device's entry holds cancellation off.
+macro_rules! data_path {
+    ($simulated:expr, $function:ident($($argument:ident: $type:ty),+)) => {{
+        unsafe extern "C" fn uncancellable($($argument: $type),+) -> std::ffi::c_int {
+            // SAFETY: the caller's contract.
+            $crate::ffi::guard::uncancellable(|| unsafe { $function($($argument),+) })
+        }
+        Some(if $simulated { uncancellable } else { $function })
+    }};
 }
+pub(crate) use data_path;
 
 /// For functions that return 0, or the `errno` value.
 #[inline]

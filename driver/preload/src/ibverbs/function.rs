@@ -59,14 +59,15 @@ impl Function {
             return Ok(function);
         }
         let (device, profile) = threads::starting(|| settings::open(index))?;
-        if device.spec().pci_address().is_none() {
-            guard::note_simulation();
-        }
         let function = Arc::new(Self { profile, port: device.port()?, device, neighbours: Mutex::default() });
         link_layer.get_or_init(|| function.port.link_layer);
         functions.started[index] = Arc::downgrade(&function);
         functions.kept.push(function.clone());
         Ok(function)
+    }
+
+    pub fn is_simulated(&self) -> bool {
+        self.device.spec().pci_address().is_none()
     }
 
     pub fn is_ethernet(&self) -> bool {

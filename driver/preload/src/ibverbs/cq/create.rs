@@ -40,7 +40,7 @@ unsafe fn create(context: &Context, init: &ibv_cq_init_attr_ex) -> Result<*mut i
         cq_context: init.cq_context,
         handle: queue.number(),
         cqe: ((init.cqe + 1).next_power_of_two() - 1) as c_int,
-        ..poll::operations()
+        ..poll::operations(context.function.is_simulated())
     };
     let (events, handle) = (context.events.subscribe(Subject::Cq(queue.number())), queue.handle());
     let poller =

@@ -7,7 +7,7 @@ use bareverbs::{Completion, CompletionQueue, Operation, Probe, Status};
 
 use super::{Cq, Poller};
 use crate::abi::*;
-use crate::ffi::guard::{self, Errno, Result};
+use crate::ffi::guard::{self, Errno, Result, data_path};
 use crate::ibverbs::probed::with_queue;
 
 /// `ibv_start_poll` and `ibv_next_poll` found nothing.
@@ -112,7 +112,7 @@ unsafe fn fill<P: Probe>(queue: &mut CompletionQueue<P>, entries: *mut ibv_wc, m
 }
 
 pub unsafe extern "C" fn poll_cq(cq: *mut ibv_cq, most: c_int, entries: *mut ibv_wc) -> c_int {
-    let polled = guard::catch_doorbell(|| {
+    let polled = guard::catch_quickly(|| {
         // SAFETY: the caller's contract.
         let mut poller = unsafe { Cq::at(cq.cast()) }.poller.lock()?;
         // SAFETY: likewise.
@@ -123,7 +123,7 @@ pub unsafe extern "C" fn poll_cq(cq: *mut ibv_cq, most: c_int, entries: *mut ibv
 
 #[inline(always)]
 fn found(poll: impl FnOnce() -> Result<bool>) -> c_int {
-    guard::catch_doorbell(poll).map_or_else(|errno| errno.0, |found| if found { 0 } else { EMPTY })
+    guard::catch_quickly(poll).map_or_else(|errno| errno.0, |found| if found { 0 } else { EMPTY })
 }
 
 unsafe extern "C" fn start_poll(cq: *mut ibv_cq_ex, attributes: *mut ibv_poll_cq_attr) -> c_int {
@@ -149,7 +149,7 @@ unsafe extern "C" fn end_poll(cq: *mut ibv_cq_ex) {
 macro_rules! operations {
     (|$wc:ident, $timestamp:ident| $($name:ident: $type:ty = $value:expr;)*) => {
         /// A queue's C struct with only its functions filled in.
-        pub fn operations() -> ibv_cq_ex {
+        pub fn operations(simulated: bool) -> ibv_cq_ex {
             $(unsafe extern "C" fn $name(cq: *mut ibv_cq_ex) -> $type {
                 // SAFETY: as for `next_poll`.
                 let ($wc, $timestamp) = unsafe { &Cq::at(cq).poller.peek().current };
@@ -157,8 +157,8 @@ macro_rules! operations {
                 $value
             })*
             ibv_cq_ex {
-                start_poll: Some(start_poll),
-                next_poll: Some(next_poll),
+                start_poll: data_path!(simulated, start_poll(cq: *mut ibv_cq_ex, attributes: *mut ibv_poll_cq_attr)),
+                next_poll: data_path!(simulated, next_poll(cq: *mut ibv_cq_ex)),
                 end_poll: Some(end_poll),
                 $($name: Some($name),)*
                 ..Default::default()

@@ -35,8 +35,10 @@ pub struct Builder {
 #[inline(always)]
 fn append<T: Copy>(list: &mut Vec<T>, items: &[T]) -> Result<*mut T> {
     let start = list.len();
-    Errno::NO_ROOM.unless(items.len() <= list.capacity() - start)?;
-    list.extend_from_slice(items);
+    // `extend_from_slice` would be a call.
+    list.spare_capacity_mut().get_mut(..items.len()).ok_or(Errno::NO_ROOM)?.write_copy_of_slice(items);
+    // SAFETY: that many more have just been written.
+    unsafe { list.set_len(start + items.len()) };
     Ok(list.as_mut_ptr().wrapping_add(start))
 }
 

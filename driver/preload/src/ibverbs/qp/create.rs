@@ -103,7 +103,8 @@ unsafe fn create(
         extended: operations.is_some(),
         _uses: uses,
     };
-    let qp = Qp::create(context, ibv_qp_ex { qp_base, ..wr::operations() }, state);
+    let qp =
+        Qp::create(context, ibv_qp_ex { qp_base, ..wr::operations(context.function.is_simulated()) }, state);
     qp.events.open(qp.as_c());
     Ok(qp.as_c().cast())
 }

@@ -208,7 +208,7 @@ pub unsafe extern "C" fn post_send(
     // SAFETY: the caller's contract.
     unsafe {
         let qp = Qp::at(qp.cast());
-        let outcome = guard::catch_doorbell(|| {
+        let outcome = guard::catch_quickly(|| {
             with_queue!(&mut qp.queues.lock()?.pair, |pair| post_list(pair, qp.send_config, &mut wr))
         });
         report(outcome, wr, bad)

@@ -8,7 +8,7 @@ use super::builder::Builder;
 use super::post::post_list;
 use super::request::SendConfig;
 use crate::abi::*;
-use crate::ffi::guard::{self, Errno, Result};
+use crate::ffi::guard::{self, Errno, Result, data_path};
 use crate::ibverbs::probed::with_queue;
 
 /// Takes one step of building, unless an earlier one failed.
@@ -71,7 +71,7 @@ fn atomic(rkey: u32, remote_addr: u64, compare_add: u64, swap: u64) -> SendTarge
 
 unsafe extern "C" fn wr_complete(qp: *mut ibv_qp_ex) -> c_int {
     // SAFETY: the caller's contract: it has started. The list is one that `ibv_post_send` would take.
-    let posted = guard::catch_doorbell(|| unsafe {
+    let posted = guard::catch_quickly(|| unsafe {
         let qp = Qp::at(qp);
         let Builder { requests, outcome, .. } = &mut *qp.builder.resume()?;
         (*outcome)?;
@@ -94,12 +94,13 @@ unsafe extern "C" fn wr_complete(qp: *mut ibv_qp_ex) -> c_int {
 macro_rules! operations {
     ($($name:ident($qp:ident $(, $argument:ident: $type:ty)*) $body:block)*) => {
         /// A queue pair's C struct with only its functions filled in. Nothing in them can panic.
-        pub fn operations() -> ibv_qp_ex {
+        pub fn operations(simulated: bool) -> ibv_qp_ex {
             $(unsafe extern "C" fn $name($qp: *mut ibv_qp_ex $(, $argument: $type)*) {
                 // SAFETY: the caller's contract, by which all but `wr_start` come between it and `wr_complete`.
                 unsafe { $body }
             })*
-            ibv_qp_ex { wr_complete: Some(wr_complete), $($name: Some($name),)* ..Default::default() }
+            let wr_complete = data_path!(simulated, wr_complete(qp: *mut ibv_qp_ex));
+            ibv_qp_ex { wr_complete, $($name: Some($name),)* ..Default::default() }
         }
     };
 }
