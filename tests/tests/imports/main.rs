@@ -8,10 +8,30 @@ use std::path::Path;
 
 use sources::{Import, imports};
 
-/// A module may import those of its own layer and of earlier ones.
+/// A module may import itself and those of earlier layers, but no other of its own layer.
 type Layers = &'static [&'static [&'static str]];
 
 const COMMAND: Layers = &[&["support"], &["commands"]];
+const NICSIM: Layers = &[&["sys"], &["fault"], &["port"], &["device"], &["error"], &["net"], &["runtime"]];
+
+/// What the model of the device must do without, so that it runs the same on virtual time.
+const THREADS_CLOCKS_AND_IO: [&str; 15] = [
+    "std::thread",
+    "std::fs",
+    "std::time::Instant",
+    "std::time::SystemTime",
+    "std::os",
+    "std::process",
+    "std::env",
+    "std::net::TcpListener",
+    "std::net::TcpStream",
+    "std::net::UdpSocket",
+    "libc",
+    "rustix",
+    "socket2",
+    "memmap2",
+    "procfs_core",
+];
 
 #[test]
 fn the_command() {
@@ -20,6 +40,26 @@ fn the_command() {
     let crosses =
         |import: &Import| command(&import.from).zip(command(&import.to)).is_some_and(|(a, b)| a != b);
     assert_none([upward(&all, COMMAND), breaches(&all, "a command imports another", crosses), circles(&all)]);
+}
+
+#[test]
+fn nicsim() {
+    let all = imports_of("nicsim/src/lib.rs");
+    let forbid = |from: &str, to: &[&str]| {
+        breaches(&all, "forbidden", |import| is_in(&import.from, &[from]) && is_in(&import.to, to))
+    };
+    // Sanitizers see a copy only if it goes through `memcpy`.
+    let does_io = |Import { from, to, .. }: &Import| {
+        is_in(from, &["crate::device"]) && is_in(to, &THREADS_CLOCKS_AND_IO) && to != "libc::memcpy"
+    };
+    assert_none([
+        upward(&all, NICSIM),
+        forbid("crate::port", &["crate::sys"]),
+        forbid("crate::fault", &["crate::sys"]),
+        forbid("crate::device", &["crate::sys"]),
+        breaches(&all, "the device does no I/O", does_io),
+        forbid("crate::net", &["crate::device"]),
+    ]);
 }
 
 #[test]
@@ -65,20 +105,25 @@ fn assert_none<const N: usize>(breaches: [Vec<String>; N]) {
     assert!(breaches.concat().is_empty(), "\n{}", breaches.concat().join("\n"));
 }
 
+fn is_in(path: &str, modules: &[&str]) -> bool {
+    modules.iter().any(|module| format!("{path}::").starts_with(&format!("{module}::")))
+}
+
 fn breaches(all: &BTreeSet<Import>, rule: &str, breaks: impl Fn(&Import) -> bool) -> Vec<String> {
     let describe = |Import { from, to, .. }: &Import| format!("{from} imports {to}: {rule}");
     all.iter().filter(|import| breaks(import)).map(describe).collect()
 }
 
-/// The crate's root is above every layer.
+/// The crate's root is above every layer. A module that has no layer can neither import nor be imported.
 fn upward(all: &BTreeSet<Import>, layers: Layers) -> Vec<String> {
-    let layer = |path: &str| match path.split("::").nth(1) {
-        Some(name) => layers.iter().position(|layer| layer.contains(&name)),
-        None => Some(layers.len()),
+    let top = |path: &str| path.split("::").nth(1).map(String::from);
+    let layer = |path: &str| {
+        top(path).map_or(Some(layers.len()), |name| layers.iter().position(|layer| layer.contains(&&*name)))
     };
-    breaches(all, "that is a higher layer, or one of the two has no layer", |import| {
-        import.to_file.is_some()
-            && layer(&import.from).zip(layer(&import.to)).is_none_or(|(from, to)| to > from)
+    breaches(all, "that is not in a lower layer", |Import { from, to, to_file, .. }| {
+        to_file.is_some()
+            && top(from) != top(to)
+            && layer(from).zip(layer(to)).is_none_or(|(from, to)| to >= from)
     })
 }
 
