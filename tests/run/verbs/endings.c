@@ -61,6 +61,8 @@ static atomic_int worked;
 
 static void *work_on(void *main_thread)
 {
+    /* The name of one of the library's threads does not make it one. */
+    pthread_setname_np(pthread_self(), "nicsim");
     EXPECT(!pthread_join((pthread_t)main_thread, NULL));
     usleep(300000);
     struct rig late = make_rig(IBV_QPT_RC);

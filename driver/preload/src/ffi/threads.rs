@@ -1,21 +1,20 @@
-//! Keeps the library's threads out of the program's way: they take none of its signals, and do not outlive it.
+//! Keeps the library's threads from outliving the program's.
 //!
 //! A process whose `main` calls `pthread_exit` ends with its last thread, and ours never end. So once a thread that
-//! started some of ours has gone, another watches for the moment when only ours are left, and exits in their stead.
+//! started some of ours has gone, another watches for the moment when only ours are left, and exits in their place.
 
 use std::ffi::c_void;
 use std::sync::OnceLock;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
-use std::{fs, mem, process, ptr, thread};
+use std::{fs, process, ptr, thread};
 
-/// Those of the driver, nicsim and this library that last.
-const OURS: [&str; 6] =
-    ["bareverbs-event", "nicsim", "nicsim-link", "bareverbs-cm", "bareverbs-prof", "bareverbs-exit"];
+use bareverbs::sys::thread::{running_during, with_signals_blocked};
+
 const LOOK_EVERY: Duration = Duration::from_millis(100);
 
-/// Runs `work`, which may start threads, on one of the program's.
+/// Runs `work`, which may start threads, on one of the program's. No signal interrupts it.
 pub fn starting<T>(work: impl FnOnce() -> T) -> T {
     static KEY: OnceLock<Option<libc::pthread_key_t>> = OnceLock::new();
     // SAFETY: this library is never unloaded, and the value is never read.
@@ -27,27 +26,6 @@ pub fn starting<T>(work: impl FnOnce() -> T) -> T {
         }
     }
     with_signals_blocked(work)
-}
-
-fn with_signals_blocked<T>(work: impl FnOnce() -> T) -> T {
-    struct Restore(libc::sigset_t);
-    impl Drop for Restore {
-        fn drop(&mut self) {
-            // SAFETY: the set is this thread's earlier mask.
-            unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, &self.0, ptr::null_mut()) };
-        }
-    }
-    // SAFETY: the sets are plain data, which the calls fill.
-    let _restore = unsafe {
-        let (mut blocked, mut before) = mem::zeroed();
-        libc::sigfillset(&mut blocked);
-        for fault in [libc::SIGSEGV, libc::SIGBUS, libc::SIGILL, libc::SIGFPE, libc::SIGTRAP] {
-            libc::sigdelset(&mut blocked, fault);
-        }
-        libc::pthread_sigmask(libc::SIG_BLOCK, &blocked, &mut before);
-        Restore(before)
-    };
-    work()
 }
 
 /// It avoids `std`'s spawn, which uses thread-locals that are gone by now.
@@ -83,8 +61,7 @@ fn only_ours_are_left() -> Option<bool> {
     };
     // The main thread stays listed, as a zombie.
     status("State:").filter(|state| state.starts_with('Z'))?;
-    let names = fs::read_dir("/proc/self/task").ok()?.flatten().map(|task| task.path().join("comm"));
-    let ours = names.flat_map(fs::read_to_string).filter(|name| OURS.contains(&name.trim_end())).count();
-    // The listing can miss a thread that starts meanwhile, but the total cannot.
-    Some(status("Threads:")?.parse() == Ok(ours + 1))
+    let (ours, total) = running_during(|| status("Threads:"))?;
+    // The main thread and this one are not counted as ours.
+    Some(total?.parse() == Ok(ours + 2))
 }
