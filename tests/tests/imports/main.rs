@@ -12,6 +12,20 @@ use sources::{Import, imports};
 type Layers = &'static [&'static [&'static str]];
 
 const COMMAND: Layers = &[&["support"], &["commands"]];
+const PRELOAD: Layers = &[&["abi"], &["ffi"], &["settings"], &["ibverbs"], &["rdmacm"], &["shims"]];
+const DRIVER: Layers = &[
+    &["sys"],
+    &["host"],
+    &["error"],
+    &["bus"],
+    &["spec"],
+    &["dma"],
+    &["hca"],
+    &["verbs"],
+    &["cm"],
+    &["connect"],
+    &["rails", "profile", "testing"],
+];
 const NICSIM: Layers = &[&["sys"], &["fault"], &["port"], &["device"], &["error"], &["net"], &["runtime"]];
 
 /// What the model of the device must do without, so that it runs the same on virtual time.
@@ -40,6 +54,24 @@ fn the_command() {
     let crosses =
         |import: &Import| command(&import.from).zip(command(&import.to)).is_some_and(|(a, b)| a != b);
     assert_none([upward(&all, COMMAND), breaches(&all, "a command imports another", crosses), circles(&all)]);
+}
+
+#[test]
+fn the_preload() {
+    let all = imports_of("driver/preload/src/lib.rs");
+    assert_none([upward(&all, PRELOAD), circles(&all)]);
+}
+
+#[test]
+fn the_driver() {
+    let all = imports_of("driver/src/lib.rs");
+    let names_nicsim = |import: &Import| {
+        is_in(&import.to, &["nicsim"]) && !is_in(&import.from, &["crate::bus::sim", "crate::testing"])
+    };
+    assert_none([
+        upward(&all, DRIVER),
+        breaches(&all, "only the sim bus and the test kit name nicsim", names_nicsim),
+    ]);
 }
 
 #[test]
