@@ -105,7 +105,7 @@ fn read_register(world: &World) {
 
 fn send_frame(world: &World) {
     world.frames_sent.store(1, Ordering::Release);
-    world.parker.ring(SleepState::OnCall);
+    world.parker.unpark(SleepState::OnCall);
 }
 
 /// Runs each actor once on a thread of its own, and serves until `jobs` jobs are done.

@@ -9,7 +9,7 @@ const _: () = assert!(SCATTER.wrapping_mul(GATHER) == 1);
 
 /// Low ids have special meanings: the management queue pairs, the terminator key, the init segment's pages.
 const FIRST_ID: u32 = 16;
-/// A freed id rests until this many others have been freed, so that a stale one is usually caught.
+/// A freed id is not used again until this many others have been freed, so that a stale one is usually caught.
 const QUARANTINE: usize = 64;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -27,17 +27,17 @@ pub(crate) enum SleepState {
 pub(crate) struct Parker(Futex);
 
 impl Parker {
-    /// Wakes the thread if it rests at least as deeply as `depth`, for work that was published before this call.
+    /// Wakes the thread if it sleeps at least as deeply as `depth`, for work that was published before this call.
     #[inline(always)]
-    pub(crate) fn ring(&self, depth: SleepState) {
+    pub(crate) fn unpark(&self, depth: SleepState) {
         // Pairs with the fence in `prepare_sleep`: either the sleeper sees the work, or this sees the sleeper.
         fence(Ordering::SeqCst);
-        self.ring_in_order(depth);
+        self.unpark_in_order(depth);
     }
 
-    /// Like [`ring`](Self::ring), when a lock or an earlier fence already orders this against `prepare_sleep`.
+    /// Like [`unpark`](Self::unpark), when a lock or an earlier fence already orders this against `prepare_sleep`.
     #[inline(always)]
-    pub(crate) fn ring_in_order(&self, depth: SleepState) {
+    pub(crate) fn unpark_in_order(&self, depth: SleepState) {
         if self.0.word.load(Ordering::Relaxed) >= depth as u32 {
             self.wake(AWAKE);
         }
@@ -63,7 +63,7 @@ impl Parker {
         fence(Ordering::SeqCst);
     }
 
-    /// Sleeps unless the parker has rung since `prepare_sleep`.
+    /// Sleeps unless it has been unparked since `prepare_sleep`.
     pub(crate) fn sleep(&self, state: SleepState, timeout: Option<Duration>) {
         self.0.wait(state as u32, timeout);
     }

@@ -3,8 +3,10 @@
 use hwmodel::cmd::{AllocPdIn, DeallocPdIn, DestroyMkeyIn, QueryMkeyIn, Status};
 use hwmodel::context::{ACCESS_MODE_KLMS, ANY_QPN, Mkc, RqType, ServiceType};
 use hwmodel::cqe::{CqeOpcode, Syndrome};
+use hwmodel::eqe::EventType;
 use hwmodel::wqe::{KeyField, RemoteSegment, SendOpcode, UMR_INLINE, UMR_NEEDS_FREE_KEY, UmrSegment};
 use hwmodel::{Mkey, Qpn};
+use nicsim::{DiagnosticKind, Queue};
 
 use crate::dialogues::settle;
 use crate::driver::{DATA, Driver, MTU};
@@ -145,4 +147,17 @@ fn a_umr_queue_pair_moves_a_key_and_its_hold_to_another_domain() {
     assert_eq!(queried.memory_key_mkey_entry().pd(), new);
     let freed = [old, new].map(|pd| driver.run(DeallocPdIn::new().set_pd(pd), &[]).err());
     assert_eq!(freed, [None, Some(Status::BAD_RES_STATE_ERR)]);
+}
+
+#[test]
+fn a_diagnostic_names_its_queue_request_and_key() {
+    let (mut a, mut b, key) = bound(|b| b.qpn);
+    assert_eq!(write(&mut a, &mut b, key, 9), Err(Syndrome::REMOTE_ACCESS_ERR));
+    let fields = |driver: &mut Driver| {
+        let diagnostic = driver.function.take_diagnostics().pop().unwrap();
+        assert_eq!(diagnostic.queue, Some(Queue::Qp(driver.qpn)));
+        (diagnostic.kind, diagnostic.request, diagnostic.key)
+    };
+    assert_eq!(fields(&mut a), (DiagnosticKind::SendFailed(Syndrome::REMOTE_ACCESS_ERR), Some(0), None));
+    assert_eq!(fields(&mut b), (DiagnosticKind::QueueFailed(EventType::WQ_ACCESS_ERROR), None, Some(key)));
 }

@@ -182,7 +182,7 @@ mod tests {
 
     use crate::device::dma::{DmaRegion, Iommu};
 
-    fn area_of(words: &[AtomicU64]) -> (Iommu, DmaRegion) {
+    fn region_of(words: &[AtomicU64]) -> (Iommu, DmaRegion) {
         let mut iommu = Iommu::default();
         iommu.set_bus_master(true);
         // SAFETY: each test drops the IOMMU first.
@@ -193,7 +193,7 @@ mod tests {
     #[test]
     fn every_length_is_copied_at_every_offset_and_nothing_else() {
         let words = [const { AtomicU64::new(0) }; 64];
-        let (iommu, region) = area_of(&words);
+        let (iommu, region) = region_of(&words);
         for (offset, len) in (0..33).flat_map(|offset| (0..450).map(move |len| (offset, len))) {
             let (mut expected, mut back) = (vec![0; 512], vec![0; len]);
             expected[offset..][..len]
@@ -210,7 +210,7 @@ mod tests {
     #[test]
     fn another_thread_never_sees_half_of_a_word() {
         let words = [const { AtomicU64::new(0) }; 4];
-        let (iommu, region) = area_of(&words);
+        let (iommu, region) = region_of(&words);
         let look = |_| {
             // Each wake interrupts the writer somewhere, even if the two share a core.
             std::thread::sleep(Duration::from_micros(10));

@@ -10,9 +10,9 @@ use super::{Cause, DmaFault, Transfer};
 /// Pages that are next to each other in IOVA space.
 #[derive(Clone, Copy, Debug)]
 struct Extent {
-    /// Where the extent ends, counted from the start of the area.
+    /// Where the extent ends, counted from the start of the region.
     end: u64,
-    /// The IOVA that offset 0 of the area would have if the extent reached back to it.
+    /// The IOVA that offset 0 of the region would have if the extent reached back to it.
     base: Iova,
 }
 

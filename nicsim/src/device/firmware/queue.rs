@@ -20,9 +20,9 @@ const MIN_BYTES: usize = 8;
 const MAX_BYTES: usize = 65 << 20;
 
 /// Why a command could not be read or answered.
-struct Undelivered(DeliveryStatus, String);
+struct DeliveryError(DeliveryStatus, String);
 
-impl From<DmaFault> for Undelivered {
+impl From<DmaFault> for DeliveryError {
     fn from(fault: DmaFault) -> Self {
         Self(DeliveryStatus::FW_ERR, fault.to_string())
     }
@@ -39,24 +39,24 @@ struct Mailbox {
 
 impl Mailbox {
     /// Checks each block of the chain, and gives `visit` the block's place and contents.
-    fn walk(&self, iommu: &Iommu, mut visit: impl FnMut(Iova, &MailboxBlock)) -> Result<(), Undelivered> {
+    fn walk(&self, iommu: &Iommu, mut visit: impl FnMut(Iova, &MailboxBlock)) -> Result<(), DeliveryError> {
         if !(MIN_BYTES..=MAX_BYTES).contains(&self.len) {
-            return Err(Undelivered(self.bad_length, format!("a length of {} bytes", self.len)));
+            return Err(DeliveryError(self.bad_length, format!("a length of {} bytes", self.len)));
         }
         let mut at = self.first;
         for number in 0..self.len.saturating_sub(INLINE_BYTES).div_ceil(BLOCK_DATA_BYTES) {
             if !at.0.is_multiple_of(BLOCK_ALIGN as u64) {
-                return Err(Undelivered(self.misaligned, format!("mailbox block {number} is at {at}")));
+                return Err(DeliveryError(self.misaligned, format!("mailbox block {number} is at {at}")));
             }
             let mut block = MailboxBlock::new();
             DmaRegion::contiguous(at, MailboxBlock::SIZE as u64).read(iommu, 0, &mut block.0)?;
             if block.block_num() as usize != number {
                 let why = format!("mailbox block {number} calls itself {}", block.block_num());
-                return Err(Undelivered(DeliveryStatus::BAD_BLK_NUM_ERR, why));
+                return Err(DeliveryError(DeliveryStatus::BAD_BLK_NUM_ERR, why));
             }
             if block.token() != self.token {
                 let why = format!("mailbox block {number} has token {}, not {}", block.token(), self.token);
-                return Err(Undelivered(DeliveryStatus::TOK_ERR, why));
+                return Err(DeliveryError(DeliveryStatus::TOK_ERR, why));
             }
             visit(at, &block);
             at = block.next();
@@ -78,7 +78,7 @@ impl CommandQueue {
         self.pending |= slots;
         loop {
             // The command that makes the first EQ for commands is polled, and gets no event.
-            let heard = executor.nic.is_heard(EventType::CMD);
+            let heard = executor.nic.has_eq_for(EventType::CMD);
             let waiting = (0..1 << LOG_SLOTS).filter(|slot| self.pending >> slot & 1 != 0);
             let finished =
                 waiting.filter(|&slot| self.run(executor, slot)).fold(0, |set, slot| set | 1 << slot);
@@ -110,7 +110,7 @@ impl CommandQueue {
             match deliver(executor, &mut entry) {
                 Ok(false) => return false,
                 Ok(true) => drop(entry.set_status(DeliveryStatus::OK)),
-                Err(Undelivered(status, why)) => {
+                Err(DeliveryError(status, why)) => {
                     executor.nic.signals.explain(
                         DiagnosticKind::CommandFailed,
                         format_args!("command slot {slot} failed with {status}: {why}"),
@@ -132,12 +132,12 @@ impl CommandQueue {
 }
 
 /// Runs the entry's command and writes its output. `Ok(false)` means that it is waiting for pages.
-fn deliver(executor: &mut Executor<'_>, entry: &mut CommandEntry) -> Result<bool, Undelivered> {
+fn deliver(executor: &mut Executor<'_>, entry: &mut CommandEntry) -> Result<bool, DeliveryError> {
     if entry.kind() != ENTRY_KIND_PCIE {
-        return Err(Undelivered(DeliveryStatus::CMD_DESCR_ERR, format!("its type is {}", entry.kind())));
+        return Err(DeliveryError(DeliveryStatus::CMD_DESCR_ERR, format!("its type is {}", entry.kind())));
     }
     if let Some(bit) = entry.first_undeclared_bit(0) {
-        return Err(Undelivered(
+        return Err(DeliveryError(
             DeliveryStatus::RES_FLD_NOT_CLR_ERR,
             format!("reserved bit {bit:#x} is set"),
         ));

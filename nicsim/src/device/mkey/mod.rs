@@ -216,12 +216,12 @@ impl Memory {
         {
             return Ok((&found.region, offset));
         }
-        self.reach_slowly(pd, key, address, len, rights)
+        self.translate_slowly(pd, key, address, len, rights)
     }
 
     /// The whole of the check, which follows a window to its key, or says what is wrong.
     #[cold]
-    fn reach_slowly(
+    fn translate_slowly(
         &self,
         pd: u32,
         key: Mkey,
@@ -281,7 +281,7 @@ impl Memory {
 
     /// The memory of `len` bytes from `skip` bytes into a list, if its first entry holds them all, as it usually does.
     #[inline(always)]
-    fn reach_first(
+    fn translate_first(
         &self,
         (pd, rights): (u32, Rights),
         list: &[u8],
@@ -327,7 +327,7 @@ impl Memory {
     #[inline(always)]
     pub(crate) fn gather(&self, pd: u32, list: &[u8], skip: u64, into: &mut [u8]) -> Result<(), ListError> {
         let access = (pd, Rights::LOCAL_READ);
-        match self.reach_first(access, list, skip, into.len()).transpose()? {
+        match self.translate_first(access, list, skip, into.len()).transpose()? {
             Some((region, offset)) => {
                 Ok(region.read(&self.iommu, offset, into).map_err(AccessError::from)?)
             }
@@ -340,7 +340,7 @@ impl Memory {
     #[inline(always)]
     pub(crate) fn scatter(&self, pd: u32, list: &[u8], skip: u64, from: &[u8]) -> Result<(), ListError> {
         let access = (pd, Rights::LOCAL_WRITE);
-        match self.reach_first(access, list, skip, from.len()).transpose()? {
+        match self.translate_first(access, list, skip, from.len()).transpose()? {
             Some((region, offset)) => {
                 Ok(region.write_unordered(&self.iommu, offset, from).map_err(AccessError::from)?)
             }

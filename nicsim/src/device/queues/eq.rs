@@ -76,7 +76,7 @@ impl Nic {
     }
 
     /// Whether any queue subscribes to this kind of event.
-    pub(crate) fn is_heard(&mut self, kind: EventType) -> bool {
+    pub(crate) fn has_eq_for(&mut self, kind: EventType) -> bool {
         self.eqs.values_mut().any(|eq| eq.takes(kind))
     }
 

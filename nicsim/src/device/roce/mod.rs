@@ -126,7 +126,7 @@ impl Engine {
     #[cold]
     fn handle_exceptions(&mut self, nic: &mut Nic, port: &mut impl Port) {
         self.send_urgent(port);
-        self.judge_overdue(nic, port);
+        self.check_overdue(nic, port);
         while let Some(cqn) = nic.failed_cqs.pop() {
             for qp in self.qps.values_mut().filter(|qp| qp.state != QpState::RST) {
                 if [qp.context.cqn_snd(), qp.context.cqn_rcv()].contains(&cqn) {
@@ -200,7 +200,7 @@ impl Engine {
         let cx = &mut Context { nic, scheduler: &mut self.scheduler };
         qp.settle_replies(cx.scheduler);
         qp.send_replies(cx, &mut Egress::new(&mut self.urgent, &mut self.loopback, 1));
-        // It may stand in line for a peer that it will no longer have.
+        // It may be blocked on a destination that will no longer be its peer.
         qp.listed.runnable = false;
         if state == QpState::ERR {
             qp.fail(cx)

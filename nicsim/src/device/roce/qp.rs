@@ -200,7 +200,7 @@ impl QueuePair {
     #[inline(always)]
     pub(super) fn accepts(&self, packet: Packet<'_>) -> bool {
         let bth = packet.bth();
-        // A full member of the default partition hears its limited members too.
+        // A full member of the default partition accepts its limited members too.
         matches!(self.state, QpState::RTR | QpState::RTS | QpState::SQER)
             & (bth.transport() == self.bth.transport())
             & (bth.version() == 0)

@@ -54,7 +54,7 @@ pub(super) struct Replies {
 }
 
 impl Replies {
-    pub(super) fn fetches_owed(&self) -> usize {
+    pub(super) fn fetches_pending(&self) -> usize {
         self.answers.iter().filter(|answer| !answer.repeat).count()
     }
 

@@ -22,7 +22,7 @@ const WINDOW: u32 = 1024;
 /// An acknowledgement is asked for at least this often, in packets.
 const ACK_INTERVAL: u32 = 128;
 /// With a timeout shorter than this, in nanoseconds, a responder's unprompted acknowledgement may come too late.
-const PATIENT_TIMEOUT: u64 = 16_000_000;
+const SHORT_TIMEOUT: u64 = 16_000_000;
 
 /// A WQE that has its sequence numbers.
 #[derive(Clone, Copy, Debug)]
@@ -83,7 +83,7 @@ impl Requester {
         let timeout =
             ack_timeout(context.primary_address_path().ack_timeout()).map(|wait| wait.as_nanos() as u64);
         self.timeout = timeout.filter(|_| reliable).map_or(Timer::Off, Timer::Starting);
-        self.acks_every_message = timeout.is_some_and(|nanos| nanos < PATIENT_TIMEOUT);
+        self.acks_every_message = timeout.is_some_and(|nanos| nanos < SHORT_TIMEOUT);
     }
 
     /// The index of the oldest WQE that has not completed.

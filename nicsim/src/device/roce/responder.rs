@@ -302,7 +302,7 @@ impl QueuePair {
             _ if !matches!(self.responder.arriving, Arriving::Nothing) => {
                 Err(RequestError::Invalid("it interrupts the message before it"))
             }
-            _ if self.responder.replies.fetches_owed() >= 1 << self.context.log_rra_max() => {
+            _ if self.responder.replies.fetches_pending() >= 1 << self.context.log_rra_max() => {
                 Err(RequestError::Invalid(
                     "the peer has more reads and atomics in flight than log_rra_max allows",
                 ))

@@ -16,7 +16,7 @@ const ASK_AGAIN_AFTER: u64 = 100_000_000;
 
 impl Engine {
     /// Counts a timeout for each overdue queue pair, or excuses it, or asks its peer.
-    pub(super) fn judge_overdue(&mut self, nic: &mut Nic, port: &mut impl Port) {
+    pub(super) fn check_overdue(&mut self, nic: &mut Nic, port: &mut impl Port) {
         while let Some((id, unacked)) = self.scheduler.timers.overdue.pop_front() {
             let Some(qp) = self.qps.get_mut(id.0).filter(|qp| qp.awaits(unacked)) else { continue };
             let requester = &mut qp.requester;

@@ -17,15 +17,15 @@ impl QueuePair {
         let srqn = take::<XrcEth>(&mut packet.body).map_or(0, |header| header.srqn());
         if packet.bth().psn() != self.responder.expected {
             // A repeated read gets the keys of the queue that it names, and leaves a message under way alone.
-            self.pd = self.queue_named(cx.nic, srqn).map_or(NO_DOMAIN, |(srq, ..)| srq.pd);
-        } else if let Err(why) = self.turn_to(cx.nic, srqn) {
+            self.pd = self.find_srq(cx.nic, srqn).map_or(NO_DOMAIN, |(srq, ..)| srq.pd);
+        } else if let Err(why) = self.select_srq(cx.nic, srqn) {
             return self.refuse(cx, packet, RequestError::Invalid(why));
         }
         self.take_request(cx, packet);
     }
 
     /// A queue that this target may use, with its completion queue and what its completions carry.
-    fn queue_named<'a>(
+    fn find_srq<'a>(
         &self,
         nic: &'a Nic,
         srqn: u32,
@@ -43,8 +43,8 @@ impl QueuePair {
     }
 
     /// Takes on a queue's receives, completion queue and protection domain.
-    fn turn_to(&mut self, nic: &Nic, srqn: u32) -> Result<(), &'static str> {
-        let (srq, cqn, tag) = self.queue_named(nic, srqn)?;
+    fn select_srq(&mut self, nic: &Nic, srqn: u32) -> Result<(), &'static str> {
+        let (srq, cqn, tag) = self.find_srq(nic, srqn)?;
         self.pd = srq.pd;
         if self.responder.held.is_some() {
             let same = matches!(self.receives, Receives::Shared(held) if held == srqn);

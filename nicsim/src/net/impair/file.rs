@@ -1,4 +1,4 @@
-//! Reads a fault plan from TOML. Every complaint has a line.
+//! Reads a fault plan from TOML. Every error names its line.
 
 use std::fmt::Display;
 use std::fs::File;

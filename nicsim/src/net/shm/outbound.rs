@@ -36,6 +36,8 @@ pub(super) struct Outbound {
     backlogs: HashMap<Mac, Backlog>,
     /// The destination of the last frame, and its place in `peers`, unless it has a backlog.
     last: (Mac, usize),
+    /// A MAC that was found absent in this burst, and is not looked for again until the next.
+    absent: Option<Mac>,
     /// The peer whose ring holds the reserved frame.
     reserved: usize,
     unannounced: Vec<usize>,
@@ -50,6 +52,7 @@ impl Outbound {
             by_mac: HashMap::new(),
             backlogs: HashMap::new(),
             last: (Mac::default(), NOBODY),
+            absent: None,
             reserved: NOBODY,
             unannounced: Vec::new(),
             scratch: Vec::new(),
@@ -99,17 +102,18 @@ impl ShmPort {
     /// Ends a burst: lets peers see the frames that they have been sent, and wakes those that are asleep.
     #[inline(always)]
     pub fn flush(&mut self) {
-        let Outbound { peers, unannounced, .. } = &mut self.outbound;
+        let Outbound { peers, unannounced, absent, .. } = &mut self.outbound;
+        *absent = None;
         if unannounced.is_empty() {
             return;
         }
         unannounced.iter().for_each(|&index| peers[index].ring.publish());
-        // One fence stands for that of `Parker::ring`, for all of them.
+        // One fence stands for that of `Parker::unpark`, for all of them.
         fence(Ordering::SeqCst);
         while let Some(index) = unannounced.pop() {
             let peer = &mut peers[index];
             peer.unannounced = false;
-            peer.presence.parker().ring_in_order(SleepState::OnCall);
+            peer.presence.parker().unpark_in_order(SleepState::OnCall);
         }
     }
 
@@ -174,8 +178,11 @@ impl ShmPort {
         Some(index)
     }
 
-    /// A peer's place, or `None` if no ring can be made to it just now. An absent one is looked for each time.
+    /// A peer's place, or `None` if no ring can be made to it just now.
     fn locate(&mut self, mac: Mac) -> Option<usize> {
+        if self.outbound.absent == Some(mac) {
+            return Some(NOBODY);
+        }
         match self.outbound.by_mac.get(&mac) {
             Some(&index) if !self.outbound.peers[index].presence.has_ended() => return Some(index),
             Some(_) => self.forget_dead_peers(),
@@ -201,7 +208,10 @@ impl ShmPort {
                 peers.push(peer);
                 Some(peers.len() - 1)
             }
-            Err(error) if error.kind() == ErrorKind::NotFound => Some(NOBODY),
+            Err(error) if error.kind() == ErrorKind::NotFound => {
+                self.outbound.absent = Some(mac);
+                Some(NOBODY)
+            }
             Err(error) if ipc::is_shortage(&error) => {
                 self.explain_once(format!("frames for {address} wait until a ring can be made: {error}"));
                 None

@@ -36,7 +36,7 @@ enum Wait {
 pub(super) struct Peer {
     pub(super) ring: Producer,
     pub(super) presence: PresencePage,
-    /// Frames have been sent since the parker was last rung.
+    /// Frames have been sent since it was last woken.
     pub(super) unannounced: bool,
     pub(super) mac: Mac,
     address: Ipv4Addr,

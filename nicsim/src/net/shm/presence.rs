@@ -118,7 +118,7 @@ impl PresencePage {
         new.page.incarnation.store(self.page.incarnation.load(Relaxed), Relaxed);
         new.page.notifications.fetch_add(self.page.notifications.load(Relaxed), Relaxed);
         new.identity().copy_from(self.identity());
-        self.parker().ring(SleepState::Nap);
+        self.parker().unpark(SleepState::Nap);
         self.page.moved.store(1, Relaxed);
         self.page.owner.store(FUTEX_OWNER_DIED, Release);
         let moved = self.page.replace_with(new.page);
@@ -131,7 +131,7 @@ impl PresencePage {
     /// Tells the function that its socket has a message.
     pub(super) fn notify(&self) {
         self.page.notifications.fetch_add(1, Release);
-        self.parker().ring(SleepState::OnCall);
+        self.parker().unpark(SleepState::OnCall);
     }
 
     #[inline(always)]

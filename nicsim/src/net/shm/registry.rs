@@ -1,4 +1,4 @@
-//! Finding the functions that run on a fabric. Each shows a identity in its presence page, so looking wakes none of them.
+//! Finding the functions that run on a fabric. Each shows an identity in its presence page, so looking wakes none of them.
 
 use std::fs::File;
 use std::net::Ipv4Addr;
@@ -126,7 +126,7 @@ impl ShmPort {
         Ok(name)
     }
 
-    /// Stores only a change, because peers keep reading the parker beside it.
+    /// Stores only a change, because peers keep reading the futex beside it.
     pub(crate) fn show_link(&self, up: bool) {
         let shown = &self.presence.identity().link_up;
         if shown.load(Relaxed) != u8::from(up) {

@@ -66,17 +66,17 @@ impl Slot {
 }
 
 #[repr(C, align(128))]
-struct Apart<T>(T);
+struct CachePadded<T>(T);
 
 #[repr(C)]
 struct Ring {
     slots: [Slot; SLOTS as usize],
     /// The consumer's [`Cursor`].
-    consumed: Apart<AtomicU64>,
+    consumed: CachePadded<AtomicU64>,
     /// Set by either end as it leaves.
-    closed: Apart<AtomicU8>,
+    closed: CachePadded<AtomicU8>,
     /// Set by a consumer that can make no ring back.
-    one_way: Apart<AtomicU8>,
+    one_way: CachePadded<AtomicU8>,
     bulk: UnsafeCell<[u8; BULK_BYTES as usize]>,
 }
 
@@ -143,11 +143,11 @@ pub(super) struct Producer {
 struct Reservation {
     len: u16,
     after: Cursor,
-    manner: Manner,
+    mode: WriteMode,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
-enum Manner {
+enum WriteMode {
     /// The first frame of a step, which may be all that a waiting peer gets.
     #[default]
     Alone,
@@ -215,14 +215,14 @@ impl Producer {
         if !(self.has_room(after) || self.refresh() && self.has_room(after)) {
             return None;
         }
-        let manner = match in_burst {
-            false => Manner::Alone,
-            true if len < STREAM_FROM => Manner::InBurst,
-            true if self.trial.begin() => Manner::Streamed,
-            true => Manner::Long,
+        let mode = match in_burst {
+            false => WriteMode::Alone,
+            true if len < STREAM_FROM => WriteMode::InBurst,
+            true if self.trial.begin() => WriteMode::Streamed,
+            true => WriteMode::Long,
         };
-        self.reserved = Reservation { len: len as u16, after, manner };
-        let frame = if manner == Manner::Streamed {
+        self.reserved = Reservation { len: len as u16, after, mode };
+        let frame = if mode == WriteMode::Streamed {
             self.stage.as_mut_ptr().cast::<u8>().wrapping_add(BULK_SKEW as usize)
         } else {
             frame
@@ -235,17 +235,17 @@ impl Producer {
     /// A frame in a burst may be held back until [`publish`](Self::publish).
     #[inline(always)]
     pub(super) fn send(&mut self) {
-        let Reservation { len, after, manner } = self.reserved;
+        let Reservation { len, after, mode } = self.reserved;
         let tag = self.sent.lap() | len.min(IN_BULK);
         if len >= IN_BULK {
             self.ring.slot(self.sent.slots).bulk_len().store(len, Ordering::Relaxed);
         }
-        if manner == Manner::Alone {
+        if mode == WriteMode::Alone {
             self.ring.slot(self.sent.slots).tag.store(tag, Ordering::Release);
             self.sent = after;
             return;
         }
-        if manner != Manner::InBurst {
+        if mode != WriteMode::InBurst {
             self.finish_long_frame();
         }
         let (first, _) = *self.held.get_or_insert((self.sent, tag));
@@ -274,7 +274,7 @@ impl Producer {
 
     #[inline(never)]
     fn finish_long_frame(&mut self) {
-        if self.reserved.manner == Manner::Streamed {
+        if self.reserved.mode == WriteMode::Streamed {
             let len = usize::from(self.reserved.len);
             let first = self.sent.place(&self.ring, len).0.wrapping_sub(BULK_SKEW as usize).cast::<Line>();
             let lines = (BULK_SKEW as usize + len).div_ceil(LINE);

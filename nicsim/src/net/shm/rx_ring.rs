@@ -29,7 +29,7 @@ impl RxRing {
         };
         room.copy_from_slice(frame);
         self.ring.send();
-        self.presence.parker().ring(SleepState::OnCall);
+        self.presence.parker().unpark(SleepState::OnCall);
         true
     }
 }

@@ -6,15 +6,15 @@ use std::time::{Duration, Instant};
 use super::Shared;
 use crate::sys::parker::SleepState;
 
-/// The application counts as stepping the model if it has rung, polled or moved frames this often since the last look.
+/// The application counts as stepping the model if it has rung a doorbell, polled or moved frames this often since the last look.
 const ACTIVE: u32 = 8;
 /// Naps grow from the first length to the second, which bounds how long an abandoned timer or doorbell waits.
 const SHORTEST_NAP: Duration = Duration::from_micros(100);
 const LONGEST_NAP: Duration = Duration::from_millis(2);
-/// After a kick the thread stays on call for some wakes, even if the application polls now and then. Their number
+/// After a kick the thread lets frames wake it some more times, even if the application polls now and then. Their number
 /// doubles up to this while kicks keep coming, as they do when the application waits on memory.
 const MAX_WAKES_AFTER_KICK: u32 = 64;
-/// How long the thread stays on call after its last work, before it parks.
+/// How long after its last work the thread waits for a frame, before it parks.
 const ON_CALL: Duration = Duration::from_millis(1);
 /// How long the thread spins for more work, which saves a wake if the core has nothing else to do.
 const LINGER: Duration = Duration::from_micros(30);
@@ -92,7 +92,7 @@ impl<'a> Background<'a> {
         kicked
     }
 
-    /// Steps the model until it runs out of work, and then rests. `None` if a caller turns out to have it.
+    /// Steps the model until it runs out of work, and then sleeps. `None` if a caller turns out to have it.
     fn serve(&mut self) -> Option<bool> {
         let Shared { handoff, activity, .. } = self.shared;
         self.nap = SHORTEST_NAP;

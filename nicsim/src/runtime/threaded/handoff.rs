@@ -110,7 +110,7 @@ impl<M: Model> Handoff<M> {
         let Some(held) = self.acquire() else { return false };
         if self.run(held, step) != (false, false) {
             // The work may have started a timer, or left frames to send.
-            parker.ring_in_order(SleepState::Parked);
+            parker.unpark_in_order(SleepState::Parked);
         }
         true
     }
@@ -136,13 +136,13 @@ impl<M: Model> Handoff<M> {
             return self.step(parker, |model| model.deferred_doorbell(offset, value));
         }
         self.has_deferred.swap(true, Ordering::AcqRel);
-        parker.ring(SleepState::OnCall);
+        parker.unpark(SleepState::OnCall);
     }
 
     /// Waits for the model and steps it, on behalf of the application.
     pub(crate) fn step<R>(&self, parker: &Parker, step: impl FnOnce(&mut M) -> R) -> R {
         let result = self.with(step);
-        parker.ring_in_order(SleepState::Parked);
+        parker.unpark_in_order(SleepState::Parked);
         result
     }
 
@@ -150,7 +150,7 @@ impl<M: Model> Handoff<M> {
     pub(crate) fn look<R>(&self, parker: &Parker, look: impl FnOnce(&mut M) -> R) -> R {
         let (result, deferred) = self.run(self.wait_for_lock(), look);
         if deferred {
-            parker.ring_in_order(SleepState::Parked);
+            parker.unpark_in_order(SleepState::Parked);
         }
         result
     }
@@ -217,7 +217,7 @@ impl<M: Model> Handoff<M> {
 
     pub(crate) fn stop(&self, parker: &Parker) {
         self.stopped.store(true, Ordering::Relaxed);
-        parker.ring(SleepState::Nap);
+        parker.unpark(SleepState::Nap);
     }
 
     pub(crate) fn is_stopped(&self) -> bool {

@@ -1,7 +1,7 @@
 //! Serves a function over vfio-user, so that QEMU can give it to a guest as a PCI device.
 //!
 //! The protocol is spoken here, and not by the `vfio_user` crate, because a client is untrusted: that crate
-//! panics on a malformed greeting, checks no offset or count, and reports errors as errno 0.
+//! panics on a malformed VERSION message, checks no offset or count, and reports errors as errno 0.
 
 mod channel;
 mod listener;
@@ -49,7 +49,7 @@ impl Server {
         Ok(Self { function, listener })
     }
 
-    /// Serves until `stop` becomes readable. `report` hears what each reset found left behind.
+    /// Serves until `stop` becomes readable. `report` is told what each reset found left behind.
     pub fn run(
         self,
         stop: BorrowedFd,
