@@ -109,12 +109,12 @@ fn over_tap() {
     let script = "[ -z \"$(ip -o link show up)\" ] || exit 1
         sysctl -qw net.ipv6.conf.default.disable_ipv6=1
         ip link add hub up mtu 9000 type bridge mcast_snooping 0
-        for tap in a b; do ip tuntap add $tap mode tap; ip link set $tap mtu 9000 master hub up; done";
+        for tap in tap0 tap1; do ip tuntap add $tap mode tap; ip link set $tap mtu 9000 master hub up; done";
     let shell = |script| {
         assert!(Command::new("timeout").args(["30", "sh", "-ec", script]).status().unwrap().success())
     };
     shell(script);
-    cross(tempfile::tempdir().unwrap().path(), ["a", "b"], ["tap=a".into(), "tap=b".into()], || {
+    cross(tempfile::tempdir().unwrap().path(), ["a", "b"], ["tap=tap0".into(), "tap=tap1".into()], || {
         shell("until [ $(bridge link | grep -c 'state forwarding') = 2 ]; do sleep 0.1; done");
     });
 }
