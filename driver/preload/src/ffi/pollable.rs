@@ -5,6 +5,7 @@ use std::ffi::c_int;
 use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixStream;
 use std::sync::Mutex;
+use std::{mem, ptr};
 
 use bareverbs::sys::lock;
 
@@ -17,19 +18,19 @@ pub struct Pollable<T> {
     writer: UnixStream,
 }
 
-unsafe extern "C-unwind" {
-    /// Declared again, because cancellation unwinds out of it.
-    #[link_name = "recv"]
-    fn cancellable_recv(socket: c_int, buffer: *mut u8, len: usize, flags: c_int) -> isize;
-}
-
 /// Waits on a queue's descriptor. It gives 1 if there is something, 0 if the queue was dropped, or -1 and `errno`.
 ///
 /// Like the `read` that it stands for, it obeys `O_NONBLOCK` and `SA_RESTART`, and is a cancellation point. So its
 /// callers may have nothing to drop.
 pub fn peek(descriptor: c_int) -> isize {
-    // SAFETY: the buffer is one byte.
-    unsafe { cancellable_recv(descriptor, &mut 0, 1, libc::MSG_PEEK) }
+    type Recv = unsafe extern "C-unwind" fn(c_int, *mut u8, usize, c_int) -> isize;
+    // Cancellation unwinds out of `recv`, which `libc` declares never to unwind. The optimiser believes that of any
+    // call that it can trace to the symbol, even under a second declaration, and the process then aborts.
+    // SAFETY: the signature is that of `recv`, and the buffer is one byte.
+    unsafe {
+        let recv = mem::transmute::<*const (), Recv>(libc::recv as *const ());
+        ptr::read_volatile(&recv)(descriptor, &mut 0, 1, libc::MSG_PEEK)
+    }
 }
 
 impl<T> Pollable<T> {
