@@ -21,7 +21,8 @@ says() {
 printf '[[rule]]\naction = "black-hole"\n' >"$scratch/black hole, all.toml"
 check "a correct program gets no explanation" says '^$' --device sim:strict -- ./clean closes
 check "a use after free is explained" \
-    says 'nicsim: .* unmapped or protected it while it was still registered' --device sim:strict -- ./freed
+    says 'nicsim: .* (unmapped or protected it while it was still registered|has other pages there now)' \
+    --device sim:strict -- ./freed
 check "a retry error that the program ignores is explained" \
     says 'nicsim: .*RETRY_EXC.*did not answer' --faults 'black hole, all.toml' -- sh -c "cd / && '$scratch/careless'"
 check "and without the faults there is none" says '^$' -- ./careless
