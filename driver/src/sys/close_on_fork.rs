@@ -163,13 +163,6 @@ impl<T: OwnsDescriptor> CloseOnFork<T> {
     }
 }
 
-impl CloseOnFork<()> {
-    /// Holds nothing, and serves only to ask [`is_local`](Self::is_local).
-    pub fn marker() -> Self {
-        Self { value: ManuallyDrop::new(()), descriptors: |()| Vec::new(), epoch: ForkEpoch::current() }
-    }
-}
-
 impl<T: AsRawFd> CloseOnFork<T> {
     /// As [`open`](Self::open), for a value that owns its one descriptor.
     pub(crate) fn owning<E>(open: impl FnOnce() -> Result<T, E>) -> Result<Self, E> {
