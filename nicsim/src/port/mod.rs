@@ -60,6 +60,12 @@ pub trait Port {
         Presence::Unknown
     }
 
+    /// Whether a frame for this MAC would find a function. Unlike [`presence`](Self::presence), it does not count one
+    /// that has gone and whose last frames may still be waiting.
+    fn reaches(&mut self, mac: Mac) -> bool {
+        self.presence(mac) != Presence::Gone
+    }
+
     /// Set if frames may leave the fabric: how many packets a queue pair may then have unacknowledged. Every message
     /// then asks for an acknowledgement, since other devices, such as Soft-RoCE, send none unasked.
     fn window(&self) -> Option<u32> {

@@ -1,6 +1,7 @@
 //! Frames that are not RoCE cross each kind of port, through faults and a capture at both ends.
 
 use std::net::{Ipv4Addr, UdpSocket};
+use std::os::unix::net::UnixDatagram;
 use std::path::Path;
 use std::process::Command;
 use std::time::{Duration, Instant};
@@ -9,6 +10,7 @@ use hwmodel::Mac;
 
 use super::node::Layers;
 use super::options::Config;
+use crate::device::Function;
 use crate::net::impair::{Action, Direction, FaultPlan, Rule};
 use crate::net::link::Link;
 use crate::net::pcap::Capture;
@@ -126,4 +128,40 @@ fn on_virtual_time() {
     switch.listen(far, RECEIVER);
     send(&mut sender, &mut switch.port(near, Duration::ZERO));
     expect(&mut receiver, &mut switch.port(far, Duration::ZERO), folder.path());
+}
+
+#[test]
+fn a_link_loses_no_frame_when_a_peer_appears_on_the_fabric() {
+    let folder = tempfile::tempdir().unwrap();
+    let (path, name) = (folder.path().display(), folder.path().file_name().unwrap().to_str().unwrap());
+    let config = |link| format!("fabric={},{link}", name.replace('.', "")).parse::<Config>().unwrap();
+    let (linked, far) = (
+        config(format!("unix={path}/near,peer={path}/far")),
+        UnixDatagram::bind(folder.path().join("far")).unwrap(),
+    );
+    let [mut near, mut neighbour] = [(); 2].map(|()| ShmPort::join(&config(String::new())).unwrap());
+    let mut link = Link::open(&linked.link, linked.device.link_layer, &mut near).unwrap().unwrap();
+    let frame_for = |address| [&Mac::from_ipv4(address).0, &frames()[0][6..]].concat();
+    // Its ring waits in the socket until `near` next receives.
+    neighbour.enqueue(&frame_for(near.address()));
+
+    let frame = frame_for(Ipv4Addr::new(10, 0, 0, 2));
+    link.wrap(Duration::ZERO, &mut near).enqueue(&frame);
+    far.set_nonblocking(true).unwrap();
+    assert_eq!(far.recv(&mut [0; 100]).ok(), Some(frame.len()));
+
+    let ([frame, ..], mut port) = (frames(), link.wrap(Duration::ZERO, &mut near));
+    port.reserve(RECEIVER, frame.len()).unwrap().copy_from_slice(&frame);
+    neighbour.listen(RECEIVER).unwrap();
+    port.send();
+    near.flush();
+    assert_eq!(neighbour.receive(8, |received| assert_eq!(received, frame)), 1);
+}
+
+#[test]
+fn frames_of_other_protocols_are_no_receive_errors() {
+    let mut function = Function::new(&Config::default(), Ipv4Addr::LOCALHOST);
+    let before = function.stats().counters;
+    frames().iter().for_each(|frame| function.receive(frame));
+    assert_eq!(function.stats().counters, before);
 }

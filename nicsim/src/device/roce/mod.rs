@@ -171,6 +171,7 @@ impl Engine {
                 false
             }
             Class::Unwanted => false,
+            Class::Other => return,
         };
         let counters = &mut nic.vport.counters;
         if taken { &mut counters.received } else { &mut counters.dropped }.count(frame.len());

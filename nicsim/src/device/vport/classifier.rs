@@ -10,8 +10,10 @@ pub(in crate::device) enum Class<'a> {
     Roce(RoceFrame<'a>),
     Probe(Probe),
     BadIcrc,
-    /// For another port, for one that is down, or of a kind that no engine takes.
+    /// RoCE for another port, or for one that is down.
     Unwanted,
+    /// Of a protocol that no engine takes, such as ARP. It is no error.
+    Other,
 }
 
 impl Vport {
@@ -24,7 +26,7 @@ impl Vport {
             Some(roce) if roce.has_wrong_icrc() => Class::BadIcrc,
             Some(roce) if looped || is_ours() => Class::Roce(roce),
             Some(_) => Class::Unwanted,
-            None => Probe::parse(frame).map_or(Class::Unwanted, Class::Probe),
+            None => Probe::parse(frame).map_or(Class::Other, Class::Probe),
         }
     }
 }

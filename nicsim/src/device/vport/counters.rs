@@ -64,7 +64,7 @@ pub(crate) struct PortCounters {
     pub(crate) received: Traffic,
     /// Frames that met a port that was down.
     pub(crate) unsent: Traffic,
-    /// Frames that were malformed, or that no queue pair wanted.
+    /// RoCE frames that were malformed, or that no queue pair wanted.
     pub(crate) dropped: Traffic,
     /// Those of the dropped frames that had a wrong invariant CRC.
     pub(crate) bad_icrc: u64,

@@ -232,7 +232,7 @@ impl Bridged<'_> {
         match link.mapped.get(&to).copied().or_else(|| lock(&link.reader.learnt).get(&to).copied()) {
             _ if is_group(to) => Some(0..link.peers.len()),
             Some(peer) => Some(peer..peer + 1),
-            None => (self.fabric.presence(to) == Presence::Gone).then_some(0..link.unmapped),
+            None => (!self.fabric.reaches(to)).then_some(0..link.unmapped),
         }
     }
 }
@@ -253,10 +253,12 @@ impl Port for Bridged<'_> {
         let mut frame = std::mem::take(&mut self.link.reserved);
         seal(&mut frame);
         let to = EthernetHeader::from_prefix(&frame).destination();
-        self.route(to).unwrap_or_default().for_each(|peer| self.link.send(peer, &frame));
-        if is_group(to) {
+        let route = self.route(to);
+        // The peer may have joined the fabric since the frame was reserved.
+        if route.is_none() || is_group(to) {
             self.fabric.enqueue(&frame);
         }
+        route.into_iter().flatten().for_each(|peer| self.link.send(peer, &frame));
         self.link.reserved = frame;
     }
 

@@ -289,6 +289,10 @@ impl Port for ShmPort {
         Some(page.identity().capture.load(Ordering::Relaxed))
     }
 
+    fn reaches(&mut self, mac: Mac) -> bool {
+        self.locate(mac) != Some(NOBODY)
+    }
+
     fn presence(&mut self, of: Mac) -> Presence {
         let Some(index) = self.locate(of) else { return Presence::Stopped };
         match self.outbound.peers.get_mut(index).map(Peer::presence) {
