@@ -6,6 +6,9 @@ use std::io::{self, Read};
 use std::net::Ipv4Addr;
 use std::sync::atomic::Ordering;
 
+use hwmodel::Layout;
+use hwmodel::roce::EthernetHeader;
+
 use super::outbound::BACKLOG_BYTES;
 use super::peer::{self, Offer};
 use super::presence::PresencePage;
@@ -48,7 +51,9 @@ fn read_backlog(file: &File) -> VecDeque<Vec<u8>> {
     let mut rest = &bytes[..];
     let next = || {
         let len = u16::from_le_bytes(*rest.split_off(..2)?.as_array()?);
-        rest.split_off(..usize::from(len)).map(<[u8]>::to_vec)
+        rest.split_off(..usize::from(len))
+            .filter(|frame| frame.len() >= EthernetHeader::SIZE)
+            .map(<[u8]>::to_vec)
     };
     std::iter::from_fn(next).collect()
 }
