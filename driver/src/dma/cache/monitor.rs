@@ -46,7 +46,7 @@ pub(super) struct Monitor {
     source: CloseOnFork<Userfaultfd>,
     /// A watched page that holds nothing.
     probe: MmapRaw,
-    /// Whether the kernel can tell if a range is watched without visiting its pages.
+    /// Whether the kernel has UFFDIO_CONTINUE.
     sounds_out: bool,
     deaf: AtomicBool,
     doomed: AtomicBool,
@@ -115,15 +115,14 @@ impl Monitor {
         self.state.load(SeqCst) == 0
     }
 
-    /// Asks the kernel whether `pages` are still watched, since `SHM_REMAP` replaces them with no event. `None` if
+    /// Asks the kernel whether `pages` still lie in one watched mapping, since `SHM_REMAP` replaces them with no event. `None` if
     /// some unmap has begun and has not been heard.
     pub(super) fn is_watching(&self, pages: &Range<usize>) -> Option<bool> {
-        let quick =
-            if self.sounds_out { self.source.sound_out(pages) } else { Err(ErrorKind::NotFound.into()) };
-        let sure = |error: io::Error| {
-            if error.kind() == ErrorKind::NotFound { self.source.unprotect(pages) } else { Err(error) }
-        };
-        match quick.or_else(sure) {
+        match if self.sounds_out {
+            self.source.sound_out(pages)
+        } else {
+            self.source.sound_out_by_zero_page(pages)
+        } {
             Err(error) if error.kind() == ErrorKind::WouldBlock => None,
             outcome => Some(outcome.is_ok() || self.deaf.load(SeqCst)),
         }

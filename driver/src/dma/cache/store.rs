@@ -14,7 +14,7 @@ use crate::dma::DmaSpace;
 use crate::dma::counts::RangeCounts;
 use crate::dma::registry::{Entry, Registry, lock};
 use crate::error::{Error, Result};
-use crate::sys::ForkEpoch;
+use crate::sys::{ForkEpoch, host_page_size};
 
 /// After an invalidation, this many hits ask the kernel whether another is on its way.
 const WARY_HITS: u64 = 256;
@@ -96,6 +96,10 @@ pub(crate) fn with_room<T>(mut attempt: impl FnMut() -> Result<T>) -> Result<T> 
         }
         batch *= 2;
     }
+}
+
+fn first_page(mapping: &Range<usize>) -> Range<usize> {
+    mapping.start..mapping.start + host_page_size()
 }
 
 #[inline(always)]
@@ -219,7 +223,13 @@ impl Registry {
         if *last_thread == this_thread() && self.cache.hits_to_check == 0 && !writable {
             return Some(id);
         }
-        if !self.cache.monitor?.is_watching(pages)? {
+        let monitor = self.cache.monitor?;
+        let in_several = || {
+            let mappings = self.layout.mappings(pages);
+            mappings.len() > 1
+                && mappings.iter().all(|whole| monitor.is_watching(&first_page(whole)) == Some(true))
+        };
+        if !monitor.is_watching(pages)? && !in_several() {
             self.invalidate(pages);
             return None;
         }
@@ -277,7 +287,7 @@ impl Registry {
         for mapping in &mappings {
             // Entries in a mapping that is not watched are of pages that left unheard, and would seem current again.
             let ask = |_| {
-                monitor.is_watching(mapping).or_else(|| {
+                monitor.is_watching(&first_page(mapping)).or_else(|| {
                     std::thread::yield_now();
                     None
                 })

@@ -12,9 +12,9 @@ use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
 use linux_raw_sys::general::{
     _UFFDIO_CONTINUE, UFFD_API, UFFD_EVENT_REMAP, UFFD_FEATURE_EVENT_REMAP, UFFD_FEATURE_EVENT_REMOVE,
     UFFD_FEATURE_EVENT_UNMAP, UFFD_USER_MODE_ONLY, UFFDIO, UFFDIO_REGISTER_MODE_WP, USERFAULTFD_IOC,
-    uffd_msg, uffdio_api, uffdio_continue, uffdio_range, uffdio_register, uffdio_writeprotect,
+    uffd_msg, uffdio_api, uffdio_continue, uffdio_range, uffdio_register, uffdio_zeropage,
 };
-use linux_raw_sys::ioctl::{UFFDIO_API, UFFDIO_REGISTER, UFFDIO_UNREGISTER, UFFDIO_WRITEPROTECT};
+use linux_raw_sys::ioctl::{UFFDIO_API, UFFDIO_REGISTER, UFFDIO_UNREGISTER, UFFDIO_ZEROPAGE};
 
 use crate::sys::memory::check;
 
@@ -56,20 +56,21 @@ impl Userfaultfd {
         self.control(UFFDIO_UNREGISTER, range(pages))
     }
 
-    /// Changes nothing, but fails with EAGAIN from the start of any watched unmap until its event has been read,
-    /// and with ENOENT if any of the pages is not watched. It visits each page.
-    pub(super) fn unprotect(&self, pages: &Range<usize>) -> io::Result<()> {
-        self.control(UFFDIO_WRITEPROTECT, uffdio_writeprotect { range: range(pages), mode: 0 })
+    /// Asks for something that private memory never grants, from Linux 5.13 on. It fails with EAGAIN from the start of
+    /// any watched unmap until its event has been read, and with ENOENT unless the pages lie in one watched mapping.
+    pub(super) fn sound_out(&self, pages: &Range<usize>) -> io::Result<()> {
+        unless_merely_refused(
+            self.control(UFFDIO_CONTINUE, uffdio_continue { range: range(pages), mode: 0, mapped: 0 }),
+        )
     }
 
-    /// Asks for something that private memory never grants. From Linux 5.13 on, the refusal is one of those of
-    /// [`unprotect`](Self::unprotect) if they apply, and ENOENT also if the pages are in several mappings. No page is
-    /// visited.
-    pub(super) fn sound_out(&self, pages: &Range<usize>) -> io::Result<()> {
-        match self.control(UFFDIO_CONTINUE, uffdio_continue { range: range(pages), mode: 0, mapped: 0 }) {
-            Err(error) if matches!(error.raw_os_error(), Some(libc::EINVAL | libc::EFAULT)) => Ok(()),
-            outcome => outcome,
-        }
+    /// The same for older kernels, by asking for the zero page. Up to the first page that is present, the kernel maps
+    /// it, which the program cannot see. UFFDIO_WRITEPROTECT will not do: it makes the pages read-only, and before Linux
+    /// 5.19 the next write then parts the process from the pinned ones.
+    pub(super) fn sound_out_by_zero_page(&self, pages: &Range<usize>) -> io::Result<()> {
+        unless_merely_refused(
+            self.control(UFFDIO_ZEROPAGE, uffdio_zeropage { range: range(pages), mode: 0, zeropage: 0 }),
+        )
     }
 
     fn control<T>(&self, request: u32, mut argument: T) -> io::Result<()> {
@@ -122,6 +123,15 @@ impl AsRawFd for Userfaultfd {
     }
 }
 
+fn unless_merely_refused(outcome: io::Result<()>) -> io::Result<()> {
+    match outcome {
+        Err(error) if matches!(error.raw_os_error(), Some(libc::EINVAL | libc::EFAULT | libc::EEXIST)) => {
+            Ok(())
+        }
+        outcome => outcome,
+    }
+}
+
 fn through_device() -> io::Result<RawFd> {
     let device = File::options().read(true).write(true).open("/dev/userfaultfd")?;
     // SAFETY: the request takes no pointer.
@@ -152,11 +162,12 @@ mod tests {
         let Ok(source) = watching else { return eprintln!("not run: it needs userfaultfd") };
         let unmapper = std::thread::spawn(|| drop(goes));
         source.wait();
-        let (during, event) = (source.unprotect(&kept), source.read());
+        let (during, event) = (source.sound_out_by_zero_page(&kept), source.read());
         unmapper.join().unwrap();
-        let after = source.unprotect(&kept);
+        let after = source.sound_out_by_zero_page(&kept);
         source.unregister(&kept).unwrap();
         assert_eq!((during.unwrap_err().kind(), event.unwrap()), (io::ErrorKind::WouldBlock, gone));
         after.unwrap();
+        assert_eq!(source.sound_out_by_zero_page(&kept).unwrap_err().kind(), io::ErrorKind::NotFound);
     }
 }

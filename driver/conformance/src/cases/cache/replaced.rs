@@ -138,6 +138,11 @@ pub fn shared(scene: &Scene) -> Checked {
         attach(memory.as_mut_ptr(), 0).map(drop)
     })?;
     outlives(&mut link, memory, false, |memory| attach(memory.as_mut_ptr(), libc::SHM_REMAP).map(drop))?;
+    // Over cached memory it raises no event, so each hit asks the kernel, in a way that depends on its version.
+    let mut private = Pages::private(LEN)?;
+    (1..3).try_for_each(|seed| link.lends_new_bytes(&mut private, seed))?;
+    attach(private.as_mut_ptr(), libc::SHM_REMAP)?;
+    link.lends_new_bytes(&mut private, 3)?;
     log::is_quiet()
 }
 
