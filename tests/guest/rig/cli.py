@@ -64,8 +64,21 @@ def _job(options: Namespace, functions: list[str]) -> Job:
         as_user=options.user,
         huge_pages=options.huge_pages,
         host_network=bool(options.host_port),
-        wire=bool(options.wire),
+        wire=bool(options.wire) or options.cable,
+        cable=options.cable,
     )
+
+
+def _nics(options: Namespace, cable: tuple[Path, Path] | None) -> list[str]:
+    """The descriptions of `--nic`, with what the other options add to them."""
+    nics: list[str] = list(options.nic)
+    if cable:
+        nics[0] += f",peer={cable[0]},unix={cable[1]}"
+    if options.driver == "mlx5" and not os.environ.get("BAREVERBS_FABRIC"):
+        # Every guest has the same IP addresses, so two on one fabric would answer for each other.
+        own = f",fabric=guest-{os.getpid()}"
+        nics = [n + own if n.startswith("eth") and ",fabric=" not in n else n for n in nics]
+    return nics
 
 
 def _create(stack: ExitStack, path: Path | None) -> IO[bytes]:
@@ -95,7 +108,8 @@ def _run(options: Namespace, stack: ExitStack) -> int:
         bareverbs.chmod(0o755)
 
     sockets = [scratch / f"nic{index}" for index in range(len(options.nic))]
-    for description, socket in zip(options.nic, sockets, strict=True):
+    cable = (scratch / "cable-guest", scratch / "cable-nic") if options.cable else None
+    for description, socket in zip(_nics(options, cable), sockets, strict=True):
         stack.enter_context(nic.serve(bareverbs, description, socket, reports, commands))
     machine = Machine(
         userland=system,
@@ -104,7 +118,7 @@ def _run(options: Namespace, stack: ExitStack) -> int:
         memory_mib=options.memory,
         function_sockets=sockets + options.attach,
         host_ports=sorted(set(options.host_port)),
-        wire=options.wire,
+        wire=cable or options.wire,
     )
     job = _job(options, [function_address(n) for n in range(len(machine.function_sockets))])
     try:

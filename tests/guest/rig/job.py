@@ -45,6 +45,8 @@ class Job:
     huge_pages: int
     host_network: bool
     wire: bool
+    cable: bool
+    """The wire leads to the first function."""
 
     def settings(self) -> bytes:
         """Shell assignments for boot/job. Every value is quoted, so it stays text."""
@@ -62,6 +64,7 @@ class Job:
             "huge_pages": self.huge_pages,
             "host_network": int(self.host_network),
             "wire": int(self.wire),
+            "cable": int(self.cable),
         }
         lines = [f"{name}=({shlex.join(words)})" for name, words in lists.items()]
         lines += [f"{name}={shlex.quote(str(value))}" for name, value in values.items()]
@@ -86,10 +89,12 @@ def initrd(job: Job, userland: Userland, kernel: Kernel) -> bytes:
         "rig/settings": job.settings(),
         "rig/busybox": userland.busybox.read_bytes(),
     }
+    for tool in (GUEST_SCRIPTS / "tools").iterdir():
+        files[f"rig/tools/{tool.name}"] = tool.read_bytes()
     for position, module in enumerate(kernel.load_order(BOOT_MODULES)):
         files[f"rig/{position:02}-{_name(module)}.ko"] = unpacked(module, userland)
     for module in job.modules:
         files[f"rig/own/{_name(module)}"] = unpacked(module, userland)
-    entries = [_cpio_entry(folder, stat.S_IFDIR | 0o755) for folder in ("rig", "rig/own")]
+    entries = [_cpio_entry(folder, stat.S_IFDIR | 0o755) for folder in ("rig", "rig/own", "rig/tools")]
     entries += [_cpio_entry(name, stat.S_IFREG | 0o755, data) for name, data in files.items()]
     return b"".join([*entries, _cpio_entry("TRAILER!!!", 0)])

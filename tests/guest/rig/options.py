@@ -142,6 +142,7 @@ def _parser() -> argparse.ArgumentParser:
         type=Path,
         help="an interface, wire0, whose frames are datagrams between two Unix sockets",
     )
+    add("--cable", action="store_true", help="an interface, wire0, that is cabled to the first function")
     add("--kernel-log", metavar="FILE", type=Path, help="where to save the guest's kernel log")
 
     add = parser.add_argument_group("the program").add_argument
@@ -179,11 +180,13 @@ def parse() -> argparse.Namespace:
     if "none" in options.nic and len(options.nic) > 1:
         parser.error("--nic none cannot be combined with another --nic")
     if not options.nic and not options.attach:
-        options.nic = ["ib" if options.driver == "mlx5" else "eth"]
-    if options.driver == "mlx5" and any(nic.startswith("eth") for nic in options.nic):
-        parser.error("Linux's driver needs --nic ib: on Ethernet it wants a netdev, which nicsim lacks")
-    if options.driver == "mlx5" and any("pf" in nic.split(",") for nic in options.nic):
-        parser.error("a PF's port stays down under Linux's driver; use a VF, or --driver none and modprobe")
+        options.nic = ["ib" if options.driver == "mlx5" and not options.cable else "eth"]
+    if options.driver == "mlx5" and any({"ib", "pf"} <= set(nic.split(",")) for nic in options.nic):
+        parser.error("Linux's driver leaves an InfiniBand PF down; use a VF, or --driver none and modprobe")
+    if options.cable and options.wire:
+        parser.error("--cable and --wire both make wire0; give one of them")
+    if options.cable and not (options.nic and options.nic[0].startswith("eth")):
+        parser.error("--cable leads to the first function, which must be --nic eth")
     if options.trace and options.nic in ([], ["none"]):
         parser.error("--trace covers only the functions of --nic, and there is none")
     options.nic = [nic for nic in options.nic if nic != "none"]

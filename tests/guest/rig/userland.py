@@ -16,7 +16,7 @@ PREVIOUS_SUITE = "bookworm"
 # vfio-user-pci needs QEMU 10.1, which is newer than the suite's own.
 EMULATOR = ["qemu-system-x86", "qemu-system-common", "qemu-system-data", "seabios"]
 BASE = ["bash", "busybox-static", "coreutils", "grep", "sed", "util-linux", "libc-bin", "zstd"]
-TOOLS = ["kmod", "iproute2", "pciutils", "strace", "valgrind"]
+TOOLS = ["kmod", "iproute2", "ethtool", "iputils-ping", "pciutils", "strace", "valgrind"]
 RDMA = ["ibverbs-providers", "ibverbs-utils", "rdmacm-utils", "perftest"]
 # rdma-core's VFIO tests parse a cut-off event, which scapy refuses from version 2.6 on.
 RDMA_TESTS = ["python3-pyverbs", f"python3-scapy/{PREVIOUS_SUITE}"]
