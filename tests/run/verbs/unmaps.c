@@ -205,6 +205,33 @@ static void under_traffic(void)
     }
 }
 
+/* Comes last, since nicsim makes no direct copy once a page has had a protection key. */
+static void protection_keys_change_nothing(void)
+{
+    char *start = map(NULL, MAP_PRIVATE);
+    struct ibv_mr *mr = registered(start);
+    EXPECT(!pkey_mprotect(start, LEN, PROT_READ, -1));
+    arrives(mr, 0);
+
+    int key = pkey_alloc(0, PKEY_DISABLE_WRITE);
+    if (key < 0) {
+        fprintf(stderr, "this machine has no protection keys\n");
+    } else {
+        EXPECT(!pkey_mprotect(start, LEN, PROT_READ | PROT_WRITE, key));
+        arrives(mr, PAGE);
+        /* The pages keep their key through both of these. */
+        EXPECT(!mprotect(start, LEN, PROT_READ | PROT_WRITE));
+        arrives(mr, 2 * PAGE);
+        EXPECT(!ibv_dereg_mr(mr) && !pkey_set(key, 0));
+        mr = registered(start);
+        EXPECT(!pkey_set(key, PKEY_DISABLE_WRITE));
+        arrives(mr, 3 * PAGE);
+    }
+    map(start, MAP_PRIVATE | MAP_FIXED);
+    peer_writes(mr, 0);
+    EXPECT(*start == OURS && !ibv_dereg_mr(mr));
+}
+
 int main(void)
 {
     pthread_t thread;
@@ -224,4 +251,5 @@ int main(void)
     by_sbrk();
     what_keeps_the_pages_changes_nothing();
     under_traffic();
+    protection_keys_change_nothing();
 }

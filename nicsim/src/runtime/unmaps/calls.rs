@@ -21,7 +21,8 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 
 use libc::{
-    SYS_brk, SYS_madvise, SYS_mmap, SYS_mprotect, SYS_mremap, SYS_munmap, SYS_shmat, SYS_shmdt, c_long,
+    SYS_brk, SYS_madvise, SYS_mmap, SYS_mprotect, SYS_mremap, SYS_munmap, SYS_pkey_mprotect, SYS_shmat,
+    SYS_shmdt, c_long,
 };
 
 use super::gate::Change;
@@ -87,8 +88,8 @@ macro_rules! wrap {
 
 wrap! {
     munmap = SYS_munmap, mmap = SYS_mmap, mmap64 = SYS_mmap, mremap = SYS_mremap, mprotect = SYS_mprotect,
-    madvise = SYS_madvise, shmat = SYS_shmat, shmdt = SYS_shmdt, brk = SYS_brk, sbrk = SYS_brk,
-    malloc_trim = SYS_brk;
+    pkey_mprotect = SYS_pkey_mprotect, madvise = SYS_madvise, shmat = SYS_shmat, shmdt = SYS_shmdt,
+    brk = SYS_brk, sbrk = SYS_brk, malloc_trim = SYS_brk;
     syscall, realloc, free
 }
 
@@ -179,6 +180,11 @@ pub unsafe extern "C-unwind" fn realloc(block: *mut c_void, size: usize) -> *mut
 
 #[inline(always)]
 fn around(number: c_long, arguments: [usize; 6], call: impl Fn() -> isize) -> isize {
+    // Key 0 is every page's default, and -1 leaves a page the key that it has.
+    if number == SYS_pkey_mprotect && arguments[3] as i32 > 0 {
+        let _change = Change::begin();
+        pages::note_protection_key();
+    }
     if any_watches() { observe(number, arguments, &call) } else { call() }
 }
 
@@ -209,7 +215,7 @@ fn observe(
                 }
             })
         }
-        SYS_mprotect | libc::SYS_pkey_mprotect if is_watched(&named) => {
+        SYS_mprotect | SYS_pkey_mprotect if is_watched(&named) => {
             let (_change, denied) = (Change::begin(), !(third as i32) & (libc::PROT_READ | libc::PROT_WRITE));
             // A call that fails may have done part of its work.
             pages::note(&named, |page, _| _ = page.denied.fetch_or(denied, Relaxed));

@@ -5,7 +5,7 @@
 use std::io;
 use std::ops::Range;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
-use std::sync::atomic::{AtomicI32, AtomicPtr, AtomicU32, AtomicU64, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicI32, AtomicPtr, AtomicU32, AtomicU64, AtomicUsize};
 
 use memmap2::MmapMut;
 
@@ -24,6 +24,9 @@ pub(super) struct State {
     pub(super) watches: AtomicUsize,
     /// One bit for each group of malloc's arenas in which a block on a watched page has been freed.
     pub(super) arenas: AtomicU64,
+    /// Some page has had a protection key. A key goes where `mremap` takes its page, and any thread can shut itself
+    /// out without a system call, so from then on only the kernel's copies are safe.
+    pub(super) has_protection_keys: AtomicBool,
     root: Node<Node<Node<Page>>>,
 }
 
@@ -32,6 +35,7 @@ pub(super) static STATE: State = State {
     clock: AtomicU64::new(2),
     watches: AtomicUsize::new(0),
     arenas: AtomicU64::new(0),
+    has_protection_keys: AtomicBool::new(false),
     root: Node(AtomicPtr::new(std::ptr::null_mut())),
 };
 
@@ -141,6 +145,12 @@ pub(super) fn lose(bytes: &Range<usize>) {
         page.lost.fetch_max(now, Relaxed);
         page.denied.store(0, Relaxed);
     });
+}
+
+/// Ends direct copies for every watch that has begun.
+pub(super) fn note_protection_key() {
+    STATE.has_protection_keys.store(true, Relaxed);
+    STATE.clock.fetch_add(1, AcqRel);
 }
 
 /// The child has none of its parent's functions, nor the threads that were at the gate.

@@ -35,7 +35,9 @@ impl Since {
     fn is_intact(self, bytes: Range<usize>, write: bool) -> bool {
         let needed = if write { libc::PROT_READ | libc::PROT_WRITE } else { libc::PROT_READ };
         let allows = |page: &pages::Page| page.denied.load(Relaxed) & needed == 0;
-        self != Self::DEAF && pages::watched(&bytes).all(|page| !self.has_lost(page) && allows(page))
+        self != Self::DEAF
+            && !STATE.has_protection_keys.load(Relaxed)
+            && pages::watched(&bytes).all(|page| !self.has_lost(page) && allows(page))
     }
 
     fn has_lost(self, page: &pages::Page) -> bool {
@@ -58,6 +60,10 @@ impl Watch {
         let _settled = Pass::take();
         let heard = calls::can_wrap() && pages::is_watched(&(bytes.end - 1..bytes.end));
         let now = NonZeroU64::new(STATE.clock.load(Acquire)).filter(|_| heard);
+        if STATE.has_protection_keys.load(Relaxed) {
+            // A watch skips every check until the clock moves.
+            pages::note_protection_key();
+        }
         Ok(Self { bytes, since: now.map_or(Since::DEAF, Since) })
     }
 
@@ -67,7 +73,7 @@ impl Watch {
     }
 
     /// Has the kernel make a copy within one page, unless that page has left. As a device does, it ignores what
-    /// `mprotect` has forbidden since.
+    /// `mprotect` or a protection key has forbidden since.
     ///
     /// # Safety
     /// If the transfer is a write, the host must have mapped the range for the device as writable.
