@@ -4,7 +4,7 @@
  *   tcp       one connection
  *   udp       datagrams of many lengths, some of which need fragments, from many ports
  *   segments  datagrams that the kernel hands over in batches, for the interface to cut up
- *   spoilt    as udp, after one datagram with a wrong checksum, which must not arrive
+ *   spoilt    as udp, after two datagrams with wrong checksums, which must not arrive
  */
 #define _GNU_SOURCE
 #include "payload.h"
@@ -78,16 +78,16 @@ static size_t tcp(size_t total) {
     return done;
 }
 
-static void send_wrong_checksum(void) {
+static void send_wrong_checksum(size_t length) {
     struct sockaddr_in6 target;
     memcpy(&target, address->ai_addr, address->ai_addrlen);
     /* Both families keep the port in one place. The two ports cancel out, so the right checksum never varies. */
-    struct udphdr header = {.source = ~target.sin6_port, .dest = target.sin6_port, .len = htons(200), .check = 1};
-    uint8_t datagram[200] = {0};
+    struct udphdr header = {.source = ~target.sin6_port, .dest = target.sin6_port, .len = htons(length), .check = 1};
+    uint8_t datagram[SEGMENT] = {0};
     memcpy(datagram, &header, sizeof header);
     target.sin6_port = 0;
     int raw = socket_in(from, SOCK_RAW, IPPROTO_UDP);
-    MUST(sendto(raw, datagram, sizeof datagram, 0, (struct sockaddr *)&target, address->ai_addrlen));
+    MUST(sendto(raw, datagram, length, 0, (struct sockaddr *)&target, address->ai_addrlen));
 }
 
 /* Each send waits for the one before to arrive, so that no full queue can excuse a loss. */
@@ -124,7 +124,9 @@ int main(int count, char **words) {
         done = udp(open_receiver(SOCK_DGRAM), total, strcmp(kind, "segments") == 0 ? SEGMENT : 0);
     } else if (strcmp(kind, "spoilt") == 0) {
         int receiver = open_receiver(SOCK_DGRAM);
-        send_wrong_checksum();
+        /* For a short frame mlx5e takes the device's verdict, and for a long one its sum. */
+        send_wrong_checksum(10);
+        send_wrong_checksum(SEGMENT);
         done = udp(receiver, total, 0);
     } else {
         errx(2, "there is no kind '%s'", kind);

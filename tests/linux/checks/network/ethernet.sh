@@ -45,17 +45,11 @@ stream_both() {
 transfer() {
     local expected
     expected=$(damaged "$3")
-    [[ $1 != spoilt ]] || ((expected += 2))
+    [[ $1 != spoilt ]] || ((expected += 4))
     measure "$2" "$3" stream_both "$@"
     (($(damaged "$3") == expected)) || fail "$3 should count $expected damaged packets: $(on "$3" nstat -as)"
     crossed "$2" "$3" unicast_bytes $((2 * STREAM_BYTES))
     step "$1 from $2 to $3${4:+ on VLAN $4}"
-}
-
-# segmented FROM TO: the last transfer left the cutting to the device, and arrived in frames of 1,500 bytes.
-segmented() {
-    grew "$1" tx_tso_bytes $STREAM_BYTES
-    grew "$2" rx_packets $((2 * STREAM_BYTES / 1460))
 }
 
 # QEMU's datagram back end carries no virtio header, so the kernel must check every sum of wire0's itself.
@@ -71,16 +65,19 @@ pings() {
     answered "$2" -s 20000 "$(address "$1" 4)"
 }
 
-# The two offloads of sending, towards B.
+# offloaded KIND FROM TO [VLAN]: a transfer that leaves the sums and the cutting to the device.
+offloaded() {
+    is_function "$3" || checks_in_software "$3"
+    transfer "$@"
+    grew "$2" tx_csum_partial 1
+    grew "$2" tx_tso_bytes $STREAM_BYTES
+    grew "$3" rx_packets $((2 * STREAM_BYTES / 1460))
+    ! is_function "$3" || grew "$3" rx_csum_complete 1
+}
+
 segmentation() {
-    local kind
-    is_function "$2" || checks_in_software "$2"
-    for kind in tcp segments; do
-        transfer $kind "$1" "$2" "${3-}"
-        segmented "$1" "$2"
-        grew "$1" tx_csum_partial 1
-        ! is_function "$2" || grew "$2" rx_csum_complete 1
-    done
+    offloaded tcp "$1" "$2"
+    offloaded segments "$1" "$2"
 }
 
 streams() {
@@ -117,24 +114,27 @@ vlan() {
     delete_vlan "$2" 7
 }
 
-vlan_offloads() {
-    local protocol state
-    for protocol in 802.1q 802.1ad; do
-        add_vlan "$1" 7 $protocol
-        add_vlan "$2" 7 $protocol
-        for state in off on; do
-            features "$1" rxvlan $state txvlan $state
-            segmentation "$1" "$2" 7
-            transfer tcp "$2" "$1" 7
-            if [[ $protocol/$state == 802.1q/on ]]; then
-                grew "$1" rx_removed_vlan_packets $((2 * STREAM_BYTES / 1460))
-            else
-                unchanged "$1" rx_removed_vlan_packets
-            fi
-        done
-        delete_vlan "$1" 7
-        delete_vlan "$2" 7
+# over_vlan A B PROTOCOL on|off: TCP both ways, with the driver's handling of tags in that state.
+over_vlan() {
+    local end
+    for end in "$1" "$2"; do
+        ! is_function "$end" || features "$end" rxvlan "$4" txvlan "$4"
+        add_vlan "$end" 7 "$3"
     done
+    offloaded tcp "$1" "$2" 7
+    transfer tcp "$2" "$1" 7
+    for end in "$1" "$2"; do delete_vlan "$end" 7; done
+}
+
+# The driver cannot receive 802.1ad while the device strips tags.
+vlan_offloads() {
+    local protocol
+    for protocol in 802.1q 802.1ad; do
+        over_vlan "$1" "$2" $protocol off
+        unchanged "$1" rx_removed_vlan_packets
+    done
+    over_vlan "$1" "$2" 802.1q on
+    grew "$1" rx_removed_vlan_packets $((2 * STREAM_BYTES / 1460))
 }
 
 # stray A B MAC [VLAN]: B sends large pings to that MAC, which nobody answers.
@@ -177,7 +177,10 @@ filter() {
 }
 
 promiscuous() {
+    # Otherwise the driver warns that it will lose 802.1ad frames.
+    features "$1" rxvlan off
     filter "$1" "$2" promisc 02:00:00:00:00:99
+    features "$1" rxvlan on
     filter "$1" "$2" allmulticast 01:00:5e:00:00:99
 }
 

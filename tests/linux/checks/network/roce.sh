@@ -72,7 +72,7 @@ other_benchmarks() {
 # rping_at A B ADDRESS: the server reads each message and writes it back, and the client compares.
 rping_at() {
     local rounds=20
-    local options=(-a "$3" -p $((++port)) -C "$rounds" -S 5000 -V)
+    local options=(-a "$3" -C "$rounds" -S 5000 -V)
     over_roce "$1" "$2" $((5 * rounds)) listens_on_cm "rdma-ping-$((rounds - 1)):" \
         on "$1" rping -s "${options[@]}" -- on "$2" rping -c -v "${options[@]}"
 }
@@ -95,10 +95,9 @@ rping_vlan() {
 
 # cm_example A B PROGRAM: four connections at once, or for udaddy four look-ups of a datagram service.
 cm_example() {
-    local family server options
+    local family server options=(-c 4 -C 10 -S 1000)
     for family in 4 6; do
         server=$(address "$1" $family)
-        options=(-p $((++port)) -c 4 -C 10 -S 1000)
         over_roce "$1" "$2" 40 listens_on_cm "^return status 0" \
             on "$1" "$3" -b "$server" "${options[@]}" -- on "$2" "$3" -s "$server" "${options[@]}"
     done
