@@ -5,6 +5,8 @@ constants! {
     pub const PAGE_BYTES: usize = 4096 => Linux "MLX5_UN_SZ_BYTES(hca_cap_union)";
     /// [`RoceCap::roce_version`]: RoCE v2.
     pub const ROCE_VERSION_2_CAP: u8 = 1 << 2 => Linux "MLX5_ROCE_VERSION_2_CAP";
+    /// [`EthernetCap::wqe_inline_mode`]: a send WQE need not hold any of its frame's headers.
+    pub const INLINE_NOT_REQUIRED: u8 = 2 => Linux "MLX5_CAP_INLINE_MODE_NOT_REQUIRED";
     /// [`AtomicCaps::atomic_operations`]: compare and swap.
     pub const ATOMIC_OPS_CMP_SWAP: u16 = 1 << 0 => Linux "MLX5_ATOMIC_OPS_CMP_SWAP";
     /// [`AtomicCaps::atomic_operations`]: fetch and add.
@@ -35,10 +37,12 @@ layout! {
         out_of_seq_cnt: bool = 0x180, 1;
         vport_counters: bool = 0x181, 1;
         retransmission_q_counters: bool = 0x182, 1;
+        modify_rq_counter_set_id: bool = 0x184, 1;
         max_qp_cnt: u16 = 0x186, 10;
         pkey_table_size: u16 = 0x190, 16;
         vport_group_manager: bool = 0x1a0, 1;
         ib_virt: bool = 0x1a2, 1;
+        nic_flow_table: bool = 0x1a6, 1;
         local_ca_ack_delay: u8 = 0x1ab, 5;
         enhanced_error_q_counters: bool = 0x1b1, 1;
         port_type: PortType = 0x1b6, 2;
@@ -47,10 +51,12 @@ layout! {
         cqe_version: u8 = 0x1fc, 4;
         umr_modify_entity_size_disabled: bool = 0x207, 1;
         cmdif_checksum: u8 = 0x210, 2;
+        eth_net_offloads: bool = 0x21c, 1;
         roce: bool = 0x21d, 1;
         atomic: bool = 0x21e, 1;
         cq_oi: bool = 0x220, 1;
         cq_resize: bool = 0x221, 1;
+        cq_moderation: bool = 0x222, 1;
         /// Indirect keys, of which memory windows are made.
         imaicl: bool = 0x231, 1;
         xrc: bool = 0x23c, 1;
@@ -67,12 +73,24 @@ layout! {
         log_bf_reg_size: u8 = 0x26b, 5;
         max_wqe_sz_sq: u16 = 0x290, 16;
         max_wqe_sz_rq: u16 = 0x2b0, 16;
+        max_qp_mcg: u32 = 0x2e7, 25;
+        log_max_mcg: u8 = 0x318, 8;
+        log_max_transport_domain: u8 = 0x323, 5;
         relaxed_ordering_read: bool = 0x32a, 1;
         log_max_pd: u8 = 0x32b, 5;
         log_max_xrcd: u8 = 0x33b, 5;
+        log_max_rq: u8 = 0x363, 5;
+        log_max_sq: u8 = 0x36b, 5;
+        log_max_tir: u8 = 0x373, 5;
+        log_max_tis: u8 = 0x37b, 5;
         log_max_rmp: u8 = 0x383, 5;
+        log_max_rqt: u8 = 0x38b, 5;
+        log_max_rqt_size: u8 = 0x393, 5;
         log_max_wq_sz: u8 = 0x3db, 5;
         disable_local_lb_uc: bool = 0x3e1, 1;
+        log_max_vlan_list: u8 = 0x3eb, 5;
+        log_max_current_mc_list: u8 = 0x3f3, 5;
+        log_max_current_uc_list: u8 = 0x3fb, 5;
         sq_ts_format: u8 = 0x440, 2;
         rq_ts_format: u8 = 0x442, 2;
         max_num_eqs: u16 = 0x470, 16;
@@ -98,6 +116,41 @@ layout! {
         roce_address_table_size: u16 = 0xf0, 16;
     }
 
+    /// What Ethernet queues do for their driver.
+    pub struct EthernetCap[0x100] = Ifc "per_protocol_networking_offload_caps" {
+        csum_cap: bool = 0x0, 1;
+        vlan_cap: bool = 0x1, 1;
+        wqe_vlan_insert: bool = 0x7, 1;
+        self_lb_en_modifiable: bool = 0x8, 1;
+        /// Logarithm of the longest message that can be segmented.
+        max_lso_cap: u8 = 0xb, 5;
+        wqe_inline_mode: u8 = 0x12, 2;
+        rss_ind_tbl_cap: u8 = 0x14, 4;
+        cqe_checksum_full: bool = 0x23, 1;
+    }
+
+    /// What one type of flow table can do.
+    pub struct FlowTableProperties[0x40] = Ifc "flow_table_prop_layout" {
+        ft_support: bool = 0x0, 1;
+        flow_modify_en: bool = 0x3, 1;
+        modify_root: bool = 0x4, 1;
+        identified_miss_table_mode: bool = 0x5, 1;
+        flow_table_modify: bool = 0x6, 1;
+        log_max_ft_size: u8 = 0x22, 6;
+        max_ft_level: u8 = 0x38, 8;
+        log_max_ft_num: u8 = 0x78, 8;
+        log_max_destination: u8 = 0x98, 8;
+        log_max_flow: u8 = 0xb8, 8;
+        outer_ip_version: bool = 0x103, 1 as "ft_field_support.outer_ip_version";
+    }
+
+    /// Flow table capabilities.
+    pub struct FlowTableCap[0x100] = Ifc "flow_table_nic_cap" truncated {
+        nic_rx_multi_path_tirs: bool = 0x0, 1;
+        nic_rx_multi_path_tirs_fts: bool = 0x1, 1;
+        nic_receive: FlowTableProperties = 0x200, 512 as "flow_table_properties_nic_receive";
+    }
+
     /// Atomic capabilities. Results are big-endian unless `atomic_req_8b_endianness_mode` is 1.
     pub struct AtomicCaps[0x100] = Ifc "atomic_caps" {
         atomic_req_8b_endianness_mode: u8 = 0x40, 2 as "atomic_req_8B_endianness_mode";
@@ -112,8 +165,10 @@ open_enum! {
     /// Which capability page a command means.
     pub enum CapType(u16) = "MLX5_CAP_" {
         GENERAL = 0,
+        ETHERNET_OFFLOADS = 1,
         ATOMIC = 3,
         ROCE = 4,
+        FLOW_TABLE = 7,
     }
 
     /// The link layer of the port.

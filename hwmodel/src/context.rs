@@ -212,7 +212,7 @@ layout! {
         wq: Wq = 0x180, 1536;
     }
 
-    /// The ring of a receive memory pool.
+    /// The ring of a receive memory pool, or of an Ethernet queue.
     pub struct Wq[0xc0] = Ifc "wq" {
         wq_type: u8 = 0x0, 4;
         wq_signature: bool = 0x4, 1;

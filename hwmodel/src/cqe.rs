@@ -36,6 +36,28 @@ layout! {
         owner: bool = 0x1ff, 1 as "mlx5dv_get_cqe_owner(p)";
     }
 
+    /// What the completion of an Ethernet receive says of its frame. Its other fields are those of [`Cqe`].
+    pub struct FrameCqe[0x40] = Linux "mlx5_cqe64" {
+        rss_hash: u32 = 0x60, 32 as "rss_hash_result";
+        /// The ports that were hashed: 1 for TCP's and 2 for UDP's.
+        hashed_l4: u8 = 0x80, 2 as "p->rss_hash_type & CQE_RSS_HTYPE_L4";
+        /// The addresses that were hashed: 1 for IPv4's and 2 for IPv6's.
+        hashed_ip: u8 = 0x84, 2 as "p->rss_hash_type & CQE_RSS_HTYPE_IP";
+        /// The ones' complement sum of all that follows the Ethernet header.
+        check_sum: u16 = 0xa0, 16;
+        l4_ok: bool = 0xe5, 1 as "p->hds_ip_ext & CQE_L4_OK";
+        l3_ok: bool = 0xe6, 1 as "p->hds_ip_ext & CQE_L3_OK";
+        l2_ok: bool = 0xe7, 1 as "p->hds_ip_ext & CQE_L2_OK";
+        l4_type: L4Type = 0xe9, 3 as "get_cqe_l4_hdr_type(p)";
+        /// 1 for IPv6 and 2 for IPv4.
+        l3_type: u8 = 0xec, 2 in "l4_l3_hdr_type";
+        fragment: bool = 0xee, 1 in "l4_l3_hdr_type";
+        /// The frame had the tag in `vlan_info`. A datagram's completion says so too.
+        vlan_stripped: bool = 0xef, 1 as "cqe_has_vlan(p)";
+        vlan_info: u16 = 0xf0, 16;
+        flow_tag: u32 = 0x1c8, 24 in "sop_drop_qpn";
+    }
+
     /// What a failed completion holds in place of the timestamp. Its other fields are those of [`Cqe`].
     pub struct ErrorCqe[0x40] = Verbs "mlx5_err_cqe" {
         vendor_err_synd: u8 = 0x1b0, 8;
@@ -56,6 +78,15 @@ open_enum! {
         REQ_ERR = 13,
         RESP_ERR = 14,
         INVALID = 15,
+    }
+
+    /// A received frame's transport protocol.
+    pub enum L4Type(u8) = "CQE_L4_HDR_TYPE_" {
+        NONE = 0,
+        TCP_NO_ACK = 1,
+        UDP = 2,
+        TCP_ACK_NO_DATA = 3,
+        TCP_ACK_AND_DATA = 4,
     }
 
     /// Why a work request failed.

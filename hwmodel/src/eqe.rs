@@ -65,6 +65,13 @@ open_enum! {
         CLIENT_REREG = 9,
     }
 
+    /// The kind of queue that an event is about.
+    pub enum QueueType(u8) = "MLX5_EVENT_QUEUE_TYPE_" {
+        QP = 0,
+        RQ = 1,
+        SQ = 2,
+    }
+
     /// Why a completion queue failed.
     pub enum CqErrorSyndrome(u8) = "MLX5_CQ_ERROR_SYNDROME_" {
         CQ_OVERRUN = 1,

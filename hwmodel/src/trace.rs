@@ -3,7 +3,7 @@
 use core::fmt::{self, Display, Formatter};
 
 use crate::Layout;
-use crate::caps::{AtomicCaps, CapType, HcaCap, RoceCap};
+use crate::caps::{AtomicCaps, CapType, EthernetCap, FlowTableCap, HcaCap, RoceCap};
 use crate::cmd::{self, AccessRegisterIn, CommandIn, CommandOut, Opcode, RegisterId, Status};
 
 /// Bytes at the start of every input and output that mean the same for all commands.
@@ -68,6 +68,8 @@ fn capability_page(page: CapType) -> Option<Shape> {
     Some(match page {
         CapType::GENERAL => Shape::of::<HcaCap>(),
         CapType::ATOMIC => Shape::of::<AtomicCaps>(),
+        CapType::ETHERNET_OFFLOADS => Shape::of::<EthernetCap>(),
+        CapType::FLOW_TABLE => Shape::of::<FlowTableCap>(),
         CapType::ROCE => Shape::of::<RoceCap>(),
         _ => return None,
     })
@@ -78,6 +80,7 @@ fn register(id: RegisterId) -> Option<Shape> {
         RegisterId::PAOS => Shape::of::<cmd::PaosReg>(),
         RegisterId::PMTU => Shape::of::<cmd::PmtuReg>(),
         RegisterId::PTYS => Shape::of::<cmd::PtysReg>(),
+        RegisterId::PFCC => Shape::of::<cmd::PfccReg>(),
         RegisterId::PPCNT => Shape::of::<cmd::PpcntReg>(),
         RegisterId::PVLC => Shape::of::<cmd::PvlcReg>(),
         _ => return None,

@@ -9,6 +9,8 @@ constants! {
     pub const SEGMENT_BYTES: usize = 16 => Linux "MLX5_SEND_WQE_DS";
     /// The most segments that [`ControlSegment::ds`] can count.
     pub const MAX_SEGMENTS: usize = 63 => Linux "MLX5_WQE_CTRL_DS_MASK";
+    /// Where an [`EthernetSegment`]'s headers start.
+    pub const INLINE_HEADERS_AT: usize = 14 => Verbs "offsetof(struct mlx5_wqe_eth_seg, inline_hdr_start)";
     /// What a data segment's byte count of zero means.
     pub const ZERO_BYTE_COUNT_MEANS: u32 = 1 << 31 => Unconfirmed "second-hand; no source at hand states it";
 
@@ -91,6 +93,19 @@ layout! {
         rgid: Gid = 0x100, 128;
     }
 
+    /// Follows the control segment in an Ethernet send. Headers that the WQE holds start in its last two bytes.
+    pub struct EthernetSegment[0x10] = Linux "mlx5_wqe_eth_seg" {
+        l4_checksum: bool = 0x20, 1 as "p->cs_flags & MLX5_ETH_WQE_L4_CSUM";
+        l3_checksum: bool = 0x21, 1 as "p->cs_flags & MLX5_ETH_WQE_L3_CSUM";
+        mss: u16 = 0x30, 16;
+        /// If set, the WQE holds no headers.
+        insert_vlan: bool = 0x60, 1 as "be16_to_cpu(p->insert.type) & MLX5_ETH_WQE_INSERT_VLAN";
+        inline_len: u16 = 0x61, 15 in "inline_hdr.sz";
+        /// With `insert_vlan`: the tag is a service tag.
+        service_tag: bool = 0x6f, 1 as "be16_to_cpu(p->insert.type) & MLX5_ETH_WQE_SVLAN";
+        vlan_tci: u16 = 0x70, 16 as "insert.vlan_tci";
+    }
+
     /// Follows the control segment in an XRC request.
     pub struct XrcSegment[0x10] = Linux "mlx5_wqe_xrc_seg" {
         xrc_srqn: u32 = 0x0, 32;
@@ -137,6 +152,8 @@ open_enum! {
         RDMA_WRITE_IMM = 0x09,
         SEND = 0x0a,
         SEND_IMM = 0x0b,
+        /// A send that the device cuts into TCP segments or UDP datagrams.
+        LSO = 0x0e,
         RDMA_READ = 0x10,
         ATOMIC_CS = 0x11,
         ATOMIC_FA = 0x12,

@@ -1,7 +1,7 @@
 //! Commands: their opcodes, inputs and outputs.
 //!
-//! Every input starts with a [`CommandIn`] and every output with a [`CommandOut`]. An input declares each field
-//! that Linux names after that header, so a set bit outside them is a reserved one.
+//! Every input starts with a [`CommandIn`] and every output with a [`CommandOut`]. A set bit after that header
+//! and outside the declared fields is reserved, or belongs to a feature that nicsim does not offer.
 
 use crate::Layout;
 use crate::trace::Shape;
@@ -28,6 +28,8 @@ macro_rules! commands {
 }
 
 mod boot;
+mod ethernet;
+mod flow;
 mod mad;
 mod objects;
 mod port;
@@ -36,6 +38,8 @@ mod umem;
 mod xrc;
 
 pub use boot::*;
+pub use ethernet::*;
+pub use flow::*;
 pub use mad::*;
 pub use objects::*;
 pub use port::*;
@@ -45,8 +49,17 @@ pub use xrc::*;
 
 /// The layouts of a command's input and output.
 pub(crate) fn shapes(opcode: Opcode) -> Option<(Shape, Shape)> {
-    let modules =
-        [boot::SHAPES, mad::SHAPES, objects::SHAPES, port::SHAPES, qp::SHAPES, umem::SHAPES, xrc::SHAPES];
+    let modules = [
+        boot::SHAPES,
+        ethernet::SHAPES,
+        flow::SHAPES,
+        mad::SHAPES,
+        objects::SHAPES,
+        port::SHAPES,
+        qp::SHAPES,
+        umem::SHAPES,
+        xrc::SHAPES,
+    ];
     modules.into_iter().flatten().find(|(known, _)| *known == opcode).map(|&(_, shapes)| shapes)
 }
 
@@ -123,13 +136,42 @@ open_enum! {
         ALLOC_UAR = 0x802,
         DEALLOC_UAR = 0x803,
         ACCESS_REG = 0x805,
+        ATTACH_TO_MCG = 0x806,
+        DETACH_FROM_MCG = 0x807,
         NOP = 0x80d,
         ALLOC_XRCD = 0x80e,
         DEALLOC_XRCD = 0x80f,
+        ALLOC_TRANSPORT_DOMAIN = 0x816,
+        DEALLOC_TRANSPORT_DOMAIN = 0x817,
+        CREATE_TIR = 0x900,
+        MODIFY_TIR = 0x901,
+        DESTROY_TIR = 0x902,
+        CREATE_SQ = 0x904,
+        MODIFY_SQ = 0x905,
+        DESTROY_SQ = 0x906,
+        QUERY_SQ = 0x907,
+        CREATE_RQ = 0x908,
+        MODIFY_RQ = 0x909,
+        DESTROY_RQ = 0x90a,
+        QUERY_RQ = 0x90b,
         CREATE_RMP = 0x90c,
         MODIFY_RMP = 0x90d,
         DESTROY_RMP = 0x90e,
         QUERY_RMP = 0x90f,
+        CREATE_TIS = 0x912,
+        MODIFY_TIS = 0x913,
+        DESTROY_TIS = 0x914,
+        CREATE_RQT = 0x916,
+        MODIFY_RQT = 0x917,
+        DESTROY_RQT = 0x918,
+        SET_FLOW_TABLE_ROOT = 0x92f,
+        CREATE_FLOW_TABLE = 0x930,
+        DESTROY_FLOW_TABLE = 0x931,
+        CREATE_FLOW_GROUP = 0x933,
+        DESTROY_FLOW_GROUP = 0x934,
+        SET_FLOW_TABLE_ENTRY = 0x936,
+        DELETE_FLOW_TABLE_ENTRY = 0x938,
+        MODIFY_FLOW_TABLE = 0x93c,
         CREATE_UMEM = 0xa08,
         DESTROY_UMEM = 0xa0a,
     }

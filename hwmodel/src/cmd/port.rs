@@ -1,7 +1,7 @@
 //! Commands and registers for the port and its addresses.
 
 use super::CommandOut;
-use crate::Gid;
+use crate::{Gid, Mac, Qpn};
 
 constants! {
     /// [`AccessRegisterIn::op_mod`]: write the register.
@@ -18,6 +18,8 @@ constants! {
     pub const IB_PORT_DOWN: u8 = 1 => Linux "IB_PORT_DOWN";
     /// [`HcaVportContext::vport_state`]: active.
     pub const IB_PORT_ACTIVE: u8 = 4 => Linux "IB_PORT_ACTIVE";
+    /// [`PpcntReg::grp`]: an Ethernet port's counters of IEEE 802.3.
+    pub const IEEE_802_3_COUNTERS: u8 = 0 => Linux "MLX5_IEEE_802_3_COUNTERS_GROUP";
     /// [`PpcntReg::grp`]: an InfiniBand port's error counters.
     pub const IB_PORT_COUNTERS: u8 = 0x20 => Linux "MLX5_INFINIBAND_PORT_COUNTERS_GROUP";
     /// [`RoceAddrLayout::roce_version`]: RoCE v2.
@@ -29,7 +31,7 @@ constants! {
 }
 
 layout! {
-    /// An Ethernet port's settings.
+    /// An Ethernet port's settings. One of its lists may follow, in entries of 8 bytes.
     pub struct NicVportContext[0x100] = Ifc "nic_vport_context" {
         disable_uc_local_lb: bool = 0x1e, 1;
         roce_en: bool = 0x1f, 1;
@@ -37,6 +39,11 @@ layout! {
         system_image_guid: u64 = 0x140, 64;
         port_guid: u64 = 0x180, 64;
         node_guid: u64 = 0x1c0, 64;
+        promisc_uc: bool = 0x780, 1;
+        promisc_mc: bool = 0x781, 1;
+        promisc_all: bool = 0x782, 1;
+        allowed_list_type: AddressList = 0x785, 3;
+        allowed_list_size: u16 = 0x794, 12;
         permanent_address: MacAddressLayout = 0x7a0, 64;
     }
 
@@ -131,9 +138,18 @@ layout! {
     pub struct PtysReg[0x40] = Ifc "ptys_reg" {
         local_port: u8 = 0x8, 8;
         proto_mask: u8 = 0x1d, 3;
+        eth_proto_capability: u32 = 0x60, 32;
+        eth_proto_admin: u32 = 0xc0, 32;
         eth_proto_oper: u32 = 0x120, 32;
         ib_link_width_oper: u16 = 0x140, 16;
         ib_proto_oper: u16 = 0x150, 16;
+    }
+
+    /// Whether an Ethernet port sends and obeys pause frames.
+    pub struct PfccReg[0x20] = Ifc "pfcc_reg" {
+        local_port: u8 = 0x8, 8;
+        pptx: bool = 0x40, 1;
+        pprx: bool = 0x60, 1;
     }
 
     /// An InfiniBand port's virtual lanes. 1 stands for lane 0 alone.
@@ -144,13 +160,28 @@ layout! {
         vl_operational: u8 = 0x7c, 4;
     }
 
-    /// A group of the port's counters. Only those of [`IB_PORT_COUNTERS`] are declared.
+    /// A group of the port's counters. The last two fields are those of [`IB_PORT_COUNTERS`].
     pub struct PpcntReg[0x100] = Ifc "ppcnt_reg" {
         local_port: u8 = 0x8, 8;
         grp: u8 = 0x1a, 6;
         clr: bool = 0x20, 1;
+        counter_set: [u8; 0xf8] = 0x40, 1984;
         port_rcv_errors: u16 = 0x60, 16 as "counter_set.ib_port_cntrs_grp_data_layout.port_rcv_errors";
         port_xmit_discards: u16 = 0x90, 16 as "counter_set.ib_port_cntrs_grp_data_layout.port_xmit_discards";
+    }
+
+    /// What [`PpcntReg::counter_set`] holds for [`IEEE_802_3_COUNTERS`]. Each counter is two words, the high one first.
+    pub struct EthernetCounters[0xf8] = Ifc "eth_802_3_cntrs_grp_data_layout" {
+        frames_transmitted_high: u32 = 0x0, 32 as "a_frames_transmitted_ok_high";
+        frames_transmitted_low: u32 = 0x20, 32 as "a_frames_transmitted_ok_low";
+        frames_received_high: u32 = 0x40, 32 as "a_frames_received_ok_high";
+        frames_received_low: u32 = 0x60, 32 as "a_frames_received_ok_low";
+        octets_transmitted_high: u32 = 0x100, 32 as "a_octets_transmitted_ok_high";
+        octets_transmitted_low: u32 = 0x120, 32 as "a_octets_transmitted_ok_low";
+        octets_received_high: u32 = 0x140, 32 as "a_octets_received_ok_high";
+        octets_received_low: u32 = 0x160, 32 as "a_octets_received_ok_low";
+        too_long_high: u32 = 0x300, 32 as "a_frame_too_long_errors_high";
+        too_long_low: u32 = 0x320, 32 as "a_frame_too_long_errors_low";
     }
 
     /// The text by which a node is known on an InfiniBand subnet.
@@ -183,7 +214,7 @@ layout! {
     pub struct QueryNicVportContextIn[0x10] = Ifc "query_nic_vport_context_in" {
         other_vport: bool = 0x40, 1;
         vport_number: u16 = 0x50, 16;
-        allowed_list_type: u8 = 0x65, 3;
+        allowed_list_type: AddressList = 0x65, 3;
     }
 
     /// The answer to [`QueryNicVportContextIn`].
@@ -275,6 +306,24 @@ layout! {
         transmit_errors: TrafficCounter = 0x100, 128;
         received_ib_unicast: TrafficCounter = 0x180, 128;
         transmitted_ib_unicast: TrafficCounter = 0x200, 128;
+        received_eth_broadcast: TrafficCounter = 0x380, 128;
+        transmitted_eth_broadcast: TrafficCounter = 0x400, 128;
+        received_eth_unicast: TrafficCounter = 0x480, 128;
+        transmitted_eth_unicast: TrafficCounter = 0x500, 128;
+        received_eth_multicast: TrafficCounter = 0x580, 128;
+        transmitted_eth_multicast: TrafficCounter = 0x600, 128;
+    }
+
+    /// Adds a datagram queue pair to a multicast group.
+    pub struct AttachToMcgIn[0x20] = Ifc "attach_to_mcg_in" {
+        qpn: Qpn = 0x48, 24;
+        multicast_gid: Gid = 0x80, 128;
+    }
+
+    /// Takes a queue pair out of a multicast group.
+    pub struct DetachFromMcgIn[0x20] = Ifc "detach_from_mcg_in" {
+        qpn: Qpn = 0x48, 24;
+        multicast_gid: Gid = 0x80, 128;
     }
 }
 
@@ -290,6 +339,8 @@ commands! {
     QUERY_HCA_VPORT_GID: QueryHcaVportGidIn => QueryHcaVportGidOut,
     QUERY_HCA_VPORT_PKEY: QueryHcaVportPkeyIn => QueryHcaVportPkeyOut,
     QUERY_VPORT_COUNTER: QueryVportCounterIn => QueryVportCounterOut,
+    ATTACH_TO_MCG: AttachToMcgIn => CommandOut,
+    DETACH_FROM_MCG: DetachFromMcgIn => CommandOut,
 }
 
 open_enum! {
@@ -298,9 +349,29 @@ open_enum! {
         PMTU = 0x5003,
         PTYS = 0x5004,
         PAOS = 0x5006,
+        PFCC = 0x5007,
         PPCNT = 0x5008,
         PVLC = 0x500f,
         NODE_DESC = 0x6001,
         HOST_ENDIANNESS = 0x7004,
+    }
+
+    /// A list of what an Ethernet function wants to receive.
+    pub enum AddressList(u8) = "MLX5_NVPRT_LIST_TYPE_" {
+        UNICAST = 0 as "UC",
+        MULTICAST = 1 as "MC",
+        VLAN = 2,
+    }
+}
+
+impl From<Mac> for MacAddressLayout {
+    fn from(mac: Mac) -> Self {
+        *Self::new().set_mac_addr_47_32(mac.parts().0).set_mac_addr_31_0(mac.parts().1)
+    }
+}
+
+impl From<MacAddressLayout> for Mac {
+    fn from(layout: MacAddressLayout) -> Self {
+        Self::from_parts(layout.mac_addr_47_32(), layout.mac_addr_31_0())
     }
 }

@@ -1,10 +1,12 @@
-//! The Ethernet, IP and UDP headers of a RoCE v2 frame.
+//! The Ethernet, IP, UDP and TCP headers.
 
 use crate::{Gid, Mac};
 
 constants! {
     /// The UDP destination port of RoCE v2.
     pub const UDP_PORT: u16 = 4791 => Linux "ROCE_V2_UDP_DPORT";
+    /// The IP protocol number of TCP.
+    pub const PROTOCOL_TCP: u8 = 6 => Linux "IPPROTO_TCP";
     /// The IP protocol number of UDP.
     pub const PROTOCOL_UDP: u8 = 17 => Linux "IPPROTO_UDP";
     /// [`Ipv4Header::frag_off`]: do not fragment.
@@ -21,6 +23,8 @@ layout! {
 
     /// Follows the Ethernet header when that has type [`EtherType::VLAN`].
     pub struct VlanHeader[4] = Linux "vlan_hdr" {
+        /// The priority, a bit that allows dropping, and the id.
+        tci: u16 = 0x0, 16 as "h_vlan_TCI";
         priority: u8 = 0x0, 3 as "be16_to_cpu(p->h_vlan_TCI) & VLAN_PRIO_MASK";
         id: u16 = 0x4, 12 as "be16_to_cpu(p->h_vlan_TCI) & VLAN_VID_MASK";
         ether_type: EtherType = 0x10, 16 as "h_vlan_encapsulated_proto";
@@ -56,6 +60,21 @@ layout! {
         destination: Gid = 0xc0, 128 as "dgid";
     }
 
+    /// A TCP header, with no options.
+    pub struct TcpHeader[20] = Linux "tcphdr" {
+        source: u16 = 0x0, 16;
+        dest: u16 = 0x10, 16;
+        seq: u32 = 0x20, 32;
+        /// The header's length in words of 4 bytes.
+        doff: u8 = 0x60, 4 as "p->doff";
+        flags: u16 = 0x67, 9 as "tcp_flag_word(p) & htonl(0x1ff0000)";
+        cwr: bool = 0x68, 1 as "p->cwr";
+        ack: bool = 0x6b, 1 as "p->ack";
+        psh: bool = 0x6c, 1 as "p->psh";
+        fin: bool = 0x6f, 1 as "p->fin";
+        check: u16 = 0x80, 16;
+    }
+
     /// A UDP header. RoCE v2 leaves the checksum zero.
     pub struct UdpHeader[8] = Linux "udphdr" {
         source: u16 = 0x0, 16;
@@ -71,6 +90,7 @@ open_enum! {
         IPV4 = 0x0800 as "IP",
         VLAN = 0x8100 as "8021Q",
         IPV6 = 0x86dd,
+        SERVICE_VLAN = 0x88a8 as "8021AD",
     }
 }
 

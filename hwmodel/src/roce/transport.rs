@@ -13,6 +13,10 @@ constants! {
     pub const GRH_BYTES: usize = 40 => Linux "IB_GRH_BYTES";
     /// The queue pair number of general management datagrams.
     pub const GENERAL_SERVICES_QPN: Qpn = Qpn(1) => Linux "be32_to_cpu(IB_QP1)";
+    /// The queue pair number of multicast datagrams.
+    pub const MULTICAST_QPN: Qpn = Qpn(0xff_ffff) => Linux "IB_MULTICAST_QPN";
+    /// The lowest multicast LID.
+    pub const MULTICAST_LIDS: u16 = 0xc000 => Linux "be16_to_cpu(IB_MULTICAST_LID_BASE)";
     /// The [`Transport`] of XRC, which Linux's headers do not name.
     pub const XRC_TRANSPORT: u8 = 5 => Unconfirmed "tshark's table of opcodes";
     /// The default partition, with full membership.

@@ -29,7 +29,11 @@ pub enum DiagnosticKind {
     SendFailed(Syndrome),
     /// A peer's request or datagram was refused.
     RequestRefused,
-    /// A queue pair failed with this event.
+    /// An Ethernet frame was too long for the port or for its buffer.
+    FrameDropped,
+    /// A receive completed with this error.
+    ReceiveFailed(Syndrome),
+    /// A queue failed with this event.
     QueueFailed(EventType),
 }
 
@@ -41,6 +45,10 @@ pub enum Queue {
     Qp(Qpn),
     /// A completion queue.
     Cq(u32),
+    /// An Ethernet send queue.
+    Sq(u32),
+    /// An Ethernet receive queue.
+    Rq(u32),
 }
 
 /// Why a function refused or lost something. It displays as one line.
@@ -79,6 +87,8 @@ impl fmt::Display for Diagnostic {
             Some(Queue::Qp(qpn)) => write!(f, "QP {qpn}: ")?,
             Some(Queue::Cq(cqn)) if self.kind == DiagnosticKind::Overrun => write!(f, "CQ {cqn:#x} ")?,
             Some(Queue::Cq(cqn)) => write!(f, "CQ {cqn:#x}: ")?,
+            Some(Queue::Sq(sqn)) => write!(f, "SQ {sqn:#x}: ")?,
+            Some(Queue::Rq(rqn)) => write!(f, "RQ {rqn:#x}: ")?,
             None => {}
         }
         if let (DiagnosticKind::SendFailed(syndrome), Some(index)) = (self.kind, self.request) {

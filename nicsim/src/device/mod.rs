@@ -2,6 +2,7 @@
 
 mod diagnostic;
 pub(crate) mod dma;
+mod ethernet;
 mod faults;
 mod firmware;
 mod mkey;
@@ -37,7 +38,7 @@ use self::roce::Engine;
 use self::table::{Table, TableError};
 use self::vport::{QueueCounters, ROCE_ADDRESSES, Vport, mac_of_lid};
 use crate::fault::DeviceFault;
-use crate::port::{LinkLayer, Port, Stats};
+use crate::port::{LinkLayer, Listening, Port, Stats};
 
 /// What kind of function to model. A [`Config`](crate::Config) holds one.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -55,7 +56,7 @@ pub struct DeviceOptions {
 pub struct ResourceCounts {
     /// Host pages that firmware holds.
     pub firmware_pages: usize,
-    /// Domains, doorbell pages, keys, queues and counter sets.
+    /// Domains, doorbell pages, keys, queues, flow tables and the like.
     pub objects: usize,
     /// Ranges that are mapped for DMA.
     pub mappings: usize,
@@ -100,6 +101,11 @@ impl Function {
     /// The address that frames for this function must carry.
     pub fn mac(&self) -> Mac {
         self.nic.vport.mac
+    }
+
+    /// The other unicast frames that the function wants, if that may have changed since the last call.
+    pub(crate) fn take_listening(&mut self) -> Option<Listening> {
+        std::mem::take(&mut self.nic.vport.filter.changed).then(|| self.nic.vport.listening())
     }
 
     /// Reads PCI config space.

@@ -19,6 +19,13 @@ pub(super) mod log_limit {
     pub(in crate::device) const SRQS: u8 = 15;
     pub(in crate::device) const UARS: u8 = 11;
     pub(in crate::device) const XRCDS: u8 = 15;
+    /// Ethernet's send queues, and likewise its receive queues and their tables and interfaces.
+    pub(in crate::device) const WQS: u8 = 12;
+    pub(in crate::device) const TRANSPORT_DOMAINS: u8 = 16;
+    pub(in crate::device) const FLOW_TABLES: u8 = 10;
+    /// The entries of all flow tables together, and likewise their groups.
+    pub(in crate::device) const FLOWS: u8 = 17;
+    pub(in crate::device) const MULTICAST_GROUPS: u8 = 14;
 }
 
 pub(super) struct Nic {

@@ -5,6 +5,7 @@ use std::collections::VecDeque;
 use hwmodel::Mac;
 
 use super::timers::Timers;
+use crate::port::FrameQueue;
 
 /// The number by which a doorbell names a send queue. Queue pairs and Ethernet send queues share one range.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -17,6 +18,23 @@ pub(super) enum TxStatus {
     Done,
     /// There is more to send.
     Again,
+}
+
+/// What a queue has for its turn to send.
+pub(super) struct Egress<'a, P> {
+    pub(super) port: &'a mut P,
+    pub(super) loopback: &'a mut FrameQueue,
+    /// Packets that may still be sent in this turn.
+    pub(super) budget: usize,
+    /// The destination for which the port has had no room.
+    pub(super) full: Option<Mac>,
+}
+
+impl<'a, P> Egress<'a, P> {
+    #[inline(always)]
+    pub(super) fn new(port: &'a mut P, loopback: &'a mut FrameQueue, budget: usize) -> Self {
+        Self { port, loopback, budget, full: None }
+    }
 }
 
 /// Which of the [`Scheduler`]'s lists a queue is on. The queue keeps it.

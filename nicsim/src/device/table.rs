@@ -40,6 +40,11 @@ impl<T> Table<T> {
         Self { slots: Vec::new(), mask, salt, free: VecDeque::new(), len: 0, limit: 1 << log_limit }
     }
 
+    /// Starts so many slots on, so that it shares no id with a smaller table of the same salt.
+    pub(crate) fn after(self, slots: u32) -> Self {
+        Self { salt: self.salt.wrapping_add(slots.wrapping_mul(SCATTER)), ..self }
+    }
+
     #[inline(always)]
     fn slot(&self, id: u32) -> usize {
         if id > self.mask {
@@ -121,6 +126,10 @@ impl<T> Table<T> {
         }
     }
 
+    pub(crate) fn is_in_use(&mut self, id: u32) -> bool {
+        self.entry(id).is_some_and(|entry| entry.users > 0)
+    }
+
     pub(crate) fn len(&self) -> usize {
         self.len
     }
@@ -141,6 +150,13 @@ mod tests {
         assert!(ids.iter().all(|&id| table.get(id) == Some(&id)));
         ids.sort_unstable();
         assert_eq!(ids, (16..255).collect::<Vec<_>>());
+    }
+
+    #[test]
+    fn a_table_that_starts_further_on_shares_no_id() {
+        let (mut first, mut second) = (Table::new(12, 9, 5), Table::new(12, 9, 5).after(1024));
+        while first.insert(drop).is_some() {}
+        assert!(std::iter::from_fn(|| second.insert(drop)).all(|id| first.get(id).is_none()));
     }
 
     #[test]

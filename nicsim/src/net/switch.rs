@@ -1,6 +1,6 @@
 //! The ports of a fabric on virtual time. A frame takes no time to cross.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::net::Ipv4Addr;
 use std::time::Duration;
 
@@ -9,7 +9,7 @@ use hwmodel::{Layout, Mac};
 
 use crate::port::frame::is_group;
 use crate::port::probe::Probe;
-use crate::port::{FrameQueue, Port, Presence};
+use crate::port::{FrameQueue, Listening, Port, Presence};
 
 type Watcher = Box<dyn FnMut(Duration, &[u8]) + Send>;
 
@@ -18,21 +18,32 @@ pub(crate) struct Switch {
     /// The frames that wait at each port.
     queues: BTreeMap<Ipv4Addr, FrameQueue>,
     macs: HashMap<Mac, Ipv4Addr>,
+    promiscuous: BTreeSet<Ipv4Addr>,
     reserved: Vec<u8>,
     /// Sees each frame that is sent, with the time.
     pub(crate) watcher: Option<Watcher>,
 }
 
 impl Switch {
-    /// Has frames for `mac` go to the port with this address, which is made if it is new.
-    pub(crate) fn listen(&mut self, address: Ipv4Addr, mac: Mac) {
+    pub(crate) fn plug(&mut self, address: Ipv4Addr) {
         self.queues.entry(address).or_default();
-        self.macs.insert(mac, address);
+    }
+
+    /// Has the port with this address take these frames, besides those for the MAC that holds its address.
+    pub(crate) fn listen(&mut self, address: Ipv4Addr, listening: &Listening) {
+        self.macs.retain(|_, port| *port != address);
+        self.macs.extend(listening.macs.iter().map(|&mac| (mac, address)));
+        self.promiscuous.remove(&address);
+        self.promiscuous.extend(listening.promiscuous.then_some(address));
     }
 
     pub(crate) fn unplug(&mut self, address: Ipv4Addr) {
         self.queues.remove(&address);
-        self.macs.retain(|_, port| *port != address);
+        self.listen(address, &Listening::default());
+    }
+
+    fn port_of(&self, mac: Mac) -> Option<Ipv4Addr> {
+        mac.to_ipv4().or_else(|| self.macs.get(&mac).copied())
     }
 
     pub(crate) fn has_frames_for(&self, address: Ipv4Addr) -> bool {
@@ -63,16 +74,22 @@ impl Port for SwitchPort<'_> {
     }
 
     fn enqueue(&mut self, frame: &[u8]) {
-        let Switch { queues, macs, watcher, .. } = &mut *self.switch;
+        let to = EthernetHeader::from_prefix(frame).destination();
+        let port = self.switch.port_of(to);
+        let Switch { queues, promiscuous, watcher, .. } = &mut *self.switch;
         if let Some(watcher) = watcher.as_mut().filter(|_| Probe::parse(frame).is_none()) {
             watcher(self.now, frame);
         }
-        let to = EthernetHeader::from_prefix(frame).destination();
-        if is_group(to) {
-            let others = queues.iter_mut().filter(|(address, _)| **address != self.address);
-            others.for_each(|(_, queue)| queue.enqueue(frame));
-        } else if let Some(queue) = macs.get(&to).and_then(|address| queues.get_mut(address)) {
-            queue.enqueue(frame);
+        match port.filter(|_| !is_group(to)) {
+            Some(address) => queues.get_mut(&address).into_iter().for_each(|queue| queue.enqueue(frame)),
+            None => {
+                let floods =
+                    |address| address != self.address && (is_group(to) || promiscuous.contains(&address));
+                queues
+                    .iter_mut()
+                    .filter(|(address, _)| floods(**address))
+                    .for_each(|(_, queue)| queue.enqueue(frame));
+            }
         }
     }
 
@@ -81,6 +98,8 @@ impl Port for SwitchPort<'_> {
     }
 
     fn presence(&mut self, of: Mac) -> Presence {
-        if self.switch.macs.contains_key(&of) { Presence::Running } else { Presence::Gone }
+        let is_plugged =
+            self.switch.port_of(of).is_some_and(|address| self.switch.queues.contains_key(&address));
+        if is_plugged { Presence::Running } else { Presence::Gone }
     }
 }

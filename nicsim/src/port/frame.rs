@@ -1,10 +1,12 @@
 //! The one parser of RoCE v2 frames, and their invariant CRC. Nothing in a frame is trusted.
 
+use std::net::IpAddr;
+
 use hwmodel::roce::{
     Bth, EtherType, EthernetHeader, ICRC_BYTES, Ipv4Header, Ipv6Header, PROTOCOL_UDP, UDP_PORT, UdpHeader,
     VlanHeader,
 };
-use hwmodel::{Layout, Mac};
+use hwmodel::{Gid, Layout, Mac};
 
 /// The byte of the base transport header that switches may change, and the CRC leaves out.
 pub(crate) const CONGESTION_BYTE: usize = 4;
@@ -31,8 +33,7 @@ pub(crate) fn is_group(mac: Mac) -> bool {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct RoceFrame<'a> {
     pub(crate) ethernet: EthernetHeader,
-    /// Zero when the frame has no tag.
-    pub(crate) vlan: u16,
+    pub(crate) tag: Option<VlanHeader>,
     /// The whole IPv4 or IPv6 header.
     pub(crate) ip: &'a [u8],
     udp: UdpHeader,
@@ -49,9 +50,9 @@ impl<'a> RoceFrame<'a> {
     pub(crate) fn parse(frame: &'a [u8]) -> Option<Self> {
         let rest = &mut &*frame;
         let ethernet: EthernetHeader = take(rest)?;
-        let (ether_type, vlan) = match ethernet.ether_type() {
-            EtherType::VLAN => take::<VlanHeader>(rest).map(|tag| (tag.ether_type(), tag.id()))?,
-            other => (other, 0),
+        let (ether_type, tag) = match ethernet.ether_type() {
+            EtherType::VLAN => take::<VlanHeader>(rest).map(|tag| (tag.ether_type(), Some(tag)))?,
+            other => (other, None),
         };
         let network = *rest;
         let udp_len = match ether_type {
@@ -69,7 +70,7 @@ impl<'a> RoceFrame<'a> {
         let len =
             usize::from(udp_len).checked_sub(UdpHeader::SIZE + ICRC_BYTES).filter(|&len| len >= Bth::SIZE)?;
         let (transport, trailer) = rest.split_at_checked(len)?;
-        Some(Self { ethernet, vlan, ip, udp, transport, offset: frame.len() - rest.len(), trailer })
+        Some(Self { ethernet, tag, ip, udp, transport, offset: frame.len() - rest.len(), trailer })
     }
 
     pub(crate) fn is_ipv6(&self) -> bool {
@@ -78,6 +79,19 @@ impl<'a> RoceFrame<'a> {
 
     pub(crate) fn source(&self) -> Mac {
         self.ethernet.source()
+    }
+
+    /// Zero when the frame has no tag.
+    pub(crate) fn vlan(&self) -> u16 {
+        self.tag.map_or(0, |tag| tag.id())
+    }
+
+    pub(crate) fn destination(&self) -> Gid {
+        if self.is_ipv6() {
+            Ipv6Header::from_prefix(self.ip).destination()
+        } else {
+            IpAddr::from(Ipv4Header::from_prefix(self.ip).daddr()).into()
+        }
     }
 
     pub(crate) fn bth(&self) -> Bth {

@@ -4,7 +4,7 @@ pub(crate) mod frame;
 pub(crate) mod probe;
 mod stats;
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 
 use hwmodel::Mac;
 
@@ -35,6 +35,14 @@ pub enum Presence {
     Running,
     /// It lives, but has long taken no frame.
     Stopped,
+}
+
+/// The unicast frames that a function wants, besides those for its permanent MAC.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Listening {
+    pub(crate) macs: BTreeSet<Mac>,
+    /// Also those for a MAC that no function has.
+    pub(crate) promiscuous: bool,
 }
 
 /// Carries Ethernet frames of any kind to any MAC, a broadcast or multicast one included.

@@ -16,12 +16,16 @@ use crate::net::link::Link;
 use crate::net::pcap::Capture;
 use crate::net::shm::ShmPort;
 use crate::net::switch::Switch;
-use crate::port::Port;
+use crate::port::{Listening, Port};
 
 /// It holds no address.
 const RECEIVER: Mac = Mac([0x52, 0x54, 0, 0, 0, 7]);
 const BROADCAST: Mac = Mac([0xff; 6]);
 const MULTICAST: Mac = Mac([0x01, 0x00, 0x5e, 0, 0, 1]);
+
+fn listening() -> Listening {
+    Listening { macs: [RECEIVER].into(), promiscuous: false }
+}
 
 fn frames() -> [Vec<u8>; 4] {
     [(RECEIVER, 64), (BROADCAST, 60), (RECEIVER, 9000), (MULTICAST, 1514)].map(|(to, len)| {
@@ -78,7 +82,7 @@ fn cross(folder: &Path, fabrics: [&str; 2], links: [String; 2], ready: impl FnOn
         layers[end].link = Link::open(&config.link, config.device.link_layer, &mut port).unwrap();
         port
     });
-    far.listen(RECEIVER).unwrap();
+    far.listen(&listening());
     ready();
     send(&mut layers[0], &mut near);
     near.flush();
@@ -125,7 +129,8 @@ fn over_tap() {
 fn on_virtual_time() {
     let (folder, mut switch) = (tempfile::tempdir().unwrap(), Switch::default());
     let ([mut sender, mut receiver], [near, far]) = (layers(folder.path()), [1, 2].map(Ipv4Addr::from_bits));
-    switch.listen(far, RECEIVER);
+    switch.plug(far);
+    switch.listen(far, &listening());
     send(&mut sender, &mut switch.port(near, Duration::ZERO));
     expect(&mut receiver, &mut switch.port(far, Duration::ZERO), folder.path());
 }
@@ -152,7 +157,7 @@ fn a_link_loses_no_frame_when_a_peer_appears_on_the_fabric() {
 
     let ([frame, ..], mut port) = (frames(), link.wrap(Duration::ZERO, &mut near));
     port.reserve(RECEIVER, frame.len()).unwrap().copy_from_slice(&frame);
-    neighbour.listen(RECEIVER).unwrap();
+    neighbour.listen(&listening());
     port.send();
     near.flush();
     assert_eq!(neighbour.receive(8, |received| assert_eq!(received, frame)), 1);

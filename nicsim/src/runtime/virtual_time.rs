@@ -60,6 +60,9 @@ impl World {
             let (mut moved, mut waits) = (0, true);
             for (&address, (node, _)) in &mut self.nodes {
                 let (layers, function) = parts(node);
+                if let Some(listening) = function.take_listening() {
+                    self.switch.listen(address, &listening);
+                }
                 moved += layers.transmit(self.now, &mut self.switch.port(address, self.now), function);
                 waits &= !function.has_output() || layers.faults.pushes_back();
             }
@@ -203,7 +206,7 @@ impl VirtualFunction {
         let mut named = (Node::new(config, address, None), name);
         named.0.function.tick(world.now);
         follow(&mut named, config.plan.as_ref().unwrap_or(&world.plan), address, world.now);
-        world.switch.listen(address, named.0.function.mac());
+        world.switch.plug(address);
         world.nodes.insert(address, named);
         drop(world);
         Ok(Self { fabric, address })

@@ -72,12 +72,14 @@ impl Executor<'_> {
 
     pub(crate) fn destroy_everything(&mut self) {
         self.engine.qps.clear();
+        self.engine.ethernet.clear();
         self.nic.srqs.clear();
         self.nic.cqs.clear();
         self.nic.eqs.clear();
         self.nic.memory.keys.clear();
         self.nic.vport.roce_addresses = [None; ROCE_ADDRESSES];
         self.nic.vport.capability_mask = 0;
+        self.nic.vport.filter = Default::default();
         self.nic.memory.pds.clear();
         self.firmware.xrcds.clear();
         self.firmware.uars.clear();

@@ -2,14 +2,15 @@
 
 use hwmodel::Layout;
 use hwmodel::caps::{
-    ATOMIC_OPS_CMP_SWAP, ATOMIC_OPS_FETCH_ADD, AtomicCaps, CapType, HcaCap, PortType, ROCE_VERSION_2_CAP,
-    RoceCap,
+    ATOMIC_OPS_CMP_SWAP, ATOMIC_OPS_FETCH_ADD, AtomicCaps, CapType, EthernetCap, FlowTableCap,
+    FlowTableProperties, HcaCap, INLINE_NOT_REQUIRED, PortType, ROCE_VERSION_2_CAP, RoceCap,
 };
-use hwmodel::cmd::{QueryHcaCapIn, QueryHcaCapOut, SetHcaCapIn, Status};
+use hwmodel::cmd::{AddressList, QueryHcaCapIn, QueryHcaCapOut, SetHcaCapIn, Status};
 use hwmodel::roce::UDP_PORT;
 
 use super::error::{at_most, refuse, require};
 use super::{DONE, Executor, Outcome, Reply};
+use crate::device::ethernet::LOG_MAX_LSO;
 use crate::device::roce::{LOG_MAX_FETCHES, LOG_MAX_MESSAGE};
 use crate::device::{ROCE_ADDRESSES, Vport, log_limit};
 
@@ -17,6 +18,10 @@ pub(super) const LOG_MAX_QUEUE: u8 = 15;
 pub(super) const LOG_MAX_CQ: u8 = 22;
 pub(super) const LOG_MAX_EQ: u8 = 22;
 pub(super) const LOG_MAX_RECEIVE_WQE: u8 = 9;
+pub(super) const LOG_MAX_RQT_SIZE: u8 = 8;
+pub(super) const LOG_MAX_FLOW_TABLE: u8 = 16;
+pub(super) const LOG_MAX_DESTINATIONS: u8 = 6;
+pub(super) const MAX_GROUP_MEMBERS: u32 = 240;
 /// In force until a driver asks for more.
 const LOG_DEFAULT_QPS: u8 = 17;
 /// UARs can be as far apart as 64 KiB host pages.
@@ -51,12 +56,46 @@ fn maximum(vport: &Vport) -> HcaCap {
         .set_uar_sz(7)
         .set_log_uar_page_sz(MAX_LOG_UAR_PAGE);
     caps.set_device_frequency_khz(CLOCK_KHZ).set_device_frequency_mhz(CLOCK_KHZ / 1000);
+    caps.set_cq_moderation(true)
+        .set_log_max_mcg(log_limit::MULTICAST_GROUPS)
+        .set_max_qp_mcg(MAX_GROUP_MEMBERS);
     caps.set_vport_group_manager(vport.physical).set_umem_uid_0(true);
     if vport.is_infiniband() {
-        *caps.set_port_type(PortType::IB).set_ib_virt(true)
-    } else {
-        *caps.set_port_type(PortType::ETH).set_roce(true).set_fl_rc_qp_when_roce_disabled(true)
+        return *caps.set_port_type(PortType::IB).set_ib_virt(true);
     }
+    caps.set_eth_net_offloads(true).set_nic_flow_table(true).set_modify_rq_counter_set_id(true);
+    caps.set_log_max_sq(log_limit::WQS).set_log_max_rq(log_limit::WQS);
+    caps.set_log_max_tis(log_limit::WQS).set_log_max_tir(log_limit::WQS);
+    caps.set_log_max_rqt(log_limit::WQS).set_log_max_rqt_size(LOG_MAX_RQT_SIZE);
+    caps.set_log_max_transport_domain(log_limit::TRANSPORT_DOMAINS);
+    caps.set_log_max_current_uc_list(log_max_list(AddressList::UNICAST));
+    caps.set_log_max_current_mc_list(log_max_list(AddressList::MULTICAST));
+    caps.set_log_max_vlan_list(log_max_list(AddressList::VLAN));
+    *caps.set_port_type(PortType::ETH).set_roce(true).set_fl_rc_qp_when_roce_disabled(true)
+}
+
+pub(super) fn log_max_list(list: AddressList) -> u8 {
+    if list == AddressList::UNICAST { 7 } else { 11 }
+}
+
+fn offloads() -> EthernetCap {
+    let mut caps = EthernetCap::new();
+    caps.set_csum_cap(true).set_cqe_checksum_full(true).set_vlan_cap(true).set_wqe_vlan_insert(true);
+    caps.set_max_lso_cap(LOG_MAX_LSO).set_wqe_inline_mode(INLINE_NOT_REQUIRED);
+    *caps.set_self_lb_en_modifiable(true).set_rss_ind_tbl_cap(LOG_MAX_RQT_SIZE)
+}
+
+fn flow_tables() -> FlowTableCap {
+    let mut receive = FlowTableProperties::new();
+    receive.set_ft_support(true).set_flow_modify_en(true).set_modify_root(true);
+    receive.set_identified_miss_table_mode(true).set_flow_table_modify(true).set_outer_ip_version(true);
+    receive.set_max_ft_level(u8::MAX).set_log_max_ft_size(LOG_MAX_FLOW_TABLE);
+    receive.set_log_max_ft_num(log_limit::FLOW_TABLES).set_log_max_flow(log_limit::FLOWS);
+    receive.set_log_max_destination(LOG_MAX_DESTINATIONS);
+    *FlowTableCap::new()
+        .set_nic_rx_multi_path_tirs(true)
+        .set_nic_rx_multi_path_tirs_fts(true)
+        .set_nic_receive(receive)
 }
 
 /// The capabilities in force before the driver sets any. Linux never sets `cqe_version`, and expects it to be 1.
@@ -93,6 +132,8 @@ impl Executor<'_> {
             CapType::GENERAL => maximum(&self.nic.vport).0,
             CapType::ATOMIC => atomics(self.nic.host_endian_atomics).0,
             CapType::ROCE if !self.nic.vport.is_infiniband() => roce().0,
+            CapType::ETHERNET_OFFLOADS if !self.nic.vport.is_infiniband() => offloads().0,
+            CapType::FLOW_TABLE if !self.nic.vport.is_infiniband() => flow_tables().0,
             other => refuse!(Status::BAD_PARAM_ERR, "there is no capability page {other}"),
         };
         Ok(Reply(QueryHcaCapOut::new(), page.to_vec()))

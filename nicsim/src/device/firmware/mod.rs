@@ -3,16 +3,19 @@
 mod boot;
 mod caps;
 mod error;
+mod ethernet;
+mod flow;
 mod mad;
 mod objects;
 mod pages;
-mod port;
 mod qp;
 mod queue;
+mod registers;
 mod srq;
 #[cfg(test)]
 mod tests;
 mod umem;
+mod vport;
 
 use hwmodel::Layout;
 use hwmodel::caps::HcaCap;
@@ -79,7 +82,13 @@ impl Firmware {
     pub(crate) fn objects(&self, nic: &Nic, engine: &Engine) -> usize {
         let Nic { memory, cqs, eqs, srqs, .. } = nic;
         let own = self.xrcds.len() + self.uars.len() + self.counter_sets.len() + self.umems.len();
-        own + memory.pds.len() + memory.keys.len() + cqs.len() + eqs.len() + srqs.len() + engine.qps.len()
+        own + memory.pds.len()
+            + memory.keys.len()
+            + cqs.len()
+            + eqs.len()
+            + srqs.len()
+            + engine.qps.len()
+            + engine.ethernet.objects()
     }
 }
 
@@ -161,7 +170,7 @@ impl Executor<'_> {
             Opcode::DESTROY_EQ => self.call(input, Self::destroy_eq),
             Opcode::CREATE_CQ => self.call(input, Self::create_cq),
             Opcode::QUERY_CQ => self.call(input, Self::query_cq),
-            Opcode::MODIFY_CQ => self.call(input, Self::resize_cq),
+            Opcode::MODIFY_CQ => self.call(input, Self::modify_cq),
             Opcode::DESTROY_CQ => self.call(input, Self::destroy_cq),
             Opcode::CREATE_MKEY => self.call(input, Self::create_key),
             Opcode::QUERY_MKEY => self.call(input, Self::query_key),
@@ -205,6 +214,38 @@ impl Executor<'_> {
             Opcode::ALLOC_Q_COUNTER => self.call(input, Self::alloc_counters),
             Opcode::DEALLOC_Q_COUNTER => self.call(input, Self::dealloc_counters),
             Opcode::QUERY_Q_COUNTER => self.call(input, Self::query_counters),
+
+            Opcode::ATTACH_TO_MCG => self.call(input, Self::join_group),
+            Opcode::DETACH_FROM_MCG => self.call(input, Self::leave_group),
+
+            Opcode::ALLOC_TRANSPORT_DOMAIN => self.call(input, Self::alloc_transport_domain),
+            Opcode::DEALLOC_TRANSPORT_DOMAIN => self.call(input, Self::dealloc_transport_domain),
+            Opcode::CREATE_TIS => self.call(input, Self::create_tis),
+            Opcode::MODIFY_TIS => self.call(input, Self::modify_tis),
+            Opcode::DESTROY_TIS => self.call(input, Self::destroy_tis),
+            Opcode::CREATE_TIR => self.call(input, Self::create_tir),
+            Opcode::MODIFY_TIR => self.call(input, Self::modify_tir),
+            Opcode::DESTROY_TIR => self.call(input, Self::destroy_tir),
+            Opcode::CREATE_RQT => self.call(input, Self::create_rqt),
+            Opcode::MODIFY_RQT => self.call(input, Self::modify_rqt),
+            Opcode::DESTROY_RQT => self.call(input, Self::destroy_rqt),
+            Opcode::CREATE_SQ => self.call(input, Self::create_sq),
+            Opcode::MODIFY_SQ => self.call(input, Self::modify_sq),
+            Opcode::QUERY_SQ => self.call(input, Self::query_sq),
+            Opcode::DESTROY_SQ => self.call(input, Self::destroy_sq),
+            Opcode::CREATE_RQ => self.call(input, Self::create_rq),
+            Opcode::MODIFY_RQ => self.call(input, Self::modify_rq),
+            Opcode::QUERY_RQ => self.call(input, Self::query_rq),
+            Opcode::DESTROY_RQ => self.call(input, Self::destroy_rq),
+
+            Opcode::CREATE_FLOW_TABLE => self.call(input, Self::create_flow_table),
+            Opcode::MODIFY_FLOW_TABLE => self.call(input, Self::modify_flow_table),
+            Opcode::DESTROY_FLOW_TABLE => self.call(input, Self::destroy_flow_table),
+            Opcode::SET_FLOW_TABLE_ROOT => self.call(input, Self::set_flow_table_root),
+            Opcode::CREATE_FLOW_GROUP => self.call(input, Self::create_flow_group),
+            Opcode::DESTROY_FLOW_GROUP => self.call(input, Self::destroy_flow_group),
+            Opcode::SET_FLOW_TABLE_ENTRY => self.call(input, Self::set_flow_entry),
+            Opcode::DELETE_FLOW_TABLE_ENTRY => self.call(input, Self::delete_flow_entry),
 
             Opcode::ACCESS_REG => self.call(input, Self::access_register),
             Opcode::QUERY_VPORT_STATE => self.call(input, Self::query_port_state),

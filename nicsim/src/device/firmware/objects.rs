@@ -70,8 +70,19 @@ impl Executor<'_> {
         Ok(*QueryCqOut::new().set_cq_context(find(&mut self.nic.cqs, "CQ", command.cqn())?.query()))
     }
 
-    pub(super) fn resize_cq(&mut self, command: ModifyCqIn, pages: &[u8]) -> Outcome {
-        require!(command.op_mod() == MODIFY_CQ_RESIZE, "a CQ can only be resized; moderation is not offered");
+    pub(super) fn modify_cq(&mut self, command: ModifyCqIn, pages: &[u8]) -> Outcome {
+        if command.op_mod() == MODIFY_CQ_RESIZE {
+            return self.resize_cq(command, pages);
+        }
+        require!(
+            command.op_mod() == 0 && command.field_select() == MODIFY_CQ_MODERATION,
+            "a CQ can change only its size, or its moderation period and count"
+        );
+        find(&mut self.nic.cqs, "CQ", command.cqn())?.moderate(&command.cq_context());
+        DONE
+    }
+
+    fn resize_cq(&mut self, command: ModifyCqIn, pages: &[u8]) -> Outcome {
         require!(!command.cq_umem_valid(), "resizing into a UMEM is not offered");
         let context = command.cq_context();
         let ring = queue_buffer(pages, context.log_page_size(), context.page_offset(), cq_bytes(&context)?)?;

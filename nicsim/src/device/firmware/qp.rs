@@ -1,16 +1,17 @@
-//! Commands for queue pairs and their counters.
+//! Commands for queue pairs, their counters and their multicast groups.
 
 use hwmodel::Qpn;
 use hwmodel::cmd::*;
 use hwmodel::context::{OptParam, PM_STATE_MIGRATED, QpState, Qpc, RqType, ServiceType};
 use hwmodel::wqe::BLOCK_BYTES;
 
-use super::caps::{LOG_MAX_QUEUE, LOG_MAX_RECEIVE_WQE};
+use super::caps::{LOG_MAX_QUEUE, LOG_MAX_RECEIVE_WQE, MAX_GROUP_MEMBERS};
 use super::error::{add, at_most, find, no_reserved_bits, refuse, remove, require};
 use super::umem::{Placement, Queue};
-use super::{DONE, Executor, Outcome};
-use crate::device::roce::{LOG_MAX_FETCHES, LOG_MAX_MESSAGE, QueuePair, Receives, SendRing};
-use crate::device::{QueueCounters, ReceiveRing};
+use super::{DONE, Executor, Firmware, Outcome};
+use crate::device::queues::SendRing;
+use crate::device::roce::{LOG_MAX_FETCHES, LOG_MAX_MESSAGE, QueuePair, Receives};
+use crate::device::{QueueCounters, ReceiveRing, log_limit};
 
 /// `log_rq_stride` counts from 16 bytes.
 pub(super) const LOG_STRIDE_UNIT: u8 = 4;
@@ -33,6 +34,16 @@ impl Uses {
             xrcd: xrc.then(|| context.xrcd()),
             rmp: (!xrc && context.rq_type() == RqType::SHARED).then(|| context.srqn_rmpn_xrqn()),
             cqs: [context.cqn_snd(), context.cqn_rcv()],
+        }
+    }
+}
+
+impl Firmware {
+    pub(super) fn check_counter_set(&mut self, id: u8) -> Outcome<()> {
+        if id == DEFAULT_COUNTERS {
+            Ok(())
+        } else {
+            find(&mut self.counter_sets, "counter set", id.into()).copied()
         }
     }
 }
@@ -111,6 +122,9 @@ impl Executor<'_> {
     }
 
     pub(super) fn destroy_qp(&mut self, command: DestroyQpIn, _: &[u8]) -> Outcome {
+        if self.engine.qps.is_in_use(command.qpn().0) {
+            refuse!(Status::BAD_RES_STATE_ERR, "QP {} is still in a multicast group", command.qpn());
+        }
         self.engine.stop(self.nic, command.qpn(), QpState::RST);
         let uses = Uses::of(&remove(&mut self.engine.qps, "QP", command.qpn().0)?.context);
         self.firmware.umems.release(Queue::Qp(command.qpn().0));
@@ -138,10 +152,7 @@ impl Executor<'_> {
             &given,
             if from == QpState::RST { u32::MAX } else { command.opt_param_mask() },
         );
-        let counters = context.counter_set_id();
-        if counters != DEFAULT_COUNTERS {
-            find(&mut self.firmware.counter_sets, "counter set", counters.into())?;
-        }
+        self.firmware.check_counter_set(context.counter_set_id())?;
         if from == QpState::INIT && to == QpState::RTR {
             take_peer(&mut context, &given)?;
         }
@@ -162,6 +173,39 @@ impl Executor<'_> {
         Ok(*QueryQpOut::new().set_qpc(find(&mut self.engine.qps, "QP", command.qpn().0)?.query()))
     }
 
+    pub(super) fn join_group(&mut self, command: AttachToMcgIn, _: &[u8]) -> Outcome {
+        let (qpn, gid, groups) = (command.qpn(), command.multicast_gid(), &mut self.nic.vport.filter.groups);
+        let service = find(&mut self.engine.qps, "QP", qpn.0)?.context.st();
+        require!(service == ServiceType::UD, "QP {qpn} is {service}, and only UD has multicast");
+        require!(gid.to_ip().is_multicast(), "{gid} is not a multicast GID");
+        let (members, limit) = (groups.get(&gid.0), 1 << log_limit::MULTICAST_GROUPS);
+        match members {
+            Some(members) if members.contains(&qpn) => return DONE,
+            Some(members) if members.len() >= MAX_GROUP_MEMBERS as usize => {
+                refuse!(Status::LIM_ERR, "a multicast group can have {MAX_GROUP_MEMBERS} members")
+            }
+            None if groups.len() >= limit => {
+                refuse!(Status::LIM_ERR, "there can be {limit} multicast groups")
+            }
+            _ => {}
+        }
+        groups.entry(gid.0).or_default().insert(qpn);
+        self.engine.qps.retain(qpn.0);
+        DONE
+    }
+
+    pub(super) fn leave_group(&mut self, command: DetachFromMcgIn, _: &[u8]) -> Outcome {
+        let (qpn, gid, groups) = (command.qpn(), command.multicast_gid(), &mut self.nic.vport.filter.groups);
+        if !groups.get_mut(&gid.0).is_some_and(|members| members.remove(&qpn)) {
+            refuse!(Status::BAD_RES_ERR, "QP {qpn} is not in the multicast group {gid}");
+        }
+        if groups[&gid.0].is_empty() {
+            groups.remove(&gid.0);
+        }
+        self.engine.qps.release(qpn.0);
+        DONE
+    }
+
     pub(super) fn alloc_counters(&mut self, _: AllocQCounterIn, _: &[u8]) -> Outcome<AllocQCounterOut> {
         let id = add(&mut self.firmware.counter_sets, "counter set", drop)?;
         self.nic.counters[id as usize] = QueueCounters::default();
@@ -174,9 +218,7 @@ impl Executor<'_> {
 
     pub(super) fn query_counters(&mut self, command: QueryQCounterIn, _: &[u8]) -> Outcome<QueryQCounterOut> {
         let id = command.counter_set_id();
-        if id != DEFAULT_COUNTERS {
-            find(&mut self.firmware.counter_sets, "counter set", id.into())?;
-        }
+        self.firmware.check_counter_set(id)?;
         let counters = &mut self.nic.counters[usize::from(id)];
         Ok(if command.clear() { std::mem::take(counters) } else { *counters }.report())
     }

@@ -57,7 +57,7 @@ impl Executor<'_> {
         no_reserved_bits(&wq, 0)?;
         require!(context.state() == RmpState::RDY, "a new RMP must be ready");
         require!(wq.wq_type() == 0, "only linked lists are offered");
-        let (place, shape) = (Placement::of_rmp(&wq, pages), (wq.pd(), wq.log_wq_sz(), wq.log_wq_stride()));
+        let (place, shape) = (Placement::of_wq(&wq, pages), (wq.pd(), wq.log_wq_sz(), wq.log_wq_stride()));
         Ok(*CreateRmpOut::new().set_rmpn(self.add_srq(&place, shape, |_| SharedContext::Rmp(context))?))
     }
 

@@ -31,6 +31,7 @@ pub(super) enum Queue {
     Cq(u32),
     Qp(u32),
     Srq(u32),
+    Wq(u32),
 }
 
 /// Where a command puts a new queue's buffer and its doorbell record.
@@ -86,7 +87,7 @@ impl<'a> Placement<'a> {
         }
     }
 
-    pub(super) fn of_rmp(wq: &Wq, pages: &'a [u8]) -> Self {
+    pub(super) fn of_wq(wq: &Wq, pages: &'a [u8]) -> Self {
         Self {
             pages,
             log_page_size: wq.log_wq_pg_sz(),

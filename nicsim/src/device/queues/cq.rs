@@ -76,6 +76,11 @@ impl CompletionQueue {
         *{ *self.context }.set_producer_counter(self.producer).set_consumer_counter(self.consumer)
     }
 
+    /// A card may hold an event back for so long. The model never does.
+    pub(crate) fn moderate(&mut self, context: &Cqc) {
+        self.context.set_cq_period(context.cq_period()).set_cq_max_count(context.cq_max_count());
+    }
+
     /// Entries written after `index`.
     #[inline(always)]
     fn since(&self, index: u32) -> u32 {

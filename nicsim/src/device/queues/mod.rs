@@ -1,9 +1,11 @@
-//! The queues that any engine may use: completion, event and receive queues.
+//! The queues that any engine may use: completion, event, receive and send queues.
 
 mod cq;
 mod eq;
 mod receive;
+mod send;
 
 pub(super) use self::cq::CompletionQueue;
 pub(super) use self::eq::EventQueue;
 pub(super) use self::receive::{ReceiveError, ReceiveRing, SharedContext, SharedReceiveQueue};
+pub(super) use self::send::{SendRing, WqeBuffer, WqeError, blocks};

@@ -1,7 +1,7 @@
 //! Unreliable datagrams: one packet a message, addressed by its WQE.
 
 use hwmodel::context::ServiceType;
-use hwmodel::cqe::{Cqe, CqeOpcode};
+use hwmodel::cqe::{Cqe, CqeOpcode, FrameCqe};
 use hwmodel::roce::{Deth, GENERAL_SERVICES_QPN, GRH_BYTES, IMMEDIATE_BYTES, Operation};
 use hwmodel::wqe::{CTRL_SOLICITED, SendOpcode};
 use hwmodel::{Layout, Qpn};
@@ -14,7 +14,7 @@ use super::route::Route;
 use super::send_queue::{Wqe, WqeError};
 use crate::device::{Diagnostic, DiagnosticKind, Nic, Vport};
 use crate::port::Port;
-use crate::port::frame::RoceFrame;
+use crate::port::frame::{RoceFrame, is_group};
 
 /// A Q_Key with this bit set stands for the sending queue pair's own.
 const OWN_QKEY: u32 = 1 << 31;
@@ -32,7 +32,7 @@ impl QueuePair {
         wqe: &Wqe<'_>,
     ) -> Result<(), Unsent<WqeError>> {
         let vector = wqe.address_vector();
-        let route = Route::from_vector(&nic.vport, &vector)
+        let mut route = Route::from_vector(&nic.vport, &vector)
             .map_err(|why| Unsent::Failed(WqeError::Malformed(why)))?;
         let qkey = if vector.qkey() & OWN_QKEY == 0 { vector.qkey() } else { self.context.q_key() };
         let (operation, immediate_len) = match wqe.control.opcode() {
@@ -45,12 +45,20 @@ impl QueuePair {
         if wqe.len > 1 << self.log_mtu {
             return Err(Unsent::Failed(WqeError::Malformed("it changed while it was in flight")));
         }
-        egress.emit(&mut nic.vport, &route, bth, headers_len + wqe.len as usize, |body| {
+        let len = headers_len + wqe.len as usize;
+        let fill = |body: &mut [u8]| {
             body[..Deth::SIZE]
                 .copy_from_slice(&Deth::new().set_qkey(qkey).set_source_qpn(self.number_on_wire()).0);
             body[Deth::SIZE..headers_len].copy_from_slice(&wqe.control.imm().to_be_bytes()[..immediate_len]);
             wqe.payload(&nic.memory, self.pd, 0, &mut body[headers_len..])
-        })?;
+        };
+        egress.emit(&mut nic.vport, &route, bth, len, fill)?;
+        if is_group(route.mac) && nic.vport.filter.groups.contains_key(&vector.rgid().0) {
+            // The function's own members get a copy, which needs no room at the port.
+            route.looped = true;
+            egress.budget += 1;
+            egress.emit(&mut nic.vport, &route, bth, len, fill)?;
+        }
         self.requester.psn = self.requester.psn.plus(1);
         Ok(())
     }
@@ -121,8 +129,12 @@ fn has_route_header(vport: &Vport, roce: &RoceFrame<'_>) -> bool {
 fn sender(vport: &Vport, roce: &RoceFrame<'_>, deth: Deth) -> Cqe {
     let mut cqe = *Cqe::new().set_source_qpn(deth.source_qpn()).set_grh(has_route_header(vport, roce).into());
     if vport.is_infiniband() {
-        *cqe.set_slid(roce.source().parts().1 as u16).set_sl(roce.vlan as u8)
+        *cqe.set_slid(roce.source().parts().1 as u16).set_sl(roce.vlan() as u8)
     } else {
-        *cqe.set_sl(if roce.is_ipv6() { 1 } else { 2 })
+        let mut cqe = FrameCqe(cqe.set_sl(if roce.is_ipv6() { 1 } else { 2 }).0);
+        if let Some(tag) = roce.tag {
+            cqe.set_vlan_stripped(true).set_vlan_info(tag.tci());
+        }
+        Cqe(cqe.0)
     }
 }

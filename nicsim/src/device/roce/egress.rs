@@ -1,11 +1,11 @@
 //! Putting packets at the port, or back into the same function.
 
-use hwmodel::Mac;
 use hwmodel::roce::Bth;
 
 use super::route::Route;
 use crate::device::Vport;
-use crate::port::{FrameQueue, Port};
+pub(super) use crate::device::scheduler::Egress;
+use crate::port::Port;
 
 /// Why a packet was not sent.
 pub(super) enum Unsent<E> {
@@ -14,21 +14,7 @@ pub(super) enum Unsent<E> {
     Failed(E),
 }
 
-pub(super) struct Egress<'a, P> {
-    pub(super) port: &'a mut P,
-    pub(super) loopback: &'a mut FrameQueue,
-    /// Packets that may still be sent in this turn.
-    pub(super) budget: usize,
-    /// The destination for which the port has had no room.
-    pub(super) full: Option<Mac>,
-}
-
-impl<'a, P: Port> Egress<'a, P> {
-    #[inline(always)]
-    pub(super) fn new(port: &'a mut P, loopback: &'a mut FrameQueue, budget: usize) -> Self {
-        Self { port, loopback, budget, full: None }
-    }
-
+impl<P: Port> Egress<'_, P> {
     /// Sends a packet whose `len` bytes after the base transport header are written by `fill`.
     #[inline(always)]
     pub(super) fn emit<E>(

@@ -1,4 +1,5 @@
-//! The RoCE engine: it hands doorbells, packets, the port and the time to the queue pairs that want them.
+//! The RoCE engine: it hands doorbells, packets, the port and the time to the queue pairs that want them, and what is
+//! for no queue pair to the Ethernet queues.
 
 mod completer;
 mod datagram;
@@ -20,7 +21,7 @@ mod xrc;
 use hwmodel::Qpn;
 use hwmodel::context::{QpState, ServiceType};
 use hwmodel::eqe::EventType;
-use hwmodel::roce::{Bth, GENERAL_SERVICES_QPN};
+use hwmodel::roce::{Bth, GENERAL_SERVICES_QPN, MULTICAST_QPN};
 
 use self::egress::Egress;
 use self::packet::Packet;
@@ -28,12 +29,13 @@ use self::qp::Context;
 pub(crate) use self::qp::{QueuePair, Receives};
 pub(crate) use self::replies::LOG_MAX_FETCHES;
 use self::route::PLAIN_HEADERS;
+pub(crate) use self::send_queue::LOG_MAX_MESSAGE;
 use self::send_queue::WqeBuffer;
-pub(crate) use self::send_queue::{LOG_MAX_MESSAGE, SendRing};
+use super::ethernet::Ethernet;
 use super::scheduler::{QueueId, Scheduler};
 use super::timers::Timer;
 use super::vport::Class;
-use crate::device::{DiagnosticKind, Nic, Table, log_limit};
+use crate::device::{Nic, Table, log_limit};
 use crate::port::frame::RoceFrame;
 use crate::port::{FrameQueue, Port};
 
@@ -51,7 +53,8 @@ pub(crate) struct Engine {
     pub(crate) qps: Table<QueuePair>,
     /// The queue pair that was last made to take the datagrams for number 1. It may be gone.
     pub(crate) general_services: Qpn,
-    scheduler: Scheduler,
+    pub(crate) ethernet: Ethernet,
+    pub(super) scheduler: Scheduler,
     loopback: FrameQueue,
     /// Frames that no queue pair waits to send: the last acknowledgement of one that was stopped, and answers to probes.
     urgent: FrameQueue,
@@ -67,6 +70,7 @@ impl Engine {
         Self {
             qps: Table::new(24, log_limit::QPS, salt),
             general_services: Qpn::default(),
+            ethernet: Ethernet::new(salt),
             scheduler: Scheduler::default(),
             loopback: FrameQueue::default(),
             urgent: FrameQueue::default(),
@@ -81,10 +85,7 @@ impl Engine {
     pub(super) fn ring(&mut self, nic: &mut Nic, uar: u32, QueueId(id): QueueId) {
         match self.qps.get_mut(id).filter(|qp| qp.uar == uar) {
             Some(qp) => qp.ring(&mut Context { nic, scheduler: &mut self.scheduler }),
-            None => nic.signals.explain(
-                DiagnosticKind::IgnoredWrite,
-                format_args!("UAR {uar:#x} has no QP {id:#x} to ring"),
-            ),
+            None => self.ethernet.ring(nic, &mut self.scheduler, uar, id),
         }
     }
 
@@ -117,17 +118,12 @@ impl Engine {
         }
     }
 
-    fn send_urgent(&mut self, port: &mut impl Port) {
-        while let Some(frame) = self.urgent.pop() {
-            port.enqueue(&frame);
-        }
-    }
-
     #[cold]
     fn handle_exceptions(&mut self, nic: &mut Nic, port: &mut impl Port) {
-        self.send_urgent(port);
+        self.urgent.receive(usize::MAX, &mut |frame| port.enqueue(frame));
         self.check_overdue(nic, port);
         while let Some(cqn) = nic.failed_cqs.pop() {
+            self.ethernet.fail_with_cq(nic, &mut self.scheduler, cqn);
             for qp in self.qps.values_mut().filter(|qp| qp.state != QpState::RST) {
                 if [qp.context.cqn_snd(), qp.context.cqn_rcv()].contains(&cqn) {
                     let cx = &mut Context { nic, scheduler: &mut self.scheduler };
@@ -171,6 +167,7 @@ impl Engine {
                 false
             }
             Class::Unwanted => false,
+            Class::Ethernet => return self.ethernet.receive(nic, &mut self.scheduler, frame),
             Class::Other => return,
         };
         let counters = &mut nic.vport.counters;
@@ -181,6 +178,9 @@ impl Engine {
     fn take_roce(&mut self, nic: &mut Nic, roce: &RoceFrame<'_>, looped: bool) -> Option<()> {
         let packet = Packet::new(roce.transport)?;
         let number = packet.bth().dest_qpn();
+        if number == MULTICAST_QPN {
+            return self.take_multicast(nic, roce, packet);
+        }
         let qpn = if number == GENERAL_SERVICES_QPN { self.general_services } else { number };
         let qp = self.qps.get_mut(qpn.0).filter(|qp| qp.number_on_wire() == number && qp.accepts(packet))?;
         let cx = &mut Context { nic, scheduler: &mut self.scheduler };
@@ -193,6 +193,18 @@ impl Engine {
             ServiceType::XRC if !packet.is_response() => qp.take_xrc_request(cx, packet),
             _ => qp.take_packet(cx, packet, &mut self.wqe),
         })
+    }
+
+    #[cold]
+    fn take_multicast(&mut self, nic: &mut Nic, roce: &RoceFrame<'_>, packet: Packet<'_>) -> Option<()> {
+        let mut taken = false;
+        for qpn in nic.vport.filter.groups.get(&roce.destination().0)?.clone() {
+            if let Some(qp) = self.qps.get_mut(qpn.0).filter(|qp| qp.accepts(packet)) {
+                nic.memory.iommu.serving = qpn;
+                taken |= qp.take_datagram(&mut Context { nic, scheduler: &mut self.scheduler }, roce, packet);
+            }
+        }
+        taken.then_some(())
     }
 
     /// Moves a queue pair to the error or reset state. What it has received is acknowledged first.
@@ -231,8 +243,9 @@ impl Engine {
         let rest = FLUSH_INTERVAL + SCAN_INTERVAL * count as u64;
         self.next_flush = nic.now + if self.unflushed == 0 { rest } else { FLUSH_PAUSE };
         for _ in self.unflushed..left {
-            let Some(qp) = self.scheduler.timers.failed.pop_front().and_then(|id| self.qps.get_mut(id.0))
-            else {
+            let Some(id) = self.scheduler.timers.failed.pop_front() else { break };
+            let Some(qp) = self.qps.get_mut(id.0) else {
+                self.ethernet.flush_failed(nic, &mut self.scheduler, id);
                 continue;
             };
             qp.listed.failed = qp.state == QpState::ERR;

@@ -137,7 +137,7 @@ impl Route {
         let mut route = Self::from_path(vport, path)?;
         if route.len == PLAIN_HEADERS && !route.looped {
             let mut expected: [u8; PLAIN_HEADERS] = std::array::from_fn(|at| route.headers[at] & FIXED[at]);
-            expected[..12].copy_from_slice([vport.mac.0, route.mac.0].as_flattened());
+            expected[..12].copy_from_slice([route.source_mac().0, route.mac.0].as_flattened());
             expected[PLAIN_UDP - 8..PLAIN_UDP].rotate_left(4);
             route.expected = Some(expected);
         }
@@ -191,7 +191,7 @@ impl Route {
             ipv4_sum: 0,
             vlan: to.vlan.map_or(0, |(id, _)| id),
             mac: to.mac,
-            looped: to.mac == vport.mac,
+            looped: vport.owns(to.mac),
             expected: None,
         };
         let ip_type = if route.ipv6 { EtherType::IPV6 } else { EtherType::IPV4 };
@@ -220,6 +220,10 @@ impl Route {
         }
         route.append(UdpHeader::new().set_source(to.udp_port).set_dest(UDP_PORT));
         route
+    }
+
+    pub(super) fn source_mac(&self) -> Mac {
+        EthernetHeader::from_prefix(&self.headers).source()
     }
 
     fn append(&mut self, header: &impl Layout) {
@@ -285,7 +289,7 @@ impl Route {
                 ([.., local, remote], [.., source, destination]) if source == remote && destination == local)
         }
         let ip = &self.headers[..self.len - UdpHeader::SIZE];
-        roce.vlan == self.vlan
+        roce.vlan() == self.vlan
             && roce.is_ipv6() == self.ipv6
             && if self.ipv6 { mirrored::<16>(ip, roce.ip) } else { mirrored::<4>(ip, roce.ip) }
     }

@@ -1,19 +1,17 @@
-//! Reading and decoding send WQEs. Nothing in one is trusted.
-
-use std::fmt;
+//! Decoding a queue pair's send WQEs. Nothing in one is trusted.
 
 use hwmodel::context::{Mkc, ServiceType};
-use hwmodel::cqe::Syndrome;
 use hwmodel::roce::XrcEth;
 use hwmodel::wqe::{
-    AddressVector, AtomicSegment, BLOCK_BYTES, ControlSegment, INLINE_SEG, InlineSegment, MAX_SEGMENTS,
-    RemoteSegment, SEGMENT_BYTES, SendOpcode, UmrSegment, XrcSegment,
+    AddressVector, AtomicSegment, ControlSegment, INLINE_SEG, InlineSegment, RemoteSegment, SendOpcode,
+    UmrSegment, XrcSegment,
 };
 use hwmodel::{Layout, Mkey, Qpn};
 
 use super::packet::take;
-use crate::device::dma::{DmaFault, DmaRegion, Iommu};
-use crate::device::{AccessError, ListError, Memory, Umr};
+use crate::device::dma::Iommu;
+pub(super) use crate::device::queues::{SendRing, WqeBuffer, WqeError, blocks};
+use crate::device::{Memory, Umr};
 
 /// The longest message, as a logarithm.
 pub(crate) const LOG_MAX_MESSAGE: u8 = 30;
@@ -22,72 +20,6 @@ const RC: ServiceType = ServiceType::RC;
 const UC: ServiceType = ServiceType::UC;
 const UD: ServiceType = ServiceType::UD;
 const XRC: ServiceType = ServiceType::XRC;
-
-/// Room for the largest WQE.
-#[repr(align(64))]
-pub(super) struct WqeBuffer([[u8; BLOCK_BYTES]; (MAX_SEGMENTS * SEGMENT_BYTES).div_ceil(BLOCK_BYTES)]);
-
-impl Default for WqeBuffer {
-    fn default() -> Self {
-        Self([[0; BLOCK_BYTES]; _])
-    }
-}
-
-/// What is wrong with a WQE.
-#[derive(Debug)]
-pub(super) enum WqeError {
-    Malformed(&'static str),
-    TooLong { len: u64, limit: u32 },
-    Buffer(ListError),
-    Umr(AccessError),
-}
-
-impl WqeError {
-    pub(super) fn key(&self) -> Option<Mkey> {
-        match self {
-            Self::Buffer(ListError::Access(error)) | Self::Umr(error) => error.key(),
-            _ => None,
-        }
-    }
-
-    pub(super) fn syndrome(&self) -> Syndrome {
-        match self {
-            Self::Malformed(_) => Syndrome::LOCAL_QP_OP_ERR,
-            Self::TooLong { .. } | Self::Buffer(ListError::TooShort(_)) => Syndrome::LOCAL_LENGTH_ERR,
-            Self::Buffer(ListError::Access(_)) => Syndrome::LOCAL_PROT_ERR,
-            Self::Umr(_) => Syndrome::MW_BIND_ERR,
-        }
-    }
-}
-
-impl From<ListError> for WqeError {
-    fn from(error: ListError) -> Self {
-        Self::Buffer(error)
-    }
-}
-
-impl From<AccessError> for WqeError {
-    fn from(error: AccessError) -> Self {
-        Self::Buffer(error.into())
-    }
-}
-
-impl From<DmaFault> for WqeError {
-    fn from(fault: DmaFault) -> Self {
-        AccessError::from(fault).into()
-    }
-}
-
-impl fmt::Display for WqeError {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Malformed(what) => f.write_str(what),
-            Self::TooLong { len, limit } => write!(f, "its {len} bytes are more than the limit of {limit}"),
-            Self::Buffer(error) => error.fmt(f),
-            Self::Umr(error) => error.fmt(f),
-        }
-    }
-}
 
 /// A decoded send WQE.
 pub(super) struct Wqe<'a> {
@@ -158,12 +90,6 @@ pub(super) fn copy_inline(from: &[u8], into: &mut [u8]) {
     }
 }
 
-/// Blocks that a WQE takes up in its ring.
-#[inline(always)]
-pub(super) fn blocks(control: ControlSegment) -> u16 {
-    u16::from(control.ds()).div_ceil((BLOCK_BYTES / SEGMENT_BYTES) as u16).max(1)
-}
-
 /// Whether this is carried out without a packet.
 #[inline(always)]
 pub(super) fn is_local(opcode: SendOpcode) -> bool {
@@ -176,37 +102,7 @@ pub(super) fn fetches(opcode: SendOpcode) -> bool {
     matches!(opcode, SendOpcode::RDMA_READ | SendOpcode::ATOMIC_CS | SendOpcode::ATOMIC_FA)
 }
 
-#[derive(Debug)]
-pub(crate) struct SendRing {
-    ring: DmaRegion,
-    pub(super) dbrec: DmaRegion,
-    /// Where the ring starts in the queue pair's buffer.
-    start: u64,
-    /// Blocks in the ring. Zero if the queue pair cannot send.
-    pub(super) size: u32,
-}
-
 impl SendRing {
-    pub(crate) fn new(ring: DmaRegion, dbrec: DmaRegion, start: u64, size: u32) -> Self {
-        Self { ring, dbrec, start, size }
-    }
-
-    #[inline(always)]
-    fn offset(&self, index: u16) -> u64 {
-        self.start + u64::from(u32::from(index) & self.size.wrapping_sub(1)) * BLOCK_BYTES as u64
-    }
-
-    #[inline(always)]
-    pub(super) fn read(&self, iommu: &Iommu, index: u16, into: &mut [u8]) -> Result<(), DmaFault> {
-        self.ring.read(iommu, self.offset(index), into)
-    }
-
-    /// The control segment at `index`, or zeroes if it cannot be read.
-    pub(super) fn control(&self, iommu: &Iommu, index: u16) -> ControlSegment {
-        let mut control = ControlSegment::new();
-        self.read(iommu, index, &mut control.0).map_or(ControlSegment::new(), |()| control)
-    }
-
     /// Copies the WQE at `index` out of the ring, and checks that it makes sense for this queue pair.
     #[inline(always)]
     pub(super) fn fetch<'a>(
@@ -218,18 +114,7 @@ impl SendRing {
     ) -> Result<Wqe<'a>, WqeError> {
         use WqeError::Malformed;
 
-        self.read(iommu, index, &mut buffer.0[0])?;
-        let control = ControlSegment::from_prefix(&buffer.0[0]);
-        if control.wqe_index() != index || control.qpn() != qpn {
-            return Err(Malformed("its control segment has another index or queue pair number"));
-        }
-        if usize::from(control.ds()) > MAX_SEGMENTS {
-            return Err(Malformed("it counts more than 63 segments"));
-        }
-        for block in 1..blocks(control) {
-            self.read(iommu, index.wrapping_add(block), &mut buffer.0[usize::from(block)])?;
-        }
-
+        let control = self.copy(iommu, qpn, index, buffer)?;
         let operand_bytes = match (control.opcode(), service) {
             (SendOpcode::SEND | SendOpcode::SEND_IMM, UD) => AddressVector::SIZE,
             (SendOpcode::SEND | SendOpcode::SEND_IMM, RC | UC | XRC)
@@ -246,8 +131,7 @@ impl SendRing {
             }
             _ => return Err(Malformed("this transport has no such opcode")),
         };
-        let segments =
-            buffer.0.as_flattened().get(ControlSegment::SIZE..usize::from(control.ds()) * SEGMENT_BYTES);
+        let segments = buffer.segments(control);
         let xrc_bytes = if service == XRC && !is_local(control.opcode()) { XrcSegment::SIZE } else { 0 };
         let (headers, data) = segments
             .and_then(|segments| segments.split_at_checked(xrc_bytes + operand_bytes))

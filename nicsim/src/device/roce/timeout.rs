@@ -38,7 +38,7 @@ impl Engine {
                     let (requester, responder) = (qp.qpn, qp.bth.dest_qpn());
                     let probe =
                         Probe { kind: Kind::Question, requester, responder, unacked, asked_at: nic.now };
-                    let frame = probe.frame(nic.vport.mac, qp.route.mac);
+                    let frame = probe.frame(qp.route.source_mac(), qp.route.mac);
                     if qp.route.looped { self.loopback.enqueue(&frame) } else { port.enqueue(&frame) }
                 }
                 Presence::Running | Presence::Stopped => {}
@@ -49,7 +49,8 @@ impl Engine {
     #[cold]
     pub(super) fn take_probe(&mut self, nic: &mut Nic, probe: Probe, frame: &[u8], looped: bool) {
         if probe.kind == Kind::Question {
-            let asker = EthernetHeader::from_prefix(frame).source();
+            let ethernet = EthernetHeader::from_prefix(frame);
+            let asker = ethernet.source();
             let owes = self.qps.get(probe.responder.0).is_some_and(|qp| {
                 let replies = &qp.responder.replies;
                 (qp.route.mac, qp.bth.dest_qpn()) == (asker, probe.requester)
@@ -57,7 +58,7 @@ impl Engine {
             });
             let answer = Probe { kind: if owes { Kind::Busy } else { Kind::Idle }, ..probe };
             let queue = if looped { &mut self.loopback } else { &mut self.urgent };
-            queue.enqueue(&answer.frame(nic.vport.mac, asker));
+            queue.enqueue(&answer.frame(ethernet.destination(), asker));
         } else if let Some(qp) = self.qps.get_mut(probe.requester.0)
             && qp
                 .requester

@@ -1,12 +1,12 @@
-//! Gives queue pairs their turns to send.
+//! Gives queue pairs and Ethernet send queues their turns to send.
 
 use super::Engine;
 use super::egress::Egress;
 use super::qp::{Context, QueuePair};
 use super::send_queue::WqeBuffer;
-use crate::device::Nic;
-use crate::device::scheduler::Blocked;
-use crate::device::scheduler::TxStatus;
+use crate::device::ethernet::Ethernet;
+use crate::device::scheduler::{Blocked, Listed, QueueId, TxStatus};
+use crate::device::{Nic, Table};
 use crate::port::{Port, Presence};
 
 /// Packets sent in one round, so that a long message does not keep its caller from receiving.
@@ -56,12 +56,10 @@ impl Engine {
             let egress = &mut Egress::new(port, &mut self.loopback, budget);
             let cx = &mut Context { nic, scheduler: &mut self.scheduler };
             for _ in 0..cx.scheduler.runnable.len() {
-                let Some(qp) = cx.scheduler.runnable.pop_front().and_then(|id| self.qps.get_mut(id.0)) else {
-                    continue;
-                };
-                qp.listed.runnable = false;
-                if qp.take_turn(cx, egress, &mut self.wqe) == TxStatus::Again {
-                    cx.scheduler.requeue(qp.id(), &mut qp.listed, egress.full.take(), qp.reliable);
+                let Some(id) = cx.scheduler.runnable.pop_front() else { break };
+                let again = take_turn(&mut self.qps, &mut self.ethernet, cx, id, egress, &mut self.wqe);
+                if let Some((listed, reliable)) = again {
+                    cx.scheduler.requeue(id, listed, egress.full.take(), reliable);
                 }
                 if egress.budget == 0 {
                     break;
@@ -93,37 +91,55 @@ impl Engine {
     }
 
     fn serve_list<P: Port>(&mut self, nic: &mut Nic, port: &mut P, list: &mut Blocked) -> usize {
-        let mut budget = BUDGET;
+        let Self { qps, ethernet, scheduler, loopback, urgent, wqe, .. } = self;
+        let (mut budget, cx) = (BUDGET, &mut Context { nic, scheduler });
         while budget > 0
             && let Some(id) = list.waiting.pop_front()
         {
-            let Some(qp) = self.qps.get_mut(id.0) else { continue };
-            let cx = &mut Context { nic, scheduler: &mut self.scheduler };
-            let egress = &mut Egress::new(port, &mut self.loopback, budget);
-            qp.listed.runnable = false;
-            let turn = qp.take_turn(cx, egress, &mut self.wqe);
+            let egress = &mut Egress::new(port, loopback, budget);
+            let again = take_turn(qps, ethernet, cx, id, egress, wqe);
             let (moved, full) = (std::mem::replace(&mut budget, egress.budget) != budget, egress.full);
-            if turn == TxStatus::Done || qp.listed.runnable {
-                continue;
-            }
+            let Some((listed, reliable)) = again.filter(|(listed, _)| !listed.runnable) else { continue };
             if full.is_some_and(|full| full != list.to) {
-                cx.scheduler.requeue(qp.id(), &mut qp.listed, full, qp.reliable);
+                cx.scheduler.requeue(id, listed, full, reliable);
                 continue;
             }
-            qp.listed.runnable = true;
+            listed.runnable = true;
             if moved {
                 list.waiting.push_back(id);
                 continue;
             }
-            list.waiting.push_front(id);
-            if qp.reliable || port.presence(list.to) != Presence::Stopped {
+            if reliable || port.presence(list.to) != Presence::Stopped {
+                list.waiting.push_front(id);
                 break;
             }
             // An unreliable send completes whether or not its peer runs, so the port must keep the packet.
-            qp.take_turn(cx, &mut Egress::new(&mut self.urgent, &mut self.loopback, 1), &mut self.wqe);
-            self.send_urgent(port);
+            if let Some((listed, _)) =
+                take_turn(qps, ethernet, cx, id, &mut Egress::new(urgent, loopback, 1), wqe)
+                && !std::mem::replace(&mut listed.runnable, true)
+            {
+                list.waiting.push_front(id);
+            }
+            urgent.receive(usize::MAX, &mut |frame| port.enqueue(frame));
             budget -= 1;
         }
         BUDGET - budget
     }
+}
+
+/// A turn for a queue of either kind. If it has more to send, returns its lists and whether it is reliable.
+#[inline(always)]
+fn take_turn<'a, P: Port>(
+    qps: &'a mut Table<QueuePair>,
+    ethernet: &'a mut Ethernet,
+    cx: &mut Context<'_>,
+    id: QueueId,
+    egress: &mut Egress<'_, P>,
+    buffer: &mut WqeBuffer,
+) -> Option<(&'a mut Listed, bool)> {
+    let Some(qp) = qps.get_mut(id.0) else {
+        return Some((ethernet.take_turn(cx.nic, cx.scheduler, id, egress)?, false));
+    };
+    qp.listed.runnable = false;
+    (qp.take_turn(cx, egress, buffer) == TxStatus::Again).then_some((&mut qp.listed, qp.reliable))
 }

@@ -3,7 +3,7 @@
 use hwmodel::roce::EthernetHeader;
 
 use super::Vport;
-use crate::port::frame::{RoceFrame, header};
+use crate::port::frame::{RoceFrame, header, is_group};
 use crate::port::probe::Probe;
 
 pub(in crate::device) enum Class<'a> {
@@ -12,21 +12,33 @@ pub(in crate::device) enum Class<'a> {
     BadIcrc,
     /// RoCE for another port, or for one that is down.
     Unwanted,
-    /// Of a protocol that no engine takes, such as ARP. It is no error.
+    /// For the Ethernet queues.
+    Ethernet,
+    /// Of another protocol, and for another port. It is no error.
     Other,
 }
 
 impl Vport {
-    /// A frame that is `looped` comes from the function itself, and has crossed no cable.
+    /// A frame that is `looped` comes from one of the function's queue pairs, and has crossed no cable.
     #[inline(always)]
     pub(in crate::device) fn classify<'a>(&self, frame: &'a [u8], looped: bool) -> Class<'a> {
-        let is_ours =
-            || self.is_up() && header(frame, 0).is_some_and(|h: EthernetHeader| h.destination() == self.mac);
-        match RoceFrame::parse(frame) {
-            Some(roce) if roce.has_wrong_icrc() => Class::BadIcrc,
-            Some(roce) if looped || is_ours() => Class::Roce(roce),
-            Some(_) => Class::Unwanted,
-            None => Probe::parse(frame).map_or(Class::Other, Class::Probe),
+        let Some(to) = header(frame, 0).map(|header: EthernetHeader| header.destination()) else {
+            return Class::Other;
+        };
+        let roce = RoceFrame::parse(frame);
+        // No flow rule mentions RoCE, so it comes before them all.
+        match roce {
+            Some(roce) if looped || self.is_up() && self.takes_roce(to, &roce) => {
+                if roce.has_wrong_icrc() {
+                    Class::BadIcrc
+                } else {
+                    Class::Roce(roce)
+                }
+            }
+            _ if let Some(probe) = Probe::parse(frame) => Class::Probe(probe),
+            _ if self.is_up() && self.takes_frames_for(to) => Class::Ethernet,
+            Some(_) if !is_group(to) => Class::Unwanted,
+            _ => Class::Other,
         }
     }
 }

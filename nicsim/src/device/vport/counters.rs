@@ -1,9 +1,11 @@
 //! The counters that a driver can query.
 
-use hwmodel::cmd::{PpcntReg, QueryQCounterOut, QueryVportCounterOut, TrafficCounter};
+use hwmodel::Mac;
+use hwmodel::cmd::{EthernetCounters, PpcntReg, QueryQCounterOut, QueryVportCounterOut, TrafficCounter};
 
 use crate::device::Nic;
 use crate::port::Stats;
+use crate::port::frame::is_group;
 
 macro_rules! queue_counters {
     ($($name:ident => $setter:ident,)*) => {
@@ -58,11 +60,39 @@ impl Traffic {
     }
 }
 
+/// The frames of Ethernet queues, one way.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct EthernetTraffic {
+    unicast: Traffic,
+    multicast: Traffic,
+    broadcast: Traffic,
+}
+
+impl EthernetTraffic {
+    pub(crate) fn count(&mut self, to: Mac, frame_len: usize) {
+        match to {
+            Mac([0xff, 0xff, 0xff, 0xff, 0xff, 0xff]) => &mut self.broadcast,
+            _ if is_group(to) => &mut self.multicast,
+            _ => &mut self.unicast,
+        }
+        .count(frame_len);
+    }
+
+    fn plus(self, roce: Traffic) -> Traffic {
+        let all = [self.unicast, self.multicast, self.broadcast, roce];
+        Traffic { packets: all.iter().map(|t| t.packets).sum(), octets: all.iter().map(|t| t.octets).sum() }
+    }
+}
+
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct PortCounters {
     pub(crate) sent: Traffic,
     pub(crate) received: Traffic,
-    /// Frames that met a port that was down.
+    pub(crate) ethernet_sent: EthernetTraffic,
+    pub(crate) ethernet_received: EthernetTraffic,
+    /// Ethernet frames that arrived, and were longer than the MTU or than their buffer.
+    pub(crate) too_long: u64,
+    /// Frames that met a port that was down, or were longer than its MTU.
     pub(crate) unsent: Traffic,
     /// RoCE frames that were malformed, or that no queue pair wanted.
     pub(crate) dropped: Traffic,
@@ -77,6 +107,29 @@ impl PortCounters {
             .set_received_ib_unicast(self.received.report())
             .set_transmit_errors(self.unsent.report())
             .set_received_errors(self.dropped.report())
+            .set_transmitted_eth_unicast(self.ethernet_sent.unicast.report())
+            .set_transmitted_eth_multicast(self.ethernet_sent.multicast.report())
+            .set_transmitted_eth_broadcast(self.ethernet_sent.broadcast.report())
+            .set_received_eth_unicast(self.ethernet_received.unicast.report())
+            .set_received_eth_multicast(self.ethernet_received.multicast.report())
+            .set_received_eth_broadcast(self.ethernet_received.broadcast.report())
+    }
+
+    pub(crate) fn of_ethernet_port(&self) -> EthernetCounters {
+        let (sent, received) =
+            (self.ethernet_sent.plus(self.sent), self.ethernet_received.plus(self.received));
+        let high = |count: u64| (count >> 32) as u32;
+        *EthernetCounters::new()
+            .set_frames_transmitted_high(high(sent.packets))
+            .set_frames_transmitted_low(sent.packets as u32)
+            .set_octets_transmitted_high(high(sent.octets))
+            .set_octets_transmitted_low(sent.octets as u32)
+            .set_frames_received_high(high(received.packets))
+            .set_frames_received_low(received.packets as u32)
+            .set_octets_received_high(high(received.octets))
+            .set_octets_received_low(received.octets as u32)
+            .set_too_long_high(high(self.too_long))
+            .set_too_long_low(self.too_long as u32)
     }
 
     /// InfiniBand's error counters stop at their largest value.
@@ -90,7 +143,8 @@ impl PortCounters {
 
 impl Nic {
     pub(crate) fn stats(&self) -> Stats {
-        let PortCounters { sent, received, unsent, dropped, bad_icrc } = self.vport.counters;
+        let counters = &self.vport.counters;
+        let &PortCounters { sent, received, unsent, dropped, bad_icrc, .. } = counters;
         let mut stats = Stats::default();
         stats.add([
             ("sent_frames", sent.packets),
@@ -100,6 +154,8 @@ impl Nic {
             ("unsent_frames", unsent.packets),
             ("dropped_frames", dropped.packets),
             ("bad_icrc", bad_icrc),
+            ("ethernet_sent_frames", counters.ethernet_sent.plus(Traffic::default()).packets),
+            ("ethernet_received_frames", counters.ethernet_received.plus(Traffic::default()).packets),
         ]);
         QueueCounters::add_totals(&*self.counters, &mut stats);
         stats

@@ -2,26 +2,33 @@
 
 mod classifier;
 mod counters;
+mod filter;
 
 use std::net::Ipv4Addr;
 
-use hwmodel::cmd::{NodeDescReg, RoceAddrLayout};
+use hwmodel::cmd::{NodeDescReg, PfccReg, RoceAddrLayout};
 use hwmodel::eqe::{Eqe, EventType, PortChange};
+use hwmodel::roce::MULTICAST_LIDS;
 use hwmodel::{Gid, Layout, Mac};
 
 pub(super) use self::classifier::Class;
 use self::counters::PortCounters;
 pub(super) use self::counters::QueueCounters;
+use self::filter::Filter;
 use super::{DeviceOptions, Nic};
 use crate::port::{LinkLayer, MAX_FRAME_BYTES};
 
+/// Ethernet's frame check sequence, which MTUs and counters include and no frame here has.
+const FCS_BYTES: usize = 4;
 /// Entries in the RoCE address table.
-pub(crate) const ROCE_ADDRESSES: usize = 16;
+pub(crate) const ROCE_ADDRESSES: usize = 64;
 
 /// InfiniBand packets travel as frames too, between the addresses 127.255.x.y, where x.y is the LID.
 pub(crate) fn mac_of_lid(lid: u16) -> Mac {
     let [high, low] = lid.to_be_bytes();
-    Mac::from_ipv4(Ipv4Addr::new(127, 255, high, low))
+    let mut mac = Mac::from_ipv4(Ipv4Addr::new(127, 255, high, low));
+    mac.0[0] |= u8::from(lid >= MULTICAST_LIDS);
+    mac
 }
 
 #[derive(Debug)]
@@ -35,7 +42,11 @@ pub(crate) struct Vport {
     pub(crate) plugged_in: bool,
     pub(crate) roce_enabled: bool,
     /// The largest Ethernet frame, with its header, VLAN tag and checksum.
-    pub(crate) frame_mtu: u16,
+    pub(crate) port_mtu: u16,
+    /// The function's own limit, once it has set one.
+    pub(crate) mtu: Option<u16>,
+    pub(crate) pauses: PfccReg,
+    pub(crate) filter: Filter,
     pub(crate) roce_addresses: [Option<RoceAddrLayout>; ROCE_ADDRESSES],
     /// The InfiniBand services that the host has announced.
     pub(crate) capability_mask: u32,
@@ -56,7 +67,10 @@ impl Vport {
             admin_up: !options.physical,
             plugged_in: true,
             roce_enabled: false,
-            frame_mtu: if options.physical { 1522 } else { 9022 },
+            port_mtu: if options.physical { 1522 } else { 9022 },
+            mtu: None,
+            pauses: PfccReg::new(),
+            filter: Filter::default(),
             roce_addresses: [None; ROCE_ADDRESSES],
             capability_mask: 0,
             description: NodeDescReg::from_prefix(b"nicsim"),
@@ -67,6 +81,11 @@ impl Vport {
     #[inline(always)]
     pub(crate) fn is_up(&self) -> bool {
         self.admin_up & self.plugged_in
+    }
+
+    /// The longest Ethernet frame that passes, without its checksum.
+    pub(crate) fn longest_frame(&self) -> usize {
+        usize::from(self.mtu.map_or(self.port_mtu, |mtu| mtu.min(self.port_mtu))).saturating_sub(FCS_BYTES)
     }
 
     pub(crate) fn is_infiniband(&self) -> bool {

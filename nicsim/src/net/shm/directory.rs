@@ -19,6 +19,8 @@ use crate::port::LinkLayer;
 use crate::sys::ipc;
 
 const SOCKET_EXTENSION: &str = ".sock";
+/// What the name of a promiscuous function's link starts with. Its address follows.
+pub(super) const PROMISCUOUS: &str = "promiscuous-";
 /// Another fabric is looked at only if nobody has joined or left it for this long.
 const ABANDONED_AFTER: Duration = Duration::from_secs(60);
 
@@ -147,16 +149,32 @@ impl Directory {
 
     /// The address of the function that takes a MAC's frames. Most MACs hold it, and any other is a link to its page.
     pub(super) fn resolve(&self, mac: Mac) -> Option<Ipv4Addr> {
-        mac.to_ipv4().or_else(|| fs::read_link(self.path.join(mac.to_string())).ok()?.to_str()?.parse().ok())
+        mac.to_ipv4().or_else(|| self.follow(&mac.to_string()))
     }
 
-    pub(super) fn link(&self, mac: Mac, address: Ipv4Addr) -> Result<(), Error> {
-        let path = self.path.join(mac.to_string());
-        match self.resolve(mac) {
-            Some(known) if known == address => Ok(()),
-            Some(_) => Err(file_error(&path, io::ErrorKind::AlreadyExists.into())),
-            None => symlink(address.to_string(), &path).map_err(|error| file_error(&path, error)),
+    /// Makes a link to a function's page. As on a switch, a MAC goes to whoever claimed it last.
+    pub(super) fn link(&self, name: &str, address: Ipv4Addr) -> Result<(), Error> {
+        let (path, _exclusive) = (self.path.join(name), self.lock()?);
+        let _ = fs::remove_file(&path);
+        symlink(address.to_string(), &path).map_err(|error| file_error(&path, error))
+    }
+
+    /// Removes a link, unless another function has taken it over.
+    pub(super) fn unlink(&self, name: &str, address: Ipv4Addr) {
+        let _exclusive = self.lock();
+        if self.follow(name) == Some(address) {
+            let _ = fs::remove_file(self.path.join(name));
         }
+    }
+
+    fn follow(&self, name: &str) -> Option<Ipv4Addr> {
+        fs::read_link(self.path.join(name)).ok()?.to_str()?.parse().ok()
+    }
+
+    /// The functions that take the frames for a MAC that nobody has.
+    pub(super) fn promiscuous(&self) -> impl Iterator<Item = Ipv4Addr> {
+        let entries = fs::read_dir(&self.path).into_iter().flatten().flatten();
+        entries.filter_map(|entry| entry.file_name().to_str()?.strip_prefix(PROMISCUOUS)?.parse().ok())
     }
 
     fn sweep(&self) {

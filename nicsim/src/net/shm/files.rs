@@ -1,5 +1,6 @@
 //! A function's two files, which it makes again if they are removed, as systemd does when a user logs out.
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::MetadataExt;
@@ -9,9 +10,10 @@ use std::time::Duration;
 use hwmodel::Mac;
 use rustix::io::DupFlags;
 
-use super::directory::file_error;
+use super::directory::{PROMISCUOUS, file_error};
 use super::{PresencePage, ShmPort};
 use crate::error::Error;
+use crate::port::Listening;
 
 const CHECK_INTERVAL: Duration = Duration::from_millis(100);
 
@@ -19,8 +21,8 @@ const CHECK_INTERVAL: Duration = Duration::from_millis(100);
 pub(super) struct Files {
     /// The presence page's and the socket's.
     inodes: [Option<u64>; 2],
-    /// Those that it listens for.
-    macs: Vec<Mac>,
+    /// The names of the links to its page.
+    links: BTreeSet<String>,
     next_check: Duration,
     /// The function has been active since the last check, so a new peer may be about to look for it.
     pub(super) check_owed: bool,
@@ -42,11 +44,22 @@ impl ShmPort {
         self.files.inodes = self.inodes();
     }
 
-    /// Takes the frames for a MAC. Those for a broadcast or multicast one come unasked.
-    pub fn listen(&mut self, mac: Mac) -> Result<(), Error> {
-        self.directory.link(mac, self.address)?;
-        self.files.macs.push(mac);
-        Ok(())
+    /// Takes these frames from now on. Those for its own MAC, or a broadcast or multicast one, come unasked.
+    pub(crate) fn listen(&mut self, listening: &Listening) {
+        let (fixed, free): (Vec<&Mac>, Vec<_>) =
+            listening.macs.iter().partition(|mac| mac.to_ipv4().is_some());
+        for mac in fixed {
+            self.explain_once(format!("no frame for {mac} will come: that is the MAC of another address"));
+        }
+        let promiscuous = listening.promiscuous.then(|| format!("{PROMISCUOUS}{}", self.address));
+        let links: BTreeSet<_> = free.iter().map(ToString::to_string).chain(promiscuous).collect();
+        let before = std::mem::replace(&mut self.files.links, links.clone());
+        before.difference(&links).for_each(|name| self.directory.unlink(name, self.address));
+        for name in links.difference(&before) {
+            if let Err(error) = self.directory.link(name, self.address) {
+                self.explain_once(format!("no frame for {name} will come: {error}"));
+            }
+        }
     }
 
     /// Whether its files were removed, and another function has taken the address since.
@@ -62,6 +75,7 @@ impl ShmPort {
         }
         (self.files.next_check, self.files.check_owed) = (now + CHECK_INTERVAL, false);
         self.spare.refill();
+        self.outbound.forget_aliases();
         if self.inodes() != self.files.inodes
             && let Err(error) = self.restore_files()
         {
@@ -70,7 +84,7 @@ impl ShmPort {
     }
 
     fn restore_files(&mut self) -> Result<(), Error> {
-        let _exclusive = self.directory.lock()?;
+        let exclusive = self.directory.lock()?;
         let [presence, socket] = [self.directory.page(self.address), self.directory.socket(self.address)];
         if self.inodes()[0] != self.files.inodes[0] {
             let moved = PresencePage::create(&presence).and_then(|new| self.presence.move_to(new));
@@ -87,6 +101,7 @@ impl ShmPort {
             }
         }
         self.note_files();
-        self.files.macs.iter().try_for_each(|&mac| self.directory.link(mac, self.address))
+        drop(exclusive);
+        self.files.links.iter().try_for_each(|name| self.directory.link(name, self.address))
     }
 }

@@ -1,5 +1,6 @@
 //! Sending to the other functions of a fabric. A frame for one that lives waits, and is not lost.
 
+use std::collections::hash_map::Entry;
 use std::collections::{HashMap, VecDeque};
 use std::io::ErrorKind;
 use std::sync::atomic::{Ordering, fence};
@@ -20,6 +21,8 @@ use crate::sys::parker::SleepState;
 const NOBODY: usize = usize::MAX;
 /// Stands for all the other functions.
 const EVERYBODY: usize = usize::MAX - 1;
+/// Stands for the functions that are promiscuous.
+const PROMISCUOUS: usize = usize::MAX - 2;
 /// The most memory that is kept for one peer. Only unreliable traffic to a stopped one comes near it.
 pub(super) const BACKLOG_BYTES: usize = 64 << 20;
 
@@ -32,7 +35,10 @@ struct Backlog {
 
 pub(super) struct Outbound {
     peers: Vec<Peer>,
+    /// This and the backlogs know a peer by its permanent MAC.
     by_mac: HashMap<Mac, usize>,
+    /// The permanent MACs of those that have lately been found to have these too.
+    aliases: HashMap<Mac, Mac>,
     backlogs: HashMap<Mac, Backlog>,
     /// The destination of the last frame, and its place in `peers`, unless it has a backlog.
     last: (Mac, usize),
@@ -50,6 +56,7 @@ impl Outbound {
         Self {
             peers: Vec::new(),
             by_mac: HashMap::new(),
+            aliases: HashMap::new(),
             backlogs: HashMap::new(),
             last: (Mac::default(), NOBODY),
             absent: None,
@@ -62,6 +69,13 @@ impl Outbound {
     /// Whether there are frames that would be lost with this process.
     pub(super) fn holds_frames(&self) -> bool {
         !self.backlogs.is_empty() || self.peers.iter().any(Peer::lacks_ring)
+    }
+
+    /// A MAC can move to another function.
+    pub(super) fn forget_aliases(&mut self) {
+        if !std::mem::take(&mut self.aliases).is_empty() {
+            self.last = (Mac::default(), NOBODY);
+        }
     }
 
     pub(super) fn next_deadline(&self, now: Duration) -> Option<Duration> {
@@ -169,13 +183,27 @@ impl ShmPort {
     /// The place of the peer whose ring takes the next frame, or `None` if that frame must wait.
     #[inline(never)]
     fn find(&mut self, to: Mac) -> Option<usize> {
-        let index = self.locate(to)?;
+        let permanent = self.permanent(to);
+        let index = self.locate(permanent)?;
         let outbound = &mut self.outbound;
-        if !outbound.backlogs.is_empty() && !outbound.drain(to, index) {
+        if !outbound.backlogs.is_empty() && !outbound.drain(permanent, index) {
             return None;
         }
         outbound.last = (to, index);
         Some(index)
+    }
+
+    /// The permanent MAC of the function that has this one. It stays as it is if none has.
+    fn permanent(&mut self, mac: Mac) -> Mac {
+        if mac.to_ipv4().is_some() || is_group(mac) {
+            return mac;
+        }
+        match self.outbound.aliases.entry(mac) {
+            Entry::Occupied(known) => *known.get(),
+            Entry::Vacant(new) => {
+                self.directory.resolve(mac).map_or(mac, |at| *new.insert(Mac::from_ipv4(at)))
+            }
+        }
     }
 
     /// A peer's place, or `None` if no ring can be made to it just now.
@@ -195,7 +223,7 @@ impl ShmPort {
         if is_group(mac) {
             return Some(EVERYBODY);
         }
-        let Some(address) = self.directory.resolve(mac) else { return Some(NOBODY) };
+        let Some(address) = mac.to_ipv4() else { return Some(PROMISCUOUS) };
         let opened = self.spare.lend(|| {
             let mut peer = Peer::open(&self.directory, mac, address)?;
             peer.offer_ring(&self.directory, &self.socket, self.address);
@@ -232,7 +260,11 @@ impl ShmPort {
     #[cold]
     fn flood(&mut self) {
         let frame = std::mem::take(&mut self.outbound.scratch);
-        let others: Vec<_> = self.directory.addresses().filter(|&address| address != self.address).collect();
+        let mut others: Vec<_> = match self.outbound.reserved {
+            EVERYBODY => self.directory.addresses().collect(),
+            _ => self.directory.promiscuous().collect(),
+        };
+        others.retain(|&address| address != self.address);
         others.into_iter().for_each(|address| self.enqueue_for(Mac::from_ipv4(address), &frame));
     }
 
@@ -242,6 +274,7 @@ impl ShmPort {
             return self.send();
         }
         self.outbound.last = (Mac::default(), NOBODY);
+        let to = self.permanent(to);
         let backlog = self.outbound.backlogs.entry(to).or_default();
         if backlog.bytes >= BACKLOG_BYTES {
             let limit = BACKLOG_BYTES >> 20;
@@ -272,7 +305,11 @@ impl Port for ShmPort {
 
     #[inline(always)]
     fn send(&mut self) {
-        if self.outbound.reserved == EVERYBODY { self.flood() } else { self.outbound.send() }
+        if matches!(self.outbound.reserved, EVERYBODY | PROMISCUOUS) {
+            self.flood()
+        } else {
+            self.outbound.send()
+        }
     }
 
     fn enqueue(&mut self, frame: &[u8]) {
@@ -290,10 +327,12 @@ impl Port for ShmPort {
     }
 
     fn reaches(&mut self, mac: Mac) -> bool {
-        self.locate(mac) != Some(NOBODY)
+        let mac = self.permanent(mac);
+        !matches!(self.locate(mac), Some(NOBODY | PROMISCUOUS))
     }
 
     fn presence(&mut self, of: Mac) -> Presence {
+        let of = self.permanent(of);
         let Some(index) = self.locate(of) else { return Presence::Stopped };
         match self.outbound.peers.get_mut(index).map(Peer::presence) {
             Some(presence) => presence,

@@ -57,7 +57,6 @@ impl Stepper {
         let mut port = ShmPort::join(config)?;
         let name = port.register(&config.fabric)?;
         let node = Node::new(config, port.address(), open_layers(config, &name, &mut port)?);
-        port.listen(node.function.mac())?;
         port.show_link(node.function.is_link_up());
         let (delayed, clock) = (config.is_strict(), Clock::start());
         Ok(Self { node, port, name, calls: 0, precise_time: false, delayed, clock })
@@ -108,10 +107,17 @@ impl Stepper {
 
     /// Follows a register write, on whichever thread made it.
     pub(super) fn after_write(&mut self) {
+        self.listen();
         if self.delayed {
             self.node.signal();
         } else {
             self.flush();
+        }
+    }
+
+    fn listen(&mut self) {
+        if let Some(listening) = self.node.function.take_listening() {
+            self.port.listen(&listening);
         }
     }
 
@@ -137,6 +143,7 @@ impl Stepper {
     pub(super) fn tick(&mut self) {
         let now = self.now();
         self.node.function.tick(now);
+        self.listen();
         if self.node.layers.is_some() {
             self.transmit();
         }

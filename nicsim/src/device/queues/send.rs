@@ -1,0 +1,149 @@
+//! A ring of send WQEs. Nothing in one is trusted.
+
+use std::fmt;
+
+use hwmodel::cqe::Syndrome;
+use hwmodel::wqe::{BLOCK_BYTES, ControlSegment, MAX_SEGMENTS, SEGMENT_BYTES};
+use hwmodel::{Layout, Mkey, Qpn};
+
+use crate::device::dma::{DmaFault, DmaRegion, Iommu};
+use crate::device::{AccessError, ListError};
+
+/// Room for the largest WQE.
+#[repr(align(64))]
+pub(crate) struct WqeBuffer([[u8; BLOCK_BYTES]; (MAX_SEGMENTS * SEGMENT_BYTES).div_ceil(BLOCK_BYTES)]);
+
+impl Default for WqeBuffer {
+    fn default() -> Self {
+        Self([[0; BLOCK_BYTES]; _])
+    }
+}
+
+impl WqeBuffer {
+    /// What follows the control segment, or `None` if that counts no segment at all.
+    #[inline(always)]
+    pub(crate) fn segments(&self, control: ControlSegment) -> Option<&[u8]> {
+        self.0.as_flattened().get(ControlSegment::SIZE..usize::from(control.ds()) * SEGMENT_BYTES)
+    }
+}
+
+/// What is wrong with a WQE.
+#[derive(Debug)]
+pub(crate) enum WqeError {
+    Malformed(&'static str),
+    TooLong { len: u64, limit: u32 },
+    TooShort(usize),
+    Buffer(ListError),
+    Umr(AccessError),
+}
+
+impl WqeError {
+    pub(crate) fn key(&self) -> Option<Mkey> {
+        match self {
+            Self::Buffer(ListError::Access(error)) | Self::Umr(error) => error.key(),
+            _ => None,
+        }
+    }
+
+    pub(crate) fn syndrome(&self) -> Syndrome {
+        match self {
+            Self::Malformed(_) => Syndrome::LOCAL_QP_OP_ERR,
+            Self::TooLong { .. } | Self::TooShort(_) | Self::Buffer(ListError::TooShort(_)) => {
+                Syndrome::LOCAL_LENGTH_ERR
+            }
+            Self::Buffer(ListError::Access(_)) => Syndrome::LOCAL_PROT_ERR,
+            Self::Umr(_) => Syndrome::MW_BIND_ERR,
+        }
+    }
+}
+
+impl From<ListError> for WqeError {
+    fn from(error: ListError) -> Self {
+        Self::Buffer(error)
+    }
+}
+
+impl From<AccessError> for WqeError {
+    fn from(error: AccessError) -> Self {
+        Self::Buffer(error.into())
+    }
+}
+
+impl From<DmaFault> for WqeError {
+    fn from(fault: DmaFault) -> Self {
+        AccessError::from(fault).into()
+    }
+}
+
+impl fmt::Display for WqeError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Malformed(what) => f.write_str(what),
+            Self::TooLong { len, limit } => write!(f, "its {len} bytes are more than the limit of {limit}"),
+            Self::TooShort(len) => write!(f, "its {len} bytes do not hold an Ethernet header"),
+            Self::Buffer(error) => error.fmt(f),
+            Self::Umr(error) => error.fmt(f),
+        }
+    }
+}
+
+/// Blocks that a WQE takes up in its ring.
+#[inline(always)]
+pub(crate) fn blocks(control: ControlSegment) -> u16 {
+    u16::from(control.ds()).div_ceil((BLOCK_BYTES / SEGMENT_BYTES) as u16).max(1)
+}
+
+#[derive(Debug)]
+pub(crate) struct SendRing {
+    ring: DmaRegion,
+    pub(crate) dbrec: DmaRegion,
+    /// Where the ring starts in the queue pair's buffer.
+    start: u64,
+    /// Blocks in the ring. Zero if the queue pair cannot send.
+    pub(crate) size: u32,
+}
+
+impl SendRing {
+    pub(crate) fn new(ring: DmaRegion, dbrec: DmaRegion, start: u64, size: u32) -> Self {
+        Self { ring, dbrec, start, size }
+    }
+
+    #[inline(always)]
+    fn offset(&self, index: u16) -> u64 {
+        self.start + u64::from(u32::from(index) & self.size.wrapping_sub(1)) * BLOCK_BYTES as u64
+    }
+
+    #[inline(always)]
+    pub(crate) fn read(&self, iommu: &Iommu, index: u16, into: &mut [u8]) -> Result<(), DmaFault> {
+        self.ring.read(iommu, self.offset(index), into)
+    }
+
+    /// The control segment at `index`, or zeroes if it cannot be read.
+    pub(crate) fn control(&self, iommu: &Iommu, index: u16) -> ControlSegment {
+        let mut control = ControlSegment::new();
+        self.read(iommu, index, &mut control.0).map_or(ControlSegment::new(), |()| control)
+    }
+
+    /// Copies the WQE at `index` out of the ring of the queue with this number.
+    #[inline(always)]
+    pub(crate) fn copy(
+        &self,
+        iommu: &Iommu,
+        qpn: Qpn,
+        index: u16,
+        buffer: &mut WqeBuffer,
+    ) -> Result<ControlSegment, WqeError> {
+        self.read(iommu, index, &mut buffer.0[0])?;
+        let control = ControlSegment::from_prefix(&buffer.0[0]);
+        if control.wqe_index() != index || control.qpn() != qpn {
+            return Err(WqeError::Malformed("its control segment has another index or queue number"));
+        }
+        if usize::from(control.ds()) > MAX_SEGMENTS {
+            return Err(WqeError::Malformed("it counts more than 63 segments"));
+        }
+        for block in 1..blocks(control) {
+            self.read(iommu, index.wrapping_add(block), &mut buffer.0[usize::from(block)])?;
+        }
+        Ok(control)
+    }
+}
