@@ -18,6 +18,8 @@ const MSIX_PENDING: u32 = 0x3000;
 
 const EXPRESS: usize = 0x60;
 const MSIX: usize = 0x9c;
+/// A PF's gateway to its internal address spaces. The model has the gateway's lock, and no space.
+const GATEWAY: usize = 0xc0;
 /// The high byte of the device control register, and the bit in it that starts a reset.
 const RESET_BYTE: usize = EXPRESS + 9;
 const RESET_BIT: u8 = 0x80;
@@ -37,6 +39,7 @@ impl ConfigSpace {
     pub(in crate::device) fn new(options: &DeviceOptions) -> Self {
         let device = u32::from(if options.physical { DEVICE_CONNECTX5 } else { DEVICE_CONNECTX5_VF });
         let class = if options.link_layer == LinkLayer::InfiniBand { 0x02_07_00 } else { 0x02_00_00 };
+        let gateway = if options.physical { GATEWAY as u32 } else { 0 };
         // Offset, value, and the bits that a write can change.
         let words: [(usize, u32, u32); _] = [
             (0x00, device << 16 | u32::from(VENDOR_MELLANOX), 0),
@@ -55,9 +58,13 @@ impl ConfigSpace {
             (EXPRESS + 0x10, 0x0103_0000, 0x00cb), // and does.
             (EXPRESS + 0x28, 0, 0xffff),      // Device control 2.
             (EXPRESS + 0x2c, 0x0e, 0),        // Link speeds.
-            (MSIX, u32::from(INTERRUPT_VECTORS - 1) << 16 | 0x11, 0xc000_0000),
+            (MSIX, u32::from(INTERRUPT_VECTORS - 1) << 16 | gateway << 8 | 0x11, 0xc000_0000),
             (MSIX + 4, MSIX_TABLE, 0),
             (MSIX + 8, MSIX_PENDING, 0),
+            (GATEWAY, 0x0018_0009, 0), // Vendor-specific, and 24 bytes long.
+            (GATEWAY + 0x04, 0, 0xffff), // The chosen space. Its status stays zero.
+            (GATEWAY + 0x08, 1, 0), // The ticket,
+            (GATEWAY + 0x0c, 0, u32::MAX), // and the lock that takes it.
         ];
         let mut space = Self { bytes: [0; _], writable: [0; _] };
         for (at, value, writable) in words {
