@@ -29,7 +29,10 @@ layout! {
         relaxed_ordering_read_pci_enabled: bool = 0xe9, 1;
         log_max_mkey: u8 = 0xea, 6;
         log_max_eq: u8 = 0xfc, 4;
+        max_indirection: u8 = 0x100, 8;
         log_max_mrw_sz: u8 = 0x109, 7;
+        umr_extended_translation_offset: bool = 0x118, 1;
+        log_max_klm_list_size: u8 = 0x11a, 6;
         log_max_ra_req_qp: u8 = 0x14a, 6;
         log_max_ra_res_qp: u8 = 0x15a, 6;
         cache_line_128byte: bool = 0x164, 1;

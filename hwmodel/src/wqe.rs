@@ -20,6 +20,8 @@ constants! {
     pub const CTRL_CQ_UPDATE: u8 = 2 << 2 => Verbs "MLX5_WQE_CTRL_CQ_UPDATE";
     /// [`ControlSegment::fm_ce_se`]: wait for earlier reads and atomics.
     pub const CTRL_FENCE: u8 = 4 << 5 => Verbs "MLX5_WQE_CTRL_FENCE";
+    /// [`ControlSegment::fm_ce_se`]: the same as Linux asks for it. Its strong ordering has this bit too.
+    pub const CTRL_KERNEL_FENCE: u8 = 2 << 5 => Linux "MLX5_FENCE_MODE_FENCE";
     /// [`InlineSegment::byte_count`]: the data follows in the WQE.
     pub const INLINE_SEG: u32 = 1 << 31 => Verbs "MLX5_INLINE_SEG";
     /// The value of [`Mkey::TERMINATOR`].
@@ -27,12 +29,18 @@ constants! {
 
     /// [`UmrSegment::flags`]: the key must belong to this queue pair.
     pub const UMR_NEEDS_OWN_KEY: u8 = 1 << 3 => Verbs "MLX5_WQE_UMR_CTRL_FLAG_CHECK_QPN";
+    /// [`UmrSegment::flags`]: the translations replace those from [`UmrSegment::xlt_offset`] on.
+    pub const UMR_HAS_OFFSET: u8 = 1 << 4 => Linux "MLX5_UMR_TRANSLATION_OFFSET_EN";
     /// [`UmrSegment::flags`]: the key must be free.
     pub const UMR_NEEDS_FREE_KEY: u8 = 1 << 5 => Linux "MLX5_UMR_CHECK_NOT_FREE";
     /// [`UmrSegment::flags`]: the key must not be free.
     pub const UMR_NEEDS_LIVE_KEY: u8 = 2 << 5 => Linux "MLX5_UMR_CHECK_FREE";
-    /// [`UmrSegment::flags`]: the translations follow in the WQE.
+    /// [`UmrSegment::flags`]: the translations follow in the WQE. Otherwise one data segment points to them.
     pub const UMR_INLINE: u8 = 1 << 7 => Linux "MLX5_UMR_INLINE";
+    /// Translations are loaded in units of this many bytes.
+    pub const UMR_LIST_UNIT: usize = 64 => Linux "MLX5_UMR_FLEX_ALIGNMENT";
+    /// The alignment of translations that are not in the WQE.
+    pub const UMR_LIST_ALIGN: u64 = 2048 => Unconfirmed "MLX5_UMR_ALIGN, which is private to Linux's mlx5_ib";
 }
 
 layout! {
@@ -113,12 +121,15 @@ layout! {
 
     /// Changes the key that is in the control segment's `imm`. An [`Mkc`](crate::context::Mkc) with the new
     /// values follows, and then any translations.
-    pub struct UmrSegment[0x30] = Verbs "mlx5_wqe_umr_ctrl_seg" {
+    pub struct UmrSegment[0x30] = Linux "mlx5_wqe_umr_ctrl_seg" {
         flags: u8 = 0x0, 8;
-        klm_octowords: u16 = 0x20, 16;
-        translation_offset: u16 = 0x30, 16;
+        /// The size of the translations, in segments.
+        xlt_octowords: u16 = 0x20, 16;
+        /// In segments. Without [`UMR_HAS_OFFSET`] it is the size of a signature's description.
+        xlt_offset: u16 = 0x30, 16;
         /// Bits of [`KeyField`].
         mkey_mask: u64 = 0x40, 64;
+        xlt_offset_47_16: u32 = 0x80, 32;
     }
 
     /// The first segment of a shared receive queue's WQE, which links the free list.
@@ -132,8 +143,10 @@ open_enum! {
     /// Bits of [`UmrSegment::mkey_mask`]: the fields of a key that a WQE sets.
     pub enum KeyField(u64) = "MLX5_MKEY_MASK_" {
         LEN = 0x1,
+        PAGE_SIZE = 0x2,
         START_ADDR = 0x40,
         PD = 0x80,
+        EN_RINVAL = 0x100,
         KEY = 0x2000,
         QPN = 0x4000,
         LR = 0x2_0000,
@@ -141,6 +154,7 @@ open_enum! {
         RR = 0x8_0000,
         RW = 0x10_0000,
         A = 0x20_0000,
+        SMALL_FENCE = 0x80_0000,
         FREE = 0x2000_0000,
     }
 

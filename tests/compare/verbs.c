@@ -7,8 +7,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-// `check` finds this program in a longer trace by keys of these lengths.
-enum { FIRST_KEY_BYTES = 0x1d2b, LAST_KEY_BYTES = 0x1d2c };
+// `check` finds this program in a longer trace by queue pairs with these Q_Keys.
+enum { FIRST_MARK = 0x1d2b, LAST_MARK = 0x1d2c };
 enum { PORT = 1, PAGE = 4096, QKEY = 0x1234, PSN = 0x5678 };
 enum { ALL_REMOTE = IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_ATOMIC };
 
@@ -87,6 +87,18 @@ static void live_and_die(struct variant variant) {
     REQUIRE(!ibv_destroy_qp(qp));
 }
 
+static void mark(struct ibv_cq *cq, unsigned qkey) {
+    struct ibv_qp_init_attr shape = {
+        .qp_type = IBV_QPT_UD, .send_cq = cq, .recv_cq = cq,
+        .cap = {.max_send_wr = 64, .max_send_sge = 1, .max_recv_wr = 64, .max_recv_sge = 2},
+    };
+    struct ibv_qp *qp = ibv_create_qp(pd, &shape);
+    REQUIRE(qp);
+    struct ibv_qp_attr attributes = {.port_num = PORT, .qkey = qkey};
+    change(qp, &attributes, IBV_QPS_INIT, IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_QKEY);
+    REQUIRE(!ibv_destroy_qp(qp));
+}
+
 static void find_paths(struct ibv_context *device) {
     struct ibv_port_attr port;
     REQUIRE(!ibv_query_port(device, PORT, &port) && port.link_layer == IBV_LINK_LAYER_INFINIBAND);
@@ -103,7 +115,11 @@ int main(void) {
     struct ibv_context *device = ibv_open_device(devices[0]);
     REQUIRE(device && (pd = ibv_alloc_pd(device)) && (memory = aligned_alloc(PAGE, 4 * PAGE)));
     find_paths(device);
-    register_once(0, FIRST_KEY_BYTES, 0);
+    // Linux makes its own queue pair for UMRs at the first registration.
+    register_once(0, PAGE, 0);
+    struct ibv_cq *mark_cq = ibv_create_cq(device, 1, NULL, NULL, 0);
+    REQUIRE(mark_cq);
+    mark(mark_cq, FIRST_MARK);
 
     register_once(0, PAGE, 0);
     register_once(24, 100, IBV_ACCESS_LOCAL_WRITE);
@@ -121,7 +137,7 @@ int main(void) {
     live_and_die((struct variant){IBV_QPT_UD, NULL, 64, 0, &local_path});
     REQUIRE(!ibv_destroy_srq(shared) && !ibv_destroy_cq(receive_cq) && !ibv_destroy_cq(send_cq));
 
-    register_once(0, LAST_KEY_BYTES, 0);
-    REQUIRE(!ibv_dealloc_pd(pd) && !ibv_close_device(device));
+    mark(mark_cq, LAST_MARK);
+    REQUIRE(!ibv_destroy_cq(mark_cq) && !ibv_dealloc_pd(pd) && !ibv_close_device(device));
     return 0;
 }

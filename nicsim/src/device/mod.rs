@@ -26,7 +26,7 @@ pub use self::dma::BadMapping;
 use self::dma::DmaBackend;
 use self::faults::{Halt, Task, Trigger};
 use self::firmware::{CommandQueue, Executor, Firmware};
-use self::mkey::{AccessError, ListError, Memory, MkeyContext, Rights, Umr};
+use self::mkey::{Access, AccessError, ListError, Memory, MkeyContext, Rights, Umr};
 use self::nic::{Nic, log_limit};
 use self::pci::ConfigSpace;
 pub(crate) use self::pci::starts_reset;

@@ -214,7 +214,7 @@ impl Driver {
         self.write(RECORDS, &u32::from(self.receives).to_be_bytes());
     }
 
-    /// Posts a signalled WQE, which must not wrap, and lets the function send.
+    /// Posts a signalled WQE, and lets the function send.
     pub fn post(&mut self, opcode: SendOpcode, segments: &[[u8; 16]]) {
         self.post_changed(opcode, segments, |control| control);
     }
@@ -228,9 +228,10 @@ impl Driver {
         let mut control =
             *ControlSegment::new().set_opcode(opcode).set_qpn(self.qpn).set_wqe_index(self.sends);
         let control = *change(control.set_ds(1 + segments.len() as u8).set_fm_ce_se(CTRL_CQ_UPDATE));
-        let at = self.send_ring + u64::from(self.sends % (1 << LOG_DEPTH)) * 64;
-        self.write(at, &[&control.0, segments.as_flattened()].concat());
-        self.sends += (1 + segments.len() as u16).div_ceil(4);
+        for block in [&control.0, segments.as_flattened()].concat().chunks(64) {
+            self.write(self.send_ring + u64::from(self.sends % (1 << LOG_DEPTH)) * 64, block);
+            self.sends += 1;
+        }
         self.ring(self.sends);
     }
 

@@ -24,6 +24,10 @@ pub(crate) struct DmaRegion {
 }
 
 impl DmaRegion {
+    pub(crate) fn empty() -> Self {
+        Self { known: Cell::new(Translation::NONE), extents: Vec::new() }
+    }
+
     pub(crate) fn contiguous(iova: Iova, len: u64) -> Self {
         Self { known: Cell::new(Translation::NONE), extents: vec![Extent { end: len, base: iova }] }
     }

@@ -11,6 +11,7 @@ use hwmodel::roce::UDP_PORT;
 use super::error::{at_most, refuse, require};
 use super::{DONE, Executor, Outcome, Reply};
 use crate::device::ethernet::LOG_MAX_LSO;
+use crate::device::mkey::{LOG_MAX_KLMS, MAX_INDIRECTION};
 use crate::device::roce::{LOG_MAX_FETCHES, LOG_MAX_MESSAGE};
 use crate::device::{ROCE_ADDRESSES, Vport, log_limit};
 
@@ -38,7 +39,8 @@ fn maximum(vport: &Vport) -> HcaCap {
     caps.set_log_max_cq(log_limit::CQS).set_log_max_cq_sz(LOG_MAX_CQ).set_cq_oi(true).set_cqe_version(1);
     caps.set_log_max_eq(log_limit::EQS).set_max_num_eqs(1 << log_limit::EQS).set_log_max_eq_sz(LOG_MAX_EQ);
     caps.set_log_max_mkey(log_limit::KEYS).set_log_max_mrw_sz(64).set_log_max_pd(log_limit::PDS);
-    caps.set_umr_modify_entity_size_disabled(true).set_imaicl(true);
+    caps.set_imaicl(true).set_log_max_klm_list_size(LOG_MAX_KLMS).set_max_indirection(MAX_INDIRECTION);
+    caps.set_umr_extended_translation_offset(true);
     caps.set_xrc(true).set_log_max_xrcd(log_limit::XRCDS);
     caps.set_cq_resize(true).set_log_bf_reg_size(LOG_SEND_REGISTER_BYTES);
     caps.set_relaxed_ordering_write(true)

@@ -3,14 +3,15 @@
 use hwmodel::cmd::*;
 use hwmodel::context::{ACCESS_MODE_KLMS, ACCESS_MODE_MTT, ACCESS_MODE_PA, ANY_QPN, CQE_STRIDE_128, Cqc};
 use hwmodel::eqe::Eqe;
-use hwmodel::{Iova, LOG_PAGE_SIZE, Layout};
+use hwmodel::wqe::SEGMENT_BYTES;
+use hwmodel::{LOG_PAGE_SIZE, Layout};
 
 use super::caps::{LOG_MAX_CQ, LOG_MAX_EQ};
-use super::error::{add, at_most, find, no_reserved_bits, paged, queue_buffer, refuse, remove, require};
+use super::error::{add, at_most, find, no_reserved_bits, queue_buffer, refuse, remove, require};
 use super::umem::{Placement, Queue};
 use super::{DONE, Executor, Outcome};
 use crate::device::INTERRUPT_VECTORS;
-use crate::device::dma::DmaRegion;
+use crate::device::mkey::{LOG_MAX_KLMS, MAX_LIST_BYTES, missing_pages};
 use crate::device::{CompletionQueue, EventQueue, MkeyContext};
 
 impl Executor<'_> {
@@ -111,18 +112,16 @@ impl Executor<'_> {
         );
         require!(!command.mkey_umem_valid(), "keys over a UMEM are not offered");
         find(&mut self.nic.memory.pds, "PD", context.pd())?;
-        let (start, len) = MkeyContext::span(&context);
-        require!(start.checked_add(len.saturating_sub(1)).is_some(), "{len} bytes at {start:#x} wrap round");
-        let region = match (context.access_mode_4_2(), context.access_mode_1_0(), context.free()) {
-            (0, ACCESS_MODE_PA, false) => DmaRegion::contiguous(Iova(start), len),
-            (0, ACCESS_MODE_MTT, false) => translated(&command, pages, len)?,
-            (0, ACCESS_MODE_KLMS, true) => DmaRegion::contiguous(Iova(0), 0),
-            _ => refuse!(
-                Status::BAD_PARAM_ERR,
-                "only physical and page-list keys that are not free, and windows that are, are offered"
-            ),
-        };
-        let index = add(&mut self.nic.memory.keys, "key", |_| MkeyContext::new(context, region))?;
+        let list = key_list(&command, pages)?;
+        if let Err(why) = MkeyContext::check_shape(&context) {
+            refuse!(Status::BAD_PARAM_ERR, "{why}");
+        }
+        let memory = &mut self.nic.memory;
+        if let Err(why) = memory.check_list_space(list.len()) {
+            refuse!(Status::LIM_ERR, "{why}");
+        }
+        let index = add(&mut memory.keys, "key", |_| MkeyContext::new(context, list))?;
+        memory.list_bytes += list.len();
         self.nic.memory.pds.retain(context.pd());
         Ok(*CreateMkeyOut::new().set_mkey_index(index))
     }
@@ -135,6 +134,7 @@ impl Executor<'_> {
     pub(super) fn destroy_key(&mut self, command: DestroyMkeyIn, _: &[u8]) -> Outcome {
         let key = remove(&mut self.nic.memory.keys, "key", command.mkey_index())?;
         self.nic.memory.pds.release(key.pd);
+        self.nic.memory.list_bytes -= key.list_bytes();
         DONE
     }
 }
@@ -150,15 +150,31 @@ fn cq_bytes(context: &Cqc) -> Outcome<u64> {
     Ok(CompletionQueue::stride(context) << context.log_cq_size())
 }
 
-/// The memory of a page-list key. Its start address gives the offset into the first page.
-fn translated(command: &CreateMkeyIn, pages: &[u8], len: u64) -> Outcome<DmaRegion> {
+/// The pages or ranges that a key starts with.
+fn key_list<'a>(command: &CreateMkeyIn, input: &'a [u8]) -> Outcome<&'a [u8]> {
     let context = command.memory_key_mkey_entry();
-    let (log_page_size, pairs) = (context.log_page_size(), command.translations_octword_actual_size());
-    require!(log_page_size >= LOG_PAGE_SIZE, "log_page_size is {log_page_size}; in a key it is absolute");
-    require!(
-        pairs <= context.translations_octword_size(),
-        "the input has more translations than the key has room for"
-    );
-    let listed = &pages[..pages.len().min(pairs as usize * 16)];
-    paged(listed, log_page_size, context.start_addr() & ((1 << log_page_size) - 1), len)
+    let (room, given) = (context.translations_octword_size(), command.translations_octword_actual_size());
+    let (mode, log_page_size) = (context.access_mode_1_0(), context.log_page_size());
+    let most = match (context.access_mode_4_2(), mode) {
+        (0, ACCESS_MODE_PA) if !context.free() => return Ok(&[]),
+        (0, ACCESS_MODE_MTT) => (MAX_LIST_BYTES / SEGMENT_BYTES) as u32,
+        (0, ACCESS_MODE_KLMS) => 1 << LOG_MAX_KLMS,
+        _ => refuse!(
+            Status::BAD_PARAM_ERR,
+            "only keys with pages or KLMs, and physical keys that are not free, are offered"
+        ),
+    };
+    if room > most {
+        refuse!(Status::LIM_ERR, "translations_octword_size is {room}, and the limit is {most}");
+    }
+    require!(given <= room, "the input has more translations than the key has room for");
+    let list = &input[..input.len().min(given as usize * SEGMENT_BYTES)];
+    if mode == ACCESS_MODE_MTT {
+        require!(log_page_size >= LOG_PAGE_SIZE, "log_page_size is {log_page_size}; in a key it is absolute");
+        let missing = missing_pages(&context, MkeyContext::span(&context).1, list.len() as u64);
+        if let Some((needed, held)) = missing.filter(|_| !context.free()) {
+            refuse!(Status::BAD_INP_LEN_ERR, "the key needs {needed} pages, and the input has {held}");
+        }
+    }
+    Ok(list)
 }

@@ -1,13 +1,18 @@
 //! Memory keys: access checks and translation, for single ranges and for gather and scatter lists.
 
+mod translations;
 mod umr;
 
 use std::fmt;
+use std::ops::Range;
 
-use hwmodel::Mkey;
-use hwmodel::context::{ACCESS_MODE_KLMS, ANY_QPN, Mkc};
+use hwmodel::cmd::{MTT_READ, MTT_WRITE};
+use hwmodel::context::{ACCESS_MODE_KLMS, ACCESS_MODE_MTT, ACCESS_MODE_PA, ANY_QPN, Mkc};
 use hwmodel::wqe::{DataSegment, SEGMENT_BYTES, ZERO_BYTE_COUNT_MEANS};
+use hwmodel::{Iova, LOG_PAGE_SIZE, Mkey};
 
+use self::translations::Translations;
+pub(super) use self::translations::{LOG_MAX_KLMS, MAX_INDIRECTION, MAX_LIST_BYTES, missing_pages};
 pub(super) use self::umr::Umr;
 use super::{Table, log_limit};
 use crate::device::dma::{DmaFault, DmaRegion, Iommu};
@@ -45,22 +50,45 @@ pub(crate) struct MkeyContext {
     start: u64,
     len: u64,
     region: DmaRegion,
-    pub(super) details: Box<Details>,
+    details: Box<Details>,
 }
 
 #[derive(Debug)]
-pub(super) struct Details {
+struct Details {
     context: Mkc,
-    /// The range of another key that a window shows.
-    pub(super) window: DataSegment,
+    list: Translations,
+    /// Any byte of `region` can be read and written, with no look at the list.
+    whole: bool,
 }
 
 impl MkeyContext {
-    pub(crate) fn new(context: Mkc, region: DmaRegion) -> Self {
-        let details = Box::new(Details { context, window: DataSegment::new() });
+    /// The context must have passed [`check_shape`](Self::check_shape).
+    pub(crate) fn new(context: Mkc, list: &[u8]) -> Self {
+        let details = Box::new(Details { context, list: Translations::given(&context, list), whole: false });
+        let region = DmaRegion::empty();
         let mut key = Self { variant: 0, rights: Rights::empty(), pd: 0, start: 0, len: 0, region, details };
         key.set_context(context);
         key
+    }
+
+    /// Says what is wrong with the addresses that a key is to have.
+    pub(crate) fn check_shape(context: &Mkc) -> Result<(), String> {
+        let ((start, len), log_page_size) = (Self::span(context), context.log_page_size());
+        if start.checked_add(len.saturating_sub(1)).is_none() {
+            return Err(format!("{len} bytes at {start:#x} wrap round"));
+        }
+        if context.free() || context.access_mode_1_0() != ACCESS_MODE_MTT {
+            return Ok(());
+        }
+        if log_page_size < LOG_PAGE_SIZE {
+            return Err(format!("log_page_size is {log_page_size}, and the least is {LOG_PAGE_SIZE}"));
+        }
+        match missing_pages(context, len, Translations::room(context)) {
+            Some((needed, room)) => {
+                Err(format!("{len} bytes need {needed} pages, and it has room for {room}"))
+            }
+            None => Ok(()),
+        }
     }
 
     /// The first address and the length.
@@ -72,16 +100,40 @@ impl MkeyContext {
         self.details.context
     }
 
-    pub(super) fn set_context(&mut self, context: Mkc) {
-        self.details.context = context;
-        let plain = !context.free() && !self.is_window() && context.qpn() == ANY_QPN;
-        self.rights = if plain { Rights::granted_by(&context) } else { Rights::empty() };
-        (self.variant, self.pd, (self.start, self.len)) =
-            (context.mkey_7_0(), context.pd(), Self::span(&context));
+    pub(crate) fn list_bytes(&self) -> usize {
+        self.details.list.size()
     }
 
-    pub(super) fn is_window(&self) -> bool {
-        self.details.context.access_mode_1_0() == ACCESS_MODE_KLMS
+    /// Also works out the memory that the context and the list describe.
+    fn set_context(&mut self, context: Mkc) {
+        self.details.context = context;
+        (self.variant, self.pd, (self.start, self.len)) =
+            (context.mkey_7_0(), context.pd(), Self::span(&context));
+        (self.region, self.details.whole) = match (context.free(), context.access_mode_1_0()) {
+            (false, ACCESS_MODE_PA) => (DmaRegion::contiguous(Iova(self.start), self.len), true),
+            (false, ACCESS_MODE_MTT) => self.details.list.region(&context, self.len),
+            _ => (DmaRegion::empty(), false),
+        };
+        let plain = self.details.whole && context.qpn() == ANY_QPN;
+        self.rights = if plain { Rights::granted_by(&context) } else { Rights::empty() };
+    }
+}
+
+/// What a request wants of a key.
+#[derive(Clone, Copy)]
+pub(crate) struct Access {
+    pub(crate) pd: u32,
+    pub(crate) key: Mkey,
+    pub(crate) address: u64,
+    pub(crate) len: u64,
+    pub(crate) rights: Rights,
+}
+
+impl Access {
+    /// A copy to hand to a cold function, so that the common path can keep the original in registers.
+    #[inline(always)]
+    fn rebuilt(self) -> Self {
+        Self { ..self }
     }
 }
 
@@ -95,8 +147,11 @@ pub(super) enum AccessCause {
     Free(Mkey),
     OtherDomain(Mkey),
     OtherQueuePair(Mkey),
-    Unbacked(Mkey),
-    Unchangeable(Mkey, &'static str),
+    PastRanges(Mkey),
+    NoPage(Mkey, u64),
+    TooDeep(Mkey),
+    SplitWord(Mkey),
+    Unchangeable(Mkey, String),
     Forbidden(Mkey, Rights),
     OutOfBounds { key: Mkey, address: u64, len: u64, start: u64, key_len: u64 },
     Dma(DmaFault),
@@ -106,7 +161,8 @@ impl AccessError {
     pub(super) fn key(&self) -> Option<Mkey> {
         use AccessCause::*;
         match *self.0 {
-            NoSuchKey(key) | Free(key) | OtherDomain(key) | OtherQueuePair(key) | Unbacked(key) => Some(key),
+            NoSuchKey(key) | Free(key) | OtherDomain(key) | OtherQueuePair(key) => Some(key),
+            PastRanges(key) | NoPage(key, _) | TooDeep(key) | SplitWord(key) => Some(key),
             Unchangeable(key, _) | Forbidden(key, _) | OutOfBounds { key, .. } => Some(key),
             Dma(_) => None,
         }
@@ -133,7 +189,14 @@ impl fmt::Display for AccessError {
             AccessCause::OtherDomain(key) => write!(f, "key {key} belongs to another protection domain"),
             AccessCause::Free(key) => write!(f, "key {key} is free: it has been invalidated, or never bound"),
             AccessCause::OtherQueuePair(key) => write!(f, "key {key} belongs to another queue pair"),
-            AccessCause::Unbacked(key) => write!(f, "window {key} is not bound to enough of an ordinary key"),
+            AccessCause::PastRanges(key) => write!(f, "key {key} is longer than the ranges in its list"),
+            AccessCause::NoPage(key, address) => {
+                write!(f, "the list of key {key} has no page that allows this at {address:#x}")
+            }
+            AccessCause::TooDeep(key) => {
+                write!(f, "key {key} nests more than {MAX_INDIRECTION} lists of keys")
+            }
+            AccessCause::SplitWord(key) => write!(f, "the atomic's word lies in two ranges of key {key}"),
             AccessCause::Unchangeable(key, why) => write!(f, "key {key} cannot be changed: {why}"),
             AccessCause::Forbidden(key, rights) => write!(f, "key {key} does not grant {}", rights.0),
             AccessCause::OutOfBounds { key, address, len, start, key_len } => {
@@ -175,6 +238,8 @@ pub(crate) struct Memory {
     pub(crate) iommu: Iommu,
     pub(crate) keys: Table<MkeyContext>,
     pub(crate) pds: Table<()>,
+    /// What the keys' lists hold together.
+    pub(crate) list_bytes: usize,
 }
 
 /// The entries of a list of data segments, as key, address and length.
@@ -196,62 +261,131 @@ impl Memory {
             iommu: Iommu::default(),
             keys: Table::new(24, log_limit::KEYS, salt ^ 0x5a_a5c3),
             pds: Table::new(24, log_limit::PDS, salt ^ 0x6d_21f4),
+            list_bytes: 0,
         }
     }
 
-    /// Checks an access, and gives the key's memory with the offset of `address` in it.
+    pub(crate) fn check_list_space(&self, more: usize) -> Result<(), String> {
+        if self.list_bytes + more > MAX_LIST_BYTES {
+            return Err(format!("the function's keys would have over {} MiB of lists", MAX_LIST_BYTES >> 20));
+        }
+        Ok(())
+    }
+
+    /// The key's memory and the offset of the address in it, if the key is ordinary and allows the access.
     #[inline(always)]
-    pub(crate) fn translate(
-        &self,
-        pd: u32,
-        key: Mkey,
-        address: u64,
-        len: u64,
-        rights: Rights,
-    ) -> Result<(&DmaRegion, u64), AccessError> {
+    fn translate(&self, Access { pd, key, address, len, rights }: Access) -> Option<(&DmaRegion, u64)> {
         if let Some(found) = self.keys.get(key.index())
             && (found.variant == key.variant()) & (found.pd == pd) & found.rights.contains(rights)
             && let offset = address.wrapping_sub(found.start)
             && found.len.checked_sub(offset).is_some_and(|room| len <= room)
         {
-            return Ok((&found.region, offset));
+            return Some((&found.region, offset));
         }
-        self.translate_slowly(pd, key, address, len, rights)
+        None
     }
 
-    /// The whole of the check, which follows a window to its key, or says what is wrong.
+    /// Checks all of an access against its key. Keys beneath that are mostly checked only as their bytes move.
+    #[inline(always)]
+    pub(crate) fn check(&self, access: Access) -> Result<(), AccessError> {
+        match self.translate(access) {
+            Some(_) => Ok(()),
+            None => self.first_piece(access.rebuilt()).map(drop),
+        }
+    }
+
+    /// Reads the start of an access.
+    #[inline(always)]
+    pub(crate) fn read(&self, access: Access, into: &mut [u8]) -> Result<(), AccessError> {
+        match self.translate(access) {
+            Some((region, offset)) => Ok(region.read(&self.iommu, offset, into)?),
+            None => self.read_pieces(access.rebuilt(), into),
+        }
+    }
+
+    /// Writes the start of an access. If `ordered`, the last eight bytes become visible after the rest.
+    #[inline(always)]
+    pub(crate) fn write(&self, access: Access, from: &[u8], ordered: bool) -> Result<(), AccessError> {
+        match self.translate(access) {
+            Some((region, offset)) if ordered => Ok(region.write(&self.iommu, offset, from)?),
+            Some((region, offset)) => Ok(region.write_unordered(&self.iommu, offset, from)?),
+            None => self.write_pieces(access.rebuilt(), from),
+        }
+    }
+
+    /// Changes a word and returns its old value.
+    #[inline(always)]
+    pub(crate) fn update(&self, access: Access, change: impl Fn(u64) -> u64) -> Result<u64, AccessError> {
+        let (region, offset) = match self.translate(access) {
+            Some(found) => found,
+            None => match self.first_piece(access.rebuilt())? {
+                (region, offset, len) if len == access.len => (region, offset),
+                _ => return Err(AccessCause::SplitWord(access.key).into()),
+            },
+        };
+        Ok(region.update(&self.iommu, offset, change)?)
+    }
+
     #[cold]
-    fn translate_slowly(
-        &self,
-        pd: u32,
-        key: Mkey,
-        address: u64,
-        len: u64,
-        rights: Rights,
-    ) -> Result<(&DmaRegion, u64), AccessError> {
-        let (found, offset) = self.check(pd, key, address, len, rights)?;
-        if !found.is_window() {
-            return Ok((&found.region, offset));
-        }
-        let writes = rights.intersects(Rights::LOCAL_WRITE | Rights::REMOTE_WRITE | Rights::ATOMIC);
-        let local = if writes { Rights::LOCAL_WRITE } else { Rights::LOCAL_READ };
-        let range = found.details.window;
-        if offset + len > range.byte_count().into() {
-            return Err(AccessCause::Unbacked(key).into());
-        }
-        match self.check(pd, range.lkey(), range.addr().wrapping_add(offset), len, local)? {
-            (under, _) if under.is_window() => Err(AccessCause::Unbacked(key).into()),
-            (under, offset) => Ok((&under.region, offset)),
-        }
+    fn read_pieces(&self, access: Access, into: &mut [u8]) -> Result<(), AccessError> {
+        self.in_pieces(access, into.len(), |region, at, part| region.read(&self.iommu, at, &mut into[part]))
     }
 
-    fn check(
+    #[cold]
+    fn write_pieces(&self, access: Access, from: &[u8]) -> Result<(), AccessError> {
+        self.in_pieces(access, from.len(), |region, at, part| region.write(&self.iommu, at, &from[part]))
+    }
+
+    /// Calls `copy` for each piece of the first `len` bytes of an access.
+    fn in_pieces(
         &self,
-        pd: u32,
-        key: Mkey,
-        address: u64,
-        len: u64,
-        rights: Rights,
+        mut access: Access,
+        len: usize,
+        mut copy: impl FnMut(&DmaRegion, u64, Range<usize>) -> Result<(), DmaFault>,
+    ) -> Result<(), AccessError> {
+        let mut done = 0;
+        while done < len {
+            let (region, offset, piece) = self.first_piece(access)?;
+            let piece = piece.min((len - done) as u64);
+            copy(region, offset, done..done + piece as usize)?;
+            done += piece as usize;
+            (access.address, access.len) = (access.address.wrapping_add(piece), access.len - piece);
+        }
+        Ok(())
+    }
+
+    /// Follows the start of an access down to memory, and gives its offset there and how much of it lies there.
+    #[cold]
+    fn first_piece(&self, whole: Access) -> Result<(&DmaRegion, u64, u64), AccessError> {
+        let writes = whole.rights.intersects(Rights::LOCAL_WRITE | Rights::REMOTE_WRITE | Rights::ATOMIC);
+        let (rights, page_right) =
+            if writes { (Rights::LOCAL_WRITE, MTT_WRITE) } else { (Rights::LOCAL_READ, MTT_READ) };
+        let mut access = whole;
+        for _ in 0..=MAX_INDIRECTION {
+            let (found, offset) = self.find(access)?;
+            let (Details { context, list, whole }, Access { key, len, .. }) = (&*found.details, access);
+            if *whole {
+                return Ok((&found.region, offset, len));
+            }
+            if context.access_mode_1_0() != ACCESS_MODE_KLMS {
+                let left = list.page_at(context, offset, page_right);
+                return Ok((
+                    &found.region,
+                    offset,
+                    left.ok_or(AccessCause::NoPage(key, access.address))?.min(len),
+                ));
+            }
+            let range = list.range_at(offset, len).ok_or(AccessCause::PastRanges(key))?;
+            let len = len.min(range.byte_count().into());
+            access = Access { key: range.lkey(), address: range.addr(), len, rights, ..access };
+        }
+        Err(AccessCause::TooDeep(whole.key).into())
+    }
+
+    /// The key and the offset of the address in it, or what is wrong.
+    fn find(
+        &self,
+        Access { pd, key, address, len, rights }: Access,
     ) -> Result<(&MkeyContext, u64), AccessCause> {
         let found = self.keys.get(key.index()).filter(|found| found.variant == key.variant());
         let found = found.ok_or(AccessCause::NoSuchKey(key))?;
@@ -275,33 +409,25 @@ impl Memory {
 
     /// Checks every entry of a list, so that a long message fails before any of it moves.
     pub(crate) fn check_list(&self, pd: u32, list: &[u8], rights: Rights) -> Result<(), AccessError> {
-        entries(list)
-            .try_for_each(|(key, address, len)| self.translate(pd, key, address, len, rights).map(drop))
+        entries(list).try_for_each(|(key, address, len)| self.check(Access { pd, key, address, len, rights }))
     }
 
-    /// The memory of `len` bytes from `skip` bytes into a list, if its first entry holds them all, as it usually does.
+    /// The access to `len` bytes from `skip` bytes into a list, if its first entry holds them all, as it usually does.
     #[inline(always)]
-    fn translate_first(
-        &self,
-        (pd, rights): (u32, Rights),
-        list: &[u8],
-        skip: u64,
-        len: usize,
-    ) -> Option<Result<(&DmaRegion, u64), AccessError>> {
+    fn within_first((pd, rights): (u32, Rights), list: &[u8], skip: u64, len: usize) -> Option<Access> {
         let (key, address, _) =
             entries(list).next().filter(|&(.., entry_len)| len > 0 && skip + len as u64 <= entry_len)?;
-        Some(self.translate(pd, key, address.wrapping_add(skip), len as u64, rights))
+        Some(Access { pd, key, address: address.wrapping_add(skip), len: len as u64, rights })
     }
 
-    /// Calls `copy` for each piece of the `len` bytes that start `skip` bytes into the list.
+    /// Calls `copy` for each entry's part of the `len` bytes that start `skip` bytes into the list.
     #[inline(never)]
     fn walk(
-        &self,
         (pd, rights): (u32, Rights),
         list: &[u8],
         skip: u64,
         len: usize,
-        mut copy: impl FnMut(&DmaRegion, u64, std::ops::Range<usize>) -> Result<(), DmaFault>,
+        mut copy: impl FnMut(Access, Range<usize>) -> Result<(), AccessError>,
     ) -> Result<(), ListError> {
         let (mut skip, mut done) = (skip, 0);
         if len == 0 {
@@ -313,8 +439,8 @@ impl Memory {
                 continue;
             }
             let piece = (entry_len - skip).min((len - done) as u64);
-            let (region, offset) = self.translate(pd, key, address.wrapping_add(skip), piece, rights)?;
-            copy(region, offset, done..done + piece as usize).map_err(AccessError::from)?;
+            let access = Access { pd, key, address: address.wrapping_add(skip), len: piece, rights };
+            copy(access, done..done + piece as usize)?;
             done += piece as usize;
             if done == len {
                 return Ok(());
@@ -326,26 +452,26 @@ impl Memory {
 
     #[inline(always)]
     pub(crate) fn gather(&self, pd: u32, list: &[u8], skip: u64, into: &mut [u8]) -> Result<(), ListError> {
-        let access = (pd, Rights::LOCAL_READ);
-        match self.translate_first(access, list, skip, into.len()).transpose()? {
+        let wanted = (pd, Rights::LOCAL_READ);
+        match Self::within_first(wanted, list, skip, into.len()).and_then(|access| self.translate(access)) {
             Some((region, offset)) => {
                 Ok(region.read(&self.iommu, offset, into).map_err(AccessError::from)?)
             }
-            None => self.walk(access, list, skip, into.len(), |region, at, part| {
-                region.read(&self.iommu, at, &mut into[part])
-            }),
+            None => {
+                Self::walk(wanted, list, skip, into.len(), |access, part| self.read(access, &mut into[part]))
+            }
         }
     }
 
     #[inline(always)]
     pub(crate) fn scatter(&self, pd: u32, list: &[u8], skip: u64, from: &[u8]) -> Result<(), ListError> {
-        let access = (pd, Rights::LOCAL_WRITE);
-        match self.translate_first(access, list, skip, from.len()).transpose()? {
+        let wanted = (pd, Rights::LOCAL_WRITE);
+        match Self::within_first(wanted, list, skip, from.len()).and_then(|access| self.translate(access)) {
             Some((region, offset)) => {
                 Ok(region.write_unordered(&self.iommu, offset, from).map_err(AccessError::from)?)
             }
-            None => self.walk(access, list, skip, from.len(), |region, at, part| {
-                region.write_unordered(&self.iommu, at, &from[part])
+            None => Self::walk(wanted, list, skip, from.len(), |access, part| {
+                self.write(access, &from[part], false)
             }),
         }
     }

@@ -13,7 +13,7 @@ use super::qp::{Context, QueuePair};
 use crate::device::scheduler::Scheduler;
 use crate::device::scheduler::TxStatus;
 use crate::device::timers::Timer;
-use crate::device::{AccessError, Nic, Rights};
+use crate::device::{Access, AccessError, Nic, Rights};
 use crate::port::Port;
 
 /// The most reads and atomics that can be in flight each way, as a logarithm.
@@ -215,9 +215,11 @@ impl QueuePair {
             let (start, payload) = body.split_at_mut(header.len());
             start.copy_from_slice(header);
             if len > 0 {
-                let (region, offset) =
-                    memory.translate(pd, source.rkey(), source.vaddr(), len.into(), Rights::REMOTE_READ)?;
-                region.read(&memory.iommu, offset, payload)?;
+                let (key, address) = (source.rkey(), source.vaddr());
+                memory.read(
+                    Access { pd, key, address, len: len.into(), rights: Rights::REMOTE_READ },
+                    payload,
+                )?;
             }
             Ok(())
         })?;

@@ -6,7 +6,7 @@ use hwmodel::context::{QpState, Qpc, ServiceType};
 use hwmodel::eqe::EventType;
 use hwmodel::roce::{AtomicEth, IMMEDIATE_BYTES, Operation, Reth, XrcEth, ack_timeout};
 use hwmodel::uar::RECORD_SEND;
-use hwmodel::wqe::{CTRL_CQ_UPDATE, CTRL_FENCE, CTRL_SOLICITED, SendOpcode};
+use hwmodel::wqe::{CTRL_CQ_UPDATE, CTRL_FENCE, CTRL_KERNEL_FENCE, CTRL_SOLICITED, SendOpcode};
 
 use super::egress::{Egress, Unsent};
 use super::in_flight::InFlight;
@@ -227,7 +227,7 @@ impl QueuePair {
     #[inline(always)]
     fn must_wait(&self, wqe: &Wqe<'_>) -> bool {
         let (opcode, Requester { fetching, in_flight, .. }) = (wqe.control.opcode(), &self.requester);
-        (*fetching > 0 && wqe.control.fm_ce_se() & CTRL_FENCE != 0)
+        (*fetching > 0 && wqe.control.fm_ce_se() & (CTRL_FENCE | CTRL_KERNEL_FENCE) != 0)
             || (fetches(opcode) && *fetching >= 1 << self.context.log_sra_max())
             || (is_local(opcode) && !in_flight.is_empty())
     }
@@ -241,8 +241,7 @@ impl QueuePair {
         }
         let packets = if is_local(opcode) { 0 } else { self.packets(wqe.len) };
         if opcode == SendOpcode::UMR {
-            let pd = (self.service != ServiceType::REG_UMR).then_some(self.pd);
-            cx.nic.memory.apply_umr(pd, &wqe.umr()).map_err(WqeError::Umr)?;
+            wqe.change_key(&mut cx.nic.memory, &self.context)?;
         }
         if packets > 1 || fetches(opcode) {
             self.check_long_message(cx.nic, wqe)?;

@@ -12,7 +12,7 @@ use super::packet::{Packet, take, take_immediate};
 use super::qp::{Context, QueuePair};
 use super::replies::Replies;
 use super::send_queue::LOG_MAX_MESSAGE;
-use crate::device::{AccessError, Diagnostic, DiagnosticKind, ListError, Nic, ReceiveError, Rights};
+use crate::device::{Access, AccessError, Diagnostic, DiagnosticKind, ListError, Nic, ReceiveError, Rights};
 
 /// The message that is arriving.
 #[derive(Clone, Copy, Debug, Default)]
@@ -272,14 +272,10 @@ impl QueuePair {
         // The key is checked for all that remains, so a write that would overrun changes nothing. An empty write
         // needs no key.
         if remaining > 0 {
-            let (memory, address) = (&nic.memory, target.vaddr().wrapping_add(skip.into()));
-            let (region, offset) =
-                memory.translate(self.pd, target.rkey(), address, remaining.into(), Rights::REMOTE_WRITE)?;
-            if position.last {
-                region.write(&memory.iommu, offset, payload).map_err(AccessError::from)?;
-            } else {
-                region.write_unordered(&memory.iommu, offset, payload).map_err(AccessError::from)?;
-            }
+            let (address, len) = (target.vaddr().wrapping_add(skip.into()), remaining.into());
+            let access =
+                Access { pd: self.pd, key: target.rkey(), address, len, rights: Rights::REMOTE_WRITE };
+            nic.memory.write(access, payload, position.last)?;
         }
         if position.last {
             if position.immediate {
@@ -331,13 +327,8 @@ impl QueuePair {
             return Err(RequestError::Invalid("it is longer than the longest message"));
         }
         if source.length() > 0 {
-            nic.memory.translate(
-                self.pd,
-                source.rkey(),
-                source.vaddr(),
-                source.length().into(),
-                Rights::REMOTE_READ,
-            )?;
+            let (key, address, len) = (source.rkey(), source.vaddr(), source.length().into());
+            nic.memory.check(Access { pd: self.pd, key, address, len, rights: Rights::REMOTE_READ })?;
         }
         self.counters(nic).reads += 1;
         self.responder.replies.queue_read(packet.bth().psn(), source, self.pd);
@@ -352,14 +343,14 @@ impl QueuePair {
         if !request.vaddr().is_multiple_of(8) {
             return Err(RequestError::Invalid("an atomic's address must be a multiple of 8"));
         }
-        let (region, offset) =
-            nic.memory.translate(self.pd, request.rkey(), request.vaddr(), 8, Rights::ATOMIC)?;
+        let (key, address) = (request.rkey(), request.vaddr());
+        let access = Access { pd: self.pd, key, address, len: 8, rights: Rights::ATOMIC };
         let change = |old: u64| match packet.bth().operation() {
             Operation::FETCH_ADD => old.wrapping_add(request.swap_data()),
             _ if old == request.compare_data() => request.swap_data(),
             _ => old,
         };
-        let old = region.update(&nic.memory.iommu, offset, change).map_err(AccessError::from)?;
+        let old = nic.memory.update(access, change)?;
         self.counters(nic).atomics += 1;
         self.responder.replies.queue_atomic(packet.bth().psn(), old);
         Ok(1)

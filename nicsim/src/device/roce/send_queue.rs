@@ -1,10 +1,10 @@
 //! Decoding a queue pair's send WQEs. Nothing in one is trusted.
 
-use hwmodel::context::{Mkc, ServiceType};
+use hwmodel::context::{Mkc, Qpc, ServiceType};
 use hwmodel::roce::XrcEth;
 use hwmodel::wqe::{
-    AddressVector, AtomicSegment, ControlSegment, INLINE_SEG, InlineSegment, RemoteSegment, SendOpcode,
-    UmrSegment, XrcSegment,
+    AddressVector, AtomicSegment, ControlSegment, DataSegment, INLINE_SEG, InlineSegment, RemoteSegment,
+    SEGMENT_BYTES, SendOpcode, UMR_INLINE, UMR_LIST_ALIGN, UmrSegment, XrcSegment,
 };
 use hwmodel::{Layout, Mkey, Qpn};
 
@@ -54,13 +54,33 @@ impl Wqe<'_> {
         self.xrc.first_chunk().map(|&segment| *XrcEth::new().set_srqn(XrcSegment(segment).xrc_srqn()))
     }
 
-    pub(super) fn umr(&self) -> Umr<'_> {
-        Umr {
-            key: Mkey(self.control.imm()),
-            control: UmrSegment::from_prefix(self.operands),
-            values: Mkc::from_prefix(self.operands.get(UmrSegment::SIZE..).unwrap_or_default()),
-            translations: self.data,
+    /// Carries out a UMR for the queue pair with this context.
+    #[cold]
+    pub(super) fn change_key(&self, memory: &mut Memory, qp: &Qpc) -> Result<(), WqeError> {
+        let control = UmrSegment::from_prefix(self.operands);
+        let values = Mkc::from_prefix(self.operands.get(UmrSegment::SIZE..).unwrap_or_default());
+        let translations = match usize::from(control.xlt_octowords()) * SEGMENT_BYTES {
+            len if len == 0 || control.flags() & UMR_INLINE != 0 => {
+                self.data.get(..len).ok_or(WqeError::Malformed("its list is longer than the WQE"))?.into()
+            }
+            len => self.fetch_translations(memory, qp, len)?.into(),
+        };
+        let change = Umr { key: Mkey(self.control.imm()), control, values, translations };
+        memory.apply_umr(qp, &change).map_err(WqeError::Umr)
+    }
+
+    fn fetch_translations(&self, memory: &Memory, qp: &Qpc, len: usize) -> Result<Vec<u8>, WqeError> {
+        let pointer = self.data.try_into().map(DataSegment);
+        let pointer =
+            pointer.or(Err(WqeError::Malformed("a list that is not inline needs one data segment")))?;
+        if !pointer.addr().is_multiple_of(UMR_LIST_ALIGN) {
+            return Err(WqeError::Malformed("its list is not aligned to 2 KiB"));
         }
+        // A queue pair that is only for UMRs has no domain, and reads through a key of any.
+        let owner = memory.keys.get(pointer.lkey().index()).filter(|_| qp.st() == ServiceType::REG_UMR);
+        let mut list = vec![0; len];
+        memory.gather(owner.map_or(qp.pd(), |key| key.pd), self.data, 0, &mut list)?;
+        Ok(list)
     }
 
     /// Copies the payload from byte `skip` on.

@@ -35,6 +35,10 @@ pub const GUARDS: [Range<usize>; 4] =
 const FIRMWARE_PAGES: Range<usize> = 21..45;
 /// A resized CQ takes these in turn.
 pub const RESIZED_CQS: [Range<usize>; 2] = [45 * PAGE..49 * PAGE, 49 * PAGE..53 * PAGE];
+/// Lists that UMRs fetch.
+pub const LISTS: usize = 53 * PAGE;
+/// The one page that is data from end to end, between two guards.
+pub const WHOLE_PAGE: usize = DATA_PAGES[1];
 
 const SKEW: usize = 72;
 /// The addresses that the key that grants everything covers.
@@ -106,6 +110,13 @@ pub struct Card<B> {
     pub window: Mkey,
     /// The addresses that the window was last told to show, unless it has since been invalidated.
     pub shown: Option<Range<u64>>,
+    /// Free at first. Only a queue pair for UMRs may give it pages.
+    pub paged_key: Mkey,
+    /// The addresses that it was last told to cover.
+    pub paged: Option<Range<u64>>,
+    pub lists_key: Mkey,
+    /// The guards stand until that queue pair's work is damaged, after which it may rightly name any page.
+    guarded: bool,
     pub cqn: u32,
     pub srqn: u32,
     /// The queue pairs, then the SRQ.
@@ -146,6 +157,10 @@ impl<B: Bus> Card<B> {
             changing_key: Mkey(0),
             window: Mkey(0),
             shown: None,
+            paged_key: Mkey(0),
+            paged: None,
+            lists_key: Mkey(0),
+            guarded: true,
             cqn: 0,
             srqn: 0,
             completions: Completions::default(),
@@ -240,6 +255,8 @@ impl<B: Bus> Card<B> {
         key.set_start_addr(iova(READ_ONLY.start).0).set_length(READ_ONLY.len() as u64);
         self.read_only_key =
             Mkey::new(self.create(CreateMkeyIn::new().set_memory_key_mkey_entry(key), &[]), 0);
+        let lists = *{ key }.set_start_addr(iova(LISTS).0);
+        self.lists_key = Mkey::new(self.create(CreateMkeyIn::new().set_memory_key_mkey_entry(lists), &[]), 0);
         key.set_lw(true)
             .set_rw(true)
             .set_a(true)
@@ -250,8 +267,15 @@ impl<B: Bus> Card<B> {
         self.data_key = Mkey::new(self.create(command.set_memory_key_mkey_entry(key), &DATA_PAGES), 0);
         key.set_umr_en(true);
         self.changing_key = Mkey::new(self.create(command.set_memory_key_mkey_entry(key), &DATA_PAGES), 0);
+        key.set_free(true).set_translations_octword_size(8);
+        self.paged_key = Mkey::new(self.create(CreateMkeyIn::new().set_memory_key_mkey_entry(key), &[]), 0);
         let mut window = *Mkc::new().set_pd(pd).set_qpn(ANY_QPN).set_access_mode_1_0(ACCESS_MODE_KLMS);
-        window.set_free(true).set_umr_en(true).set_en_rinval(true).set_lr(true);
+        window
+            .set_free(true)
+            .set_umr_en(true)
+            .set_en_rinval(true)
+            .set_lr(true)
+            .set_translations_octword_size(8);
         self.window = Mkey::new(self.create(CreateMkeyIn::new().set_memory_key_mkey_entry(window), &[]), 0);
     }
 
@@ -285,7 +309,7 @@ impl<B: Bus> Card<B> {
             qp.set_log_rq_stride(log(RECEIVE_BYTES / 16));
             match service {
                 ServiceType::XRC => qp.set_rq_type(RqType::SHARED).set_xrcd(xrcd).set_no_sq(queue == 0),
-                ServiceType::REG_UMR => qp.set_rq_type(RqType::NONE),
+                ServiceType::REG_UMR => qp.set_rq_type(RqType::NONE).set_fre(true),
                 _ if queue == 1 => qp.set_rq_type(RqType::SHARED).set_srqn_rmpn_xrqn(srqn),
                 _ => &mut qp,
             };
@@ -338,8 +362,20 @@ impl<B: Bus> Card<B> {
         }
     }
 
+    /// Notes that this queue's ring is about to be damaged.
+    pub fn distrust(&mut self, queue: usize) {
+        if self.services.get(queue) == Some(&ServiceType::REG_UMR) {
+            self.check_guards();
+            self.guarded = false;
+            GUARDS.into_iter().for_each(|guard| self.memory.fill(guard, 0));
+        }
+    }
+
     /// Checks that nothing was written outside a key that allows it.
     pub fn check_guards(&self) {
+        if !self.guarded {
+            return;
+        }
         GUARDS.into_iter().for_each(|guard| self.memory.assert_filled(guard, GUARD));
         self.memory.assert_filled(READ_ONLY, READ_ONLY_BYTE);
     }

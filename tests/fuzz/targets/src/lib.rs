@@ -45,6 +45,12 @@ bitflags::bitflags! {
         const PLAN_REFUSED = 1 << 9;
         /// A fault file was read, and one of its rules fired.
         const RULE_FIRED = 1 << 10;
+        /// A UMR registered pages.
+        const REGISTRATION = 1 << 11;
+        /// A remote access went through them.
+        const PAGE_ACCESS = 1 << 12;
+        /// A UMR fetched its list.
+        const FETCHED_LIST = 1 << 13;
     }
 }
 

@@ -8,7 +8,7 @@ use crate::Reached;
 use crate::card::*;
 use crate::input::Input;
 
-const OPCODES: [SendOpcode; 8] = [
+pub const OPCODES: [SendOpcode; 8] = [
     SendOpcode::SEND,
     SendOpcode::SEND_IMM,
     SendOpcode::RDMA_WRITE,
@@ -48,6 +48,9 @@ impl<B: Bus> Card<B> {
 
     /// As [`place`](Self::place), or through a key that changes.
     fn remote_place(&self, input: &mut Input, len: u32) -> (Mkey, u64) {
+        if let Some(paged) = self.paged.as_ref().filter(|_| input.any()) {
+            return (self.paged_key, input.pick(&[paged.start, paged.end - u64::from(len)]));
+        }
         match (input.below(8), &self.shown) {
             (2..7, Some(shown)) => (self.window, input.pick(&[shown.start, shown.end - u64::from(len)])),
             (7, _) => (self.changing_key, DATA.end - u64::from(len)),
@@ -85,6 +88,7 @@ impl<B: Bus> Card<B> {
             let (key, address) = self.remote_place(input, len);
             // Only a reliable request's success says that the responder let it through.
             aim.set(Reached::WINDOW_ACCESS, key == self.window && queue < 2);
+            aim.set(Reached::PAGE_ACCESS, key == self.paged_key && queue < 2);
             wqe.extend(RemoteSegment::new().set_rkey(key).set_raddr(address).0);
         }
         if atomic {
@@ -105,6 +109,9 @@ impl<B: Bus> Card<B> {
     pub fn post(&mut self, input: &mut Input, quality: Quality) {
         // An XRC target sends nothing.
         let queue = input.below(SHARED).max(usize::from(self.services == XRC));
+        if self.services[queue] == ServiceType::REG_UMR && input.any() {
+            return self.register_pages(input, queue, quality);
+        }
         let request = if self.services[queue] == ServiceType::REG_UMR || queue < 3 && input.one_in(3) {
             self.key_change(input, queue)
         } else {
@@ -139,6 +146,7 @@ impl<B: Bus> Card<B> {
         control.set_fm_ce_se(input.pick(&[CTRL_CQ_UPDATE, 0, CTRL_CQ_UPDATE | CTRL_SOLICITED, CTRL_FENCE]));
         let mut wqe = [&control.set_ds((1 + segments.len() / SEGMENT_BYTES) as u8).0, &segments[..]].concat();
         if quality == Quality::Damaged {
+            self.distrust(queue);
             input.damage(&mut wqe);
         }
         let ring = RINGS

@@ -17,7 +17,9 @@ pub fn run(input: &mut Input) -> Reached {
             3..6 => card.post(input, Quality::Damaged),
             6 => card.post_receive(input, queue, Quality::Damaged),
             7 => {
-                let block = RINGS + input.below(SHARED + 1) * PAGE_SIZE + input.below(48) * 64;
+                let ring = input.below(SHARED + 1);
+                let block = RINGS + ring * PAGE_SIZE + input.below(48) * 64;
+                card.distrust(ring);
                 card.scribble(input, block, 64);
             }
             8 => card.scribble(input, RECORDS, CQ_RECORD + RECORD_BYTES - RECORDS),

@@ -6,7 +6,10 @@ const SEEDS: usize = 100;
 const KEYS: Reached = Reached::WINDOW_BIND
     .union(Reached::WINDOW_ACCESS)
     .union(Reached::INVALIDATION)
-    .union(Reached::KEY_CHANGE);
+    .union(Reached::KEY_CHANGE)
+    .union(Reached::REGISTRATION)
+    .union(Reached::PAGE_ACCESS)
+    .union(Reached::FETCHED_LIST);
 
 fn exercise(name: &str, aims: Reached) {
     let target = bareverbs_fuzz_targets::find(name).unwrap();
