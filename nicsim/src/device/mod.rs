@@ -105,7 +105,7 @@ impl Function {
 
     /// The other unicast frames that the function wants, if that may have changed since the last call.
     pub(crate) fn take_listening(&mut self) -> Option<Listening> {
-        std::mem::take(&mut self.nic.vport.filter.changed).then(|| self.nic.vport.listening())
+        self.nic.vport.take_listening()
     }
 
     /// Reads PCI config space.

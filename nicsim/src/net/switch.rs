@@ -1,6 +1,6 @@
 //! The ports of a fabric on virtual time. A frame takes no time to cross.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::Ipv4Addr;
 use std::time::Duration;
 
@@ -17,7 +17,8 @@ type Watcher = Box<dyn FnMut(Duration, &[u8]) + Send>;
 pub(crate) struct Switch {
     /// The frames that wait at each port.
     queues: BTreeMap<Ipv4Addr, FrameQueue>,
-    macs: HashMap<Mac, Ipv4Addr>,
+    /// In the order in which they were made. The last for a MAC holds.
+    claims: Vec<(Mac, Ipv4Addr)>,
     promiscuous: BTreeSet<Ipv4Addr>,
     reserved: Vec<u8>,
     /// Sees each frame that is sent, with the time.
@@ -31,8 +32,9 @@ impl Switch {
 
     /// Has the port with this address take these frames, besides those for the MAC that holds its address.
     pub(crate) fn listen(&mut self, address: Ipv4Addr, listening: &Listening) {
-        self.macs.retain(|_, port| *port != address);
-        self.macs.extend(listening.macs.iter().map(|&mac| (mac, address)));
+        let mut new = listening.macs.clone();
+        self.claims.retain(|(mac, port)| *port != address || new.remove(mac));
+        self.claims.extend(new.into_iter().map(|mac| (mac, address)));
         self.promiscuous.remove(&address);
         self.promiscuous.extend(listening.promiscuous.then_some(address));
     }
@@ -43,7 +45,7 @@ impl Switch {
     }
 
     fn port_of(&self, mac: Mac) -> Option<Ipv4Addr> {
-        mac.to_ipv4().or_else(|| self.macs.get(&mac).copied())
+        mac.to_ipv4().or_else(|| Some(self.claims.iter().rfind(|claim| claim.0 == mac)?.1))
     }
 
     pub(crate) fn has_frames_for(&self, address: Ipv4Addr) -> bool {

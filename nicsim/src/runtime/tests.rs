@@ -163,6 +163,100 @@ fn a_link_loses_no_frame_when_a_peer_appears_on_the_fabric() {
     assert_eq!(neighbour.receive(8, |received| assert_eq!(received, frame)), 1);
 }
 
+/// Three ports, of which the first sends.
+trait Fabric {
+    fn listen(&mut self, port: usize, listening: &Listening);
+    /// Removes the last port.
+    fn unplug(&mut self);
+    /// The ports that a frame for [`RECEIVER`] reaches.
+    fn reached(&mut self) -> Vec<usize>;
+}
+
+struct Rings(Vec<ShmPort>, Duration);
+
+impl Fabric for Rings {
+    fn listen(&mut self, port: usize, listening: &Listening) {
+        self.0[port].listen(listening);
+    }
+
+    fn unplug(&mut self) {
+        self.0.pop();
+    }
+
+    fn reached(&mut self) -> Vec<usize> {
+        let Self(ports, now) = self;
+        // A sender remembers for a moment where a MAC is.
+        *now += Duration::from_secs(1);
+        ports[0].tick(*now);
+        ports[0].enqueue(&frames()[0]);
+        ports[0].flush();
+        (0..ports.len()).filter(|&port| ports[port].receive(8, |_| ()) == 1).collect()
+    }
+}
+
+fn address(port: usize) -> Ipv4Addr {
+    Ipv4Addr::from_bits(port as u32)
+}
+
+impl Fabric for Switch {
+    fn listen(&mut self, port: usize, listening: &Listening) {
+        self.listen(address(port), listening);
+    }
+
+    fn unplug(&mut self) {
+        self.unplug(address(2));
+    }
+
+    fn reached(&mut self) -> Vec<usize> {
+        self.port(address(0), Duration::ZERO).enqueue(&frames()[0]);
+        (0..3).filter(|&port| self.port(address(port), Duration::ZERO).receive(8, &mut |_| ()) == 1).collect()
+    }
+}
+
+fn on_each_fabric(check: fn(&mut dyn Fabric)) {
+    let folder = tempfile::tempdir().unwrap();
+    let config =
+        Config::default().fabric(folder.path().file_name().unwrap().to_str().unwrap().replace('.', ""));
+    check(&mut Rings((0..3).map(|_| ShmPort::join(&config).unwrap()).collect(), Duration::ZERO));
+    let mut switch = Switch::default();
+    (0..3).for_each(|port| switch.plug(address(port)));
+    check(&mut switch);
+}
+
+#[test]
+fn a_listed_mac_goes_to_its_last_claimant_and_back_when_that_one_lets_go() {
+    on_each_fabric(|fabric| {
+        let (none, more) = (Listening::default(), Listening { promiscuous: true, ..listening() });
+        let steps = [(1, listening(), 1), (2, listening(), 2), (1, more, 2), (1, listening(), 2)];
+        for (port, listening, holder) in steps.into_iter().chain([(2, none.clone(), 1), (2, listening(), 2)])
+        {
+            fabric.listen(port, &listening);
+            assert_eq!(fabric.reached(), [holder], "port {port}: {listening:?}");
+        }
+        fabric.unplug();
+        assert_eq!(fabric.reached(), [1]);
+        fabric.listen(1, &none);
+        assert_eq!(fabric.reached(), [0; 0]);
+    });
+}
+
+#[test]
+fn a_frame_for_an_unknown_mac_reaches_only_the_other_promiscuous_functions() {
+    on_each_fabric(|fabric| {
+        let promiscuous = Listening { promiscuous: true, ..Listening::default() };
+        for (port, listening, reached) in [
+            (0, &promiscuous, &[][..]),
+            (2, &promiscuous, &[2]),
+            (1, &promiscuous, &[1, 2]),
+            (2, &Listening::default(), &[1]),
+            (2, &listening(), &[2]),
+        ] {
+            fabric.listen(port, listening);
+            assert_eq!(fabric.reached(), reached, "port {port}: {listening:?}");
+        }
+    });
+}
+
 #[test]
 fn frames_of_other_protocols_are_no_receive_errors() {
     let mut function = Function::new(&Config::default(), Ipv4Addr::LOCALHOST);

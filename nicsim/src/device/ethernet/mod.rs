@@ -7,6 +7,7 @@ mod rss;
 mod send_queue;
 mod steering;
 
+use std::borrow::Cow;
 use std::fmt;
 
 use hwmodel::cmd::{Dispatch, SELF_LOOPBACK_MULTICAST, SELF_LOOPBACK_UNICAST, Tirc, Tisc};
@@ -20,7 +21,7 @@ pub(super) use self::steering::{Entry, FlowTable, Group, Key, Steering};
 use super::scheduler::{Egress, Listed, QueueId, Scheduler};
 use super::{Diagnostic, DiagnosticKind, Nic, Queue, Table, log_limit};
 use crate::port::Port;
-use crate::port::frame::is_group;
+use crate::port::frame::{RoceFrame, is_group, seal};
 
 /// A table of receive queues, among which a hash chooses.
 pub(super) struct QueueTable {
@@ -92,21 +93,22 @@ impl Ethernet {
         egress: &mut Egress<'_, P>,
     ) -> Option<&mut Listed> {
         self.sqs.get_mut(sqn)?.listed.runnable = false;
-        loop {
-            let sq = self.sqs.get_mut(sqn)?;
-            if egress.budget == 0 {
-                break;
-            }
-            let frame = sq.next_frame(nic)?;
-            let (to, domain, vport) = (destination(&frame), sq.domain, &mut nic.vport);
-            let (looped, longest) = (!is_group(to) && vport.owns(to), vport.longest_frame());
+        while egress.budget > 0 {
+            let sq = self.sqs.get_mut(sqn).filter(|sq| sq.has_work())?;
+            let Some(frame) = sq.next_frame(nic) else {
+                // It counts, or rings full of NOPs would make one call as long as the driver likes.
+                egress.budget -= 1;
+                continue;
+            };
+            let (to, vport) = (destination(frame), &mut nic.vport);
+            let (looped, longest) = (vport.owns(to), vport.longest_frame());
             let passes = frame.len() <= longest && (looped || vport.is_up());
             if passes && !looped {
                 let Some(room) = egress.port.reserve(to, frame.len()) else {
                     egress.full = Some(to);
                     break;
                 };
-                room.copy_from_slice(&frame);
+                room.copy_from_slice(frame);
                 egress.port.send();
             }
             egress.budget -= 1;
@@ -119,7 +121,7 @@ impl Ethernet {
                 let why = format_args!("dropped a frame of {} bytes; the MTU allows {longest}", frame.len());
                 nic.signals.report(Diagnostic::new(DiagnosticKind::FrameDropped, why).on(Queue::Sq(sqn)));
             }
-            sq.frame_is_done(nic);
+            let (frame, domain) = (sq.take_frame(nic), sq.domain);
             if passes && (looped || is_group(to)) {
                 self.steer(nic, scheduler, &frame, domain);
             }
@@ -130,11 +132,16 @@ impl Ethernet {
     /// Takes a frame from the port.
     #[inline(never)]
     pub(super) fn receive(&mut self, nic: &mut Nic, scheduler: &mut Scheduler, frame: &[u8]) {
+        let mut frame = Cow::from(frame);
+        // A port leaves the invariant CRC off, and the host's IP stack would find the packet cut short.
+        if RoceFrame::parse(&frame).is_some() {
+            seal(frame.to_mut());
+        }
         if frame.len() > nic.vport.longest_frame() {
             nic.vport.counters.too_long += 1;
         } else {
-            nic.vport.counters.ethernet_received.count(destination(frame), frame.len());
-            self.steer(nic, scheduler, frame, None);
+            nic.vport.counters.ethernet_received.count(destination(&frame), frame.len());
+            self.steer(nic, scheduler, &frame, None);
         }
     }
 

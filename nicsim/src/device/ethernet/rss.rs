@@ -8,13 +8,18 @@ use super::headers::{Headers, Transport};
 /// Hashes those of the TIR's fields that the frame has, and notes in the completion which they were.
 pub(super) fn hash(tir: &Tirc, headers: &Headers<'_>, cqe: &mut FrameCqe) {
     let select = tir.rx_hash_field_selector_outer();
-    let mut input = Vec::new();
-    let mut add = |fields: [HashField; 2], mut pair: [&[u8]; 2]| {
+    let mut input = Vec::<u8>::new();
+    let mut add = |fields: [HashField; 2], pair: [&[u8]; 2]| {
         let chosen = fields.map(|field| select.selected_fields() & field.0 != 0);
         if tir.rx_hash_symmetric() && chosen == [true; 2] {
-            pair.sort_unstable();
+            // What ethtool calls symmetric-or-xor, and later kernels report of these cards.
+            input.extend(pair[0].iter().zip(pair[1]).map(|(a, b)| a | b));
+            input.extend(pair[0].iter().zip(pair[1]).map(|(a, b)| a ^ b));
+        } else {
+            input.extend(
+                pair.into_iter().zip(chosen).filter(|&(_, chosen)| chosen).flat_map(|(bytes, _)| bytes),
+            );
         }
-        pair.into_iter().zip(chosen).filter(|&(_, chosen)| chosen).for_each(|(bytes, _)| input.extend(bytes));
         chosen != [false; 2]
     };
     if let Some((source, destination)) = headers.addresses()

@@ -26,6 +26,8 @@ struct Sending {
     control: ControlSegment,
     message: Message,
     frames_sent: usize,
+    /// The next one. It is kept because a full port is tried again at every poll.
+    frame: Vec<u8>,
 }
 
 pub(in crate::device) struct SendQueue {
@@ -62,8 +64,10 @@ impl SendQueue {
         match state {
             WqState::RST => (self.posted, self.next, self.sending) = (0, 0, None),
             WqState::ERR => self.flush(nic),
-            _ => {}
+            _ => return,
         }
+        // It may be blocked on a destination for which it no longer has a frame.
+        self.listed.runnable = false;
     }
 
     pub(super) fn fail_with_event(&mut self, nic: &mut Nic, why: fmt::Arguments<'_>) {
@@ -120,40 +124,44 @@ impl SendQueue {
         nic.complete(self.context.cqn(), *cqe.set_send_opcode(control.opcode()));
     }
 
-    /// The frame to send next, which stays the same until [`frame_is_done`](Self::frame_is_done).
-    pub(super) fn next_frame(&mut self, nic: &mut Nic) -> Option<Vec<u8>> {
-        nic.memory.iommu.serving = Qpn(self.sqn);
-        while self.sending.is_none() && self.is_ready() && self.next != self.posted {
-            match self.fetch(&nic.memory) {
-                Ok((control, Some(message))) => {
-                    self.sending = Some(Sending { control, message, frames_sent: 0 })
-                }
-                Ok((control, None)) => self.complete(nic, control, None),
-                Err(error) => {
-                    let kind = DiagnosticKind::SendFailed(error.syndrome());
-                    let mut diagnostic = Diagnostic::new(kind, format_args!("{error}")).with_key(error.key());
-                    diagnostic.request = Some(self.next);
-                    nic.signals.report(diagnostic.on(Queue::Sq(self.sqn)));
-                    self.complete(
-                        nic,
-                        self.ring.control(&nic.memory.iommu, self.next),
-                        Some(error.syndrome()),
-                    );
-                    self.set_state(nic, WqState::ERR);
-                }
-            }
-        }
-        self.sending.as_ref().map(|sending| sending.message.frame(sending.frames_sent))
+    pub(super) fn has_work(&self) -> bool {
+        self.is_ready() && self.next != self.posted
     }
 
-    pub(super) fn frame_is_done(&mut self, nic: &mut Nic) {
-        let finished = self.sending.take_if(|sending| {
-            sending.frames_sent += 1;
-            sending.frames_sent == sending.message.frames()
-        });
-        if let Some(Sending { control, .. }) = finished {
-            self.complete(nic, control, None);
+    /// The frame to send next, until it is [taken](Self::take_frame). A WQE that has none is completed instead.
+    pub(super) fn next_frame(&mut self, nic: &mut Nic) -> Option<&[u8]> {
+        nic.memory.iommu.serving = Qpn(self.sqn);
+        if self.sending.is_none() {
+            match self.fetch(&nic.memory) {
+                Ok((control, Some(message))) => {
+                    self.sending = Some(Sending { control, frame: message.frame(0), message, frames_sent: 0 })
+                }
+                Ok((control, None)) => self.complete(nic, control, None),
+                Err(error) => self.fail(nic, &error),
+            }
         }
+        Some(&self.sending.as_ref()?.frame)
+    }
+
+    /// Moves on from a frame that has been sent or dropped, and completes its WQE if it was the last.
+    pub(super) fn take_frame(&mut self, nic: &mut Nic) -> Vec<u8> {
+        let Some(mut sending) = self.sending.take() else { return Vec::new() };
+        sending.frames_sent += 1;
+        if sending.frames_sent == sending.message.frames() {
+            self.complete(nic, sending.control, None);
+        } else {
+            self.sending = Some(Sending { frame: sending.message.frame(sending.frames_sent), ..sending });
+        }
+        sending.frame
+    }
+
+    fn fail(&mut self, nic: &mut Nic, error: &WqeError) {
+        let kind = DiagnosticKind::SendFailed(error.syndrome());
+        let mut diagnostic = Diagnostic::new(kind, format_args!("{error}")).with_key(error.key());
+        diagnostic.request = Some(self.next);
+        nic.signals.report(diagnostic.on(Queue::Sq(self.sqn)));
+        self.complete(nic, self.ring.control(&nic.memory.iommu, self.next), Some(error.syndrome()));
+        self.set_state(nic, WqState::ERR);
     }
 
     /// Reads the WQE at `next` and all its data. A NOP has no message.

@@ -69,7 +69,7 @@ impl Executor<'_> {
         if select.roce_en() {
             vport.roce_enabled = context.roce_en();
         }
-        vport.filter.changed = true;
+        vport.addresses_changed();
         DONE
     }
 
@@ -92,7 +92,7 @@ impl Executor<'_> {
         let entry = (address.source_l3_address() != Gid::default()).then_some(address);
         require!(entry.is_none() || address.roce_version() == ROCE_VERSION_2, "only RoCE v2 is offered");
         *self.roce_address(command.roce_address_index())? = entry;
-        self.nic.vport.filter.changed = true;
+        self.nic.vport.addresses_changed();
         DONE
     }
 

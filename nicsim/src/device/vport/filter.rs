@@ -9,7 +9,7 @@ use super::Vport;
 use crate::port::Listening;
 use crate::port::frame::{RoceFrame, is_group};
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub(crate) struct Filter {
     /// By [`AddressList`]. As on a card, the list of VLANs is only kept for the PF's driver to read.
     pub(crate) lists: [BTreeSet<Mac>; 3],
@@ -18,15 +18,10 @@ pub(crate) struct Filter {
     pub(crate) promisc_all: bool,
     /// The queue pairs of each multicast GID.
     pub(crate) groups: BTreeMap<[u8; 16], BTreeSet<Qpn>>,
-    /// The network has not been told of the latest addresses.
-    pub(crate) changed: bool,
-}
-
-impl Default for Filter {
-    fn default() -> Self {
-        let (lists, groups) = Default::default();
-        Self { lists, promisc_uc: false, promisc_mc: false, promisc_all: false, groups, changed: true }
-    }
+    /// The unicast MACs of the list and of the RoCE address table, but for the permanent one. Every datagram asks.
+    other_macs: BTreeSet<Mac>,
+    /// The network has been told of the latest addresses.
+    announced: bool,
 }
 
 impl Vport {
@@ -34,16 +29,18 @@ impl Vport {
         &self.filter.lists[usize::from(list.0)]
     }
 
-    fn roce_macs(&self) -> impl Iterator<Item = Mac> {
-        let entries = self.roce_addresses.iter().flatten();
-        entries.map(|entry| Mac::from_parts(entry.source_mac_47_32(), entry.source_mac_31_0()))
+    /// Follows a change to the lists, the promiscuous modes or the RoCE address table.
+    pub(crate) fn addresses_changed(&mut self) {
+        let roce = self.roce_addresses.iter().flatten();
+        let roce = roce.map(|entry| Mac::from_parts(entry.source_mac_47_32(), entry.source_mac_31_0()));
+        let all = self.list(AddressList::UNICAST).iter().copied().chain(roce);
+        self.filter.other_macs = all.filter(|&mac| mac != self.mac && !is_group(mac)).collect();
+        self.filter.announced = false;
     }
 
-    /// Whether a unicast frame for this MAC stays in the function.
+    /// Whether a frame for this MAC stays in the function.
     pub(crate) fn owns(&self, mac: Mac) -> bool {
-        mac == self.mac
-            || self.list(AddressList::UNICAST).contains(&mac)
-            || self.roce_macs().any(|own| own == mac)
+        mac == self.mac || self.filter.other_macs.contains(&mac)
     }
 
     pub(super) fn takes_roce(&self, to: Mac, roce: &RoceFrame<'_>) -> bool {
@@ -67,11 +64,10 @@ impl Vport {
                 })
     }
 
-    pub(crate) fn listening(&self) -> Listening {
-        let listed = self.list(AddressList::UNICAST).iter().copied();
-        Listening {
-            macs: listed.chain(self.roce_macs()).filter(|&mac| mac != self.mac && !is_group(mac)).collect(),
-            promiscuous: self.filter.promisc_uc || self.filter.promisc_all,
-        }
+    /// What the network must be told, if that may have changed since the last call.
+    pub(crate) fn take_listening(&mut self) -> Option<Listening> {
+        let Filter { other_macs, promisc_uc, promisc_all, announced, .. } = &mut self.filter;
+        (!std::mem::replace(announced, true))
+            .then(|| Listening { macs: other_macs.clone(), promiscuous: *promisc_uc || *promisc_all })
     }
 }

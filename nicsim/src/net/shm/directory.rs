@@ -19,8 +19,8 @@ use crate::port::LinkLayer;
 use crate::sys::ipc;
 
 const SOCKET_EXTENSION: &str = ".sock";
-/// What the name of a promiscuous function's link starts with. Its address follows.
-pub(super) const PROMISCUOUS: &str = "promiscuous-";
+/// The name that a promiscuous function claims, as if it were a MAC.
+pub(super) const PROMISCUOUS: &str = "promiscuous";
 /// Another fabric is looked at only if nobody has joined or left it for this long.
 const ABANDONED_AFTER: Duration = Duration::from_secs(60);
 
@@ -152,19 +152,40 @@ impl Directory {
         mac.to_ipv4().or_else(|| self.follow(&mac.to_string()))
     }
 
-    /// Makes a link to a function's page. As on a switch, a MAC goes to whoever claimed it last.
+    /// Makes two links to a function's page: `NAME@ADDRESS` for its claim, and `NAME`, which as on a switch goes to
+    /// whoever claimed it last.
     pub(super) fn link(&self, name: &str, address: Ipv4Addr) -> Result<(), Error> {
-        let (path, _exclusive) = (self.path.join(name), self.lock()?);
-        let _ = fs::remove_file(&path);
-        symlink(address.to_string(), &path).map_err(|error| file_error(&path, error))
+        let _exclusive = self.lock()?;
+        [format!("{name}@{address}"), name.into()].into_iter().try_for_each(|name| {
+            let path = self.path.join(name);
+            let _ = fs::remove_file(&path);
+            symlink(address.to_string(), &path).map_err(|error| file_error(&path, error))
+        })
     }
 
-    /// Removes a link, unless another function has taken it over.
+    /// Withdraws a function's claim.
     pub(super) fn unlink(&self, name: &str, address: Ipv4Addr) {
         let _exclusive = self.lock();
+        let _ = fs::remove_file(self.path.join(format!("{name}@{address}")));
         if self.follow(name) == Some(address) {
             let _ = fs::remove_file(self.path.join(name));
+            self.pass_on_links();
         }
+    }
+
+    /// Gives each name that has lost its link to a function that still claims it, such as a bond's other member.
+    fn pass_on_links(&self) {
+        for (name, address) in self.claims() {
+            let _ = symlink(address.to_string(), self.path.join(name));
+        }
+    }
+
+    fn claims(&self) -> impl Iterator<Item = (String, Ipv4Addr)> {
+        fs::read_dir(&self.path).into_iter().flatten().flatten().filter_map(|entry| {
+            let file_name = entry.file_name();
+            let (name, address) = file_name.to_str()?.split_once('@')?;
+            Some((name.into(), address.parse().ok()?))
+        })
     }
 
     fn follow(&self, name: &str) -> Option<Ipv4Addr> {
@@ -173,8 +194,7 @@ impl Directory {
 
     /// The functions that take the frames for a MAC that nobody has.
     pub(super) fn promiscuous(&self) -> impl Iterator<Item = Ipv4Addr> {
-        let entries = fs::read_dir(&self.path).into_iter().flatten().flatten();
-        entries.filter_map(|entry| entry.file_name().to_str()?.strip_prefix(PROMISCUOUS)?.parse().ok())
+        self.claims().filter(|(name, _)| name == PROMISCUOUS).map(|(_, address)| address)
     }
 
     fn sweep(&self) {
@@ -185,6 +205,7 @@ impl Directory {
                 let _ = fs::remove_file(entry.path());
             }
         }
+        self.pass_on_links();
     }
 
     fn remove(&self, address: Ipv4Addr) {

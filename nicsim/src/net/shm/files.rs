@@ -51,7 +51,7 @@ impl ShmPort {
         for mac in fixed {
             self.explain_once(format!("no frame for {mac} will come: that is the MAC of another address"));
         }
-        let promiscuous = listening.promiscuous.then(|| format!("{PROMISCUOUS}{}", self.address));
+        let promiscuous = listening.promiscuous.then(|| PROMISCUOUS.into());
         let links: BTreeSet<_> = free.iter().map(ToString::to_string).chain(promiscuous).collect();
         let before = std::mem::replace(&mut self.files.links, links.clone());
         before.difference(&links).for_each(|name| self.directory.unlink(name, self.address));
