@@ -5,7 +5,7 @@
 use std::net::Ipv4Addr;
 
 use hwmodel::cmd::*;
-use hwmodel::cmdq::{CommandEntry, ENTRY_KIND_PCIE, MailboxBlock};
+use hwmodel::cmdq::{BLOCK_DATA_BYTES, CommandEntry, ENTRY_KIND_PCIE, MailboxBlock};
 use hwmodel::context::{
     ACCESS_MODE_PA, ANY_QPN, Ads, Cqc, Eqc, Mkc, PM_STATE_MIGRATED, PathMtu, Qpc, RqType,
 };
@@ -13,11 +13,13 @@ use hwmodel::cqe::{Cqe, CqeOpcode, ErrorCqe, Syndrome};
 use hwmodel::wqe::{CTRL_CQ_UPDATE, ControlSegment, DataSegment, SendOpcode};
 use hwmodel::{Iova, Layout, Mkey, Psn, Qpn, init_seg, pci, uar};
 use memmap2::MmapRaw;
-use nicsim::{Config, FrameQueue, Function, LinkLayer};
+use nicsim::{Config, FrameQueue, Function};
 
 /// Where things are, as IOVAs and as offsets into the memory alike.
 pub const COMMANDS: u64 = 0x1000;
 pub const MAILBOXES: [u64; 2] = [0x2000, 0x2400];
+/// The second block of a long input.
+const MORE_INPUT: u64 = 0x2800;
 const EQ: u64 = 0x3000;
 const CQ: u64 = 0x4000;
 const QP: u64 = 0x5000;
@@ -54,8 +56,12 @@ pub struct Driver {
 impl Driver {
     /// An InfiniBand function with this LID and a command queue, before its first command.
     pub fn attach(lid: u8) -> Self {
-        let config = Config::default().link_layer(LinkLayer::InfiniBand);
-        let mut function = Function::new(&config, Ipv4Addr::new(127, 255, 0, lid));
+        Self::attach_as("ib", lid)
+    }
+
+    fn attach_as(options: &str, number: u8) -> Self {
+        let config: Config = options.parse().unwrap();
+        let mut function = Function::new(&config, Ipv4Addr::new(127, 255, 0, number));
         let memory = MmapRaw::from(memmap2::MmapMut::map_anon(MEMORY_BYTES as usize).unwrap());
         // SAFETY: the function is dropped before the memory.
         unsafe { function.dma_map(0, memory.as_mut_ptr(), memory.len(), true) }.unwrap();
@@ -80,7 +86,12 @@ impl Driver {
 
     /// An initialised function with one of everything, and its RC queue pair in reset.
     pub fn open(lid: u8) -> Self {
-        let mut this = Self::attach(lid);
+        Self::open_as("ib", lid)
+    }
+
+    /// Likewise with these device options. Its address is 127.255.0.`number`.
+    pub fn open_as(options: &str, number: u8) -> Self {
+        let mut this = Self::attach_as(options, number);
         this.run(&EnableHcaIn::new(), &[]).unwrap();
         this.initialise()
     }
@@ -170,7 +181,7 @@ impl Driver {
         self.bytes(at, bytes.len()).copy_from_slice(bytes);
     }
 
-    /// Runs a command that fits one mailbox block each way.
+    /// Runs a command that fits two mailbox blocks, and whose output fits one.
     pub fn run<C: Command>(&mut self, command: &C, tail: &[u8]) -> Result<C::Output, Status> {
         let mut input = [command.as_bytes(), tail].concat();
         input[..2].copy_from_slice(&C::OPCODE.0.to_be_bytes());
@@ -194,7 +205,10 @@ impl Driver {
         change: impl FnOnce(&mut CommandEntry) -> &mut CommandEntry,
     ) -> CommandEntry {
         let (inline, rest) = input.split_first_chunk().unwrap();
-        self.write(MAILBOXES[0], &MailboxBlock::from_prefix(rest).0);
+        let (first, second) = rest.split_at(rest.len().min(BLOCK_DATA_BYTES));
+        let next = Iova(if second.is_empty() { 0 } else { MORE_INPUT });
+        self.write(MAILBOXES[0], &MailboxBlock::from_prefix(first).set_next(next).0);
+        self.write(MORE_INPUT, &MailboxBlock::from_prefix(second).set_block_num(1).0);
         let mut entry =
             *CommandEntry::new().set_kind(ENTRY_KIND_PCIE).set_ownership(true).set_input_inline(*inline);
         entry.set_input_length(input.len() as u32).set_input_mailbox(Iova(MAILBOXES[0]));
@@ -225,6 +239,17 @@ impl Driver {
         segments: &[[u8; 16]],
         change: impl FnOnce(&mut ControlSegment) -> &mut ControlSegment,
     ) {
+        self.enqueue(opcode, segments, change);
+        self.function.transmit(&mut self.wire);
+    }
+
+    /// Posts a WQE and rings, but does not let the function send.
+    pub fn enqueue(
+        &mut self,
+        opcode: SendOpcode,
+        segments: &[[u8; 16]],
+        change: impl FnOnce(&mut ControlSegment) -> &mut ControlSegment,
+    ) {
         let mut control =
             *ControlSegment::new().set_opcode(opcode).set_qpn(self.qpn).set_wqe_index(self.sends);
         let control = *change(control.set_ds(1 + segments.len() as u8).set_fm_ce_se(CTRL_CQ_UPDATE));
@@ -240,7 +265,6 @@ impl Driver {
         self.write(RECORDS + uar::RECORD_SEND as u64, &u32::from(record).to_be_bytes());
         let control = ControlSegment::new().set_qpn(self.qpn).0;
         self.function.bar_write(u64::from(self.uar) * 4096 + uar::SEND_DOORBELL, &control[..8]);
-        self.function.transmit(&mut self.wire);
     }
 
     pub fn cqe(&mut self, index: u32) -> Cqe {

@@ -3,7 +3,9 @@
 mod commands;
 mod dialogues;
 mod driver;
+mod ethernet;
 mod fidelity;
 mod keys;
+mod multicast;
 mod queues;
 mod transports;

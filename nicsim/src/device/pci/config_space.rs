@@ -61,9 +61,9 @@ impl ConfigSpace {
             (MSIX, u32::from(INTERRUPT_VECTORS - 1) << 16 | gateway << 8 | 0x11, 0xc000_0000),
             (MSIX + 4, MSIX_TABLE, 0),
             (MSIX + 8, MSIX_PENDING, 0),
-            (GATEWAY, 0x0018_0009, 0), // Vendor-specific, and 24 bytes long.
-            (GATEWAY + 0x04, 0, 0xffff), // The chosen space. Its status stays zero.
-            (GATEWAY + 0x08, 1, 0), // The ticket,
+            (GATEWAY, 0x0018_0009, 0),     // Vendor-specific, and 24 bytes long.
+            (GATEWAY + 0x04, 0, 0xffff),   // The chosen space. Its status stays zero.
+            (GATEWAY + 0x08, 1, 0),        // The ticket,
             (GATEWAY + 0x0c, 0, u32::MAX), // and the lock that takes it.
         ];
         let mut space = Self { bytes: [0; _], writable: [0; _] };
