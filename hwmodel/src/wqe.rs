@@ -24,6 +24,8 @@ constants! {
     pub const CTRL_KERNEL_FENCE: u8 = 2 << 5 => Linux "MLX5_FENCE_MODE_FENCE";
     /// [`InlineSegment::byte_count`]: the data follows in the WQE.
     pub const INLINE_SEG: u32 = 1 << 31 => Verbs "MLX5_INLINE_SEG";
+    /// In a receive WQE's byte count: the device may overwrite what precedes the buffer in its cache line.
+    pub const START_PADDING: u32 = 1 << 31 => Linux "MLX5_HW_START_PADDING";
     /// The value of [`Mkey::TERMINATOR`].
     pub const INVALID_LKEY: u32 = 0x100 => Verbs "MLX5_INVALID_LKEY";
 

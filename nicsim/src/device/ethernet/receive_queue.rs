@@ -8,6 +8,7 @@ use hwmodel::cmd::{Rqc, WqState};
 use hwmodel::cqe::{Cqe, CqeOpcode, ErrorCqe, FrameCqe, L4Type, Syndrome};
 use hwmodel::eqe::QueueType;
 use hwmodel::roce::{EtherType, EthernetHeader, VlanHeader};
+use hwmodel::wqe::{DataSegment, START_PADDING};
 
 use super::headers::{Headers, Ip, Transport, sum};
 use super::offload::TAG_AT;
@@ -98,6 +99,10 @@ impl ReceiveQueue {
                 }
                 Err(error) => return self.fail_with_event(nic, scheduler, format_args!("{error}")),
             };
+        for bytes in self.list.as_chunks_mut().0 {
+            let mut segment = DataSegment(*bytes);
+            *bytes = segment.set_byte_count(segment.byte_count() & !START_PADDING).0;
+        }
         let mut frame = Cow::from(headers.frame);
         if let Some(tag) = headers.tag
             && headers.ethernet.ether_type() == EtherType::VLAN

@@ -6,14 +6,14 @@ readonly STREAM_BYTES=500000 PINGS=5
 # answered FROM ARG...: every ping comes back once, as it was sent.
 answered() {
     local said
-    said=$(on "$1" ping -n -c $PINGS -i 0.01 -W 30 "${@:2}" 2>&1) || fail "ping ${*:2} from $1: $said"
+    said=$(inside "$1" ping -n -c $PINGS -i 0.01 -W 30 "${@:2}" 2>&1 | grep -v '^#') || fail "ping ${*:2}: $said"
     [[ $said == *" $PINGS received, 0% packet loss"* && $said != *wrong* && $said != *BAD* ]] || fail "$said"
 }
 
 # unanswered FROM ARG...
 unanswered() {
     local said
-    ! said=$(on "$1" ping -n -c $PINGS -i 0.01 -W 1 "${@:2}" 2>&1) || fail "ping ${*:2} from $1 got through: $said"
+    ! said=$(inside "$1" ping -n -c $PINGS -i 0.01 -W 1 "${@:2}" 2>&1) || fail "ping ${*:2} from $1 got through: $said"
     says "$said" "$PINGS packets transmitted, 0 received"
 }
 
@@ -33,7 +33,7 @@ exchange() {
 # How many packets the kernel has found damaged in that namespace.
 damaged() {
     # shellcheck disable=SC2016
-    on "$1" nstat -asz | mawk '/In(CsumErrors|HdrErrors|TruncatedPkts)/ { sum += $2 } END { print sum }'
+    inside "$1" nstat -asz | mawk '/In(CsumErrors|HdrErrors|TruncatedPkts)/ { sum += $2 } END { print sum }'
 }
 
 stream_both() {
@@ -47,7 +47,7 @@ transfer() {
     expected=$(damaged "$3")
     [[ $1 != spoilt ]] || ((expected += 4))
     measure "$2" "$3" stream_both "$@"
-    (($(damaged "$3") == expected)) || fail "$3 should count $expected damaged packets: $(on "$3" nstat -as)"
+    (($(damaged "$3") == expected)) || fail "$3 should count $expected damaged packets: $(inside "$3" nstat -as)"
     crossed "$2" "$3" unicast_bytes $((2 * STREAM_BYTES))
     step "$1 from $2 to $3${4:+ on VLAN $4}"
 }
@@ -91,7 +91,7 @@ streams() {
     transfer spoilt "$2" "$1"
 }
 
-features() { on "$1" ethtool -K "$@" >/dev/null; }
+features() { inside "$1" ethtool -K "$@" >/dev/null; }
 
 no_offloads() {
     features "$1" tx off rx off tso off tx-udp-segmentation off rxhash off
@@ -229,7 +229,7 @@ down_and_up() {
 # shows INTERFACE OPTION PHRASE...: what ethtool prints, with each run of white space as one space.
 shows() {
     local said
-    said=$(on "$1" ethtool ${2:+"$2"} "$1")
+    said=$(inside "$1" ethtool ${2:+"$2"} "$1")
     says "$(tr -s ' \t\n' ' ' <<<"$said")" "${@:3}"
 }
 
@@ -238,11 +238,11 @@ settings() {
     shows "$1" -i "driver: mlx5_core"
     shows "$1" -k {{r,t}x-{checksumming,vlan-offload},tcp-segmentation-offload,tx-udp-segmentation}": on"
     shows "$1" -a "Pause parameters" "RX: o" "TX: o"
-    on "$1" ethtool -G "$1" rx 128 tx 64
+    inside "$1" ethtool -G "$1" rx 128 tx 64
     shows "$1" -g "Current hardware settings: RX: 128 " " TX: 64 "
     transfer tcp "$1" "$2"
     transfer tcp "$2" "$1"
-    on "$1" ethtool -G "$1" rx 1024 tx 1024
+    inside "$1" ethtool -G "$1" rx 1024 tx 1024
 }
 
 # The guest has two processors, and so two channels. Each datagram comes from another port.
@@ -251,14 +251,14 @@ channels() {
     transfer udp "$2" "$1"
     grew "$1" rx0_packets 20
     grew "$1" rx1_packets 20
-    on "$1" ethtool -X "$1" weight 0 1
+    inside "$1" ethtool -X "$1" weight 0 1
     transfer udp "$2" "$1"
     # Frames that are not IP are not hashed.
     grew "$1" rx0_packets 0 9
-    on "$1" ethtool -X "$1" default
-    on "$1" ethtool -L "$1" combined 1
+    inside "$1" ethtool -X "$1" default
+    inside "$1" ethtool -L "$1" combined 1
     shows "$1" -l "Current hardware settings: RX: n/a TX: n/a Other: n/a Combined: 1"
     transfer udp "$2" "$1"
     unchanged "$1" rx1_packets
-    on "$1" ethtool -L "$1" combined 2
+    inside "$1" ethtool -L "$1" combined 2
 }

@@ -3,6 +3,9 @@
 
 is_function() { [[ $1 == nic* ]]; }
 
+# Quicker than `on`, for programs that do not look for the interface in /sys.
+inside() { nsenter "--net=/run/netns/$1" "${@:2}"; }
+
 # address INTERFACE 4|6 [VLAN]
 address() {
     local host=100
@@ -27,7 +30,7 @@ port_is() { [[ $(<"/sys/class/infiniband/mlx5_${1#nic}/ports/1/state") == *"$2" 
 # counters INTERFACE: those of the driver and the device. The names with `vport` in them are the device's own.
 counters() {
     if is_function "$1"; then
-        on "$1" ethtool -S "$1"
+        inside "$1" ethtool -S "$1"
     else
         (cd "/sys/class/net/$1/statistics" && grep . ./*)
     fi
