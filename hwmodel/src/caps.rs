@@ -46,6 +46,7 @@ layout! {
         vport_group_manager: bool = 0x1a0, 1;
         ib_virt: bool = 0x1a2, 1;
         nic_flow_table: bool = 0x1a6, 1;
+        device_memory: bool = 0x1a8, 1;
         local_ca_ack_delay: u8 = 0x1ab, 5;
         enhanced_error_q_counters: bool = 0x1b1, 1;
         port_type: PortType = 0x1b6, 2;
@@ -154,6 +155,15 @@ layout! {
         nic_receive: FlowTableProperties = 0x200, 512 as "flow_table_properties_nic_receive";
     }
 
+    /// Memory on the card.
+    pub struct DeviceMemoryCap[0x100] = Ifc "device_mem_cap" {
+        memic: bool = 0x0, 1;
+        log_max_memic_addr_alignment: u8 = 0x38, 8;
+        memic_bar_start_addr: u64 = 0x40, 64;
+        memic_bar_size: u32 = 0x80, 32;
+        max_memic_size: u32 = 0xa0, 32;
+    }
+
     /// Atomic capabilities. Results are big-endian unless `atomic_req_8b_endianness_mode` is 1.
     pub struct AtomicCaps[0x100] = Ifc "atomic_caps" {
         atomic_req_8b_endianness_mode: u8 = 0x40, 2 as "atomic_req_8B_endianness_mode";
@@ -172,6 +182,7 @@ open_enum! {
         ATOMIC = 3,
         ROCE = 4,
         FLOW_TABLE = 7,
+        DEVICE_MEMORY = 15 as "DEV_MEM",
     }
 
     /// The link layer of the port.

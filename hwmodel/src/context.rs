@@ -16,6 +16,8 @@ constants! {
     pub const ACCESS_MODE_MTT: u8 = 1 => Linux "MLX5_MKC_ACCESS_MODE_MTT";
     /// [`Mkc::access_mode_1_0`]: addresses go through a list of ranges of other keys.
     pub const ACCESS_MODE_KLMS: u8 = 2 => Linux "MLX5_MKC_ACCESS_MODE_KLMS";
+    /// [`Mkc::access_mode`]: the key covers device memory from `start_addr` on, and its addresses start at zero.
+    pub const ACCESS_MODE_MEMIC: u8 = 5 => Linux "MLX5_MKC_ACCESS_MODE_MEMIC";
     /// [`Cqc::cqe_sz`]: entries of 128 bytes, with the completion in the second half.
     pub const CQE_STRIDE_128: u8 = 1 => Linux "CQE_STRIDE_128";
     /// [`Mkc::qpn`] of a key that any queue pair in its domain may use.
@@ -307,6 +309,13 @@ open_enum! {
         PM_STATE = 0x400,
         PRI_PORT = 0x10000,
         COUNTER_SET_ID = 0x200_0000,
+    }
+}
+
+impl Mkc {
+    /// Both parts of the access mode.
+    pub fn access_mode(&self) -> u8 {
+        self.access_mode_4_2() << 2 | self.access_mode_1_0()
     }
 }
 

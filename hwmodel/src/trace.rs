@@ -3,7 +3,7 @@
 use core::fmt::{self, Display, Formatter};
 
 use crate::Layout;
-use crate::caps::{AtomicCaps, CapType, EthernetCap, FlowTableCap, HcaCap, RoceCap};
+use crate::caps::{AtomicCaps, CapType, DeviceMemoryCap, EthernetCap, FlowTableCap, HcaCap, RoceCap};
 use crate::cmd::{self, AccessRegisterIn, CommandIn, CommandOut, Opcode, RegisterId, Status};
 
 /// Bytes at the start of every input and output that mean the same for all commands.
@@ -70,6 +70,7 @@ fn capability_page(page: CapType) -> Option<Shape> {
         CapType::ATOMIC => Shape::of::<AtomicCaps>(),
         CapType::ETHERNET_OFFLOADS => Shape::of::<EthernetCap>(),
         CapType::FLOW_TABLE => Shape::of::<FlowTableCap>(),
+        CapType::DEVICE_MEMORY => Shape::of::<DeviceMemoryCap>(),
         CapType::ROCE => Shape::of::<RoceCap>(),
         _ => return None,
     })

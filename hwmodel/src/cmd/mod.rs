@@ -31,6 +31,7 @@ mod boot;
 mod ethernet;
 mod flow;
 mod mad;
+mod memic;
 mod objects;
 mod port;
 mod qp;
@@ -41,6 +42,7 @@ pub use boot::*;
 pub use ethernet::*;
 pub use flow::*;
 pub use mad::*;
+pub use memic::*;
 pub use objects::*;
 pub use port::*;
 pub use qp::*;
@@ -54,6 +56,7 @@ pub(crate) fn shapes(opcode: Opcode) -> Option<(Shape, Shape)> {
         ethernet::SHAPES,
         flow::SHAPES,
         mad::SHAPES,
+        memic::SHAPES,
         objects::SHAPES,
         port::SHAPES,
         qp::SHAPES,
@@ -95,6 +98,8 @@ open_enum! {
         CREATE_MKEY = 0x200,
         QUERY_MKEY = 0x201,
         DESTROY_MKEY = 0x202,
+        ALLOC_MEMIC = 0x205,
+        DEALLOC_MEMIC = 0x206,
         CREATE_EQ = 0x301,
         DESTROY_EQ = 0x302,
         QUERY_EQ = 0x303,

@@ -1,6 +1,7 @@
 //! The model alone, driven by hand: what it refuses, and what it says on the wire.
 
 mod commands;
+mod device_memory;
 mod dialogues;
 mod driver;
 mod ethernet;

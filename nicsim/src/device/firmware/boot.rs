@@ -77,6 +77,7 @@ impl Executor<'_> {
         self.nic.cqs.clear();
         self.nic.eqs.clear();
         self.nic.memory.keys.clear();
+        self.nic.memory.device = Default::default();
         self.nic.memory.list_bytes = 0;
         self.nic.vport.roce_addresses = [None; ROCE_ADDRESSES];
         self.nic.vport.capability_mask = 0;

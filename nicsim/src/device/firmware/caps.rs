@@ -61,7 +61,7 @@ fn maximum(vport: &Vport) -> HcaCap {
     caps.set_cq_moderation(true)
         .set_log_max_mcg(log_limit::MULTICAST_GROUPS)
         .set_max_qp_mcg(MAX_GROUP_MEMBERS);
-    caps.set_vport_group_manager(vport.physical).set_umem_uid_0(true);
+    caps.set_device_memory(true).set_vport_group_manager(vport.physical).set_umem_uid_0(true);
     if vport.is_infiniband() {
         return *caps.set_port_type(PortType::IB).set_ib_virt(true);
     }
@@ -132,6 +132,7 @@ impl Executor<'_> {
         let page = match CapType(command.op_mod() >> 1) {
             CapType::GENERAL if command.op_mod() == CapType::GENERAL.current() => self.firmware.caps.0,
             CapType::GENERAL => maximum(&self.nic.vport).0,
+            CapType::DEVICE_MEMORY => super::memic::capabilities().0,
             CapType::ATOMIC => atomics(self.nic.host_endian_atomics).0,
             CapType::ROCE if !self.nic.vport.is_infiniband() => roce().0,
             CapType::ETHERNET_OFFLOADS if !self.nic.vport.is_infiniband() => offloads().0,

@@ -6,6 +6,7 @@ mod error;
 mod ethernet;
 mod flow;
 mod mad;
+mod memic;
 mod objects;
 mod pages;
 mod qp;
@@ -84,6 +85,7 @@ impl Firmware {
         let own = self.xrcds.len() + self.uars.len() + self.counter_sets.len() + self.umems.len();
         own + memory.pds.len()
             + memory.keys.len()
+            + memory.device.len()
             + cqs.len()
             + eqs.len()
             + srqs.len()
@@ -175,6 +177,8 @@ impl Executor<'_> {
             Opcode::CREATE_MKEY => self.call(input, Self::create_key),
             Opcode::QUERY_MKEY => self.call(input, Self::query_key),
             Opcode::DESTROY_MKEY => self.call(input, Self::destroy_key),
+            Opcode::ALLOC_MEMIC => self.call(input, Self::alloc_memic),
+            Opcode::DEALLOC_MEMIC => self.call(input, Self::dealloc_memic),
             Opcode::CREATE_UMEM => self.call(input, Self::create_umem),
             Opcode::DESTROY_UMEM => self.call(input, Self::destroy_umem),
             Opcode::CREATE_RMP => self.call(input, Self::create_rmp),

@@ -1,7 +1,9 @@
 //! Commands for domains, doorbell pages, keys, and event and completion queues.
 
 use hwmodel::cmd::*;
-use hwmodel::context::{ACCESS_MODE_KLMS, ACCESS_MODE_MTT, ACCESS_MODE_PA, ANY_QPN, CQE_STRIDE_128, Cqc};
+use hwmodel::context::{
+    ACCESS_MODE_KLMS, ACCESS_MODE_MEMIC, ACCESS_MODE_MTT, ACCESS_MODE_PA, ANY_QPN, CQE_STRIDE_128, Cqc,
+};
 use hwmodel::eqe::Eqe;
 use hwmodel::wqe::SEGMENT_BYTES;
 use hwmodel::{LOG_PAGE_SIZE, Layout};
@@ -117,6 +119,12 @@ impl Executor<'_> {
             refuse!(Status::BAD_PARAM_ERR, "{why}");
         }
         let memory = &mut self.nic.memory;
+        let (start, len) = (context.start_addr(), MkeyContext::span(&context).1);
+        require!(
+            context.access_mode() != ACCESS_MODE_MEMIC
+                || memory.device.with(start, len as usize, |_| ()).is_some(),
+            "no allocation of device memory holds {len} bytes at {start:#x}"
+        );
         if let Err(why) = memory.check_list_space(list.len()) {
             refuse!(Status::LIM_ERR, "{why}");
         }
@@ -154,14 +162,14 @@ fn cq_bytes(context: &Cqc) -> Outcome<u64> {
 fn key_list<'a>(command: &CreateMkeyIn, input: &'a [u8]) -> Outcome<&'a [u8]> {
     let context = command.memory_key_mkey_entry();
     let (room, given) = (context.translations_octword_size(), command.translations_octword_actual_size());
-    let (mode, log_page_size) = (context.access_mode_1_0(), context.log_page_size());
-    let most = match (context.access_mode_4_2(), mode) {
-        (0, ACCESS_MODE_PA) if !context.free() => return Ok(&[]),
-        (0, ACCESS_MODE_MTT) => (MAX_LIST_BYTES / SEGMENT_BYTES) as u32,
-        (0, ACCESS_MODE_KLMS) => 1 << LOG_MAX_KLMS,
+    let (mode, log_page_size) = (context.access_mode(), context.log_page_size());
+    let most = match mode {
+        ACCESS_MODE_PA | ACCESS_MODE_MEMIC if !context.free() => return Ok(&[]),
+        ACCESS_MODE_MTT => (MAX_LIST_BYTES / SEGMENT_BYTES) as u32,
+        ACCESS_MODE_KLMS => 1 << LOG_MAX_KLMS,
         _ => refuse!(
             Status::BAD_PARAM_ERR,
-            "only keys with pages or KLMs, and physical keys that are not free, are offered"
+            "only keys with pages or KLMs, and keys of physical or device memory that are not free, are offered"
         ),
     };
     if room > most {

@@ -1,5 +1,6 @@
 //! Memory keys: access checks and translation, for single ranges and for gather and scatter lists.
 
+mod device_memory;
 mod translations;
 mod umr;
 
@@ -7,10 +8,12 @@ use std::fmt;
 use std::ops::Range;
 
 use hwmodel::cmd::{MTT_READ, MTT_WRITE};
-use hwmodel::context::{ACCESS_MODE_KLMS, ACCESS_MODE_MTT, ACCESS_MODE_PA, ANY_QPN, Mkc};
+use hwmodel::context::{ACCESS_MODE_KLMS, ACCESS_MODE_MEMIC, ACCESS_MODE_MTT, ACCESS_MODE_PA, ANY_QPN, Mkc};
 use hwmodel::wqe::{DataSegment, SEGMENT_BYTES, ZERO_BYTE_COUNT_MEANS};
 use hwmodel::{Iova, LOG_PAGE_SIZE, Mkey};
 
+pub(super) use self::device_memory::DEVICE_MEMORY;
+use self::device_memory::DeviceMemory;
 use self::translations::Translations;
 pub(super) use self::translations::{LOG_MAX_KLMS, MAX_INDIRECTION, MAX_LIST_BYTES, missing_pages};
 pub(super) use self::umr::Umr;
@@ -77,7 +80,7 @@ impl MkeyContext {
         if start.checked_add(len.saturating_sub(1)).is_none() {
             return Err(format!("{len} bytes at {start:#x} wrap round"));
         }
-        if context.free() || context.access_mode_1_0() != ACCESS_MODE_MTT {
+        if context.free() || context.access_mode() != ACCESS_MODE_MTT {
             return Ok(());
         }
         if log_page_size < LOG_PAGE_SIZE {
@@ -93,7 +96,11 @@ impl MkeyContext {
 
     /// The first address and the length.
     pub(crate) fn span(context: &Mkc) -> (u64, u64) {
-        if context.length64() { (0, u64::MAX) } else { (context.start_addr(), context.length()) }
+        match () {
+            () if context.length64() => (0, u64::MAX),
+            () if context.access_mode() == ACCESS_MODE_MEMIC => (0, context.length()),
+            () => (context.start_addr(), context.length()),
+        }
     }
 
     pub(crate) fn context(&self) -> Mkc {
@@ -109,7 +116,7 @@ impl MkeyContext {
         self.details.context = context;
         (self.variant, self.pd, (self.start, self.len)) =
             (context.mkey_7_0(), context.pd(), Self::span(&context));
-        (self.region, self.details.whole) = match (context.free(), context.access_mode_1_0()) {
+        (self.region, self.details.whole) = match (context.free(), context.access_mode()) {
             (false, ACCESS_MODE_PA) => (DmaRegion::contiguous(Iova(self.start), self.len), true),
             (false, ACCESS_MODE_MTT) => self.details.list.region(&context, self.len),
             _ => (DmaRegion::empty(), false),
@@ -151,6 +158,7 @@ pub(super) enum AccessCause {
     NoPage(Mkey, u64),
     TooDeep(Mkey),
     SplitWord(Mkey),
+    Deallocated(Mkey),
     Unchangeable(Mkey, String),
     Forbidden(Mkey, Rights),
     OutOfBounds { key: Mkey, address: u64, len: u64, start: u64, key_len: u64 },
@@ -162,7 +170,7 @@ impl AccessError {
         use AccessCause::*;
         match *self.0 {
             NoSuchKey(key) | Free(key) | OtherDomain(key) | OtherQueuePair(key) => Some(key),
-            PastRanges(key) | NoPage(key, _) | TooDeep(key) | SplitWord(key) => Some(key),
+            PastRanges(key) | NoPage(key, _) | TooDeep(key) | SplitWord(key) | Deallocated(key) => Some(key),
             Unchangeable(key, _) | Forbidden(key, _) | OutOfBounds { key, .. } => Some(key),
             Dma(_) => None,
         }
@@ -197,6 +205,7 @@ impl fmt::Display for AccessError {
                 write!(f, "key {key} nests more than {MAX_INDIRECTION} lists of keys")
             }
             AccessCause::SplitWord(key) => write!(f, "the atomic's word lies in two ranges of key {key}"),
+            AccessCause::Deallocated(key) => write!(f, "the device memory of key {key} has been freed"),
             AccessCause::Unchangeable(key, why) => write!(f, "key {key} cannot be changed: {why}"),
             AccessCause::Forbidden(key, rights) => write!(f, "key {key} does not grant {}", rights.0),
             AccessCause::OutOfBounds { key, address, len, start, key_len } => {
@@ -233,9 +242,17 @@ impl fmt::Display for ListError {
     }
 }
 
-/// Host memory as work requests see it.
+/// Where a byte of a key lies.
+#[derive(Clone, Copy)]
+enum Place<'a> {
+    Host(&'a DmaRegion, u64),
+    Device(Mkey, u64),
+}
+
+/// Memory as work requests see it.
 pub(crate) struct Memory {
     pub(crate) iommu: Iommu,
+    pub(crate) device: DeviceMemory,
     pub(crate) keys: Table<MkeyContext>,
     pub(crate) pds: Table<()>,
     /// What the keys' lists hold together.
@@ -259,6 +276,7 @@ impl Memory {
     pub(super) fn new(salt: u32) -> Self {
         Self {
             iommu: Iommu::default(),
+            device: DeviceMemory::default(),
             keys: Table::new(24, log_limit::KEYS, salt ^ 0x5a_a5c3),
             pds: Table::new(24, log_limit::PDS, salt ^ 0x6d_21f4),
             list_bytes: 0,
@@ -316,24 +334,53 @@ impl Memory {
     /// Changes a word and returns its old value.
     #[inline(always)]
     pub(crate) fn update(&self, access: Access, change: impl Fn(u64) -> u64) -> Result<u64, AccessError> {
-        let (region, offset) = match self.translate(access) {
-            Some(found) => found,
-            None => match self.first_piece(access.rebuilt())? {
-                (region, offset, len) if len == access.len => (region, offset),
-                _ => return Err(AccessCause::SplitWord(access.key).into()),
-            },
-        };
-        Ok(region.update(&self.iommu, offset, change)?)
+        match self.translate(access) {
+            Some((region, offset)) => Ok(region.update(&self.iommu, offset, change)?),
+            None => self.update_piece(access.rebuilt(), &change),
+        }
+    }
+
+    #[cold]
+    fn update_piece(&self, access: Access, change: &dyn Fn(u64) -> u64) -> Result<u64, AccessError> {
+        match self.first_piece(access)? {
+            (_, len) if len != access.len => Err(AccessCause::SplitWord(access.key).into()),
+            (Place::Host(region, offset), _) => Ok(region.update(&self.iommu, offset, change)?),
+            (Place::Device(key, at), _) => self.on_device(key, at, size_of::<u64>(), |word| {
+                let old = u64::from_ne_bytes(word.as_chunks().0[0]);
+                word.copy_from_slice(&change(old).to_ne_bytes());
+                old
+            }),
+        }
     }
 
     #[cold]
     fn read_pieces(&self, access: Access, into: &mut [u8]) -> Result<(), AccessError> {
-        self.in_pieces(access, into.len(), |region, at, part| region.read(&self.iommu, at, &mut into[part]))
+        self.in_pieces(access, into.len(), |place, part| match place {
+            Place::Host(region, at) => Ok(region.read(&self.iommu, at, &mut into[part])?),
+            Place::Device(key, at) => {
+                self.on_device(key, at, part.len(), |from| into[part].copy_from_slice(from))
+            }
+        })
     }
 
     #[cold]
     fn write_pieces(&self, access: Access, from: &[u8]) -> Result<(), AccessError> {
-        self.in_pieces(access, from.len(), |region, at, part| region.write(&self.iommu, at, &from[part]))
+        self.in_pieces(access, from.len(), |place, part| match place {
+            Place::Host(region, at) => Ok(region.write(&self.iommu, at, &from[part])?),
+            Place::Device(key, at) => {
+                self.on_device(key, at, part.len(), |into| into.copy_from_slice(&from[part]))
+            }
+        })
+    }
+
+    fn on_device<R>(
+        &self,
+        key: Mkey,
+        at: u64,
+        len: usize,
+        access: impl FnOnce(&mut [u8]) -> R,
+    ) -> Result<R, AccessError> {
+        Ok(self.device.with(at, len, access).ok_or(AccessCause::Deallocated(key))?)
     }
 
     /// Calls `copy` for each piece of the first `len` bytes of an access.
@@ -341,22 +388,22 @@ impl Memory {
         &self,
         mut access: Access,
         len: usize,
-        mut copy: impl FnMut(&DmaRegion, u64, Range<usize>) -> Result<(), DmaFault>,
+        mut copy: impl FnMut(Place<'_>, Range<usize>) -> Result<(), AccessError>,
     ) -> Result<(), AccessError> {
         let mut done = 0;
         while done < len {
-            let (region, offset, piece) = self.first_piece(access)?;
+            let (place, piece) = self.first_piece(access)?;
             let piece = piece.min((len - done) as u64);
-            copy(region, offset, done..done + piece as usize)?;
+            copy(place, done..done + piece as usize)?;
             done += piece as usize;
             (access.address, access.len) = (access.address.wrapping_add(piece), access.len - piece);
         }
         Ok(())
     }
 
-    /// Follows the start of an access down to memory, and gives its offset there and how much of it lies there.
+    /// Follows the start of an access down to memory, and says how much of it lies there.
     #[cold]
-    fn first_piece(&self, whole: Access) -> Result<(&DmaRegion, u64, u64), AccessError> {
+    fn first_piece(&self, whole: Access) -> Result<(Place<'_>, u64), AccessError> {
         let writes = whole.rights.intersects(Rights::LOCAL_WRITE | Rights::REMOTE_WRITE | Rights::ATOMIC);
         let (rights, page_right) =
             if writes { (Rights::LOCAL_WRITE, MTT_WRITE) } else { (Rights::LOCAL_READ, MTT_READ) };
@@ -365,13 +412,15 @@ impl Memory {
             let (found, offset) = self.find(access)?;
             let (Details { context, list, whole }, Access { key, len, .. }) = (&*found.details, access);
             if *whole {
-                return Ok((&found.region, offset, len));
+                return Ok((Place::Host(&found.region, offset), len));
             }
-            if context.access_mode_1_0() != ACCESS_MODE_KLMS {
+            if context.access_mode() == ACCESS_MODE_MEMIC {
+                return Ok((Place::Device(key, context.start_addr() + offset), len));
+            }
+            if context.access_mode() != ACCESS_MODE_KLMS {
                 let left = list.page_at(context, offset, page_right);
                 return Ok((
-                    &found.region,
-                    offset,
+                    Place::Host(&found.region, offset),
                     left.ok_or(AccessCause::NoPage(key, access.address))?.min(len),
                 ));
             }

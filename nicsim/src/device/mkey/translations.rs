@@ -36,7 +36,7 @@ impl Translations {
     pub(crate) fn given(context: &Mkc, list: &[u8]) -> Self {
         let mut this = Self::default();
         this.load(context, 0, list);
-        if context.access_mode_1_0() != ACCESS_MODE_KLMS {
+        if context.access_mode() != ACCESS_MODE_KLMS {
             for page in this.bytes.as_chunks_mut::<MTT_BYTES>().0 {
                 *page = (u64::from_be_bytes(*page) | MTT_RIGHTS).to_be_bytes();
             }
@@ -54,7 +54,7 @@ impl Translations {
         self.bytes.reserve_exact(size - self.size());
         self.bytes.resize(size, 0);
         self.bytes[at..][..part.len()].copy_from_slice(part);
-        if context.access_mode_1_0() == ACCESS_MODE_KLMS {
+        if context.access_mode() == ACCESS_MODE_KLMS {
             let ends = self.bytes.as_chunks().0.iter().scan(0, |end, &range| {
                 *end += u64::from(DataSegment(range).byte_count());
                 Some(*end)

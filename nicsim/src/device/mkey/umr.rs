@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 
-use hwmodel::context::{ACCESS_MODE_KLMS, ACCESS_MODE_PA, ANY_QPN, Mkc, Qpc, ServiceType};
+use hwmodel::context::{ACCESS_MODE_KLMS, ACCESS_MODE_MEMIC, ACCESS_MODE_PA, ANY_QPN, Mkc, Qpc, ServiceType};
 use hwmodel::wqe::{
     KeyField, SEGMENT_BYTES, UMR_HAS_OFFSET, UMR_LIST_UNIT, UMR_NEEDS_FREE_KEY, UMR_NEEDS_LIVE_KEY,
     UMR_NEEDS_OWN_KEY, UmrSegment,
@@ -109,10 +109,13 @@ impl Memory {
             (change.has(UMR_NEEDS_LIVE_KEY) && old.free(), "it is free"),
             (change.has(UMR_NEEDS_OWN_KEY) && old.qpn() != self.iommu.serving, "it is not this queue pair's"),
             (change.control.mkey_mask() & !known != 0, "mkey_mask names a field that is not offered"),
-            (moves && old.access_mode_1_0() == ACCESS_MODE_PA, "a physical key cannot be given other memory"),
+            (
+                moves && matches!(old.access_mode(), ACCESS_MODE_PA | ACCESS_MODE_MEMIC),
+                "a physical key cannot be given other memory",
+            ),
             // Pages are named by IOVA, so any program with a queue pair could otherwise reach all that is mapped.
             (
-                moves && old.access_mode_1_0() != ACCESS_MODE_KLMS && !qp.fre(),
+                moves && old.access_mode() != ACCESS_MODE_KLMS && !qp.fre(),
                 "only a queue pair with fre, as the kernel's have, can give it other pages",
             ),
         ];

@@ -1,4 +1,4 @@
-//! BAR0: the initialisation segment, then the doorbell pages.
+//! BAR0: the initialisation segment, then the doorbell pages, then the device's memory.
 
 use hwmodel::init_seg::{self, HealthBuffer, HealthSyndrome, InitSegment, NicInterface};
 use hwmodel::wqe::ControlSegment;
@@ -27,6 +27,9 @@ impl Function {
     pub fn bar_read(&mut self, offset: u64, into: &mut [u8]) {
         if !self.config_space.decodes_memory() || self.is_removed() {
             return into.fill(0xff);
+        }
+        if self.nic.memory.device.with(offset, into.len(), |bytes| into.copy_from_slice(bytes)).is_some() {
+            return;
         }
         if offset == init_seg::HEALTH_COUNTER {
             self.health_counter += 1;
@@ -72,8 +75,14 @@ impl Function {
         *segment.set_log_cmdq_size(LOG_SLOTS).set_log_cmdq_stride(LOG_ENTRY_BYTES)
     }
 
-    /// Writes the BAR. Registers take 4 bytes, and send and CQ doorbells 8.
+    /// Writes the BAR. Registers take 4 bytes, send and CQ doorbells 8, and device memory any number.
     pub fn bar_write(&mut self, offset: u64, data: &[u8]) {
+        let store = |bytes: &mut [u8]| bytes.copy_from_slice(data);
+        if self.config_space.decodes_memory()
+            && self.nic.memory.device.with(offset, data.len(), store).is_some()
+        {
+            return;
+        }
         match *data {
             [a, b, c, d] if self.config_space.decodes_memory() => {
                 self.write_word(offset, u32::from_be_bytes([a, b, c, d]))
