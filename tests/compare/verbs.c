@@ -1,5 +1,5 @@
 // Makes one of each object and takes queue pairs through every state change, so that `check` can compare the
-// commands that two drivers send for the same verbs. It opens the first device, which must be InfiniBand.
+// commands that two drivers send for the same verbs. It opens the device that its argument names, or the first.
 
 #include <errno.h>
 #include <infiniband/verbs.h>
@@ -99,20 +99,29 @@ static void mark(struct ibv_cq *cq, unsigned qkey) {
     REQUIRE(!ibv_destroy_qp(qp));
 }
 
+// On Ethernet every path is global, and goes from the port's IPv4 address to itself.
 static void find_paths(struct ibv_context *device) {
     struct ibv_port_attr port;
-    REQUIRE(!ibv_query_port(device, PORT, &port) && port.link_layer == IBV_LINK_LAYER_INFINIBAND);
+    REQUIRE(!ibv_query_port(device, PORT, &port));
+    int ethernet = port.link_layer == IBV_LINK_LAYER_ETHERNET;
     local_path = (struct ibv_ah_attr){.port_num = PORT, .dlid = port.lid, .sl = 3};
     global_path = local_path;
     global_path.is_global = 1;
-    global_path.grh = (struct ibv_global_route){.hop_limit = 9, .traffic_class = 0x28, .flow_label = 0xabcde};
-    REQUIRE(!ibv_query_gid(device, PORT, 0, &global_path.grh.dgid));
+    struct ibv_global_route *route = &global_path.grh;
+    *route = (struct ibv_global_route){.hop_limit = 9};
+    for (;; route->sgid_index++) {
+        REQUIRE(!ibv_query_gid(device, PORT, route->sgid_index, &route->dgid));
+        if (!ethernet || !memcmp(route->dgid.raw, "\0\0\0\0\0\0\0\0\0\0\xff\xff", 12)) break;
+    }
+    if (ethernet) local_path = global_path;
+    route->traffic_class = 0x28, route->flow_label = 0xabcde;
 }
 
-int main(void) {
+int main(int count, char **arguments) {
     struct ibv_device **devices = ibv_get_device_list(NULL);
-    REQUIRE(devices && devices[0]);
-    struct ibv_context *device = ibv_open_device(devices[0]);
+    while (count > 1 && devices && *devices && strcmp(ibv_get_device_name(*devices), arguments[1])) devices++;
+    REQUIRE(devices && *devices);
+    struct ibv_context *device = ibv_open_device(*devices);
     REQUIRE(device && (pd = ibv_alloc_pd(device)) && (memory = aligned_alloc(PAGE, 4 * PAGE)));
     find_paths(device);
     // Linux makes its own queue pair for UMRs at the first registration.
