@@ -22,11 +22,21 @@ pub trait Layout: Copy + core::fmt::Debug {
     /// The first bit at or after `from` that is set and belongs to no declared field.
     fn first_undeclared_bit(&self, from: usize) -> Option<usize> {
         let bytes = self.as_bytes();
-        (from / 8..bytes.len())
-            .filter(|&byte| bytes[byte] != 0)
-            .flat_map(|byte| (byte * 8).max(from)..byte * 8 + 8)
-            .filter(|&bit| bytes[bit / 8] & (0x80 >> (bit % 8)) != 0)
-            .find(|bit| !Self::FIELDS.iter().any(|f| (f.offset..f.offset + f.width).contains(bit)))
+        let mut bit = from;
+        while let Some(byte) = bytes.get(bit / 8) {
+            let rest = byte << (bit % 8);
+            if rest == 0 {
+                bit = (bit | 7) + 1;
+                continue;
+            }
+            bit += rest.leading_zeros() as usize;
+            // Each command is checked, so one search settles a whole field.
+            match Self::FIELDS.iter().find(|f| (f.offset..f.offset + f.width).contains(&bit)) {
+                Some(field) => bit = field.offset + field.width,
+                None => return Some(bit),
+            }
+        }
+        None
     }
 }
 

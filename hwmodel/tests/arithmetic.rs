@@ -61,6 +61,8 @@ fn exactly_the_reserved_bits_are_found() {
     // Linux's qpc has reserved_at_10[2] between st and isolate_vl_tc.
     assert_eq!([0xf, 0x10, 0x11, 0x12].map(|bit| undeclared(bit, 0)), [None, Some(0x10), Some(0x11), None]);
     assert_eq!(undeclared(0x10, 0x11), None);
+    let full = Qpc::from_prefix(&[0xff; size_of::<Qpc>()]);
+    assert_eq!([0x8, 0xf, 0x11].map(|from| full.first_undeclared_bit(from)), [0x10, 0x10, 0x11].map(Some));
     assert_eq!(CreateQpIn::new().set_input_qpn(u32::MAX).set_ece(u32::MAX).first_undeclared_bit(0), None);
 }
 
