@@ -37,6 +37,8 @@ const FIRMWARE_PAGES: Range<usize> = 21..45;
 pub const RESIZED_CQS: [Range<usize>; 2] = [45 * PAGE..49 * PAGE, 49 * PAGE..53 * PAGE];
 /// Lists that UMRs fetch.
 pub const LISTS: usize = 53 * PAGE;
+/// A page for the records of Ethernet queues, and one for each ring.
+pub const ETHERNET: usize = 54 * PAGE;
 /// The one page that is data from end to end, between two guards.
 pub const WHOLE_PAGE: usize = DATA_PAGES[1];
 
@@ -102,6 +104,7 @@ pub struct Card<B> {
     pub history: Vec<Vec<u8>>,
     /// The numbers of the objects that they made.
     pub ids: Vec<u32>,
+    pub pd: u32,
     pub uar: u32,
     pub data_key: Mkey,
     pub read_only_key: Mkey,
@@ -150,6 +153,7 @@ impl<B: Bus> Card<B> {
             peer,
             history: Vec::new(),
             ids: Vec::new(),
+            pd: 0,
             uar: 0,
             data_key: Mkey(0),
             read_only_key: Mkey(0),
@@ -168,9 +172,9 @@ impl<B: Bus> Card<B> {
             reached: Reached::empty(),
         };
         card.boot();
-        let pd = card.create(&AllocPdIn::new(), &[]);
-        card.create_keys(pd);
-        card.create_queues(pd);
+        card.pd = card.create(&AllocPdIn::new(), &[]);
+        card.create_keys(card.pd);
+        card.create_queues(card.pd);
         for queue in 0..SHARED {
             for input in card.connection(queue) {
                 card.must(input);

@@ -3,7 +3,7 @@
 use hwmodel::cmd::{CommandOut, MODIFY_CQ_RESIZE, ModifyCqIn, Status};
 use hwmodel::cmdq::INLINE_BYTES;
 use hwmodel::context::{CQE_STRIDE_128, Cqc};
-use hwmodel::cqe::{Cqe, CqeOpcode};
+use hwmodel::cqe::{Cqe, CqeOpcode, FrameCqe};
 use hwmodel::{Layout, PAGE_SIZE};
 
 use crate::Reached;
@@ -52,6 +52,7 @@ impl<B: Bus> Card<B> {
                     self.reached.extend(self.aims.remove(&(cqe.qpn(), cqe.wqe_counter())));
                 } else {
                     *received += 1;
+                    self.reached.extend((FrameCqe(cqe.0).rss_hash() != 0).then_some(Reached::RSS));
                 }
             }
         }

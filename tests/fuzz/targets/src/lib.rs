@@ -4,6 +4,7 @@
 mod card;
 mod commands;
 mod completions;
+mod ethernet;
 mod exchange;
 mod faults;
 mod frames;
@@ -22,7 +23,7 @@ use self::input::Input;
 bitflags::bitflags! {
     /// What an input got done, in spite of its damage.
     #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-    pub struct Reached: u16 {
+    pub struct Reached: u32 {
         /// Any work completed well.
         const WORK = 1;
         /// A UMR bound the window.
@@ -51,6 +52,14 @@ bitflags::bitflags! {
         const PAGE_ACCESS = 1 << 12;
         /// A UMR fetched its list.
         const FETCHED_LIST = 1 << 13;
+        /// A send queue cut a message into several frames.
+        const SEGMENTATION = 1 << 14;
+        /// Flow tables and a hash led a frame to a receive queue.
+        const RSS = 1 << 15;
+        /// A datagram reached a member of its group.
+        const MULTICAST = 1 << 16;
+        /// An Ethernet command succeeded although it had been changed.
+        const CHANGED_COMMAND = 1 << 17;
     }
 }
 
@@ -71,6 +80,7 @@ pub fn find(name: &str) -> Option<Target> {
         "frames" => frames::run,
         "wqes" => wqes::run,
         "commands" => commands::run,
+        "ethernet" => ethernet::run,
         "ring" => ring::run,
         "exchange" => |input| if exchange::run(input) > 0 { Reached::WORK } else { Reached::empty() },
         "link" => link::run,

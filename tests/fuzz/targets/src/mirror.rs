@@ -8,7 +8,7 @@ use hwmodel::Layout;
 use hwmodel::roce::{EtherType, EthernetHeader, Ipv4Header, Ipv6Header, VlanHeader};
 use nicsim::{Config, FrameQueue, Function, LinkLayer};
 
-use crate::card::{ADDRESS, Bus, Card, Network, PLAIN, XRC};
+use crate::card::{ADDRESS, Bus, Card, Network, PLAIN, Services, XRC};
 use crate::input::Input;
 use crate::memory::Memory;
 
@@ -44,6 +44,10 @@ pub fn reflect(mut frame: Vec<u8>) -> Vec<u8> {
 impl Card<Function> {
     pub fn facing_mirror(input: &mut Input) -> Self {
         let network = input.pick(&[Network::Ipv4, Network::TaggedIpv6, Network::InfiniBand]);
+        Self::on(network, input.pick(&[PLAIN, PLAIN, XRC]))
+    }
+
+    pub fn on(network: Network, services: Services) -> Self {
         let link_layer =
             if network == Network::InfiniBand { LinkLayer::InfiniBand } else { LinkLayer::Ethernet };
         let memory = Memory::new();
@@ -53,7 +57,7 @@ impl Card<Function> {
         unsafe {
             memory.lend(|iova, start, len| function.dma_map(iova, start, len, true));
         }
-        Self::start(function, memory, network, input.pick(&[PLAIN, PLAIN, XRC]), PEER)
+        Self::start(function, memory, network, services, PEER)
     }
 
     /// What the function sends next, as it would come back.

@@ -40,6 +40,7 @@ targets! {
     frames: KEYS | Reached::XRC,
     wqes: KEYS | Reached::XRC | Reached::RESIZE,
     commands: Reached::WINDOW_BIND | Reached::KEY_CHANGE | Reached::XRC | Reached::RESIZE,
+    ethernet: Reached::SEGMENTATION | Reached::RSS | Reached::MULTICAST | Reached::CHANGED_COMMAND,
     ring: Reached::WORK,
     exchange: Reached::WORK,
     vfio_user: Reached::WORK,
