@@ -16,6 +16,7 @@ use procfs_core::FromBufRead;
 use procfs_core::process::{MMPermissions, MMapPath, MemoryMaps};
 
 const MAPS: &str = "/proc/thread-self/maps";
+const SMAPS: &str = "/proc/thread-self/smaps";
 const PROCMAP_QUERY: libc::Ioctl = libc::_IOWR::<procmap_query>(b'f' as u32, 17);
 
 /// One of the process's mappings.
@@ -113,10 +114,15 @@ pub(crate) fn segment_size(id: i32) -> usize {
     }
 }
 
+/// Whether any page has a protection key other than the default. The kernel walks every page table to say so.
+pub(crate) fn has_protection_keys() -> bool {
+    lines(SMAPS).any(|line| line.strip_prefix("ProtectionKey:").is_some_and(|key| key.trim() != "0"))
+}
+
 /// The ranges that a fork would make copy-on-write: private, writable and not marked `MADV_DONTFORK`.
 pub(super) fn copied_on_write() -> Vec<Range<usize>> {
     let (mut ranges, mut latest) = (Vec::new(), None);
-    for line in lines("/proc/thread-self/smaps") {
+    for line in lines(SMAPS) {
         match line.strip_prefix("VmFlags:") {
             Some(flags) if flags.split_ascii_whitespace().any(|flag| flag == "dc") => latest = None,
             Some(_) => {

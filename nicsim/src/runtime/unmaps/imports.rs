@@ -14,7 +14,10 @@ use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use libc::{Elf64_Phdr, Elf64_Sym, dl_phdr_info};
 
 use super::calls::{TABLE, Wrapped, can_wrap};
+use super::gate::Change;
+use super::pages;
 use crate::runtime::strict::by_address::page_size;
+use crate::runtime::strict::procfs;
 
 const DT_PLTRELSZ: usize = 2;
 const DT_STRTAB: usize = 5;
@@ -42,7 +45,7 @@ pub(super) fn redirect_own(calls: &[Wrapped]) {
     unsafe {
         FIND_OBJECT.store(libc::dlsym(libc::RTLD_NEXT, c"_dl_find_object".as_ptr()).addr(), Relaxed);
         libc::dlerror();
-        own().inspect(|object| object.redirect(calls));
+        own().inspect(|object| _ = object.redirect(calls));
     }
 }
 
@@ -70,6 +73,7 @@ pub(super) fn redirect_all() {
     if loads == LOADS_SEEN.load(Relaxed) || !can_wrap() {
         return;
     }
+    let mut may_have_keys = false;
     // SAFETY: the results fit, and the linker unloads nothing during the walk.
     unsafe {
         type Find = unsafe extern "C" fn(usize, *mut [usize; 16]) -> c_int;
@@ -83,12 +87,17 @@ pub(super) fn redirect_all() {
                 _ => std::mem::transmute::<usize, Find>(find)(object.span.start, &mut [0; 16]) == 0,
             };
             if is_relocated {
-                object.redirect(&TABLE.0)
+                may_have_keys |= object.redirect(&TABLE.0)
             } else {
                 all = false
             }
             true
         });
+    }
+    // Unlike an unmap, a key that was given before the redirection concerns later watches too.
+    if may_have_keys && procfs::has_protection_keys() {
+        let _change = Change::begin();
+        pages::note_protection_key();
     }
     if all {
         LOADS_SEEN.store(loads, Relaxed);
@@ -152,10 +161,13 @@ impl Object {
         self.span.contains(&(redirect_own as *const ()).addr())
     }
 
+    /// Says whether the object imports `pkey_mprotect`.
+    ///
     /// # Safety
     /// The object is relocated, and stays loaded.
-    unsafe fn redirect(&self, calls: &[Wrapped]) {
-        let Some(dynamic) = self.dynamic.filter(|_| can_wrap()) else { return };
+    unsafe fn redirect(&self, calls: &[Wrapped]) -> bool {
+        let Some(dynamic) = self.dynamic.filter(|_| can_wrap()) else { return false };
+        let mut gives_keys = false;
         // SAFETY: the tables are those by which the linker relocated the object.
         unsafe {
             let entries = (0..).map(|index| (dynamic as *const [usize; 2]).add(index).read());
@@ -176,6 +188,7 @@ impl Object {
                 let symbol = &*symbols.add((relocation.info >> 32) as usize);
                 let name = CStr::from_ptr((names + symbol.st_name as usize) as _);
                 let Some(call) = calls.iter().find(|call| call.name == name) else { continue };
+                gives_keys |= name == c"pkey_mprotect";
                 let is_allocator = [c"free", c"realloc"].contains(&name);
                 // Such a slot is also the function's address, and C libraries compare pointers with these two.
                 if is_allocator && relocation.info as u32 == GLOB_DAT && !self.is_own() {
@@ -191,6 +204,7 @@ impl Object {
                 }
             }
         }
+        gives_keys
     }
 
     fn store(&self, slot: &AtomicUsize, value: usize) {
@@ -206,5 +220,41 @@ impl Object {
             slot.store(value, Relaxed);
             protect(libc::PROT_READ);
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::process::Command;
+
+    use super::*;
+    use crate::runtime::unmaps::Watch;
+
+    unsafe extern "C" {
+        fn pkey_mprotect(start: *mut c_void, len: usize, rights: c_int, key: c_int) -> c_int;
+    }
+
+    /// It needs a process of its own, in which no watch has begun.
+    #[test]
+    fn a_protection_key_from_before_the_first_watch_ends_direct_copies() {
+        const ALONE: &str = "NICSIM_TEST_IS_ALONE";
+        if std::env::var_os(ALONE).is_none() {
+            let mut again = Command::new(std::env::current_exe().unwrap());
+            let output = again.arg(std::thread::current().name().unwrap()).env(ALONE, "1").output().unwrap();
+            let said = String::from_utf8_lossy(&output.stdout);
+            return assert!(said.contains("ok. 1 passed"), "{said}");
+        }
+        let mut page = memmap2::MmapMut::map_anon(pages::PAGE).unwrap();
+        let (start, len) = (page.as_mut_ptr(), page.len());
+        // SAFETY: the page is this test's, and keeps its rights.
+        let has_key = unsafe {
+            let rights = libc::PROT_READ | libc::PROT_WRITE;
+            // This makes the import. It is wrapped from the start, as another object's is not, so the key goes round it.
+            pkey_mprotect(start.cast(), len, rights, -1);
+            let key = libc::syscall(libc::SYS_pkey_alloc, 0usize, 0usize);
+            key > 0 && libc::syscall(libc::SYS_pkey_mprotect, start, len, rights, key) == 0
+        };
+        let watch = Watch::new(start.addr()..start.addr() + len).unwrap();
+        assert_eq!(watch.since.pass(start.addr(), len, true).is_none(), has_key);
     }
 }
