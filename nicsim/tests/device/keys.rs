@@ -152,7 +152,7 @@ fn a_change_that_is_not_allowed_or_not_offered_fails() {
 #[test]
 fn a_umr_queue_pair_moves_a_key_and_its_hold_to_another_domain() {
     let mut driver = Driver::open(1);
-    driver.remake(|qp| qp.set_st(ServiceType::REG_UMR).set_pd(0).set_rq_type(RqType::NONE));
+    driver.remake(|qp| qp.set_st(ServiceType::REG_UMR).set_fre(true).set_pd(0).set_rq_type(RqType::NONE));
     driver.connect(0, Qpn(0));
     let [old, new] = [(); 2].map(|()| driver.run(&AllocPdIn::new(), &[]).unwrap().pd());
     let key = driver.register(*driver.key_context().set_umr_en(true).set_pd(old)).unwrap();
@@ -420,6 +420,27 @@ fn a_program_s_queue_pair_cannot_name_pages() {
     change(&mut b, key, control, values, &pages(&[0], MTT_READ));
     assert_eq!(b.completions(), [Err(Syndrome::MW_BIND_ERR)]);
     b.assert_explained("only a queue pair with fre");
+}
+
+#[test]
+fn a_program_s_queue_pair_cannot_change_a_key_that_has_pages() {
+    use KeyField as F;
+    for field in [F::LW, F::RW, F::A, F::QPN, F::EN_RINVAL, F::KEY, F::FREE] {
+        let (_, mut b) = Driver::pair();
+        let mut context = *Mkc::new().set_access_mode_1_0(ACCESS_MODE_MTT).set_qpn(ANY_QPN).set_pd(b.pd);
+        context.set_translations_octword_size(4).set_log_page_size(12).set_length(PAGE);
+        let mut command = *CreateMkeyIn::new().set_translations_octword_actual_size(4);
+        command.set_memory_key_mkey_entry(*context.set_umr_en(true).set_lr(true));
+        let index = b.run(&command, pages(&[0], 0).as_flattened()).unwrap().mkey_index();
+
+        let mut values = *Mkc::new().set_lw(true).set_rw(true).set_a(true).set_qpn(b.qpn);
+        values.set_en_rinval(true).set_mkey_7_0(1).set_free(true);
+        change(&mut b, Mkey::new(index, 0), setting(&[field]), values, &[]);
+        assert_eq!(b.completions(), [Err(Syndrome::MW_BIND_ERR)], "{field:?}");
+        b.assert_explained("only a queue pair with fre");
+        let queried = b.run(QueryMkeyIn::new().set_mkey_index(index), &[]).unwrap();
+        assert_eq!(queried.memory_key_mkey_entry().0, context.0);
+    }
 }
 
 #[test]

@@ -113,10 +113,11 @@ impl Memory {
                 moves && matches!(old.access_mode(), ACCESS_MODE_PA | ACCESS_MODE_MEMIC),
                 "a physical key cannot be given other memory",
             ),
-            // Pages are named by IOVA, so any program with a queue pair could otherwise reach all that is mapped.
+            // A program could otherwise name any IOVA, write to pages that were pinned for reading, or spoil a key
+            // that Linux will give to another program.
             (
-                moves && old.access_mode() != ACCESS_MODE_KLMS && !qp.fre(),
-                "only a queue pair with fre, as the kernel's have, can give it other pages",
+                old.access_mode() != ACCESS_MODE_KLMS && !qp.fre(),
+                "only a queue pair with fre, as the kernel's have, can change a key that has no KLMs",
             ),
         ];
         if let Some((_, why)) = objections.into_iter().find(|&(holds, _)| holds) {

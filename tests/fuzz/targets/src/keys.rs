@@ -1,7 +1,7 @@
 //! Requests that change a [`Card`]'s keys: registering pages, binding its window, invalidating it, and changing rights.
 
 use hwmodel::cmd::{MTT_READ, MTT_WRITE};
-use hwmodel::context::{ANY_QPN, Mkc};
+use hwmodel::context::{ANY_QPN, Mkc, ServiceType};
 use hwmodel::wqe::*;
 use hwmodel::{Mkey, PAGE_SIZE};
 
@@ -29,9 +29,10 @@ fn rights(input: &mut Input) -> Mkc {
 
 impl<B: Bus> Card<B> {
     pub fn key_change(&mut self, input: &mut Input, queue: usize) -> Request {
+        let has_fre = self.services[queue] == ServiceType::REG_UMR;
         match (input.below(4), self.shown.is_some()) {
-            (3, _) => umr(
-                self.changing_key,
+            (3, shown) if has_fre || shown => umr(
+                if has_fre { self.changing_key } else { self.window },
                 control(UMR_NEEDS_LIVE_KEY, &RIGHTS),
                 rights(input),
                 &[],
