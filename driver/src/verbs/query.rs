@@ -159,13 +159,13 @@ counters! {
     /// The RDMA traffic through a device's port.
     PortCounters(u64) from |port: hwmodel::cmd::QueryVportCounterOut| {
         /// Packets sent.
-        packets_sent = port.transmitted_ib_unicast().packets();
+        packets_sent = port.transmitted_ib_unicast().packets() + port.transmitted_ib_multicast().packets();
         /// Bytes sent, with their headers.
-        bytes_sent = port.transmitted_ib_unicast().octets();
+        bytes_sent = port.transmitted_ib_unicast().octets() + port.transmitted_ib_multicast().octets();
         /// Packets received.
-        packets_received = port.received_ib_unicast().packets();
+        packets_received = port.received_ib_unicast().packets() + port.received_ib_multicast().packets();
         /// Bytes received, with their headers.
-        bytes_received = port.received_ib_unicast().octets();
+        bytes_received = port.received_ib_unicast().octets() + port.received_ib_multicast().octets();
         /// Packets that could not be sent.
         send_errors = port.transmit_errors().packets();
         /// Packets that were received and discarded.

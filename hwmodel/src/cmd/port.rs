@@ -306,6 +306,8 @@ layout! {
         transmit_errors: TrafficCounter = 0x100, 128;
         received_ib_unicast: TrafficCounter = 0x180, 128;
         transmitted_ib_unicast: TrafficCounter = 0x200, 128;
+        received_ib_multicast: TrafficCounter = 0x280, 128;
+        transmitted_ib_multicast: TrafficCounter = 0x300, 128;
         received_eth_broadcast: TrafficCounter = 0x380, 128;
         transmitted_eth_broadcast: TrafficCounter = 0x400, 128;
         received_eth_unicast: TrafficCounter = 0x480, 128;

@@ -2,7 +2,7 @@
 
 use std::net::Ipv6Addr;
 
-use hwmodel::cmd::{AttachToMcgIn, DestroyQpIn, DetachFromMcgIn, Status};
+use hwmodel::cmd::{AttachToMcgIn, DestroyQpIn, DetachFromMcgIn, QueryVportCounterIn, Status};
 use hwmodel::context::ServiceType;
 use hwmodel::wqe::{AddressVector, SendOpcode};
 use hwmodel::{Gid, Mac, Qpn};
@@ -70,6 +70,12 @@ fn a_datagram_for_a_group_reaches_its_members_and_the_senders_own_function_too()
         detach(&mut all[1], group).unwrap();
         assert_eq!(send(&mut all, vector), [1, 0, 1], "{link_layer}");
         assert_eq!(all[1].function.stats().counter("dropped_frames"), Some(0));
+        // The copies for the sender's own function count too.
+        let counted = all[0].run(&QueryVportCounterIn::new(), &[]).unwrap();
+        let multicast = [counted.transmitted_ib_multicast(), counted.received_ib_multicast()];
+        assert_eq!(multicast.map(|traffic| traffic.packets()), [5, 2], "{link_layer}");
+        let unicast = [counted.transmitted_ib_unicast(), counted.received_ib_unicast()];
+        assert_eq!(unicast.map(|traffic| (traffic.packets(), traffic.octets())), [(0, 0); 2], "{link_layer}");
     }
 }
 

@@ -11,7 +11,7 @@ load() { mlx5-up "$@"; }
 
 unload() {
     rmmod mlx5_ib mlx5_core
-    [[ -z $(ls /sys/class/infiniband) ]] || fail "a device has outlived its driver"
+    [[ $(ls /sys/class/infiniband) != *mlx5* ]] || fail "a device has outlived its driver"
 }
 
 # Only at the very end, so that no load finds a function that a reset has cleaned for it.

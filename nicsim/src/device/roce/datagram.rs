@@ -53,11 +53,18 @@ impl QueuePair {
             wqe.payload(&nic.memory, self.pd, 0, &mut body[headers_len..])
         };
         egress.emit(&mut nic.vport, &route, bth, len, fill)?;
-        if is_group(route.mac) && nic.vport.filter.groups.contains_key(&vector.rgid().0) {
-            // The function's own members get a copy, which needs no room at the port.
-            route.looped = true;
-            egress.budget += 1;
-            egress.emit(&mut nic.vport, &route, bth, len, fill)?;
+        if is_group(route.mac) {
+            let frame_len = route.overhead() + len.next_multiple_of(4);
+            if nic.vport.is_up() {
+                nic.vport.counters.multicast_sent.count(frame_len);
+            }
+            if nic.vport.filter.groups.contains_key(&vector.rgid().0) {
+                // The function's own members get a copy, which needs no room at the port.
+                route.looped = true;
+                egress.budget += 1;
+                egress.emit(&mut nic.vport, &route, bth, len, fill)?;
+                nic.vport.counters.multicast_sent.count(frame_len);
+            }
         }
         self.requester.psn = self.requester.psn.plus(1);
         Ok(())

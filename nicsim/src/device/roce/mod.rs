@@ -160,7 +160,7 @@ impl Engine {
     #[inline(never)]
     fn deliver_any(&mut self, nic: &mut Nic, frame: &[u8], looped: bool) {
         let taken = match nic.vport.classify(frame, looped) {
-            Class::Roce(roce) => self.take_roce(nic, &roce, looped).is_some(),
+            Class::Roce(roce) => self.take_roce(nic, &roce, frame.len(), looped).is_some(),
             Class::Probe(probe) => return self.take_probe(nic, probe, frame, looped),
             Class::BadIcrc => {
                 nic.vport.counters.bad_icrc += 1;
@@ -175,11 +175,13 @@ impl Engine {
     }
 
     #[inline(always)]
-    fn take_roce(&mut self, nic: &mut Nic, roce: &RoceFrame<'_>, looped: bool) -> Option<()> {
+    fn take_roce(&mut self, nic: &mut Nic, roce: &RoceFrame<'_>, len: usize, looped: bool) -> Option<()> {
         let packet = Packet::new(roce.transport)?;
         let number = packet.bth().dest_qpn();
         if number == MULTICAST_QPN {
-            return self.take_multicast(nic, roce, packet);
+            self.take_multicast(nic, roce, packet)?;
+            nic.vport.counters.multicast_received.count(len);
+            return Some(());
         }
         let qpn = if number == GENERAL_SERVICES_QPN { self.general_services } else { number };
         let qp = self.qps.get_mut(qpn.0).filter(|qp| qp.number_on_wire() == number && qp.accepts(packet))?;

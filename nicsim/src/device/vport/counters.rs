@@ -55,6 +55,10 @@ impl Traffic {
         self.octets += (frame_len + hwmodel::roce::ICRC_BYTES) as u64;
     }
 
+    fn without(self, part: Self) -> Self {
+        Self { packets: self.packets - part.packets, octets: self.octets - part.octets }
+    }
+
     fn report(self) -> TrafficCounter {
         *TrafficCounter::new().set_packets(self.packets).set_octets(self.octets)
     }
@@ -88,6 +92,9 @@ impl EthernetTraffic {
 pub(crate) struct PortCounters {
     pub(crate) sent: Traffic,
     pub(crate) received: Traffic,
+    /// The parts of those two that were for a group. Unicast is the rest, so that its paths need not ask.
+    pub(crate) multicast_sent: Traffic,
+    pub(crate) multicast_received: Traffic,
     pub(crate) ethernet_sent: EthernetTraffic,
     pub(crate) ethernet_received: EthernetTraffic,
     /// Ethernet frames that arrived, and were longer than the MTU or than their buffer.
@@ -103,8 +110,10 @@ pub(crate) struct PortCounters {
 impl PortCounters {
     pub(crate) fn report(&self) -> QueryVportCounterOut {
         *QueryVportCounterOut::new()
-            .set_transmitted_ib_unicast(self.sent.report())
-            .set_received_ib_unicast(self.received.report())
+            .set_transmitted_ib_unicast(self.sent.without(self.multicast_sent).report())
+            .set_received_ib_unicast(self.received.without(self.multicast_received).report())
+            .set_transmitted_ib_multicast(self.multicast_sent.report())
+            .set_received_ib_multicast(self.multicast_received.report())
             .set_transmit_errors(self.unsent.report())
             .set_received_errors(self.dropped.report())
             .set_transmitted_eth_unicast(self.ethernet_sent.unicast.report())

@@ -5,7 +5,7 @@ use std::time::Duration;
 use hwmodel::Mkey;
 use hwmodel::cmd::*;
 use hwmodel::cqe::Syndrome;
-use hwmodel::wqe::DataSegment;
+use hwmodel::wqe::{DataSegment, START_PADDING};
 
 use super::interface::*;
 use super::packet::*;
@@ -88,6 +88,15 @@ fn a_frame_that_does_not_fit_leaves_the_buffer_for_the_next() {
     assert_eq!(a.bytes(INCOMING, 101), [0; 101]);
     a.function.receive(&Packet::to(1, UDP, 58).frame());
     assert_eq!(a.outcomes(), [(0, None)]);
+}
+
+#[test]
+fn the_flag_for_start_padding_is_no_part_of_a_buffers_length() {
+    let (mut a, frame) = (Interface::open(1), Packet::to(1, UDP, 100).frame());
+    let list = [INCOMING, INCOMING + 200].map(|at| a.buffer(at, 100 | START_PADDING));
+    a.write(RECEIVE_RINGS, list.as_flattened());
+    assert!(a.takes(&frame));
+    assert_eq!(a.bytes(INCOMING, 242), [&frame[..100], &[0; 100], &frame[100..]].concat());
 }
 
 #[test]

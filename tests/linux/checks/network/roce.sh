@@ -108,18 +108,15 @@ cm_datagrams() { cm_example "$1" "$2" udaddy; }
 
 has_joined() { grep -q "joined dgid" /tmp/server; }
 
-# mckey_at A B FAMILY GROUP: the receiver ends only when it has every message.
-mckey_at() {
+# The receiver ends only when it has every message. Linux's rdma_cm joins no IPv6 group on RoCE v2.
+multicast() {
     local messages=20
-    local options=(-m "$4" -C "$messages" -S 1000)
+    local options=(-m 239.1.2.3 -C "$messages" -S 1000)
     measure "$1" "$2" converse has_joined "^return status 0" \
-        on "$1" stdbuf -oL mckey -b "$(address "$1" "$3")" "${options[@]}" -- \
-        on "$2" mckey -s -b "$(address "$2" "$3")" "${options[@]}"
+        on "$1" stdbuf -oL mckey -b "$(address "$1" 4)" "${options[@]}" -- \
+        on "$2" mckey -s -b "$(address "$2" 4)" "${options[@]}"
     crossed "$2" "$1" rdma_multicast_packets $messages
 }
-
-multicast_ipv4() { mckey_at "$1" "$2" 4 239.1.2.3; }
-multicast_ipv6() { mckey_at "$1" "$2" 6 ff0e::1:2:3; }
 
 # The second address takes the entry that the first has left, so the device must have forgotten that one.
 gids() {
