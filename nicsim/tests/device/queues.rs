@@ -25,7 +25,8 @@ fn a_malformed_wqe_fails_and_sends_nothing() {
     ];
     for (change, words) in cases {
         let (mut a, _) = Driver::pair();
-        let inline = DataSegment::new().set_byte_count(INLINE_SEG | 4).0;
+        // It would fill five segments.
+        let inline = DataSegment::new().set_byte_count(INLINE_SEG | 60).0;
         a.post_changed(SendOpcode::SEND, &[inline], change);
         assert_eq!(a.completions(), [Err(Syndrome::LOCAL_QP_OP_ERR)], "{words}");
         a.assert_explained(words);
@@ -38,6 +39,24 @@ fn inline_data_cannot_reach_past_its_wqe() {
     let (mut a, _) = Driver::pair();
     a.post(SendOpcode::SEND, &[DataSegment::new().set_byte_count(INLINE_SEG | 13).0]);
     assert_eq!(a.completions(), [Err(Syndrome::LOCAL_QP_OP_ERR)]);
+}
+
+#[test]
+fn data_segments_may_follow_inline_data() {
+    let pattern: Vec<u8> = (0..3000).map(|at| (at % 251) as u8).collect();
+    for (inline, pointed) in [(0, 5), (1, 5), (12, 5), (13, 5), (28, 2900), (100, 2900)] {
+        let (mut a, mut b) = Driver::pair();
+        let whole = &pattern[..inline + pointed];
+        let mut bytes = [&(INLINE_SEG | inline as u32).to_be_bytes(), &whole[..inline]].concat();
+        bytes.resize(bytes.len().next_multiple_of(16), 0xff);
+        bytes.extend(a.segment(0, pointed as u32));
+        a.write(DATA, &whole[inline..]);
+        b.receive(0, 3000);
+        a.post(SendOpcode::SEND, bytes.as_chunks().0);
+        settle(&mut a, &mut b);
+        assert_eq!(b.completions(), [Ok(whole.len() as u32)]);
+        assert_eq!(b.bytes(DATA, whole.len()), whole);
+    }
 }
 
 #[test]

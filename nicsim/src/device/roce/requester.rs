@@ -275,7 +275,7 @@ impl QueuePair {
             return Err(WqeError::Malformed("an atomic's buffer must be 8 bytes long"));
         }
         let rights = if fetches(opcode) { Rights::LOCAL_WRITE } else { Rights::LOCAL_READ };
-        if wqe.inline { Ok(()) } else { Ok(nic.memory.check_list(self.pd, wqe.data, rights)?) }
+        Ok(nic.memory.check_list(self.pd, wqe.data, rights)?)
     }
 
     #[inline(always)]

@@ -28,9 +28,10 @@ pub(super) struct Wqe<'a> {
     xrc: &'a [u8],
     /// The segments between the control segment and the data: remote address, atomic operands, address vector.
     operands: &'a [u8],
-    /// The payload itself if `inline`, and otherwise a list of data segments.
+    /// The start of the payload, or all of it, if the WQE carries that itself.
+    inline: &'a [u8],
+    /// The data segments that point to the rest.
     pub(super) data: &'a [u8],
-    pub(super) inline: bool,
     pub(super) len: u32,
 }
 
@@ -92,12 +93,17 @@ impl Wqe<'_> {
         skip: u32,
         into: &mut [u8],
     ) -> Result<(), WqeError> {
-        if !self.inline {
+        if self.inline.is_empty() {
             return Ok(memory.gather(pd, self.data, skip.into(), into)?);
         }
-        let from = self.data.get(skip as usize..).and_then(|rest| rest.get(..into.len()));
-        copy_inline(from.ok_or(WqeError::Malformed("it changed while it was in flight"))?, into);
-        Ok(())
+        let inline = self.inline.get(skip as usize..).unwrap_or_default();
+        if let Some(from) = inline.get(..into.len()) {
+            copy_inline(from, into);
+            return Ok(());
+        }
+        let (start, rest) = into.split_at_mut(inline.len());
+        start.copy_from_slice(inline);
+        Ok(memory.gather(pd, self.data, u64::from(skip).saturating_sub(self.inline.len() as u64), rest)?)
     }
 }
 
@@ -158,23 +164,25 @@ impl SendRing {
             .ok_or(Malformed("it has too few segments for its opcode"))?;
         let (xrc, operands) = headers.split_at(xrc_bytes);
         if control.opcode() == SendOpcode::UMR {
-            return Ok(Wqe { control, xrc, operands, data, inline: true, len: 0 });
+            return Ok(Wqe { control, xrc, operands, inline: &[], data, len: 0 });
         }
 
-        let mut rest = data;
+        let (mut inline, mut data, mut rest) = (&[][..], data, data);
         if let Some(count) = take::<InlineSegment>(&mut rest).map(|segment| segment.byte_count())
             && count & INLINE_SEG != 0
         {
             if fetches(control.opcode()) {
                 return Err(Malformed("a read or atomic cannot have inline data"));
             }
-            let len = count & !INLINE_SEG;
-            let data = rest.get(..len as usize).ok_or(Malformed("its inline data is longer than the WQE"))?;
-            return Ok(Wqe { control, xrc, operands, data, inline: true, len });
+            let len = (count & !INLINE_SEG) as usize;
+            inline = rest.get(..len).ok_or(Malformed("its inline data is longer than the WQE"))?;
+            // UCX puts its header inline, and points to the payload behind it.
+            data =
+                data.get((InlineSegment::SIZE + len).next_multiple_of(SEGMENT_BYTES)..).unwrap_or_default();
         }
-        match Memory::list_len(data) {
+        match inline.len() as u64 + Memory::list_len(data) {
             len if len > 1 << LOG_MAX_MESSAGE => Err(WqeError::TooLong { len, limit: 1 << LOG_MAX_MESSAGE }),
-            len => Ok(Wqe { control, xrc, operands, data, inline: false, len: len as u32 }),
+            len => Ok(Wqe { control, xrc, operands, inline, data, len: len as u32 }),
         }
     }
 }

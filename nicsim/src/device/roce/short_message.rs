@@ -64,7 +64,8 @@ impl QueuePair {
         let count = DataSegment(*data.first_chunk()?).byte_count();
         let (inline, len) = (count & INLINE_SEG != 0, count & !INLINE_SEG);
         let fits = if inline {
-            len as usize <= data.len() - InlineSegment::SIZE
+            // No segment may follow it.
+            (data.len() - InlineSegment::SIZE).wrapping_sub(len as usize) < SEGMENT_BYTES
         } else {
             data.len() == DataSegment::SIZE && (1..=1 << self.log_mtu).contains(&len)
         };
