@@ -53,9 +53,10 @@ rc_benchmarks() {
     local how
     for how in tcp cm; do
         perftest "$1" "$2" $how ib_write_bw 16384
-        perftest "$1" "$2" $how ib_read_bw 16384
+        # Each end asks for as many reads at once as its peer does, and Soft-RoCE's 128 are too many for mlx5.
+        perftest "$1" "$2" $how ib_read_bw 16384 -o 16
         perftest "$1" "$2" $how ib_send_bw 16384
-        perftest "$1" "$2" $how ib_atomic_bw 8
+        perftest "$1" "$2" $how ib_atomic_bw 8 -o 16
     done
 }
 
