@@ -149,8 +149,6 @@ stray() {
 stray_arrived() { grew "$1" rx_bytes $((PINGS * 1400)); }
 stray_was_dropped() { grew "$1" rx_bytes 0 $((PINGS * 700)); }
 
-mac_of() { on "$1" cat "/sys/class/net/$1/address"; }
-
 vlan_filter() {
     add_vlan "$2" 8
     stray "$1" "$2" "$(mac_of "$1")" 8

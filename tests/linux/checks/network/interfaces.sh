@@ -13,6 +13,8 @@ address() {
     if (($2 == 4)); then echo "10.0.${3:-0}.$host"; else echo "fd00${3:+:$3}::$host"; fi
 }
 
+mac_of() { on "$1" cat "/sys/class/net/$1/address"; }
+
 # add_vlan INTERFACE VLAN [PROTOCOL]
 add_vlan() {
     modprobe 8021q

@@ -1,8 +1,6 @@
 # shellcheck shell=bash
 # Parts that check raw packet queue pairs, their flows and RSS. A and B are both functions.
 
-mac() { on "$1" cat "/sys/class/net/$1/address"; }
-
 # The server prints its table's heading just before it posts its receives, and then spins. `ticks` is the caller's.
 polls() {
     local stat
@@ -13,21 +11,21 @@ polls() {
 raw_bandwidth() {
     local options=(-F -n "$ITERATIONS" -s 1000) result="^ +1000 +$ITERATIONS " ticks=
     measure "$1" "$2" converse polls "$result" on "$1" stdbuf -oL \
-        raw_ethernet_bw -d "$(rdma_device "$1")" --server "${options[@]}" -B "$(mac "$1")" -E "$(mac "$2")" -- \
-        on "$2" raw_ethernet_bw -d "$(rdma_device "$2")" --client "${options[@]}" -B "$(mac "$2")" -E "$(mac "$1")"
+        raw_ethernet_bw -d "$(rdma_device "$1")" --server "${options[@]}" -B "$(mac_of "$1")" -E "$(mac_of "$2")" -- \
+        on "$2" raw_ethernet_bw -d "$(rdma_device "$2")" --client "${options[@]}" -B "$(mac_of "$2")" -E "$(mac_of "$1")"
     grep -Eq "$result" /tmp/server || fail "the server printed no result: $(</tmp/server)"
     crossed "$2" "$1" unicast_packets "$ITERATIONS"
     grew "$1" rx_packets 0 $((ITERATIONS / 10))
 }
 
-# answered FROM COMMAND: testpmd's output from that byte on echoes COMMAND, and ends with the next prompt.
-answered() { [[ $(tail -c +"$1" /tmp/testpmd | tee /tmp/answer) == *"$2"*"testpmd> " ]]; }
+# has_replied FROM COMMAND: testpmd's output from that byte on echoes COMMAND, and ends with the next prompt.
+has_replied() { [[ $(tail -c +"$1" /tmp/testpmd | tee /tmp/answer) == *"$2"*"testpmd> " ]]; }
 
 # ask COMMAND: testpmd carries it out. Its answer is left in /tmp/answer.
 ask() {
     local from=$(($(wc -c </tmp/testpmd) + 1))
     echo "$1" >&"$testpmd"
-    await answered $from "$1"
+    await has_replied $from "$1"
 }
 
 # counted NAME: the counter of testpmd's port.
@@ -45,9 +43,10 @@ testpmd() {
     local testpmd process frames=128 stage to queue
     mkfifo /tmp/commands
     : >/tmp/testpmd
+    # shellcheck disable=SC2154
     on "$2" stdbuf -oL dpdk-testpmd --no-telemetry --legacy-mem \
         -a "${functions[${2#nic}]},dv_flow_en=0,rxq_cqe_comp_en=0" -- \
-        -i --no-mlockall --total-num-mbufs 4096 --rxq 2 --txq 2 --rss-udp --forward-mode rxonly --eth-peer "0,$(mac "$1")" \
+        -i --no-mlockall --total-num-mbufs 4096 --rxq 2 --txq 2 --rss-udp --forward-mode rxonly --eth-peer "0,$(mac_of "$1")" \
         </tmp/commands >/tmp/testpmd 2>&1 &
     process=$!
     exec {testpmd}>/tmp/commands
@@ -65,7 +64,7 @@ testpmd() {
     (($(counted tx_good_packets) == frames)) || fail "testpmd sent other than $frames frames: $(</tmp/answer)"
 
     to=$(address "$2" 4)
-    ip -netns "$1" neighbour replace "$to" lladdr "$(mac "$2")" dev "$1"
+    ip -netns "$1" neighbour replace "$to" lladdr "$(mac_of "$2")" dev "$1"
     # shellcheck disable=SC2016
     on "$1" bash -c 'for port in $(seq "$2"); do echo "$port" >"/dev/udp/$1/$port"; done' send "$to" $frames
     await has_counted rx_good_packets $frames
