@@ -41,6 +41,8 @@ measure_again() { counters "$1" >"/tmp/after.$1"; }
 # DPDK on B sends to A's kernel, and then receives from it, spread over two queues.
 testpmd() {
     local testpmd process frames=128 stage to queue
+    # testpmd makes the interface promiscuous, of which mlx5e warns on any card while it strips tags.
+    on "$2" ethtool -K "$2" rxvlan off
     mkfifo /tmp/commands
     : >/tmp/testpmd
     # shellcheck disable=SC2154
@@ -77,4 +79,5 @@ testpmd() {
     wait "$process" || fail "testpmd exited $?: $(</tmp/testpmd)"
     exec {testpmd}>&-
     rm /tmp/commands
+    on "$2" ethtool -K "$2" rxvlan on
 }
