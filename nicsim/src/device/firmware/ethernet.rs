@@ -168,6 +168,12 @@ impl Executor<'_> {
         require!(state == WqState::RST, "a new queue must be in state RST");
         require!(wq.wq_type() == WQ_TYPE_CYCLIC, "only cyclic queues are offered");
         require!(!wq.wq_signature(), "WQE signatures are not offered");
+        require!(
+            !wq.shampo_enable()
+                && !wq.two_byte_shift_en()
+                && wq.log_wqe_num_of_strides() | wq.log_hairpin_data_sz() == 0,
+            "strides, header splitting and hairpins are not offered"
+        );
         at_most("log_wq_sz", wq.log_wq_sz(), LOG_MAX_QUEUE)?;
         find(&mut self.nic.cqs, "CQ", cqn)?;
         if wq.pd() != NO_PD {
