@@ -136,14 +136,6 @@ pub(crate) struct Access {
     pub(crate) rights: Rights,
 }
 
-impl Access {
-    /// A copy to hand to a cold function, so that the common path can keep the original in registers.
-    #[inline(always)]
-    fn rebuilt(self) -> Self {
-        Self { ..self }
-    }
-}
-
 /// Why a key did not give access. It is boxed, so that results on the common path fit in registers.
 #[derive(Debug)]
 pub(crate) struct AccessError(Box<AccessCause>);
@@ -308,16 +300,16 @@ impl Memory {
     pub(crate) fn check(&self, access: Access) -> Result<(), AccessError> {
         match self.translate(access) {
             Some(_) => Ok(()),
-            None => self.first_piece(access.rebuilt()).map(drop),
+            None => self.first_piece(access).map(drop),
         }
     }
 
-    /// Reads the start of an access.
+    /// Reads all of an access, whose length is that of `into`.
     #[inline(always)]
     pub(crate) fn read(&self, access: Access, into: &mut [u8]) -> Result<(), AccessError> {
         match self.translate(access) {
             Some((region, offset)) => Ok(region.read(&self.iommu, offset, into)?),
-            None => self.read_pieces(access.rebuilt(), into),
+            None => self.read_pieces(access.pd, access.key, access.address, access.rights, into),
         }
     }
 
@@ -327,7 +319,7 @@ impl Memory {
         match self.translate(access) {
             Some((region, offset)) if ordered => Ok(region.write(&self.iommu, offset, from)?),
             Some((region, offset)) => Ok(region.write_unordered(&self.iommu, offset, from)?),
-            None => self.write_pieces(access.rebuilt(), from),
+            None => self.write_pieces(access, from),
         }
     }
 
@@ -336,7 +328,7 @@ impl Memory {
     pub(crate) fn update(&self, access: Access, change: impl Fn(u64) -> u64) -> Result<u64, AccessError> {
         match self.translate(access) {
             Some((region, offset)) => Ok(region.update(&self.iommu, offset, change)?),
-            None => self.update_piece(access.rebuilt(), &change),
+            None => self.update_piece(access, &change),
         }
     }
 
@@ -353,8 +345,18 @@ impl Memory {
         }
     }
 
+    /// The fields come apart, or the common path would store them all for this call's sake.
     #[cold]
-    fn read_pieces(&self, access: Access, into: &mut [u8]) -> Result<(), AccessError> {
+    #[inline(never)]
+    fn read_pieces(
+        &self,
+        pd: u32,
+        key: Mkey,
+        address: u64,
+        rights: Rights,
+        into: &mut [u8],
+    ) -> Result<(), AccessError> {
+        let access = Access { pd, key, address, len: into.len() as u64, rights };
         self.in_pieces(access, into.len(), |place, part| match place {
             Place::Host(region, at) => Ok(region.read(&self.iommu, at, &mut into[part])?),
             Place::Device(key, at) => {
