@@ -44,6 +44,12 @@ impl Subscriber for Trapped {
 
 /// Drops a queue pair while the logger panics at `level`, and returns how the device failed.
 fn drop_with_panic(options: &str, level: Level) -> Result<DeviceFailure> {
+    // On a busy machine the event thread often logs a failure first, and then nothing panics.
+    let mut tries = (0..100).filter_map(|_| try_drop_with_panic(options, level).transpose());
+    tries.next().expect("the logger was not called")
+}
+
+fn try_drop_with_panic(options: &str, level: Level) -> Result<Option<DeviceFailure>> {
     let device = Device::open(&format!("sim:fabric=unwinding-{}-{level},{options}", std::process::id()))?;
     let domain = device.protection_domain()?;
     let (mut cq, senders) = (device.completion_queue(8)?, device.completion_queue(8)?);
@@ -57,9 +63,11 @@ fn drop_with_panic(options: &str, level: Level) -> Result<DeviceFailure> {
     let dropped = connected_to(&mut first, cq.handle())?;
     TRAP.set(Some(level));
     _ = catch_unwind(AssertUnwindSafe(|| drop(dropped)));
-    assert!(TRAP.get().is_none(), "the logger was not called");
+    if TRAP.take().is_some() {
+        return Ok(None);
+    }
     if let Err(Error::DeviceFailed(failure)) = device.check() {
-        return Ok(failure);
+        return Ok(Some(failure));
     }
 
     // The next queue pair gets the freed ring and record, which the device still reads for the dropped one.
