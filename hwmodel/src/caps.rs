@@ -61,6 +61,7 @@ layout! {
         cq_oi: bool = 0x220, 1;
         cq_resize: bool = 0x221, 1;
         cq_moderation: bool = 0x222, 1;
+        cq_period_mode_modify: bool = 0x223, 1;
         /// Indirect keys, of which memory windows are made.
         imaicl: bool = 0x231, 1;
         xrc: bool = 0x23c, 1;

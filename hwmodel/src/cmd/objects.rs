@@ -6,8 +6,12 @@ use super::CommandOut;
 use crate::context::{Cqc, Eqc, Mkc, RmpState, Rmpc};
 
 constants! {
-    /// [`ModifyCqIn::field_select`], unless the queue is resized: set `cq_period` and `cq_max_count`.
-    pub const MODIFY_CQ_MODERATION: u32 = 0b11 => Linux "MLX5_CQ_MODIFY_PERIOD | MLX5_CQ_MODIFY_COUNT";
+    /// [`ModifyCqIn::field_select`], unless the queue is resized: set `cq_period`.
+    pub const MODIFY_CQ_PERIOD: u32 = 1 => Linux "MLX5_CQ_MODIFY_PERIOD";
+    /// Likewise: set `cq_max_count`.
+    pub const MODIFY_CQ_COUNT: u32 = 1 << 1 => Linux "MLX5_CQ_MODIFY_COUNT";
+    /// Likewise: set `cq_period_mode`.
+    pub const MODIFY_CQ_PERIOD_MODE: u32 = 1 << 4 => Linux "MLX5_CQ_MODIFY_PERIOD_MODE";
     /// [`ModifyCqIn::op_mod`]: move to a new ring.
     pub const MODIFY_CQ_RESIZE: u16 = 1 => Linux "MLX5_CQ_OPMOD_RESIZE";
     /// [`ModifyRmpIn::bitmask`]: arm the limit event at `lwm`.

@@ -78,10 +78,12 @@ impl Executor<'_> {
             return self.resize_cq(command, pages);
         }
         require!(
-            command.op_mod() == 0 && command.field_select() == MODIFY_CQ_MODERATION,
-            "a CQ can change only its size, or its moderation period and count"
+            command.op_mod() == 0
+                && command.field_select() & !(MODIFY_CQ_PERIOD | MODIFY_CQ_COUNT | MODIFY_CQ_PERIOD_MODE)
+                    == 0,
+            "a CQ can change only its size, or its moderation"
         );
-        find(&mut self.nic.cqs, "CQ", command.cqn())?.moderate(&command.cq_context());
+        find(&mut self.nic.cqs, "CQ", command.cqn())?.moderate(&command.cq_context(), command.field_select());
         DONE
     }
 

@@ -1,6 +1,7 @@
 //! Completion queues: writing entries, overrun, and arming.
 
 use hwmodel::Layout;
+use hwmodel::cmd::{MODIFY_CQ_COUNT, MODIFY_CQ_PERIOD, MODIFY_CQ_PERIOD_MODE};
 use hwmodel::context::{CQE_STRIDE_128, Cqc};
 use hwmodel::cqe::{Cqe, CqeOpcode};
 use hwmodel::eqe::{CqErrorSyndrome, Eqe, EventType};
@@ -77,8 +78,12 @@ impl CompletionQueue {
     }
 
     /// A card may hold an event back for so long. The model never does.
-    pub(crate) fn moderate(&mut self, context: &Cqc) {
-        self.context.set_cq_period(context.cq_period()).set_cq_max_count(context.cq_max_count());
+    pub(crate) fn moderate(&mut self, given: &Cqc, fields: u32) {
+        let old = *self.context;
+        let pick = |field| if fields & field != 0 { *given } else { old };
+        self.context.set_cq_period(pick(MODIFY_CQ_PERIOD).cq_period());
+        self.context.set_cq_max_count(pick(MODIFY_CQ_COUNT).cq_max_count());
+        self.context.set_cq_period_mode(pick(MODIFY_CQ_PERIOD_MODE).cq_period_mode());
     }
 
     /// Entries written after `index`.

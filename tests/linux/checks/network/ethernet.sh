@@ -236,6 +236,8 @@ settings() {
     shows "$1" -i "driver: mlx5_core"
     shows "$1" -k {{r,t}x-{checksumming,vlan-offload},tcp-segmentation-offload,tx-udp-segmentation}": on"
     shows "$1" -a "Pause parameters" "RX: o" "TX: o"
+    inside "$1" ethtool -C "$1" adaptive-rx off rx-usecs 50
+    shows "$1" -c "rx-usecs: 50"
     inside "$1" ethtool -G "$1" rx 128 tx 64
     shows "$1" -g "Current hardware settings: RX: 128 " " TX: 64 "
     transfer tcp "$1" "$2"
