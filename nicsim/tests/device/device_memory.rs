@@ -3,11 +3,12 @@
 use hwmodel::cmd::{AllocMemicIn, DeallocMemicIn, Status};
 use hwmodel::context::ACCESS_MODE_MEMIC;
 use hwmodel::cqe::Syndrome;
-use hwmodel::wqe::{AtomicSegment, RemoteSegment, SendOpcode};
+use hwmodel::uar;
+use hwmodel::wqe::{AtomicSegment, ControlSegment, DataSegment, RemoteSegment, SendOpcode};
 use nicsim::BAR_BYTES;
 
-use crate::dialogues::settle;
-use crate::driver::{DATA, Driver};
+use crate::dialogues::{remote, settle};
+use crate::driver::{DATA, Driver, RECORDS};
 
 const START: u64 = BAR_BYTES - 0x10000;
 
@@ -63,4 +64,25 @@ fn a_peer_and_the_host_see_the_same_bytes_until_they_are_freed() {
     settle(&mut a, &mut b);
     assert_eq!(a.completions(), [Err(Syndrome::REMOTE_ACCESS_ERR)]);
     b.assert_explained("has been freed");
+}
+
+#[test]
+fn a_wqe_does_not_overtake_the_writes_that_come_before_its_doorbell() {
+    let (mut a, mut b) = Driver::pair();
+    let start = allocate(&mut a, START, 64, 0).unwrap();
+    let mut context = *a.key_context().set_start_addr(start).set_length(64);
+    context.set_access_mode_4_2(ACCESS_MODE_MEMIC >> 2).set_access_mode_1_0(ACCESS_MODE_MEMIC);
+    let source = DataSegment::new().set_lkey(a.register(context).unwrap()).set_byte_count(4).0;
+    for _ in 0..2 {
+        a.write_wqe(SendOpcode::RDMA_WRITE, &[remote(&b), source], |control| control);
+    }
+    // The record counts both, while the second one's data and doorbell are still on their way.
+    a.write(RECORDS + uar::RECORD_SEND as u64, &2u32.to_be_bytes());
+    for (index, data) in [(0, b"old!"), (1, b"new!")] {
+        a.function.bar_write(start, data);
+        let doorbell = ControlSegment::new().set_qpn(a.qpn).set_wqe_index(index).0;
+        a.function.bar_write(u64::from(a.uar) * 4096 + uar::SEND_DOORBELL, &doorbell[..8]);
+        settle(&mut a, &mut b);
+        assert_eq!(b.bytes(DATA, 4), data);
+    }
 }

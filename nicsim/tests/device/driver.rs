@@ -250,6 +250,16 @@ impl Driver {
         segments: &[[u8; 16]],
         change: impl FnOnce(&mut ControlSegment) -> &mut ControlSegment,
     ) {
+        self.write_wqe(opcode, segments, change);
+        self.ring(self.sends);
+    }
+
+    pub fn write_wqe(
+        &mut self,
+        opcode: SendOpcode,
+        segments: &[[u8; 16]],
+        change: impl FnOnce(&mut ControlSegment) -> &mut ControlSegment,
+    ) {
         let mut control =
             *ControlSegment::new().set_opcode(opcode).set_qpn(self.qpn).set_wqe_index(self.sends);
         let control = *change(control.set_ds(1 + segments.len() as u8).set_fm_ce_se(CTRL_CQ_UPDATE));
@@ -257,7 +267,6 @@ impl Driver {
             self.write(self.send_ring + u64::from(self.sends % (1 << LOG_DEPTH)) * 64, block);
             self.sends += 1;
         }
-        self.ring(self.sends);
     }
 
     /// Sets the send record and rings the doorbell.

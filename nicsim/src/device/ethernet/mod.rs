@@ -73,9 +73,9 @@ impl Ethernet {
 
     /// Takes a send doorbell that is for no queue pair.
     #[cold]
-    pub(super) fn ring(&mut self, nic: &mut Nic, scheduler: &mut Scheduler, uar: u32, number: u32) {
+    pub(super) fn ring(&mut self, nic: &mut Nic, scheduler: &mut Scheduler, uar: u32, number: u32, wqe: u16) {
         match self.sqs.get_mut(number).filter(|sq| sq.context.wq().uar_page() == uar) {
-            Some(sq) => sq.ring(nic, scheduler),
+            Some(sq) => sq.ring(nic, scheduler, wqe),
             None => nic.signals.explain(
                 DiagnosticKind::IgnoredWrite,
                 format_args!("UAR {uar:#x} has no QP {number:#x} to ring, nor such an SQ"),

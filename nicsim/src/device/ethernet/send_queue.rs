@@ -86,10 +86,14 @@ impl SendQueue {
         Ok(())
     }
 
-    pub(super) fn ring(&mut self, nic: &mut Nic, scheduler: &mut Scheduler) {
+    pub(super) fn ring(&mut self, nic: &mut Nic, scheduler: &mut Scheduler, wqe: u16) {
+        let before = self.posted;
         match self.context.state() {
             WqState::RDY => match self.read_record(nic) {
-                Ok(()) => scheduler.wake(QueueId(self.sqn), &mut self.listed),
+                Ok(()) => {
+                    self.posted = self.ring.rung(&nic.memory, wqe, before..self.posted);
+                    scheduler.wake(QueueId(self.sqn), &mut self.listed);
+                }
                 Err(why) => self.fail_with_event(nic, format_args!("{why}")),
             },
             WqState::ERR => self.flush(nic),

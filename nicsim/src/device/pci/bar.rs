@@ -118,7 +118,8 @@ impl Function {
         if !self.config_space.decodes_memory() {
             self.ignore_write(offset, value.len());
         } else if register & !SEND_REGISTER_BITS == uar::SEND_DOORBELL {
-            self.engine.ring(&mut self.nic, index, QueueId(ControlSegment::from_prefix(&value).qpn().0));
+            let control = ControlSegment::from_prefix(&value);
+            self.engine.ring(&mut self.nic, index, QueueId(control.qpn().0), control.wqe_index());
         } else if register == uar::CQ_DOORBELL {
             let words = u64::from_be_bytes(value);
             self.nic.arm_cq(index, (words >> 32) as u32, words as u32);

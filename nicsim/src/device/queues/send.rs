@@ -1,13 +1,14 @@
 //! A ring of send WQEs. Nothing in one is trusted.
 
 use std::fmt;
+use std::ops::Range;
 
 use hwmodel::cqe::Syndrome;
 use hwmodel::wqe::{BLOCK_BYTES, ControlSegment, MAX_SEGMENTS, SEGMENT_BYTES};
 use hwmodel::{Layout, Mkey, Qpn};
 
 use crate::device::dma::{DmaFault, DmaRegion, Iommu};
-use crate::device::{AccessError, ListError};
+use crate::device::{AccessError, ListError, Memory};
 
 /// Room for the largest WQE.
 #[repr(align(64))]
@@ -122,6 +123,23 @@ impl SendRing {
     pub(crate) fn control(&self, iommu: &Iommu, index: u16) -> ControlSegment {
         let mut control = ControlSegment::new();
         self.read(iommu, index, &mut control.0).map_or(ControlSegment::new(), |()| control)
+    }
+
+    /// How far a doorbell for the WQE at `named` lets the queue go, when the record has moved over `posted`.
+    ///
+    /// On PCIe, reading the record waits for the host's earlier writes to the BAR. Under QEMU it does not, so writes
+    /// to device memory for later WQEs may be still to come. Those WQEs then wait for their own doorbell.
+    #[inline(always)]
+    pub(crate) fn rung(&self, memory: &Memory, named: u16, posted: Range<u16>) -> u16 {
+        if memory.device.len() == 0 { posted.end } else { self.end_of(&memory.iommu, named, posted) }
+    }
+
+    #[cold]
+    fn end_of(&self, iommu: &Iommu, named: u16, Range { start, end }: Range<u16>) -> u16 {
+        if named.wrapping_sub(start) >= end.wrapping_sub(start) {
+            return end;
+        }
+        named.wrapping_add(blocks(self.control(iommu, named)).min(end.wrapping_sub(named)))
     }
 
     /// Copies the WQE at `index` out of the ring of the queue with this number.

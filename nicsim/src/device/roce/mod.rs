@@ -82,10 +82,10 @@ impl Engine {
     }
 
     #[inline(always)]
-    pub(super) fn ring(&mut self, nic: &mut Nic, uar: u32, QueueId(id): QueueId) {
+    pub(super) fn ring(&mut self, nic: &mut Nic, uar: u32, QueueId(id): QueueId, wqe: u16) {
         match self.qps.get_mut(id).filter(|qp| qp.uar == uar) {
-            Some(qp) => qp.ring(&mut Context { nic, scheduler: &mut self.scheduler }),
-            None => self.ethernet.ring(nic, &mut self.scheduler, uar, id),
+            Some(qp) => qp.ring(&mut Context { nic, scheduler: &mut self.scheduler }, wqe),
+            None => self.ethernet.ring(nic, &mut self.scheduler, uar, id, wqe),
         }
     }
 

@@ -122,7 +122,7 @@ impl Requester {
 impl QueuePair {
     /// Reads the doorbell record.
     #[inline(always)]
-    pub(super) fn ring(&mut self, cx: &mut Context<'_>) {
+    pub(super) fn ring(&mut self, cx: &mut Context<'_>, wqe: u16) {
         match self.state {
             QpState::RTS => {}
             QpState::ERR | QpState::SQER => return self.flush_sends(cx.nic),
@@ -145,7 +145,8 @@ impl QueuePair {
                     let why = format_args!("the record counts {used} send blocks in a queue of {size}");
                     return self.fail_with_event(cx, catastrophe, why, None);
                 }
-                self.requester.posted = posted as u16;
+                self.requester.posted =
+                    self.sends.rung(&cx.nic.memory, wqe, self.requester.posted..posted as u16);
                 self.wake(cx.scheduler);
             }
             Err(fault) => self.fail_with_event(cx, catastrophe, format_args!("{fault}"), None),
