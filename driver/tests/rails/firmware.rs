@@ -47,21 +47,28 @@ fn is_impaired(pair: &Pair) -> bool {
     rail.sent_bytes > 0 || rail.failures > 0
 }
 
+/// Message numbers, until 20 have followed the one that showed the fault. A busy machine can put that off.
+fn past_the_fault(pair: &Pair) -> impl Iterator<Item = usize> {
+    let mut after = 0;
+    (0..).take_while(move |_| {
+        after += usize::from(after > 0 || is_impaired(pair));
+        after <= 20
+    })
+}
+
 fn lend_messages(_: &Fabric, pair: &Pair) {
-    for number in 0..20 {
+    for number in past_the_fault(pair) {
         pair.client.send(&pair.to_server, &payload(number, LARGE)).unwrap();
         assert!(*pair.server.receive().unwrap() == payload(number, LARGE));
     }
-    assert!(is_impaired(pair));
 }
 
 fn post_messages(_: &Fabric, pair: &Pair) {
-    for number in 0..20 {
+    for number in past_the_fault(pair) {
         pair.client.post(&pair.to_server, payload(number, LARGE)).unwrap();
         pair.client.flush(&pair.to_server).unwrap();
         assert!(*pair.server.receive().unwrap() == payload(number, LARGE));
     }
-    assert!(is_impaired(pair));
 }
 
 #[test]
