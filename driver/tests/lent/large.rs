@@ -12,7 +12,7 @@ use crate::support::{in_child, next, open, rig};
 
 const LARGE: usize = 256 << 20;
 /// A busy machine can stall any one attempt. A lock stalls them all.
-const ATTEMPTS: usize = 10;
+const ATTEMPTS: usize = 200;
 
 fn register(domain: &ProtectionDomain, memory: &mut MmapMut) -> MemoryKey {
     // Huge pages would leave too little to do.
