@@ -7,6 +7,8 @@ constants! {
     pub const ROCE_VERSION_2_CAP: u8 = 1 << 2 => Linux "MLX5_ROCE_VERSION_2_CAP";
     /// [`EthernetCap::wqe_inline_mode`]: a send WQE need not hold any of its frame's headers.
     pub const INLINE_NOT_REQUIRED: u8 = 2 => Linux "MLX5_CAP_INLINE_MODE_NOT_REQUIRED";
+    /// [`RoceCap::qp_ts_format`], and the like for other queues: no timestamps by the free-running clock.
+    pub const ONLY_REAL_TIME: u8 = 1 => Linux "MLX5_TIMESTAMP_FORMAT_CAP_REAL_TIME";
     /// [`AtomicCaps::atomic_operations`]: compare and swap.
     pub const ATOMIC_OPS_CMP_SWAP: u16 = 1 << 0 => Linux "MLX5_ATOMIC_OPS_CMP_SWAP";
     /// [`AtomicCaps::atomic_operations`]: fetch and add.
@@ -22,6 +24,8 @@ layout! {
         log_max_qp_sz: u8 = 0x88, 8;
         log_max_qp: u8 = 0x9b, 5;
         log_max_srq: u8 = 0xab, 5;
+        /// The driver says whether the uplink follows the port's state.
+        uplink_follow: bool = 0xb1, 1;
         log_max_cq_sz: u8 = 0xc8, 8;
         log_max_cq: u8 = 0xdb, 5;
         log_max_eq_sz: u8 = 0xe0, 8;
@@ -91,6 +95,8 @@ layout! {
         log_max_rmp: u8 = 0x383, 5;
         log_max_rqt: u8 = 0x38b, 5;
         log_max_rqt_size: u8 = 0x393, 5;
+        /// The driver may set `roce`.
+        roce_rw_supported: bool = 0x3a1, 1;
         log_max_wq_sz: u8 = 0x3db, 5;
         disable_local_lb_uc: bool = 0x3e1, 1;
         log_max_vlan_list: u8 = 0x3eb, 5;

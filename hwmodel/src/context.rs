@@ -10,6 +10,10 @@ constants! {
     pub const PM_STATE_MIGRATED: u8 = 3 => Linux "MLX5_QPC_PM_STATE_MIGRATED";
     /// [`Qpc::atomic_mode`] for the standard 8-byte atomics.
     pub const ATOMIC_MODE_IB_SPEC: u8 = 1 => Linux "MLX5_QPC_ATOMIC_MODE_IB_SPEC";
+    /// [`Qpc::ts_format`]: ticks of the free-running clock.
+    pub const TIMESTAMP_FREE_RUNNING: u8 = 0 => Linux "MLX5_TIMESTAMP_FORMAT_FREE_RUNNING";
+    /// [`Qpc::ts_format`]: whichever format the device has.
+    pub const TIMESTAMP_DEFAULT: u8 = 1 => Linux "MLX5_TIMESTAMP_FORMAT_DEFAULT";
     /// [`Mkc::access_mode_1_0`]: addresses are IOVAs.
     pub const ACCESS_MODE_PA: u8 = 0 => Linux "MLX5_MKC_ACCESS_MODE_PA";
     /// [`Mkc::access_mode_1_0`]: addresses go through a list of pages.

@@ -29,6 +29,10 @@ constants! {
     pub const INTERNAL_TIMER_L: u64 = 0x1004 => Linux "offsetof(struct mlx5_init_seg, internal_timer_l)";
     /// Offset of the counter that healthy firmware keeps moving.
     pub const HEALTH_COUNTER: u64 = 0x1010 => Linux "offsetof(struct mlx5_init_seg, health_counter)";
+    /// Offset of the real-time clock's seconds.
+    pub const REAL_TIME_H: u64 = 0x1040 => Linux "offsetof(struct mlx5_init_seg, real_time_h)";
+    /// Offset of the real-time clock's nanoseconds.
+    pub const REAL_TIME_L: u64 = 0x1044 => Linux "offsetof(struct mlx5_init_seg, real_time_l)";
 }
 
 layout! {

@@ -90,6 +90,18 @@ fn a_static_neighbour_overrides_the_peers_own_word() {
 }
 
 #[test]
+fn the_traffic_class_gives_the_priority_unless_a_level_is_named() {
+    for (level, priority) in [("", 3), (",sl=0", 0), (",sl=6", 6)] {
+        let mut tap = Tap::new();
+        let options = format!("ip=192.0.2.2/24,next-hop={},vlan=100,tclass=104{level}", tap.mac());
+        let frame = tap.intercept(&options, "ip=198.51.100.9").unwrap();
+        let rest = &mut &frame[EthernetHeader::SIZE..];
+        // The low bits say that the sender understands congestion marks.
+        assert_eq!((take::<VlanHeader>(rest).priority(), take::<Ipv4Header>(rest).tos()), (priority, 106));
+    }
+}
+
+#[test]
 fn a_peer_in_the_subnet_is_reached_without_the_router() {
     let mut tap = Tap::new();
     let options = format!("ip=192.0.2.2/24,vlan=7,next-hop={}", tap.mac());

@@ -91,6 +91,61 @@ fn doctor_gives_the_remedy_for_each_problem() {
 }
 
 #[test]
+fn doctor_sees_through_an_iommu_that_protects_nothing() {
+    assert_diagnosis("iommu", "fail", "intel_iommu=on", |tree| {
+        tree.write("sys/kernel/iommu_groups/40/name", "vfio-noiommu")
+    });
+    for (allowed, status) in [("N", "fail"), ("Y", "warn")] {
+        assert_diagnosis("interrupts", status, "intremap", |tree| {
+            tree.write("proc/interrupts", " 24:  0  PCI-MSI  0-edge  mlx5_async0\nLOC:  9  Local timer");
+            tree.write("sys/module/vfio_iommu_type1/parameters/allow_unsafe_interrupts", allowed);
+        });
+    }
+}
+
+#[test]
+fn doctor_follows_a_vfs_frames_through_its_pf() {
+    const VF: &str = "0000:3b:01.1";
+    let diagnosis = |changes: &[(&str, &str)], bridged: bool| {
+        let tree = Tree::with_card();
+        for (index, vf) in ["0000:3b:01.0", VF].into_iter().enumerate() {
+            tree.add_function(vf, "0x15b3", "0x101e", 50 + index as u32);
+            tree.link(device(PF, &format!("virtfn{index}")), device(vf, ""));
+            tree.link(device(vf, "physfn"), device(PF, ""));
+        }
+        tree.set_driver(VF, Some("vfio-pci"));
+        tree.write("dev/vfio/51", "");
+        changes.iter().for_each(|(path, text)| tree.write(device(PF, &format!("net/{path}")), text));
+        if bridged {
+            tree.link(device(PF, "net/a1/master"), "sys/class/net/br0");
+        }
+        let (_, mut findings) = run(&tree, &["doctor", VF]);
+        findings.retain(|finding| finding["status"] != "ok");
+        findings
+            .iter()
+            .map(|finding| format!("{} {}", finding["status"], finding["remedy"]))
+            .collect::<String>()
+    };
+    let switchdev = |flags| {
+        [
+            ("a0/phys_port_name", "pf0vf0"),
+            ("a0/flags", "0x1002"),
+            ("a1/phys_port_name", "pf0vf1"),
+            ("a1/flags", flags),
+        ]
+    };
+    assert_eq!(diagnosis(&[("ens1/carrier", "1")], false) + &diagnosis(&switchdev("0x1003"), true), "");
+    for (found, expected) in [
+        (diagnosis(&[("ens1/flags", "0x1002")], false), r#""fail" "sudo ip link set ens1 up"#),
+        (diagnosis(&[("ens1/carrier", "0")], false), r#""fail" "check the cable"#),
+        (diagnosis(&switchdev("0x1002"), true), r#""fail" "`sudo ip link set a1 up"#),
+        (diagnosis(&switchdev("0x1003"), false), r#""warn" "put it in a bridge"#),
+    ] {
+        assert!(found.starts_with(expected), "{found}");
+    }
+}
+
+#[test]
 fn doctor_fails_for_a_named_function_that_is_not_ready() {
     let tree = Tree::with_card();
     assert_eq!(run(&tree, &["doctor", "3B:00.0"]).0, 1);

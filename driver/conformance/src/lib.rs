@@ -15,7 +15,7 @@ mod rig;
 
 pub use cases::{CASE_GROUPS, Case, WatchedAllocator, run_case_if_asked};
 pub use checks::GROUPS;
-pub use rig::Rig;
+pub use rig::{Rig, await_link};
 use verdict::Checked;
 pub use verdict::Verdict;
 

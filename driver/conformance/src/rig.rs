@@ -17,6 +17,15 @@ use crate::verdict::{Checked, Stop, present, same, skip_unless};
 pub const DEADLINE: Duration = Duration::from_secs(20);
 /// How long to watch for something that must not happen.
 pub const QUIET: Duration = Duration::from_millis(20);
+/// How long a VF's link may take to come up. Opening a PF waits for its own.
+const LINK_DEADLINE: Duration = Duration::from_secs(3);
+
+/// Gives the port of a device that has just been opened time to become active.
+pub fn await_link(device: &Device) -> bareverbs::Result<()> {
+    let (events, start) = (device.events()?, Instant::now());
+    while !device.port()?.active && events.wait(LINK_DEADLINE.saturating_sub(start.elapsed())).is_some() {}
+    Ok(())
+}
 
 /// Where checks run: each end has a protection domain of its own.
 pub struct Rig {
@@ -91,7 +100,7 @@ impl End {
     pub fn on(cq: CompletionQueue, pd: &ProtectionDomain, options: &QpOptions) -> Checked<Self> {
         let qp = pd.queue_pair(&cq, options)?;
         let reachable = qp.transport() == Transport::Rc || pd.device().port()?.active;
-        skip_unless(reachable, "the port is down, and only RC has force-loopback")?;
+        skip_unless(reachable, "the port is down, and only RC has loopback")?;
         Ok(Self::from_queues((qp, cq), pd))
     }
 

@@ -1,14 +1,33 @@
 //! Hands out ranges of the device's address space.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::ops::RangeInclusive;
+use std::ops::{Range, RangeInclusive};
 
 use hwmodel::Iova;
 
 /// Low addresses stay unmapped, so that a null pointer in a descriptor faults.
 const LOWEST: u64 = 1 << 20;
+/// Below this lie most bridges' windows, and what firmware has set aside. It is used only by a narrow IOMMU.
+const PREFERRED: u64 = 1 << 32;
+/// The room above [`PREFERRED`] that makes the rest unnecessary.
+const PLENTY: u64 = 16 << 30;
 /// Keeps the arithmetic clear of overflow.
 const END: u64 = 1 << 63;
+
+/// What is left of `ranges` outside `holes`.
+pub(super) fn without(
+    ranges: Vec<RangeInclusive<u64>>,
+    holes: &[RangeInclusive<u64>],
+) -> Vec<RangeInclusive<u64>> {
+    holes.iter().fold(ranges, |ranges, hole| {
+        let parts = |range: RangeInclusive<u64>| {
+            let below = hole.start().checked_sub(1).map(|last| *range.start()..=last.min(*range.end()));
+            let above = hole.end().checked_add(1).map(|first| first.max(*range.start())..=*range.end());
+            below.into_iter().chain(above)
+        };
+        ranges.into_iter().flat_map(parts).filter(|part| !part.is_empty()).collect()
+    })
+}
 
 /// A best-fit allocator. Each call takes time logarithmic in the number of free ranges.
 pub(crate) struct IovaAllocator {
@@ -22,10 +41,11 @@ impl IovaAllocator {
     /// An allocator that keeps to `ranges`, which must not overlap.
     pub(crate) fn new(ranges: impl IntoIterator<Item = RangeInclusive<u64>>) -> Self {
         let mut allocator = Self { by_start: BTreeMap::new(), by_len: BTreeSet::new() };
-        for range in ranges {
-            let (start, end) = (LOWEST.max(*range.start()), END.min(range.end().saturating_add(1)));
-            allocator.insert(start, end);
-        }
+        let ranges: Vec<Range<u64>> =
+            ranges.into_iter().map(|range| *range.start()..END.min(range.end().saturating_add(1))).collect();
+        let room: u64 = ranges.iter().map(|range| range.end.saturating_sub(range.start.max(PREFERRED))).sum();
+        let lowest = if room >= PLENTY { PREFERRED } else { LOWEST };
+        ranges.into_iter().for_each(|range| allocator.insert(lowest.max(range.start), range.end));
         allocator
     }
 
@@ -120,6 +140,12 @@ mod tests {
 
     #[test]
     fn the_whole_64_bit_space_is_a_valid_window() {
-        assert_eq!(IovaAllocator::new([0..=u64::MAX]).allocate(4096, 2 * MIB), Some(Iova(2 * MIB)));
+        assert_eq!(IovaAllocator::new([0..=u64::MAX]).allocate(4096, 2 * MIB), Some(Iova(PREFERRED)));
+    }
+
+    #[test]
+    fn holes_are_cut_out_wherever_they_lie() {
+        let holes = [0..=4, 20..=29, 22..=23, 45..=64, 200..=u64::MAX];
+        assert_eq!(without(vec![0..=49, 60..=99, 300..=399], &holes), [5..=19, 30..=44, 65..=99]);
     }
 }

@@ -213,7 +213,7 @@ impl<P> QueuePair<P> {
     /// Connects to `peer`, with the smaller of the two MTUs. The peer must do the same with this one's endpoint.
     ///
     /// What is sent before it has done so is lost: RC sends it again after a timeout, and UC never does.
-    /// [`handshake`](Self::handshake) has no such gap. RC queue pairs of one device connect by force-loopback.
+    /// [`handshake`](Self::handshake) has no such gap. RC queue pairs of one device connect by [loopback](Path::loopback).
     pub fn connect(&mut self, peer: &Endpoint) -> Result<()> {
         let own = self.endpoint();
         let params = own.path_params(self.domain().device(), peer)?;

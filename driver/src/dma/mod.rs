@@ -17,4 +17,4 @@ pub(crate) use pin::Pin;
 pub use pin::page_size;
 pub(crate) use records::{DoorbellRecord, RecordPool};
 pub(crate) use rings::{RingMemory, RingPool};
-pub(crate) use space::DmaSpace;
+pub(crate) use space::{DmaSpace, key_page_size};

@@ -14,12 +14,20 @@ use crate::error::{Error, Result};
 use crate::sys::lock;
 use crate::sys::memory::{host_page_size, locked_memory_limit};
 
-/// The largest page that the device is told about. It keeps page lists short, and lets the IOMMU use huge pages.
-const LARGEST_DEVICE_PAGE: usize = 2 << 20;
+/// The device's page for all but the largest ranges. It keeps page lists short, and lets the IOMMU use huge pages.
+const USUAL_DEVICE_PAGE: usize = 2 << 20;
+/// Pages grow, up to the largest, once a range would need more than this many.
+const LONGEST_PAGE_LIST: usize = 512;
+const LARGEST_DEVICE_PAGE: usize = 1 << 30;
+
+/// The largest page in a key of `len` bytes. A mapping that long has its IOVAs in line with its addresses by as much.
+pub(crate) fn key_page_size(len: usize) -> u64 {
+    len.div_ceil(LONGEST_PAGE_LIST).clamp(USUAL_DEVICE_PAGE, LARGEST_DEVICE_PAGE).next_power_of_two() as u64
+}
 
 /// The size of the pages by which the device translates a range of `len` bytes.
 pub(super) fn device_page_size(len: usize) -> usize {
-    len.min(LARGEST_DEVICE_PAGE).next_power_of_two().max(host_page_size())
+    len.min(key_page_size(len) as usize).next_power_of_two().max(host_page_size())
 }
 
 #[derive(Clone, Copy)]
@@ -72,7 +80,7 @@ impl DmaSpace {
         let page_size = device_page_size(len);
         // Keys' addresses show the low bits of IOVAs, so in a deterministic run nothing else may move them.
         let (lead, align) = if self.bus.is_deterministic() {
-            (0, LARGEST_DEVICE_PAGE)
+            (0, page_size.max(USUAL_DEVICE_PAGE))
         } else {
             (host.addr() % page_size, page_size)
         };

@@ -1,7 +1,8 @@
 //! What the device can do, and the few choices that the driver makes about it.
 
-use hwmodel::caps::{AtomicCaps, CapType, HcaCap, PAGE_BYTES, PortType, RoceCap};
+use hwmodel::caps::{AtomicCaps, CapType, HcaCap, ONLY_REAL_TIME, PAGE_BYTES, PortType, RoceCap};
 use hwmodel::cmd::{Opcode, QueryHcaCapIn, SetHcaCapIn, Status};
+use hwmodel::context::{TIMESTAMP_DEFAULT, TIMESTAMP_FREE_RUNNING};
 use hwmodel::{LOG_PAGE_SIZE, Layout};
 
 use super::command::CommandQueue;
@@ -28,6 +29,9 @@ impl Capabilities {
             .set_log_uar_page_sz(host_page_size().ilog2() as u16 - u16::from(LOG_PAGE_SIZE));
         if host_page_size() > hwmodel::PAGE_SIZE {
             general.set_uar_4k(most.uar_4k());
+        }
+        if general.roce_rw_supported() && most.roce() {
+            general.set_roce(true);
         }
         set(commands, CapType::GENERAL, &general)?;
 
@@ -60,6 +64,18 @@ impl Capabilities {
 
     pub(super) fn is_ethernet(&self) -> bool {
         self.general.port_type() == PortType::ETH
+    }
+
+    /// Whether completions are stamped in seconds and nanoseconds, and cannot be in ticks.
+    pub(crate) fn stamps_real_time(&self) -> bool {
+        let formats =
+            if self.general.roce() { self.roce.qp_ts_format() } else { self.general.sq_ts_format() };
+        formats == ONLY_REAL_TIME
+    }
+
+    /// The `ts_format` of a queue pair.
+    pub(super) fn timestamp_format(&self) -> u8 {
+        if self.stamps_real_time() { TIMESTAMP_DEFAULT } else { TIMESTAMP_FREE_RUNNING }
     }
 
     /// The distance in BAR0 from one UAR index to the next.

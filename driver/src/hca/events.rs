@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::JoinHandle;
 
 use hwmodel::eqe::{Eqe, EventType};
+use hwmodel::uar::INDEX_MASK;
 
 use super::caps::Capabilities;
 use super::firmware::Firmware;
@@ -12,14 +13,17 @@ use super::function::Function;
 use super::health::Watchdog;
 use super::pages::FirmwarePages;
 use super::queues::EventQueue;
-use super::subscribers::{Subscribers, Topic};
+use super::subscribers::{Handler, Subscribers, Subscription, Topic};
 use super::uar::UarPool;
-use crate::error::{DeviceFailure, Error, Result};
+use crate::error::{Error, Result};
 use crate::sys::contain_panic;
 use crate::sys::thread::spawn;
 
 /// Room for an event from each of several thousand queues at once.
 const LOG_ENTRIES: u8 = 12;
+
+const ASYNCHRONOUS: usize = 0;
+const COMPLETIONS: usize = 1;
 
 const ASYNC_TYPES: [EventType; 11] = [
     EventType::PAGE_REQUEST,
@@ -38,20 +42,16 @@ const ASYNC_TYPES: [EventType; 11] = [
 /// The function's event queues, being served. The drop ends the thread and destroys them.
 pub(super) struct Events {
     shared: Arc<Shared>,
-    thread: Option<JoinHandle<Queues>>,
-    completion_eqn: u8,
+    thread: Option<JoinHandle<()>>,
 }
 
 struct Shared {
+    /// At [`ASYNCHRONOUS`] and [`COMPLETIONS`].
+    queues: [EventQueue; 2],
     function: Arc<Function>,
     pages: Arc<FirmwarePages>,
     subscribers: Arc<Subscribers>,
     closing: AtomicBool,
-}
-
-struct Queues {
-    asynchronous: EventQueue,
-    completions: EventQueue,
 }
 
 impl Events {
@@ -62,10 +62,9 @@ impl Events {
         let log_entries = LOG_ENTRIES.min(capabilities.general.log_max_eq_sz());
         let create = |types| EventQueue::create(commands.clone(), uar.clone(), log_entries, types);
         // Page requests come last: once firmware can make them, someone must be there to answer.
-        let mut queues = Queues { completions: create(&[])?, asynchronous: create(&ASYNC_TYPES)? };
-        let completion_eqn = queues.completions.number();
-
+        let completions = create(&[])?;
         let shared = Arc::new(Shared {
+            queues: [create(&ASYNC_TYPES)?, completions],
             function: commands.function().clone(),
             pages: firmware.pages().clone(),
             subscribers: Arc::default(),
@@ -73,25 +72,30 @@ impl Events {
         });
         let server = shared.clone();
         let thread = spawn("bareverbs-event", move || {
-            if server.serve(&mut queues).is_err() {
+            if server.serve().is_err() {
                 server.subscribers.publish_failure();
             }
             server.function.log_failure();
-            queues
         });
-        Ok(Self {
-            shared,
-            thread: Some(thread.map_err(Error::system("start the event thread"))?),
-            completion_eqn,
-        })
+        Ok(Self { shared, thread: Some(thread.map_err(Error::system("start the event thread"))?) })
     }
 
     pub(super) fn completion_eqn(&self) -> u8 {
-        self.completion_eqn
+        self.shared.queues[COMPLETIONS].number()
     }
 
-    pub(super) fn subscribers(&self) -> &Arc<Subscribers> {
-        &self.shared.subscribers
+    /// How many asynchronous events the device has raised, whether or not they have been served.
+    pub(super) fn asynchronous_count(&self) -> u64 {
+        self.shared.queues[ASYNCHRONOUS].written()
+    }
+
+    pub(super) fn subscribe(&self, topic: Topic, handler: Handler) -> Subscription {
+        let start = match topic {
+            // What is waiting under this number is about an earlier queue that had it.
+            Topic::Completion(_) => self.shared.queues.each_ref().map(EventQueue::written),
+            Topic::Async => [0; 2],
+        };
+        self.shared.subscribers.add(topic, handler, start)
     }
 }
 
@@ -105,13 +109,15 @@ impl Drop for Events {
 
 impl Shared {
     /// Runs until the function closes or fails.
-    fn serve(&self, queues: &mut Queues) -> Result<()> {
+    fn serve(&self) -> Result<()> {
         let mut watchdog = Watchdog::new();
         while !self.closing.load(Ordering::Acquire) {
             self.function.check_alive()?;
             let until_next_look = watchdog.check(&self.function)?;
-            let busy = queues.asynchronous.drain(|event| self.on_async(event))?
-                | queues.completions.drain(|event| self.on_completion(event))?;
+            let mut busy = false;
+            for (index, queue) in self.queues.iter().enumerate() {
+                busy |= queue.drain(|event, position| self.handle(event, (index, position)))?;
+            }
             // Sleep only after a pass that found nothing, and so left both queues armed.
             if !busy {
                 self.function.interrupt().wait(until_next_look);
@@ -120,30 +126,24 @@ impl Shared {
         Ok(())
     }
 
-    fn on_async(&self, event: &Eqe) -> Result<()> {
-        contain_panic(|| tracing::debug!(kind = %event.kind(), sub_type = event.sub_type(), "event"));
-        match event.kind() {
+    fn handle(&self, event: &Eqe, place: (usize, u64)) -> Result<()> {
+        let publish = |topic| self.subscribers.publish(topic, event, place);
+        let (kind, sub_type) = (event.kind(), event.sub_type());
+        if kind != EventType::COMP {
+            contain_panic(|| tracing::debug!(%kind, sub_type, "event"));
+        }
+        match kind {
+            EventType::COMP => publish(Topic::Completion(event.completion_cqn() & INDEX_MASK)),
             EventType::PAGE_REQUEST => self.pages.serve(event.pages_function(), event.pages()),
-            kind if ASYNC_TYPES.contains(&kind) => self.subscribers.publish(Topic::Async, event),
-            _ => return Err(self.unexpected(event)),
+            EventType::CQ_ERROR => {
+                publish(Topic::Completion(event.error_cqn() & INDEX_MASK));
+                publish(Topic::Async);
+            }
+            _ if ASYNC_TYPES.contains(&kind) => publish(Topic::Async),
+            _ => contain_panic(|| {
+                tracing::info!("passing over an event of type {kind}, which was not asked for")
+            }),
         }
         self.function.check_alive()
-    }
-
-    fn on_completion(&self, event: &Eqe) -> Result<()> {
-        match event.kind() {
-            EventType::COMP => {
-                self.subscribers.publish(Topic::Completion(event.completion_cqn() & 0xff_ffff), event)
-            }
-            // A failed CQ may report to the queue that it names.
-            EventType::CQ_ERROR => self.subscribers.publish(Topic::Async, event),
-            _ => return Err(self.unexpected(event)),
-        }
-        Ok(())
-    }
-
-    fn unexpected(&self, event: &Eqe) -> Error {
-        self.function
-            .fail(DeviceFailure::BadEvent { detail: format!("type {} was never asked for", event.kind()) })
     }
 }

@@ -51,6 +51,7 @@ impl Firmware {
         let commands = &*self.commands;
         commands.function().await_firmware()?;
         commands.execute(&EnableHcaIn::new())?;
+        commands.function().set_enabled(true);
         self.stage = BootStage::Enabled;
 
         if commands.execute(&QueryIssiIn::new())?.supported_issi_dw0() & 1 << ISSI == 0 {
@@ -94,6 +95,7 @@ impl Firmware {
         }
         if self.stage >= BootStage::Enabled {
             self.pages.reclaim_all()?;
+            self.commands.function().set_enabled(false);
             self.commands.execute(&DisableHcaIn::new())?;
         }
         self.commands.function().check_alive()

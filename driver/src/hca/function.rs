@@ -50,6 +50,8 @@ pub(super) struct Function {
     model: Model,
     timeout: Option<Duration>,
     epoch: ForkEpoch,
+    /// From the end of ENABLE_HCA to the start of DISABLE_HCA.
+    enabled: AtomicBool,
     failure: OnceLock<DeviceFailure>,
     failure_logged: AtomicBool,
     leak_unlogged: AtomicBool,
@@ -60,7 +62,7 @@ impl Function {
         let command = bus.command_register().ok_or(Error::DeviceFailed(DeviceFailure::Removed))?;
         let (vendor, device) = (bus.config_read(pci::VENDOR_ID), bus.config_read(pci::DEVICE_ID));
         let model = Model::from_ids(vendor, device)
-            .filter(|_| bus.bar_len() > init_seg::HEALTH_COUNTER + 4)
+            .filter(|_| bus.bar_len() > init_seg::REAL_TIME_L + 4)
             .ok_or_else(|| Error::Unsupported {
                 reason: format!("{vendor:04x}:{device:04x} is no ConnectX"),
             })?;
@@ -79,6 +81,7 @@ impl Function {
             model,
             timeout,
             epoch: ForkEpoch::current(),
+            enabled: AtomicBool::new(false),
             failure: OnceLock::new(),
             failure_logged: AtomicBool::new(false),
             leak_unlogged: AtomicBool::new(false),
@@ -104,6 +107,14 @@ impl Function {
 
     pub(super) fn epoch(&self) -> ForkEpoch {
         self.epoch
+    }
+
+    pub(super) fn is_enabled(&self) -> bool {
+        self.enabled.load(Ordering::Relaxed)
+    }
+
+    pub(super) fn set_enabled(&self, enabled: bool) {
+        self.enabled.store(enabled, Ordering::Relaxed);
     }
 
     pub(super) fn command_timeout(&self) -> Duration {
@@ -137,13 +148,18 @@ impl Function {
         self.bus.bar_write(init_seg::CMDQ_ADDR_L_SZ, queue.0 as u32);
     }
 
-    pub(super) fn clock(&self) -> Result<u64> {
+    pub(super) fn clock(&self, real_time: bool) -> Result<u64> {
         self.check_alive()?;
+        let (high_half, low_half) = if real_time {
+            (init_seg::REAL_TIME_H, init_seg::REAL_TIME_L)
+        } else {
+            (init_seg::INTERNAL_TIMER_H, init_seg::INTERNAL_TIMER_L)
+        };
         let read = |offset| u64::from(self.bus.bar_read(offset));
-        let (before, low) = (read(init_seg::INTERNAL_TIMER_H), read(init_seg::INTERNAL_TIMER_L));
-        let high = read(init_seg::INTERNAL_TIMER_H);
-        // If the low half wrapped in between, it will not do so again for seconds.
-        let ticks = high << 32 | if high == before { low } else { read(init_seg::INTERNAL_TIMER_L) };
+        let (before, low) = (read(high_half), read(low_half));
+        let high = read(high_half);
+        // If the low half wrapped in between, it will not do so again for a second.
+        let ticks = high << 32 | if high == before { low } else { read(low_half) };
         if ticks == u64::MAX {
             health::probe(self)?;
         }

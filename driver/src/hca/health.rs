@@ -22,8 +22,9 @@ const INTERFACE_IN_RESET: u32 = 7;
 pub(super) fn probe(function: &Function) -> Result<()> {
     function.check_alive()?;
     let interface = function.bus().bar_read(init_seg::CMDQ_ADDR_L_SZ) >> INTERFACE_SHIFT & 7;
-    let disabled =
-        matches!(interface, INTERFACE_DISABLED | INTERFACE_IN_RESET).then_some(DeviceFailure::Disabled);
+    let taken_away =
+        interface == INTERFACE_IN_RESET || interface == INTERFACE_DISABLED && function.is_enabled();
+    let disabled = taken_away.then_some(DeviceFailure::Disabled);
     fatal_report(function).or(disabled).map_or(Ok(()), |failure| Err(function.fail(failure)))
 }
 

@@ -59,6 +59,17 @@ struct Parts {
     rings: RingPool,
 }
 
+/// The outcome of a command that the driver can do without: `None` if firmware refused it.
+pub(crate) fn optional<T>(outcome: Result<T>) -> Result<Option<T>> {
+    match outcome {
+        Err(refusal @ Error::Command { .. }) => {
+            tracing::info!("carrying on, although {refusal}");
+            Ok(None)
+        }
+        outcome => outcome.map(Some),
+    }
+}
+
 impl Hca {
     pub(crate) fn open(spec: &DeviceSpec) -> Result<Arc<Self>> {
         with_room(|| Self::bring_up(spec))
@@ -108,7 +119,13 @@ impl Hca {
         &self.capabilities
     }
 
+    /// On InfiniBand, the first call after an event runs commands, to learn what the subnet manager has changed.
     pub(crate) fn port(&self) -> &Port {
+        if !self.capabilities.is_ethernet() && self.check_alive().is_ok() {
+            let (commands, events) = (self.parts.firmware.commands(), self.parts.events.asynchronous_count());
+            // After a failure the old addresses stand, and the next call tries again.
+            _ = self.port.follow_subnet(commands, &self.capabilities, events);
+        }
         &self.port
     }
 
@@ -117,9 +134,9 @@ impl Hca {
         port::link_is_up(self.parts.firmware.commands(), &self.capabilities)
     }
 
-    /// The device's free-running clock, in its own ticks.
+    /// The clock that stamps completions.
     pub(crate) fn clock(&self) -> Result<u64> {
-        self.function().clock()
+        self.function().clock(self.capabilities.stamps_real_time())
     }
 
     /// Fails if the device has, or if this process inherited it. It touches no register and makes no system call.
@@ -254,7 +271,7 @@ impl Hca {
         handler: impl Fn(Notification<'_>) + Send + Sync + 'static,
     ) -> Result<Subscription> {
         self.check_alive()?;
-        let subscription = self.parts.events.subscribers().add(topic, Arc::new(handler));
+        let subscription = self.parts.events.subscribe(topic, Arc::new(handler));
         // A failure in between may have been announced before the handler was there to hear it.
         self.check_alive().map(|()| subscription)
     }

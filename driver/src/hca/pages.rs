@@ -40,13 +40,14 @@ impl FirmwarePages {
         Arc::new(Self { commands, pool: Mutex::default(), shortage: Mutex::default() })
     }
 
-    /// Gives firmware what it needs for a stage of its start.
+    /// Gives firmware what it needs for a stage of its start, or takes back what it has too much of.
     pub(super) fn satisfy(&self, stage: PageStage) -> Result<()> {
         let wanted = self.commands.execute(QueryPagesIn::new().set_op_mod(stage.0))?;
-        match u32::try_from(wanted.num_pages()) {
-            Ok(0) => Ok(()),
-            Ok(count @ ..=LARGEST_REQUEST) => self.give(wanted.function_id(), count),
-            _ => Err(self.bad_answer(Opcode::QUERY_PAGES, format!("{} pages wanted", wanted.num_pages()))),
+        match wanted.num_pages().unsigned_abs() {
+            0 => Ok(()),
+            count if wanted.num_pages() < 0 => self.take(wanted.function_id(), count).map(drop),
+            count @ ..=LARGEST_REQUEST => self.give(wanted.function_id(), count),
+            count => Err(self.bad_answer(Opcode::QUERY_PAGES, format!("{count} pages wanted"))),
         }
     }
 

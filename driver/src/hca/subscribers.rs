@@ -11,7 +11,7 @@ use crate::sys::{ProcessLocal, lock};
 /// A kind of event.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Topic {
-    /// The completion queue with this number was armed, and has a new entry.
+    /// The completion queue with this number was armed, and has a new entry; or it has failed.
     Completion(u32),
     /// Anything that happens to a queue pair, a shared receive queue, a completion queue or the port.
     Async,
@@ -26,7 +26,9 @@ pub(crate) enum Notification<'a> {
     Failed,
 }
 
-type Handler = Arc<dyn Fn(Notification<'_>) + Send + Sync>;
+pub(super) type Handler = Arc<dyn Fn(Notification<'_>) + Send + Sync>;
+/// For each event queue, the position of the first event that a subscriber may hear.
+pub(super) type Start = [u64; 2];
 type Key = (Topic, u64);
 
 #[derive(Default)]
@@ -34,31 +36,36 @@ pub(super) struct Subscribers(Mutex<Table>);
 
 #[derive(Default)]
 struct Table {
-    handlers: BTreeMap<Key, Handler>,
+    handlers: BTreeMap<Key, (Handler, Start)>,
     issued: u64,
 }
 
 impl Subscribers {
-    pub(super) fn add(self: &Arc<Self>, topic: Topic, handler: Handler) -> Subscription {
+    pub(super) fn add(self: &Arc<Self>, topic: Topic, handler: Handler, start: Start) -> Subscription {
         let mut table = self.table();
         table.issued += 1;
         let key = (topic, table.issued);
-        table.handlers.insert(key, handler);
+        table.handlers.insert(key, (handler, start));
         Subscription { _entry: ProcessLocal::new(Entry { subscribers: self.clone(), key }) }
     }
 
-    pub(super) fn publish(&self, topic: Topic, entry: &Eqe) {
-        self.call((topic, 0)..=(topic, u64::MAX), Notification::Entry(entry));
+    /// Passes on the entry at `position` of the event queue that has the place `queue` in a [`Start`].
+    pub(super) fn publish(&self, topic: Topic, entry: &Eqe, (queue, position): (usize, u64)) {
+        self.call(
+            (topic, 0)..=(topic, u64::MAX),
+            |start| start[queue] <= position,
+            Notification::Entry(entry),
+        );
     }
 
     pub(super) fn publish_failure(&self) {
-        self.call(.., Notification::Failed);
+        self.call(.., |_| true, Notification::Failed);
     }
 
-    fn call(&self, keys: impl RangeBounds<Key>, event: Notification<'_>) {
+    fn call(&self, keys: impl RangeBounds<Key>, hears: impl Fn(&Start) -> bool, event: Notification<'_>) {
+        let chosen = |(_, (handler, start)): (_, &(Handler, Start))| hears(start).then(|| handler.clone());
         // Outside the lock, so that a handler may drop a subscription.
-        let handlers: Vec<Handler> =
-            self.table().handlers.range(keys).map(|(_, handler)| handler.clone()).collect();
+        let handlers: Vec<Handler> = self.table().handlers.range(keys).filter_map(chosen).collect();
         handlers.iter().for_each(|handler| handler(event));
     }
 

@@ -46,7 +46,9 @@ fn is_mapped_dontfork(address: *mut u8) -> bool {
 
 #[test]
 fn every_personality_comes_up_and_goes_down_cleanly() {
-    for options in PERSONALITIES {
+    for options in
+        PERSONALITIES.into_iter().chain(["firmware=slow-commands", "pf,firmware=late-link+surplus-pages"])
+    {
         let hca = open(options).unwrap();
         let port = hca.port();
         assert!(hca.link_is_up().unwrap(), "{options}");
@@ -77,9 +79,9 @@ fn options_reach_the_address_table() {
 }
 
 #[test]
-fn ordering_is_relaxed_only_when_asked() {
-    assert_eq!(open("").unwrap().port().relaxed_ordering(), (false, false));
-    assert_eq!(open("relaxed-ordering").unwrap().port().relaxed_ordering(), (true, true));
+fn addresses_start_at_4_gib_where_the_iommu_has_room() {
+    let first = |options| open(options).unwrap().alloc_dma(1).unwrap().iova().0;
+    assert!(first("iova-bits=39") >= 1 << 32 && first("iova-bits=32") < 1 << 32);
 }
 
 #[test]
@@ -213,15 +215,21 @@ fn slow_firmware_is_waited_for_up_to_the_timeout() {
 /// Fails each command of a whole life in turn, until the count passes the last one.
 #[test]
 fn no_fault_at_any_command_hangs_or_goes_unnoticed() {
-    for kind in ["bad-status", "removal", "fatal-syndrome"] {
+    // The driver does without the writes of PAOS and of the two MTUs.
+    for (kind, optional) in [("bad-status", 3), ("removal", 0), ("fatal-syndrome", 0)] {
         let noticed = |nth: &u32| {
             let Ok(hca) = open(&format!("pf,fault={kind}@command:{nth}")) else { return true };
             let commands = hca.parts.firmware.commands().clone();
             drop(hca);
             commands.function().check_alive().is_err()
         };
-        let last = (1..200).take_while(noticed).last().unwrap_or(0);
-        assert!((25..199).contains(&last), "{kind} went unnoticed at command {}", last + 1);
+        let unnoticed: Vec<_> = (1..200).filter(|nth| !noticed(nth)).take(optional + 2).collect();
+        let past_the_end =
+            matches!(unnoticed[optional..], [first, second] if first > 25 && second == first + 1);
+        assert!(
+            past_the_end && !noticed(&(unnoticed[optional] + 5)),
+            "{kind} went unnoticed at {unnoticed:?}"
+        );
     }
 }
 

@@ -75,9 +75,10 @@ impl PciFunction {
         self.driver().is_some_and(|driver| driver == VFIO_DRIVER || driver.ends_with("_vfio_pci"))
     }
 
-    /// Its IOMMU group; none when the IOMMU is off.
+    /// Its IOMMU group; none when the IOMMU is off, even if VFIO's no-IOMMU mode has made one up.
     pub fn iommu_group(&self) -> Option<u32> {
-        self.link_target("iommu_group")
+        let made_up = self.attribute::<String>("iommu_group/name").is_some_and(|name| name == "vfio-noiommu");
+        self.link_target("iommu_group").filter(|_| !made_up)
     }
 
     /// The NUMA node nearest to it, where the firmware tells.

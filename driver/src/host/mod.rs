@@ -9,6 +9,7 @@ mod model;
 mod record;
 
 use std::io::ErrorKind;
+use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 
 pub use address::{ParsePciAddressError, PciAddress};
@@ -83,6 +84,23 @@ impl Host {
         Ok(members)
     }
 
+    /// The memory that PCI devices and bridges claim. Unlike `/proc/iomem`, sysfs shows it to every user.
+    pub(crate) fn pci_windows(&self) -> Vec<RangeInclusive<u64>> {
+        const IORESOURCE_MEM: u64 = 0x200;
+        let window = |line: &str| {
+            let mut words = line
+                .split_whitespace()
+                .map(|word| u64::from_str_radix(word.trim_start_matches("0x"), 16).ok());
+            let (first, last, flags) = (words.next()??, words.next()??, words.next()??);
+            (flags & IORESOURCE_MEM != 0 && first != 0 && first <= last).then_some(first..=last)
+        };
+        let devices = self.path("/sys/bus/pci/devices");
+        let names = list(&devices).unwrap_or_default();
+        let tables =
+            names.iter().filter_map(|name| std::fs::read_to_string(devices.join(name).join("resource")).ok());
+        tables.flat_map(|table| table.lines().filter_map(window).collect::<Vec<_>>()).collect()
+    }
+
     /// The device node of an IOMMU group.
     #[doc(hidden)]
     pub fn group_node(&self, group: u32) -> PathBuf {
@@ -113,4 +131,27 @@ fn list(directory: &Path) -> std::io::Result<Vec<String>> {
         .collect::<std::io::Result<Vec<_>>>()?;
     names.sort();
     Ok(names)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_windows_are_the_assigned_memory_of_every_device() {
+        let root = tempfile::tempdir().unwrap();
+        let host = Host::at(root.path());
+        for (device, table) in [
+            (
+                "0000:00:01.0",
+                "0x0 0x0 0x0\n0x1000 0x1fff 0x101\n0x0000004000000000 0x0000007fffffffff 0x0000000000102201\n",
+            ),
+            ("10000:01:00.0", "0xc0000000 0xc1ffffff 0x40200\n0x0 0xfffff 0x20040200\nnoise\n"),
+        ] {
+            let folder = host.path("/sys/bus/pci/devices").join(device);
+            std::fs::create_dir_all(&folder).unwrap();
+            std::fs::write(folder.join("resource"), table).unwrap();
+        }
+        assert_eq!(host.pci_windows(), [0x40_0000_0000..=0x7f_ffff_ffff, 0xc000_0000..=0xc1ff_ffff]);
+    }
 }

@@ -8,7 +8,7 @@ use hwmodel::cmd::{AllocQCounterIn, DeallocQCounterIn};
 use super::DeviceInfo;
 use super::events::EventListeners;
 use crate::error::Result;
-use crate::hca::Hca;
+use crate::hca::{Hca, optional};
 use crate::spec::DeviceSpec;
 
 /// A ConnectX function, real or simulated, brought up and ready.
@@ -19,7 +19,7 @@ pub struct Device(Arc<Shared>);
 
 struct Shared {
     info: DeviceInfo,
-    counter_set: u8,
+    counter_set: Option<u8>,
     listeners: EventListeners,
     hca: Arc<Hca>,
 }
@@ -53,7 +53,7 @@ impl Device {
     pub fn open(spec: &(impl ToDeviceSpec + ?Sized)) -> Result<Self> {
         let hca = Hca::open(&spec.to_device_spec()?)?;
         let listeners = EventListeners::new(&hca)?;
-        let counter_set = hca.execute(&AllocQCounterIn::new())?.counter_set_id();
+        let counter_set = optional(hca.execute(&AllocQCounterIn::new()))?.map(|set| set.counter_set_id());
         Ok(Self(Arc::new(Shared { info: DeviceInfo::new(&hca), counter_set, listeners, hca })))
     }
 
@@ -87,14 +87,16 @@ impl Device {
         &self.0.listeners
     }
 
-    pub(super) fn counter_set(&self) -> u8 {
+    pub(super) fn counter_set(&self) -> Option<u8> {
         self.0.counter_set
     }
 }
 
 impl Drop for Shared {
     fn drop(&mut self) {
-        self.hca.destroy(DeallocQCounterIn::new().set_counter_set_id(self.counter_set));
+        if let Some(id) = self.counter_set {
+            self.hca.destroy(DeallocQCounterIn::new().set_counter_set_id(id));
+        }
     }
 }
 

@@ -1,6 +1,5 @@
 //! Asynchronous events, and their way from the event thread to whoever waits.
 
-use std::collections::HashMap;
 use std::sync::{Arc, Mutex, Weak};
 
 use hwmodel::eqe::{Eqe, EventType, PortChange};
@@ -10,7 +9,7 @@ use super::cq::Wakeup;
 use super::{Channel, Device, channel};
 use crate::error::Result;
 use crate::hca::{Hca, Notification, Subscription, Topic};
-use crate::sys::{ProcessLocal, contain_panic, lock};
+use crate::sys::{contain_panic, lock};
 
 /// Something that happened to a queue, the port or the device, and that no completion reports.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -78,53 +77,22 @@ pub struct EventHook {
     _subscription: Subscription,
 }
 
-/// The channels and completion queues that a device's events go to.
+/// The channels that a device's events go to.
 pub(super) struct EventListeners {
-    table: Arc<Mutex<ListenerTable>>,
+    channels: Arc<Mutex<Vec<Weak<channel::Shared<Event>>>>>,
     _subscription: Subscription,
-}
-
-#[derive(Default)]
-struct ListenerTable {
-    channels: Vec<Weak<channel::Shared<Event>>>,
-    /// By number.
-    completion_queues: HashMap<u32, Weak<Wakeup>>,
-}
-
-/// Sends a completion queue its events. It must be dropped before the queue gives up its number.
-pub(super) struct CqSubscription {
-    _subscription: Subscription,
-    _entry: ProcessLocal<CqEntry>,
-}
-
-struct CqEntry(Arc<Mutex<ListenerTable>>, u32);
-
-impl Drop for CqEntry {
-    fn drop(&mut self) {
-        lock(&self.0).completion_queues.remove(&self.1);
-    }
 }
 
 impl EventListeners {
     pub(super) fn new(hca: &Hca) -> Result<Self> {
-        let table = Arc::<Mutex<ListenerTable>>::default();
-        let shared = table.clone();
-        let subscription = subscribe(hca, move |event| dispatch(&shared, event))?;
-        Ok(Self { table, _subscription: subscription })
+        let channels = Arc::new(Mutex::new(Vec::new()));
+        let listed = channels.clone();
+        let subscription = subscribe(hca, move |event| {
+            let open: Vec<_> = lock(&listed).iter().filter_map(Channel::upgrade).collect();
+            open.iter().for_each(|channel| channel.send(event));
+        })?;
+        Ok(Self { channels, _subscription: subscription })
     }
-}
-
-fn dispatch(table: &Mutex<ListenerTable>, event: Event) {
-    let table = lock(table);
-    let channels: Vec<_> = table.channels.iter().filter_map(Channel::upgrade).collect();
-    let broken = match event {
-        Event::CompletionQueueFailed { queue } => table.completion_queues.get(&queue).and_then(Weak::upgrade),
-        _ => None,
-    };
-    // A queue's notice may be the program's code.
-    drop(table);
-    broken.inspect(|wakeup| wakeup.failed());
-    channels.iter().for_each(|channel| channel.send(event));
 }
 
 impl Device {
@@ -132,11 +100,12 @@ impl Device {
     pub fn events(&self) -> Result<Channel<Event>> {
         self.check()?;
         let channel = Channel::new()?;
-        let channels = &mut lock(&self.listeners().table).channels;
+        let mut channels = lock(&self.listeners().channels);
         if channels.len() == channels.capacity() {
             channels.retain(|channel| channel.strong_count() > 0);
             // So that the next sweep is as many calls away as it has entries.
-            channels.reserve(channels.len());
+            let open = channels.len();
+            channels.reserve(open);
         }
         channels.push(channel.downgrade());
         // A failure in between was announced before the channel was there to hear it.
@@ -157,15 +126,12 @@ impl Device {
         Channel::new()
     }
 
-    /// Tells `wakeup` what happens to a completion queue.
-    pub(super) fn watch(&self, number: u32, wakeup: &Arc<Wakeup>) -> Result<CqSubscription> {
-        let (table, wakeup) = (&self.listeners().table, wakeup.clone());
-        lock(table).completion_queues.insert(number, Arc::downgrade(&wakeup));
-        let _entry = ProcessLocal::new(CqEntry(table.clone(), number));
-        let _subscription = self.hca().subscribe(Topic::Completion(number), move |event| match event {
+    /// Tells `wakeup` what happens to a completion queue. Drop the result before the queue gives up its number.
+    pub(super) fn watch(&self, number: u32, wakeup: Arc<Wakeup>) -> Result<Subscription> {
+        self.hca().subscribe(Topic::Completion(number), move |event| match event {
+            Notification::Entry(entry) if entry.kind() == EventType::CQ_ERROR => wakeup.failed(),
             Notification::Entry(_) => wakeup.completed(),
             Notification::Failed => wakeup.wake(),
-        })?;
-        Ok(CqSubscription { _subscription, _entry })
+        })
     }
 }

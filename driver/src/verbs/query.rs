@@ -7,7 +7,7 @@ use hwmodel::{Gid, Mac};
 
 use super::queue::SendShape;
 use super::{Device, Transport, within};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::hca::{FirmwareVersion, Hca, LinkLayer, power};
 use crate::host::Model;
 
@@ -52,7 +52,8 @@ pub struct DeviceInfo {
     pub max_reads: u32,
     /// Whether it has fetch-add and compare-swap on words in the host's byte order.
     pub atomics: bool,
-    /// The rate of its [clock](Device::clock).
+    /// The rate of its [clock](Device::clock). It is 0 if that gives real time in place of ticks: seconds in the high
+    /// 32 bits, and nanoseconds in the low.
     pub clock_khz: u32,
     pub(super) max_request_bytes: u32,
 }
@@ -78,7 +79,7 @@ impl DeviceInfo {
             max_message: u64::from(power(general.log_max_msg())).min(MAX_MESSAGE),
             max_reads: power(general.log_max_ra_req_qp().min(general.log_max_ra_res_qp())).min(MAX_READS),
             atomics: host_order && caps.atomic.atomic_operations() & both_atomics == both_atomics,
-            clock_khz: general.device_frequency_khz(),
+            clock_khz: if caps.stamps_real_time() { 0 } else { general.device_frequency_khz() },
             max_request_bytes,
         }
     }
@@ -176,7 +177,8 @@ counters! {
 impl Device {
     /// Asks about the port.
     pub fn port(&self) -> Result<PortInfo> {
-        let (port, active) = (self.hca().port(), self.hca().link_is_up()?);
+        // In this order, so that the addresses are no older than the state.
+        let (active, port) = (self.hca().link_is_up()?, self.hca().port());
         let (link_layer, mtu, lid, mac, gid) =
             (port.link_layer(), port.mtu(), port.lid(), port.mac(), port.gid());
         Ok(PortInfo { active, link_layer, mtu, lid, mac, gid })
@@ -193,9 +195,12 @@ impl Device {
         self.hca().clock()
     }
 
-    /// Reads the queue pairs' counters.
+    /// Reads the queue pairs' counters. Fails if firmware had none to give.
     pub fn counters(&self) -> Result<Counters> {
-        Ok(Counters::new(&self.hca().execute(QueryQCounterIn::new().set_counter_set_id(self.counter_set()))?))
+        let id = self
+            .counter_set()
+            .ok_or_else(|| Error::invalid("query", "firmware gave this device no counter set"))?;
+        Ok(Counters::new(&self.hca().execute(QueryQCounterIn::new().set_counter_set_id(id))?))
     }
 
     /// Reads the port's counters.

@@ -5,6 +5,7 @@
 
 mod connecting;
 mod events;
+mod firmware;
 mod memory;
 mod ownership;
 mod panics;

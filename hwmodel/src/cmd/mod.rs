@@ -124,6 +124,7 @@ open_enum! {
         QUERY_XRC_SRQ = 0x707,
         ARM_XRC_SRQ = 0x708,
         QUERY_VPORT_STATE = 0x750,
+        MODIFY_VPORT_STATE = 0x751,
         QUERY_NIC_VPORT_CONTEXT = 0x754,
         MODIFY_NIC_VPORT_CONTEXT = 0x755,
         QUERY_ROCE_ADDRESS = 0x760,

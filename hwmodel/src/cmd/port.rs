@@ -14,8 +14,14 @@ constants! {
     pub const PORT_DOWN: u8 = 2 => Linux "MLX5_PORT_DOWN";
     /// [`QueryVportStateOut::state`]: up.
     pub const VPORT_UP: u8 = 1 => Linux "VPORT_STATE_UP";
+    /// [`ModifyVportStateIn::admin_state`]: as the port is.
+    pub const VPORT_AUTO: u8 = 2 => Linux "MLX5_VPORT_ADMIN_STATE_AUTO";
+    /// [`ModifyVportStateIn::op_mod`]: the switch's way to the port.
+    pub const VPORT_UPLINK: u16 = 2 => Linux "MLX5_VPORT_STATE_OP_MOD_UPLINK";
     /// [`HcaVportContext::vport_state`]: down.
     pub const IB_PORT_DOWN: u8 = 1 => Linux "IB_PORT_DOWN";
+    /// [`HcaVportContext::vport_state`]: the link is up, and the subnet manager has not finished with it.
+    pub const IB_PORT_INIT: u8 = 2 => Linux "IB_PORT_INIT";
     /// [`HcaVportContext::vport_state`]: active.
     pub const IB_PORT_ACTIVE: u8 = 4 => Linux "IB_PORT_ACTIVE";
     /// [`PpcntReg::grp`]: an Ethernet port's counters of IEEE 802.3.
@@ -210,6 +216,14 @@ layout! {
         state: u8 = 0x7c, 4;
     }
 
+    /// Takes a port of the card's switch up or down.
+    pub struct ModifyVportStateIn[0x10] = Ifc "modify_vport_state_in" {
+        op_mod: u16 = 0x30, 16;
+        other_vport: bool = 0x40, 1;
+        vport_number: u16 = 0x50, 16;
+        admin_state: u8 = 0x78, 4;
+    }
+
     /// Reads an Ethernet port's settings.
     pub struct QueryNicVportContextIn[0x10] = Ifc "query_nic_vport_context_in" {
         other_vport: bool = 0x40, 1;
@@ -332,6 +346,7 @@ layout! {
 commands! {
     ACCESS_REG: AccessRegisterIn => AccessRegisterOut,
     QUERY_VPORT_STATE: QueryVportStateIn => QueryVportStateOut,
+    MODIFY_VPORT_STATE: ModifyVportStateIn => CommandOut,
     QUERY_NIC_VPORT_CONTEXT: QueryNicVportContextIn => QueryNicVportContextOut,
     MODIFY_NIC_VPORT_CONTEXT: ModifyNicVportContextIn => CommandOut,
     SET_ROCE_ADDRESS: SetRoceAddressIn => CommandOut,

@@ -9,6 +9,7 @@ mod mkey;
 mod nic;
 mod pci;
 mod queues;
+mod quirks;
 mod roce;
 mod scheduler;
 mod table;
@@ -34,9 +35,10 @@ pub use self::pci::{BAR_BYTES, CONFIG_BYTES, INTERRUPT_VECTORS};
 use self::queues::{
     CompletionQueue, EventQueue, ReceiveError, ReceiveRing, SharedContext, SharedReceiveQueue,
 };
+pub(crate) use self::quirks::Quirks;
 use self::roce::Engine;
 use self::table::{Table, TableError};
-use self::vport::{QueueCounters, ROCE_ADDRESSES, Vport, mac_of_lid};
+use self::vport::{LinkStage, QueueCounters, ROCE_ADDRESSES, Vport, mac_of_lid};
 use crate::fault::DeviceFault;
 use crate::port::{LinkLayer, Listening, Port, Stats};
 
@@ -48,6 +50,15 @@ pub struct DeviceOptions {
     pub(crate) faults: Vec<DeviceFault>,
     /// Its runs must repeat, so it may not wait for a thread of the driver.
     pub(crate) virtual_time: bool,
+    pub(crate) named_quirks: Quirks,
+    pub(crate) seeded_quirks: Quirks,
+}
+
+impl DeviceOptions {
+    pub(crate) fn quirks(&self) -> Quirks {
+        let unsuited = if self.virtual_time { Quirks::TIMED } else { Quirks::empty() };
+        self.named_quirks | (self.seeded_quirks - unsuited)
+    }
 }
 
 /// What a driver has left in a function, for checking that it cleans up.
@@ -86,14 +97,14 @@ impl Function {
         let options = options.as_ref();
         let mut nic = Nic::new(options, address);
         nic.trigger(Trigger::Start);
-        nic.faults.begin(Task::Start);
+        nic.faults.begin(Task::Start, Duration::ZERO);
         Self {
             options: options.clone(),
             config_space: ConfigSpace::new(options),
             commands: CommandQueue::default(),
             firmware: Firmware::new(&nic),
             nic,
-            engine: Engine::new(address.to_bits().rotate_left(7)),
+            engine: Engine::new(address.to_bits().rotate_left(7), options.quirks()),
             health_counter: 0,
         }
     }
@@ -151,7 +162,9 @@ impl Function {
         Executor { firmware: &mut self.firmware, nic: &mut self.nic, engine: &mut self.engine }
             .destroy_everything();
         let Vport { address, plugged_in, .. } = self.nic.vport;
-        self.nic.vport = Vport { plugged_in, ..Vport::new(&self.options, address) };
+        self.nic.vport = Vport::new(&self.options, address);
+        self.set_link(plugged_in);
+        self.nic.shows_enabled = false;
         self.nic.host_endian_atomics = false;
         self.firmware = Firmware::new(&self.nic);
         self.commands = CommandQueue::default();
@@ -231,7 +244,7 @@ impl Function {
     /// Sets the device clock, which completions are stamped with, without running any timer.
     #[inline]
     pub fn set_time(&mut self, now: Duration) {
-        self.nic.now = self.nic.now.max(now.as_nanos() as u64);
+        self.nic.set_time(now.as_nanos() as u64);
     }
 
     /// Sets the device clock and runs the timers. A timer counts from the first tick after it was started.
@@ -239,6 +252,7 @@ impl Function {
         self.set_time(now);
         self.engine.tick(&mut self.nic);
         if self.nic.faults.tick(self.nic.now) {
+            self.nic.train_link();
             self.run_commands(0);
         }
     }

@@ -4,8 +4,8 @@ use std::net::Ipv4Addr;
 
 use super::faults::Injector;
 use super::{
-    CompletionQueue, DeviceOptions, EventQueue, Memory, QueueCounters, SharedReceiveQueue, Signals, Table,
-    Vport,
+    CompletionQueue, DeviceOptions, EventQueue, Memory, QueueCounters, Quirks, SharedReceiveQueue, Signals,
+    Table, Vport,
 };
 
 /// Logarithms of how many of each object a function can have.
@@ -40,6 +40,11 @@ pub(super) struct Nic {
     pub(super) counters: Box<[QueueCounters; 256]>,
     /// The last time that the function was handed, in nanoseconds. It is also the device clock.
     pub(super) now: u64,
+    /// That time, as completions give it.
+    pub(super) timestamp: u64,
+    pub(super) quirks: Quirks,
+    /// The init segment says that a driver has the function.
+    pub(super) shows_enabled: bool,
     /// Atomics' results are stored in the host's byte order, and not big-endian.
     pub(super) host_endian_atomics: bool,
     /// Firmware asks for pages as queue pairs are made. Not on virtual time, since a thread of the driver gives them.
@@ -50,10 +55,11 @@ pub(super) struct Nic {
 
 impl Nic {
     pub(super) fn new(options: &DeviceOptions, address: Ipv4Addr) -> Self {
-        let salt = address.to_bits();
+        let (salt, quirks) = (address.to_bits(), options.quirks());
         Self {
             memory: Memory::new(salt),
-            cqs: Table::new(24, log_limit::CQS, salt ^ 0x33_0f96),
+            cqs: Table::new(24, log_limit::CQS, salt ^ 0x33_0f96)
+                .reusing(quirks.contains(Quirks::REUSED_NUMBERS)),
             eqs: Table::new(8, log_limit::EQS, salt),
             srqs: Table::new(24, log_limit::SRQS, salt ^ 0xc1_7e28),
             vport: Vport::new(options, address),
@@ -61,9 +67,26 @@ impl Nic {
             faults: Injector::new(&options.faults),
             counters: Box::new([QueueCounters::default(); 256]),
             now: 0,
+            timestamp: 0,
+            quirks,
+            shows_enabled: false,
             host_endian_atomics: false,
             pages_on_demand: options.physical && !options.virtual_time,
             failed_cqs: Vec::new(),
         }
+    }
+
+    #[inline]
+    pub(super) fn set_time(&mut self, now: u64) {
+        self.now = self.now.max(now);
+        self.timestamp =
+            if self.quirks.contains(Quirks::REAL_TIME_CLOCK) { self.real_time() } else { self.now };
+    }
+
+    /// Seconds in the high half, and nanoseconds in the low. They count from a day in 2001.
+    #[cold]
+    pub(super) fn real_time(&self) -> u64 {
+        const BILLION: u64 = 1_000_000_000;
+        (BILLION + self.now / BILLION) << 32 | (self.now % BILLION)
     }
 }

@@ -31,13 +31,27 @@ pub(crate) struct Table<T> {
     free: VecDeque<u32>,
     len: usize,
     limit: usize,
+    quarantine: usize,
 }
 
 impl<T> Table<T> {
     /// A table of up to 2^`log_limit` objects with ids of `id_bits` bits.
     pub(crate) fn new(id_bits: u8, log_limit: u8, salt: u32) -> Self {
         let mask = (1 << id_bits) - 1;
-        Self { slots: Vec::new(), mask, salt, free: VecDeque::new(), len: 0, limit: 1 << log_limit }
+        Self {
+            slots: Vec::new(),
+            mask,
+            salt,
+            free: VecDeque::new(),
+            len: 0,
+            limit: 1 << log_limit,
+            quarantine: QUARANTINE,
+        }
+    }
+
+    /// Has a freed id used again without a rest, if `at_once`.
+    pub(crate) fn reusing(self, at_once: bool) -> Self {
+        Self { quarantine: if at_once { 1 } else { QUARANTINE }, ..self }
     }
 
     /// Starts so many slots on, so that it shares no id with a smaller table of the same salt.
@@ -59,7 +73,7 @@ impl<T> Table<T> {
     }
 
     fn unused_id(&mut self) -> Option<u32> {
-        while self.free.len() < QUARANTINE && self.slots.len() <= self.mask as usize {
+        while self.free.len() < self.quarantine && self.slots.len() <= self.mask as usize {
             let id = self.id(self.slots.len());
             self.slots.push(None);
             if (FIRST_ID..self.mask).contains(&id) {

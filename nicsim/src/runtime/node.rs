@@ -24,6 +24,9 @@ pub(super) struct Node {
 
 impl Node {
     pub(super) fn new(config: &Config, address: Ipv4Addr, layers: Option<Layers>) -> Self {
+        if let quirks @ [_, ..] = &config.quirks()[..] {
+            tracing::info!(target: "nicsim", "{address}: firmware={}", quirks.join("+"));
+        }
         let (function, log) = (Function::new(config, address), DiagnosticSink::new(address));
         Self { function, layers: layers.map(Box::new), irqs: IrqLines::default(), log }
     }

@@ -5,7 +5,7 @@ use std::ops::RangeInclusive;
 use std::str::FromStr;
 
 use super::strict::Strictness;
-use crate::device::DeviceOptions;
+use crate::device::{DeviceOptions, Quirks};
 use crate::error::Error;
 use crate::fault::{DeviceFault, ParseFaultError};
 use crate::net::impair::FaultPlan;
@@ -95,6 +95,19 @@ impl Config {
         self.strict.as_ref()?.iova_window()
     }
 
+    /// The names of the ways in which its firmware departs from the plain model's.
+    pub(crate) fn quirks(&self) -> Vec<String> {
+        self.device.quirks().names()
+    }
+
+    fn with_quirks(mut self, text: &str) -> Option<Self> {
+        match text.parse() {
+            Ok(seed) => self.device.seeded_quirks = Quirks::from_seed(seed),
+            Err(_) => self.device.named_quirks |= Quirks::from_names(text)?,
+        }
+        Some(self)
+    }
+
     fn with_option(mut self, option: &str) -> Result<Self, Error> {
         let (key, value) = option.split_once('=').map_or((option, None), |(k, v)| (k.trim(), Some(v.trim())));
         let key = key.to_ascii_lowercase().replace('_', "-");
@@ -118,6 +131,10 @@ impl Config {
             // It is for the connection manager, which reads it from the device string.
             ("wait-for-stopped", None) => self,
             ("name", Some(name)) => self.name(name),
+            ("firmware", Some(quirks)) => self.with_quirks(quirks).ok_or_else(|| {
+                let names = Quirks::all().names().join(", ");
+                Error::bad_option(option, &format!("expected a seed, or some of these joined by +: {names}"))
+            })?,
             ("faults", Some(path)) => self.faults(FaultPlan::load(path)?),
             ("fabric", Some(name)) => check_fabric_name("fabric", name).map(|()| self.fabric(name))?,
             ("fault", Some(fault)) => self.fault(

@@ -3,7 +3,7 @@
 use std::net::TcpStream;
 
 use bareverbs::{Device, DeviceSpec};
-use bareverbs_conformance::{CASE_GROUPS, GROUPS, Group, Rig, Verdict, path};
+use bareverbs_conformance::{CASE_GROUPS, GROUPS, Group, Rig, Verdict, await_link, path};
 use clap::builder::PossibleValuesParser;
 use clap::value_parser;
 use serde_json::json;
@@ -62,7 +62,7 @@ pub fn run(args: &Args) -> Outcome {
     Distinct::new().add_device(&spec.to_string())?;
     let mut report = Report { json: args.json, ..Report::default() };
     report.facts(&host_facts(&spec))?;
-    if let Some(device) = report.attempt("open", "bring-up", Device::open(&spec).map_err(Failure::from))? {
+    if let Some(device) = report.attempt("open", "bring-up", open(&spec).map_err(Failure::from))? {
         report.facts(&device_facts(&device)?)?;
         let stream = match (&args.listen, &args.connect) {
             (Some(address), _) => Some(tcp::listen(address).and_then(|listener| Ok(listener.accept()?.0))),
@@ -77,6 +77,11 @@ pub fn run(args: &Args) -> Outcome {
         run_cases(&spec, args, &mut report)?;
     }
     report.finish()
+}
+
+fn open(spec: &DeviceSpec) -> bareverbs::Result<Device> {
+    let device = Device::open(spec)?;
+    await_link(&device).map(|()| device)
 }
 
 fn host_facts(spec: &DeviceSpec) -> Vec<(&'static str, String)> {
@@ -109,7 +114,7 @@ fn check_device(device: &Device, args: &Args, report: &mut Report) -> Outcome {
     let mut rigs = vec![("loopback", Rig::loopback(device)?)];
     // A card has one owner, but another simulated function is there for the asking.
     if device.spec().pci_address().is_none() {
-        let second = Device::open(device.spec()).and_then(|second| Rig::between(device, &second));
+        let second = open(device.spec()).and_then(|second| Rig::between(device, &second));
         match second {
             Ok(rig) => rigs.push(("two functions", rig)),
             // Options such as ip= fit only one function.

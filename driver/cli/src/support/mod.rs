@@ -6,6 +6,7 @@ pub mod fault_args;
 pub mod host;
 pub mod logging;
 pub mod output;
+pub mod switch;
 pub mod system;
 pub mod tcp;
 #[path = "../../../preload/src/settings/variables.rs"]

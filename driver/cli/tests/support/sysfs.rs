@@ -14,6 +14,10 @@ impl Tree {
         let tree = Self(tempfile::tempdir().unwrap());
         for (path, text) in [
             ("proc/cpuinfo", "vendor_id\t: GenuineIntel"),
+            (
+                "proc/interrupts",
+                " 24:  0  IR-PCI-MSIX-0000:3b:00.0  0-edge  mlx5_async0\nLOC:  9  Local timer",
+            ),
             ("proc/meminfo", "HugePages_Free:       64"),
             ("proc/self/limits", "Max locked memory         unlimited            unlimited            bytes"),
             ("proc/self/status", "CapEff:\t0000000000000000"),

@@ -1,6 +1,6 @@
 //! What the device counts, and what it says of a queue pair.
 
-use bareverbs::{Access, QpOptions, Request, Status};
+use bareverbs::{Access, Error, QpOptions, Request, Status};
 
 use super::atomic;
 use super::transfer::every_operation;
@@ -31,7 +31,13 @@ fn query(rig: &Rig) -> Checked {
     same("the next sequence numbers", (ours.send_psn, theirs.receive_psn), (Some(1003), Some(1003)))
 }
 
+fn supported(rig: &Rig) -> Checked {
+    let missing = matches!(rig.near.device().counters(), Err(Error::Invalid { .. }));
+    skip_unless(!missing, "firmware gave the device no counters")
+}
+
 fn served(rig: &Rig) -> Checked {
+    supported(rig)?;
     let ((mut near, mut far), device) = (rig.pair()?, rig.far.device());
     let (before, atomics) = (device.counters()?, atomic::supported(rig).is_ok());
     every_operation(&mut near, &mut far, 8)?;
@@ -48,6 +54,7 @@ fn served(rig: &Rig) -> Checked {
 }
 
 fn troubles(rig: &Rig) -> Checked {
+    supported(rig)?;
     let devices = [rig.near.device(), rig.far.device()];
     let before = [devices[0].counters()?, devices[1].counters()?];
     let (mut near, _far) = rig.pair_with(&QpOptions::default().rnr_retries(1))?;

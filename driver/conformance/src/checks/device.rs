@@ -58,9 +58,15 @@ fn clock(rig: &Rig) -> Checked {
     let inner = Instant::now();
     sleep(QUIET);
     let least = inner.elapsed().as_secs_f64();
-    let ticks = device.clock()?.wrapping_sub(start);
+    let end = device.clock()?;
     let most = outer.elapsed().as_secs_f64();
-    let seconds = ticks as f64 / (f64::from(device.info().clock_khz) * 1e3);
+    let seconds = match device.info().clock_khz {
+        0 => {
+            (end >> 32).wrapping_sub(start >> 32) as f64
+                + (f64::from(end as u32) - f64::from(start as u32)) / 1e9
+        }
+        khz => end.wrapping_sub(start) as f64 / (f64::from(khz) * 1e3),
+    };
     ensure!((least * 0.9..most * 1.1).contains(&seconds), "it counted {seconds} s in {least} to {most} s");
     Ok(())
 }

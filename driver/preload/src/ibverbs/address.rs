@@ -50,7 +50,7 @@ pub fn path(function: &Function, attributes: &ibv_ah_attr) -> Result<Path> {
 
 /// The way back to the sender of a datagram with this network header.
 fn reply_route(function: &Function, header: &[u8; GRH_LEN]) -> Result<ibv_global_route> {
-    let own = function.port.gid;
+    let own = function.gid();
     let mut route = ibv_global_route { hop_limit: u8::MAX, ..Default::default() };
     let destination = if function.is_ethernet() && own.to_ip().is_ipv4() {
         // An IPv4 header is the second half of the space.

@@ -3,7 +3,7 @@
 use std::sync::{Arc, Mutex, Once, Weak};
 
 use bareverbs::sys::lock;
-use bareverbs::{Device, LinkLayer, PortInfo};
+use bareverbs::{Device, Gid, LinkLayer, PortInfo};
 
 use super::device::ListedDevice;
 use super::neighbours::Neighbours;
@@ -20,7 +20,7 @@ pub const PORT: u8 = 1;
 pub struct Function {
     pub profile: Option<Profile>,
     pub device: Device,
-    /// As it was at the start. Only `active` changes.
+    /// As it was at the start. Its state changes, and on InfiniBand its LID, GID prefix and MTU.
     pub port: PortInfo,
     pub neighbours: Mutex<Neighbours>,
 }
@@ -72,6 +72,10 @@ impl Function {
 
     pub fn is_ethernet(&self) -> bool {
         self.port.link_layer == LinkLayer::Ethernet
+    }
+
+    pub fn gid(&self) -> Gid {
+        self.device.gid(0).unwrap_or(self.port.gid)
     }
 
     /// In network byte order. On Ethernet it is the MAC's EUI-64.

@@ -34,13 +34,14 @@ fn rights(flags: u32) -> Result<Rights> {
     Errno::INVALID.unless(flags & !known == 0)?;
     Errno::UNSUPPORTED.unless(flags & IBV_ACCESS_ON_DEMAND == 0)?;
     let remote = remote_access(flags);
-    if flags & IBV_ACCESS_LOCAL_WRITE != 0 {
-        Ok(Rights::LOCAL_WRITE.with_remote(remote))
+    let local = if flags & IBV_ACCESS_LOCAL_WRITE != 0 {
+        Rights::LOCAL_WRITE
     } else if remote.intersects(Access::WRITE | Access::ATOMIC) {
-        Err(Errno::invalid("remote writes and atomics need IBV_ACCESS_LOCAL_WRITE too"))
+        return Err(Errno::invalid("remote writes and atomics need IBV_ACCESS_LOCAL_WRITE too"));
     } else {
-        Ok(Rights::LOCAL_READ.with_remote(remote))
-    }
+        Rights::LOCAL_READ
+    };
+    Ok(local.with_remote(remote).with_relaxed_ordering(flags & IBV_ACCESS_RELAXED_ORDERING != 0))
 }
 
 #[unsafe(no_mangle)]

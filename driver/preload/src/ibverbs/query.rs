@@ -67,7 +67,7 @@ fn device_attributes(function: &Function) -> ibv_device_attr_ex {
     write_text(&mut orig_attr.fw_ver, &info.firmware.to_string());
     ibv_device_attr_ex {
         orig_attr,
-        completion_timestamp_mask: u64::MAX >> 1,
+        completion_timestamp_mask: if info.clock_khz == 0 { 0 } else { u64::MAX >> 1 },
         hca_core_clock: info.clock_khz.into(),
         device_cap_flags_ex: orig_attr.device_cap_flags.into(),
         phys_port_cnt_ex: 1,
@@ -101,7 +101,7 @@ fn port_attributes(function: &Function) -> Result<ibv_port_attr> {
 fn gid_entry(function: &Function) -> ibv_gid_entry {
     let gid_type = if function.is_ethernet() { IBV_GID_TYPE_ROCE_V2 } else { IBV_GID_TYPE_IB };
     ibv_gid_entry {
-        gid: ibv_gid { raw: function.port.gid.0 },
+        gid: ibv_gid { raw: function.gid().0 },
         port_num: PORT.into(),
         gid_type,
         ..Default::default()

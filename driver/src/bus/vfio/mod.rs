@@ -31,8 +31,11 @@ pub(super) struct VfioBus {
 
 impl VfioBus {
     pub(super) fn open(address: PciAddress) -> Result<Self> {
-        let claim = CloseOnFork::open(|| Claim::take(&Host::system(), address), Claim::descriptors)?;
+        let host = Host::system();
+        let claim = CloseOnFork::open(|| Claim::take(&host, address), Claim::descriptors)?;
         let iova_ranges = iommu::iova_ranges(claim.container()).map_err(Error::system("query the IOMMU"))?;
+        // VFIO does not leave these out, but a switch sends them to a peer device before they reach the IOMMU.
+        let iova_ranges = super::iova::without(iova_ranges, &host.pci_windows());
         let bar = Bar::map(claim.device()).map_err(Error::system("map the function's registers"))?;
         Ok(Self { bar: Arc::new(ProcessLocal::new(bar)), claim, iova_ranges })
     }

@@ -14,12 +14,16 @@ use super::{GID_INDEX, LinkInfo, LinkLayer, PORT_NUMBER, choose_mtu, read_mtu_re
 use crate::error::{Error, Result};
 use crate::hca::caps::Capabilities;
 use crate::hca::command::CommandQueue;
+use crate::hca::optional;
 use crate::spec::NetworkOptions;
 
 /// The Ethernet header, a VLAN tag and the checksum, which the device's MTUs count and an interface's does not.
 const FRAME_OVERHEAD: u32 = 22;
+/// What any Ethernet carries.
+const STANDARD_MTU: u32 = 1500;
 /// IPv6, UDP, the longest transport headers and the ICRC.
 const ROCE_OVERHEAD: u32 = 96;
+const FIXED: &str = "firmware does not let this function raise that";
 
 pub(super) fn is_up(commands: &CommandQueue) -> Result<bool> {
     Ok(commands.execute(&QueryVportStateIn::new())?.state() == VPORT_UP)
@@ -44,7 +48,7 @@ pub(super) fn configure(
         let reason = "it has no MAC address; give it one with `ip link set PF vf N mac ADDRESS`";
         return Err(Error::Unsupported { reason: reason.into() });
     }
-    let mtu = set_mtu(commands, vport.mtu(), network)?;
+    let mtu = set_mtu(commands, network)?;
     let select = *ModifyNicVportFieldSelect::new().set_roce_en(true);
     modify_vport(commands, select, *NicVportContext::new().set_roce_en(true))?;
 
@@ -65,40 +69,33 @@ pub(super) fn configure(
         command.set_vhca_port_num(PORT_NUMBER);
     }
     commands.execute(&command)?;
-    Ok(LinkInfo { layer: LinkLayer::Ethernet, mac, gid: ip.into(), lid: 0, mtu, grh_required: true })
+    Ok(LinkInfo { layer: LinkLayer::Ethernet, mac, gid: ip.into(), mtu, grh_required: true, subnet: None })
 }
 
-/// Chooses the path MTU, and makes the port take frames that long. It never makes the port's MTU smaller.
-fn set_mtu(commands: &CommandQueue, vport_frame: u16, network: &NetworkOptions) -> Result<u32> {
-    let port = read_mtu_register(commands)?;
-    let (longest_frame, remedy) = if commands.function().model().is_virtual() {
-        (port.oper_mtu(), "raise the MTU of the PF's interface")
+/// Sets the port's and the function's MTUs, and chooses the path MTU from what firmware lets them be.
+fn set_mtu(commands: &CommandQueue, network: &NetworkOptions) -> Result<u32> {
+    let (port, is_virtual) = (read_mtu_register(commands)?, commands.function().model().is_virtual());
+    // What a PF's port has after a reset says nothing of the network. A VF's has what an administrator chose.
+    let (usual, limit, mut remedy) = if is_virtual {
+        (port.oper_mtu().into(), port.oper_mtu(), "raise the MTU of the PF's interface")
     } else {
-        (port.max_mtu(), "use that or less")
+        (STANDARD_MTU + FRAME_OVERHEAD, port.max_mtu(), "use that or less")
     };
-    let vport_frame = if vport_frame == 0 { port.oper_mtu() } else { vport_frame };
-    let frame = match (network.mtu, network.interface_mtu) {
-        (Some(mtu), _) => mtu + ROCE_OVERHEAD + FRAME_OVERHEAD,
-        (None, Some(mtu)) => mtu.saturating_add(FRAME_OVERHEAD),
-        (None, None) => vport_frame.min(port.oper_mtu()).into(),
-    };
-    let frame = frame.min(longest_frame.into()) as u16;
-    let mtu =
-        choose_mtu(network.mtu, u32::from(frame).saturating_sub(ROCE_OVERHEAD + FRAME_OVERHEAD), remedy)?;
-    if frame > port.oper_mtu() {
-        commands.write_register(
-            RegisterId::PMTU,
-            &PmtuReg::new().set_local_port(PORT_NUMBER).set_admin_mtu(frame).0,
-        )?;
+    let known = network.interface_mtu.map_or(usual, |mtu| mtu.saturating_add(FRAME_OVERHEAD));
+    let needed = network.mtu.map_or(0, |mtu| mtu + ROCE_OVERHEAD + FRAME_OVERHEAD);
+    let mut frame = known.max(needed).min(limit.into()) as u16;
+
+    let register = *PmtuReg::new().set_local_port(PORT_NUMBER).set_admin_mtu(frame);
+    if !is_virtual && optional(commands.write_register(RegisterId::PMTU, &register.0))?.is_none() {
+        (frame, remedy) = (frame.min(port.oper_mtu()), FIXED);
     }
-    if frame > vport_frame {
-        modify_vport(
-            commands,
-            *ModifyNicVportFieldSelect::new().set_mtu(true),
-            *NicVportContext::new().set_mtu(frame),
-        )?;
+    let select = *ModifyNicVportFieldSelect::new().set_mtu(true);
+    optional(modify_vport(commands, select, *NicVportContext::new().set_mtu(frame)))?;
+    let granted = commands.execute(&QueryNicVportContextIn::new())?.nic_vport_context().mtu();
+    if (1..frame).contains(&granted) {
+        (frame, remedy) = (granted, FIXED);
     }
-    Ok(mtu)
+    choose_mtu(network.mtu, u32::from(frame).saturating_sub(ROCE_OVERHEAD + FRAME_OVERHEAD), remedy)
 }
 
 fn modify_vport(

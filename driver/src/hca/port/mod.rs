@@ -5,13 +5,15 @@ mod infiniband;
 
 use std::fmt;
 use std::net::IpAddr;
+use std::sync::Arc;
 use std::time::Duration;
 
-use hwmodel::cmd::{PORT_UP, PaosReg, PmtuReg, RegisterId};
-use hwmodel::{Gid, Mac, Qpn};
+use hwmodel::cmd::{ModifyVportStateIn, PORT_UP, PaosReg, PmtuReg, RegisterId, VPORT_AUTO, VPORT_UPLINK};
+use hwmodel::{Gid, Mac};
 
 use super::caps::Capabilities;
 use super::command::CommandQueue;
+use super::optional;
 use crate::error::{Error, Result};
 use crate::spec::NetworkOptions;
 
@@ -21,8 +23,6 @@ const GID_INDEX: u8 = 0;
 const PATH_MTUS: [u32; 5] = [256, 512, 1024, 2048, 4096];
 /// Time for a link to train after a reset, and for a subnet manager to find it.
 const LINK_TIMEOUT: Duration = Duration::from_secs(15);
-/// RoCE v2 takes source ports from the dynamic range.
-const FIRST_SOURCE_PORT: u16 = 0xc000;
 
 /// What a port is plugged into.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -42,13 +42,11 @@ impl fmt::Display for LinkLayer {
     }
 }
 
-/// A device's port, as it was when the device was opened.
+/// A device's port.
 #[derive(Clone, Debug)]
 pub struct Port {
     link: LinkInfo,
     network: NetworkOptions,
-    relaxed_ordering: (bool, bool),
-    first_source_port: u16,
 }
 
 /// What each link layer's set-up finds out.
@@ -57,9 +55,10 @@ struct LinkInfo {
     layer: LinkLayer,
     mac: Mac,
     gid: Gid,
-    lid: u16,
     mtu: u32,
     grh_required: bool,
+    /// On InfiniBand, the latest of what may change. It takes the place of `gid` and `mtu`.
+    subnet: Option<Arc<infiniband::Subnet>>,
 }
 
 impl Port {
@@ -68,28 +67,22 @@ impl Port {
         caps: &Capabilities,
         network: NetworkOptions,
     ) -> Result<Self> {
-        // A VF's link belongs to whoever runs its PF.
-        let timeout = if commands.function().model().is_virtual() {
-            Duration::ZERO
-        } else {
-            let up = *PaosReg::new().set_local_port(PORT_NUMBER).set_admin_status(PORT_UP).set_ase(true);
-            commands.write_register(RegisterId::PAOS, &up.0)?;
-            LINK_TIMEOUT.min(commands.function().command_timeout())
-        };
-        if !commands.function().wait(timeout, || link_is_up(commands, caps))? {
-            tracing::warn!("the port is down, so only loopback will work until it comes up");
-        }
-        let configure = if caps.is_ethernet() { ethernet::configure } else { infiniband::configure };
-        let relaxed = network.relaxed_ordering.unwrap_or(false);
-        Ok(Self {
-            link: configure(commands, caps, &network)?,
-            network,
-            relaxed_ordering: (
-                relaxed && caps.general.relaxed_ordering_read(),
-                relaxed && caps.general.relaxed_ordering_write(),
-            ),
-            first_source_port: caps.roce.r_roce_min_src_udp_port().max(FIRST_SOURCE_PORT),
-        })
+        // An Ethernet port is set up before it is raised. An InfiniBand port has nothing to tell until then.
+        let ethernet =
+            caps.is_ethernet().then(|| ethernet::configure(commands, caps, &network)).transpose()?;
+        raise(commands, caps)?;
+        let link = ethernet.map_or_else(|| infiniband::configure(commands, caps, &network), Ok)?;
+        Ok(Self { link, network })
+    }
+
+    /// Reads an InfiniBand port's addresses again, unless that was done when as many `events` had come.
+    pub(super) fn follow_subnet(
+        &self,
+        commands: &CommandQueue,
+        caps: &Capabilities,
+        events: u64,
+    ) -> Result<()> {
+        self.link.subnet.iter().try_for_each(|subnet| subnet.follow(commands, caps, self.network.mtu, events))
     }
 
     /// Ethernet or InfiniBand.
@@ -104,7 +97,7 @@ impl Port {
 
     /// Its global identifier. On Ethernet that is the source IP address.
     pub fn gid(&self) -> Gid {
-        self.link.gid
+        self.link.subnet.as_ref().map_or(self.link.gid, |subnet| subnet.gid())
     }
 
     /// Where [`gid`](Self::gid) stands in the device's table.
@@ -114,17 +107,22 @@ impl Port {
 
     /// The local identifier that the subnet manager gave it; zero on Ethernet.
     pub fn lid(&self) -> u16 {
-        self.link.lid
+        self.link.subnet.as_ref().map_or(0, |subnet| subnet.lid())
     }
 
     /// The path MTU: the most payload in one packet.
     pub fn mtu(&self) -> u32 {
-        self.link.mtu
+        self.link.subnet.as_ref().map_or(self.link.mtu, |subnet| subnet.mtu())
     }
 
     /// The service level of its packets.
     pub fn service_level(&self) -> u8 {
         self.network.service_level.unwrap_or(0)
+    }
+
+    /// Whether the options name a service level, even if it is 0.
+    pub(crate) fn has_service_level(&self) -> bool {
+        self.network.service_level.is_some()
     }
 
     /// The traffic class of its packets.
@@ -137,9 +135,9 @@ impl Port {
         self.link.grh_required
     }
 
-    /// Whether regions should relax the order of the device's reads, and of its writes.
-    pub(crate) fn relaxed_ordering(&self) -> (bool, bool) {
-        self.relaxed_ordering
+    /// Whether every key should let PCIe reorder accesses, or none. Otherwise each key's owner chooses.
+    pub(crate) fn relaxed_ordering(&self) -> Option<bool> {
+        self.network.relaxed_ordering
     }
 
     /// The destination MAC for frames to `peer`, which may have told us its own. The device does no ARP.
@@ -155,13 +153,27 @@ impl Port {
             IpAddr::V6(ip) => ethernet::mac_in(ip),
         })
     }
+}
 
-    /// A UDP source port that is the same at both ends and spreads connections over a network's paths.
-    pub(crate) fn udp_source_port(&self, local: Qpn, remote: Qpn) -> u16 {
-        let pair = u64::from(local.min(remote).0) << 24 | u64::from(local.max(remote).0);
-        let hash = pair.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 40;
-        self.first_source_port + (hash % (0x1_0000 - u64::from(self.first_source_port))) as u16
+/// Brings a PF's link up, and waits for it. A VF's belongs to whoever runs its PF.
+fn raise(commands: &CommandQueue, caps: &Capabilities) -> Result<()> {
+    let mut timeout = Duration::ZERO;
+    if !commands.function().model().is_virtual() {
+        // A port that several hosts share may refuse, and be up all the same.
+        let up = *PaosReg::new().set_local_port(PORT_NUMBER).set_admin_status(PORT_UP).set_ase(true);
+        optional(commands.write_register(RegisterId::PAOS, &up.0))?;
+        if caps.general.uplink_follow() {
+            optional(
+                commands
+                    .execute(ModifyVportStateIn::new().set_op_mod(VPORT_UPLINK).set_admin_state(VPORT_AUTO)),
+            )?;
+        }
+        timeout = LINK_TIMEOUT.min(commands.function().command_timeout());
     }
+    if !commands.function().wait(timeout, || link_is_up(commands, caps))? {
+        tracing::warn!("the port is down, so only loopback will work until it comes up");
+    }
+    Ok(())
 }
 
 pub(super) fn link_is_up(commands: &CommandQueue, caps: &Capabilities) -> Result<bool> {
@@ -172,9 +184,13 @@ fn read_mtu_register(commands: &CommandQueue) -> Result<PmtuReg> {
     commands.read_register(RegisterId::PMTU, PmtuReg::new().set_local_port(PORT_NUMBER))
 }
 
+fn largest_mtu(room: u32) -> u32 {
+    PATH_MTUS.into_iter().rfind(|&mtu| mtu <= room).unwrap_or(PATH_MTUS[0])
+}
+
 /// The path MTU that was asked for, or else the largest for which packets have `room`.
 fn choose_mtu(asked: Option<u32>, room: u32, remedy: &str) -> Result<u32> {
-    let largest = PATH_MTUS.into_iter().rfind(|&mtu| mtu <= room).unwrap_or(PATH_MTUS[0]);
+    let largest = largest_mtu(room);
     match asked {
         Some(mtu) if mtu > largest => Err(Error::BadOption {
             option: "mtu",

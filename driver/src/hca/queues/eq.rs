@@ -1,6 +1,8 @@
 //! One event queue.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{Acquire, Release};
 
 use hwmodel::Layout;
 use hwmodel::cmd::{CreateEqIn, DestroyEqIn};
@@ -15,15 +17,16 @@ use crate::hca::command::CommandQueue;
 use crate::hca::uar::Uar;
 
 /// Entries that may be read before the device is told so.
-const BATCH: u32 = 64;
+const BATCH: u64 = 64;
 
 pub(in crate::hca) struct EventQueue {
     commands: Arc<CommandQueue>,
     uar: Arc<Uar>,
     ring: DmaMemory,
     number: u8,
-    entries: u32,
-    consumer: u32,
+    entries: u64,
+    /// The events that have been read. An event's position is the count of those before it.
+    consumer: AtomicU64,
 }
 
 impl EventQueue {
@@ -45,7 +48,8 @@ impl EventQueue {
         let command = *CreateEqIn::new().set_eq_context_entry(context).set_event_bitmask(mask);
         let number = commands.execute_with(&command, &pages)?.eq_number();
 
-        let queue = Self { commands, uar, ring, number, entries: 1 << log_entries, consumer: 0 };
+        let queue =
+            Self { commands, uar, ring, number, entries: 1 << log_entries, consumer: AtomicU64::new(0) };
         queue.update(EQ_DOORBELL_ARM);
         Ok(queue)
     }
@@ -54,42 +58,56 @@ impl EventQueue {
         self.number
     }
 
-    /// Hands over the events that have come, and asks for an interrupt at the next. True if there were any.
+    /// Hands over the events that have come, with their positions, and asks for an interrupt at the next. True if
+    /// there were any. Only one thread may call it.
     ///
     /// It stops after one lap, so that a flood here cannot starve another queue.
-    pub(in crate::hca) fn drain(&mut self, mut handle: impl FnMut(&Eqe) -> Result<()>) -> Result<bool> {
-        let mut count = 0;
-        while count < self.entries
-            && let Some(event) = self.next()
-        {
-            handle(&event)?;
-            count += 1;
-            if count % BATCH == 0 {
+    pub(in crate::hca) fn drain(&self, mut handle: impl FnMut(&Eqe, u64) -> Result<()>) -> Result<bool> {
+        let start = self.consumer.load(Acquire);
+        for position in (start..start + self.entries).take_while(|&position| self.is_written(position)) {
+            barrier::dma_read();
+            let mut event = Eqe::new();
+            self.ring.read(self.offset(position), &mut event.0);
+            self.consumer.store(position + 1, Release);
+            handle(&event, position)?;
+            if (position + 1 - start).is_multiple_of(BATCH) {
                 self.update(EQ_DOORBELL_UPDATE);
             }
         }
-        if count > 0 {
+        let any = self.consumer.load(Acquire) != start;
+        if any {
             self.update(EQ_DOORBELL_ARM);
         }
-        Ok(count > 0)
+        Ok(any)
     }
 
-    fn next(&mut self) -> Option<Eqe> {
-        let at = (self.consumer % self.entries) as usize * Eqe::SIZE;
-        let mut event = Eqe::new();
-        self.ring.read(at + eqe::OWNER, &mut event.0[eqe::OWNER..]);
-        if (event.owner() & 1 != 0) != (self.consumer & self.entries != 0) {
-            return None;
+    /// How many events the device has written so far. Any thread may ask.
+    pub(in crate::hca) fn written(&self) -> u64 {
+        loop {
+            let start = self.consumer.load(Acquire);
+            let lap = start..start + self.entries;
+            let end = start + lap.take_while(|&position| self.is_written(position)).count() as u64;
+            barrier::dma_read();
+            // If the reader has passed the entry that looked unwritten, it may have been one of the next lap.
+            if self.consumer.load(Acquire) <= end {
+                return end;
+            }
         }
-        barrier::dma_read();
-        self.ring.read(at, &mut event.0);
-        self.consumer = self.consumer.wrapping_add(1);
-        Some(event)
+    }
+
+    fn offset(&self, position: u64) -> usize {
+        (position % self.entries) as usize * Eqe::SIZE
+    }
+
+    fn is_written(&self, position: u64) -> bool {
+        let mut owner = [0];
+        self.ring.read(self.offset(position) + eqe::OWNER, &mut owner);
+        (owner[0] & 1 != 0) == (position & self.entries != 0)
     }
 
     fn update(&self, register: u64) {
         barrier::dma_release();
-        self.uar.write(register, eq_update_word(self.number, self.consumer));
+        self.uar.write(register, eq_update_word(self.number, self.consumer.load(Acquire) as u32));
     }
 }
 

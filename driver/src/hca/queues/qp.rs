@@ -19,9 +19,6 @@ use crate::dma::{DoorbellRecord, RingMemory};
 use crate::error::Result;
 use crate::hca::{Hca, Uar};
 
-/// The capability of a device that refuses format 0, free-running timestamps. Format 1 is its own default.
-const ONLY_REAL_TIME_STAMPS: u8 = 1;
-
 /// What a queue pair is made of. The domain and the queues that it names must outlive it. Sizes are powers of two.
 pub(crate) struct QpLayout<'a> {
     pub(crate) service: ServiceType,
@@ -88,7 +85,7 @@ impl Qp {
         new.set_uar_page(uar.index())
             .set_dbr_addr(dbrec.iova())
             .set_log_page_size(log_page_size)
-            .set_ts_format((hca.capabilities().roce.qp_ts_format() == ONLY_REAL_TIME_STAMPS).into())
+            .set_ts_format(hca.capabilities().timestamp_format())
             .set_log_sq_size(layout.send_blocks.ilog2() as u8);
         match layout.receive {
             ReceiveRing::Shared(queue) => new.set_rq_type(RqType::SHARED).set_srqn_rmpn_xrqn(queue.number),

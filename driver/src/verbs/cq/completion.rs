@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use hwmodel::cqe::{Cqe, CqeOpcode};
+use hwmodel::cqe::{Cqe, CqeOpcode, ErrorCqe};
 
 use crate::error::{Error, Operation, Result, Status};
 use crate::verbs::Buffer;
@@ -102,6 +102,13 @@ impl Completion {
         self.status
     }
 
+    /// The device's own code for a failure, which NVIDIA's support asks for; otherwise 0.
+    #[inline]
+    pub fn vendor_syndrome(&self) -> u8 {
+        // A failure's entry has it in the place of the timestamp.
+        if self.is_ok() { 0 } else { ErrorCqe(Cqe::new().set_timestamp(self.timestamp).0).vendor_err_synd() }
+    }
+
     /// Whether it succeeded.
     #[inline]
     pub fn is_ok(&self) -> bool {
@@ -165,7 +172,7 @@ impl Completion {
     /// time of the signalled one that follows it.
     #[inline]
     pub fn timestamp(&self) -> Option<u64> {
-        (self.opcode.0 <= CqeOpcode::RESP_SEND_IMM.0 && self.is_ok()).then_some(self.timestamp)
+        (self.opcode.0 <= CqeOpcode::RESP_SEND_INV.0 && self.is_ok()).then_some(self.timestamp)
     }
 
     /// The sender. It has meaning only for a receive on a UD queue pair.

@@ -15,10 +15,10 @@ use qp_table::Changes;
 use wait::Notify;
 pub(super) use wait::Wakeup;
 
-use super::events::CqSubscription;
 use super::queue::WrTable;
 use super::{Channel, Device, NoProbe, Probe, at_least_one, within};
 use crate::error::Result;
+use crate::hca::Subscription;
 use crate::hca::queues::Cq;
 
 /// Where the requests and receives of any number of queue pairs complete.
@@ -37,7 +37,7 @@ pub struct CompletionQueue<P = NoProbe> {
 pub struct CqHandle(Arc<Shared>);
 
 struct Shared {
-    _events: CqSubscription,
+    _events: Subscription,
     wakeup: Arc<Wakeup>,
     changes: Changes,
     ring: Cq,
@@ -76,7 +76,7 @@ impl CompletionQueue {
         within("completion queue depth", depth, device.info().max_completions)?;
         let ring = Cq::create(device.hca(), depth)?;
         let wakeup = Arc::new(Wakeup::new(ring.number, notify));
-        let events = device.watch(ring.number, &wakeup)?;
+        let events = device.watch(ring.number, wakeup.clone())?;
         let shared =
             Shared { _events: events, wakeup, changes: Changes::new(), ring, device: device.clone() };
         Ok(Self { poller: Poller::new(CqHandle(Arc::new(shared))), announced: 0, probe: NoProbe })

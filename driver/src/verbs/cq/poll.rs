@@ -244,9 +244,10 @@ impl Poller {
         let (side, failed) = match entry.opcode() {
             CqeOpcode::REQ => (Side::Send, false),
             CqeOpcode::REQ_ERR => (Side::Send, true),
-            CqeOpcode::RESP_WR_IMM | CqeOpcode::RESP_SEND | CqeOpcode::RESP_SEND_IMM => {
-                (Side::Receive, false)
-            }
+            CqeOpcode::RESP_WR_IMM
+            | CqeOpcode::RESP_SEND
+            | CqeOpcode::RESP_SEND_IMM
+            | CqeOpcode::RESP_SEND_INV => (Side::Receive, false),
             CqeOpcode::RESP_ERR => (Side::Receive, true),
             _ => return Err("unknown opcode"),
         };
@@ -340,6 +341,21 @@ mod tests {
     use crate::error::Error;
     use crate::testing::Fabric;
     use crate::verbs::QpOptions;
+
+    #[test]
+    fn a_send_with_invalidate_completes_a_receive() {
+        let domain = Fabric::virtual_time().domain().unwrap();
+        let mut cq = domain.device().completion_queue(8).unwrap();
+        let mut pair = domain.queue_pair(&cq, &QpOptions::default()).unwrap();
+        pair.receive(domain.buffer(8).unwrap()).unwrap();
+        let mut entry = *Cqe::new().set_opcode(CqeOpcode::RESP_SEND_INV).set_qpn(Qpn(pair.number()));
+        cq.as_ref().0.ring.forge(0, *entry.set_byte_cnt(5).set_immediate(0x1234));
+        let received = cq.poll().unwrap();
+        assert_eq!(
+            (received.status(), received.data().len(), received.immediate()),
+            (Status::Success, 5, None)
+        );
+    }
 
     #[test]
     fn an_entry_for_any_receive_but_the_oldest_fails_the_device() {

@@ -12,32 +12,38 @@ use hwmodel::wqe::DataSegment;
 use hwmodel::{Iova, Mkey};
 
 use super::Access;
-use crate::dma::{CachePartition, Pin};
+use crate::dma::{CachePartition, Pin, key_page_size};
 use crate::error::{Error, Result};
 use crate::verbs::ProtectionDomain;
 use crate::verbs::domain::Allocation;
-
-/// The largest page in a key's translation list.
-const LOG_MAX_PAGE: u32 = 21;
 
 /// What a [`MemoryKey`] allows besides local reads.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Rights {
     local_write: bool,
     remote: Access,
+    relaxed_ordering: bool,
 }
 
 impl Rights {
     /// The source of sends and writes.
-    pub const LOCAL_READ: Self = Self { local_write: false, remote: Access::empty() };
+    pub const LOCAL_READ: Self =
+        Self { local_write: false, remote: Access::empty(), relaxed_ordering: false };
     /// Also the target of receives, reads and atomics' results.
-    pub const LOCAL_WRITE: Self = Self { local_write: true, remote: Access::empty() };
+    pub const LOCAL_WRITE: Self = Self { local_write: true, ..Self::LOCAL_READ };
 
     /// Adds rights for peers. Those that change memory imply [`LOCAL_WRITE`](Self::LOCAL_WRITE).
     #[must_use]
     pub const fn with_remote(self, access: Access) -> Self {
         let writes = access.intersects(Access::WRITE.union(Access::ATOMIC));
-        Self { local_write: self.local_write || writes, remote: self.remote.union(access) }
+        Self { local_write: self.local_write || writes, remote: self.remote.union(access), ..self }
+    }
+
+    /// Lets PCIe reorder the device's accesses, where it can. A message's bytes may then land in any order, though
+    /// all before its completion. The device option `relaxed-ordering` overrules this, whether on or off.
+    #[must_use]
+    pub const fn with_relaxed_ordering(self, relaxed_ordering: bool) -> Self {
+        Self { relaxed_ordering, ..self }
     }
 
     pub(super) fn writes(self) -> bool {
@@ -66,9 +72,11 @@ impl Segment {
 
 /// Takes fresh addresses for `len` bytes, which line up with their IOVAs.
 fn take_addresses(next: &AtomicU64, iova: Iova, len: usize) -> u64 {
-    let page = 1 << LOG_MAX_PAGE;
+    let page = key_page_size(len);
     let offset = iova.0 % page;
-    next.fetch_add((offset + len as u64 + 1).next_multiple_of(page), Relaxed) + offset
+    // With a page to spare, since the last key's pages may have been smaller.
+    next.fetch_add((offset + len as u64 + 1).next_multiple_of(page) + page, Relaxed).next_multiple_of(page)
+        + offset
 }
 
 /// A registration. Once it is dropped, the device refuses the key.
@@ -94,7 +102,7 @@ impl MemoryKey {
         static NEXT: AtomicU64 = AtomicU64::new(0);
         let address = match domain.hca().progress().serial() {
             // A deterministic run cannot depend on what else the process does. Each key gets a terabyte.
-            Some(serial) => serial << 40 | (iova.0 % (1 << LOG_MAX_PAGE)),
+            Some(serial) => serial << 40 | (iova.0 % key_page_size(0)),
             None => take_addresses(&NEXT, iova, len),
         };
         Self::create(domain, 1 << 63 | (address % (1 << 62)), iova, len, rights)
@@ -110,7 +118,7 @@ impl MemoryKey {
         static VARIANT: AtomicU8 = AtomicU8::new(1);
         let hca = domain.hca();
         // The IOVAs are contiguous, so any page size will do at which they line up with the addresses.
-        let log_page = (address ^ iova.0).trailing_zeros().min(LOG_MAX_PAGE);
+        let log_page = (address ^ iova.0).trailing_zeros().min(key_page_size(len).ilog2());
         let pages = iova.0 >> log_page..=(iova.0 + len.max(1) as u64 - 1) >> log_page;
         let mut list: Vec<u8> = pages.flat_map(|page| (page << log_page).to_be_bytes()).collect();
         let pairs = list.len().div_ceil(16);
@@ -118,7 +126,7 @@ impl MemoryKey {
 
         let variant =
             hca.progress().serial().map_or_else(|| VARIANT.fetch_add(1, Relaxed), |serial| serial as u8);
-        let (relaxed_read, relaxed_write) = hca.port().relaxed_ordering();
+        let relaxed = hca.port().relaxed_ordering().unwrap_or(rights.relaxed_ordering);
         let mut context = Mkc::new();
         context
             .set_access_mode_1_0(ACCESS_MODE_MTT)
@@ -127,8 +135,8 @@ impl MemoryKey {
             .set_rr(rights.remote.contains(Access::READ))
             .set_rw(rights.remote.contains(Access::WRITE))
             .set_a(rights.remote.contains(Access::ATOMIC))
-            .set_relaxed_ordering_read(relaxed_read)
-            .set_relaxed_ordering_write(relaxed_write)
+            .set_relaxed_ordering_read(relaxed && hca.capabilities().general.relaxed_ordering_read())
+            .set_relaxed_ordering_write(relaxed && hca.capabilities().general.relaxed_ordering_write())
             .set_qpn(ANY_QPN)
             .set_mkey_7_0(variant)
             .set_pd(domain.number())
@@ -239,5 +247,52 @@ impl ProtectionDomain {
         let mut key = MemoryKey::create(self, address, pin.iova().offset(lead as u64), len, rights)?;
         key.pin = Some(pin);
         Ok(key)
+    }
+}
+
+#[cfg(all(test, feature = "sim"))]
+mod tests {
+    use hwmodel::cmd::QueryMkeyIn;
+
+    use super::*;
+    use crate::testing::Fabric;
+
+    /// What the device was told of a key for memory that is not there.
+    fn context(options: &str, iova: u64, len: usize, rights: Rights) -> Mkc {
+        let domain = Fabric::virtual_time().options(options).domain().unwrap();
+        let key = MemoryKey::local(&domain, Iova(iova), len, rights).unwrap();
+        domain
+            .hca()
+            .execute(QueryMkeyIn::new().set_mkey_index(key.key.index()))
+            .unwrap()
+            .memory_key_mkey_entry()
+    }
+
+    #[test]
+    fn ordering_is_relaxed_when_asked_for_and_offered() {
+        for (options, unasked, asked) in [
+            ("", false, true),
+            ("relaxed-ordering", true, true),
+            ("relaxed-ordering=off", false, false),
+            ("relaxed-ordering,firmware=no-relaxed-ordering", false, false),
+        ] {
+            for (ask, expected) in [(false, unasked), (true, asked)] {
+                let key = context(options, 1 << 32, 8, Rights::LOCAL_WRITE.with_relaxed_ordering(ask));
+                assert_eq!(
+                    [key.relaxed_ordering_read(), key.relaxed_ordering_write()],
+                    [expected; 2],
+                    "{options}"
+                );
+            }
+        }
+    }
+
+    #[test]
+    fn a_large_key_has_large_pages_and_a_short_list() {
+        for (len, log_page) in [(8, 21), (1 << 30, 21), (64 << 30, 27), (1 << 40, 30)] {
+            let key = context("", (1 << 32) + 0x1234_5678, len, Rights::LOCAL_WRITE);
+            assert_eq!(key.log_page_size(), log_page);
+            assert!(key.translations_octword_size() <= 513, "{key:?}");
+        }
     }
 }

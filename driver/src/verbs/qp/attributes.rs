@@ -6,6 +6,7 @@ use hwmodel::{Psn, Qpn};
 
 use super::{Path, QpOptions, Transport};
 use crate::error::{Error, Result};
+use crate::sys::after_locks;
 use crate::verbs::{Access, Device, within};
 
 /// The arguments of [`QueuePair::modify`](super::QueuePair::modify), as in `ibv_qp_attr`. Start from the default.
@@ -23,7 +24,8 @@ pub struct Attributes {
     pub path: Option<Path>,
     /// The peer's queue pair. Likewise.
     pub remote_queue_pair: Option<u32>,
-    /// The path MTU in bytes, on becoming ready to receive. The default is the port's.
+    /// The path MTU in bytes, on becoming ready to receive. The default is the port's. A larger one is accepted, as
+    /// by Linux, but the port drops the packets that are too long for it.
     pub mtu: Option<u32>,
     /// The peer's first sequence number, on becoming ready to receive.
     pub receive_psn: Option<u32>,
@@ -94,7 +96,6 @@ impl Attributes {
     /// Refuses what would not fit its field, or what the device does not offer.
     pub(super) fn check(&self, device: &Device) -> Result<()> {
         let limits = [
-            ("path MTU", self.mtu, device.hca().port().mtu()),
             ("remote queue pair number", self.remote_queue_pair, INDEX_MASK),
             ("receive sequence number", self.receive_psn, INDEX_MASK),
             ("send sequence number", self.send_psn, INDEX_MASK),
@@ -116,12 +117,19 @@ impl Attributes {
             let reason = "a connected queue pair needs `path` and `remote_queue_pair` to receive".to_owned();
             return Err(Error::invalid("state change", reason));
         };
+        let room = device.hca().port().mtu();
+        let mtu = self.mtu.unwrap_or(room);
+        if mtu > room {
+            after_locks(move || {
+                tracing::warn!("the path MTU {mtu} is above the port's {room}, so longer packets may be lost")
+            });
+        }
         let mut address = context.primary_address_path();
-        path.encode(device, local, remote, &mut address);
+        path.encode(device, context.st(), [local, remote], &mut address);
         context
             .set_primary_address_path(address)
             .set_remote_qpn(remote)
-            .set_mtu(path_mtu(self.mtu.unwrap_or(device.hca().port().mtu()))?)
+            .set_mtu(path_mtu(mtu)?)
             .set_log_msg_max(device.info().max_message.ilog2() as u8)
             .set_next_rcv_psn(Psn::new(self.receive_psn.unwrap_or(0)));
         Ok(())

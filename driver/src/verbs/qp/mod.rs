@@ -92,6 +92,7 @@ impl ProtectionDomain {
                 "its completion queues and shared receive queue must be on its own device".to_owned();
             return Err(Error::invalid("queue pair", reason));
         }
+        crate::verbs::within("path MTU", options.mtu.unwrap_or(0), hca.port().mtu())?;
         options.attributes().check(device)?;
         let send_shape = SendShape::new(options, device.info(), hca.port().mtu())?;
         let receive_depth = if shared.is_some() { 0 } else { options.receive_depth };

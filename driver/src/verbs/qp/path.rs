@@ -1,14 +1,17 @@
 //! The way to a peer's port, as queue pairs and datagrams hold it.
 
-use hwmodel::context::Ads;
+use hwmodel::context::{Ads, ServiceType};
 use hwmodel::wqe::AddressVector;
 use hwmodel::{Gid, Mac, Qpn};
 
 use crate::error::Result;
-use crate::hca::LinkLayer;
+use crate::hca::{LinkLayer, Port};
 use crate::verbs::{Device, within};
 
 const HOP_LIMIT: u8 = 64;
+const FLOW_LABEL_MASK: u32 = (1 << 20) - 1;
+/// RoCE v2 takes source ports from the dynamic range.
+const FIRST_SOURCE_PORT: u16 = 0xc000;
 
 /// The way to a peer's port. Start from [`Device::path_to`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -24,7 +27,8 @@ pub struct Path {
     pub global: bool,
     /// The entry of the local GID table that packets come from.
     pub gid_index: u8,
-    /// The service level, or on Ethernet the priority.
+    /// The service level, or on Ethernet the priority. There, 0 stands for the top three bits of the traffic class,
+    /// unless the device has the option `sl`.
     pub service_level: u8,
     /// The traffic class.
     pub traffic_class: u8,
@@ -32,7 +36,8 @@ pub struct Path {
     pub hop_limit: u8,
     /// The 20-bit flow label.
     pub flow_label: u32,
-    /// Whether an RC queue pair's packets turn back inside the device, whatever the addresses say.
+    /// Whether a connected queue pair's packets turn back inside the device, whatever the addresses say. That is by
+    /// force-loopback where the device offers it, and otherwise by the port's own address.
     pub loopback: bool,
 }
 
@@ -58,18 +63,40 @@ impl Device {
 impl Path {
     pub(super) fn check(&self) -> Result<()> {
         within("service level", self.service_level, 15u8)?;
-        within("flow label", self.flow_label, (1u32 << 20) - 1)
+        within("flow label", self.flow_label, FLOW_LABEL_MASK)
     }
 
-    pub(super) fn encode(&self, device: &Device, local: Qpn, remote: Qpn, out: &mut Ads) {
+    /// The priority of its Ethernet frames. Switches, and cards that trust DSCP, start with this map, which puts the
+    /// usual class for RoCE (DSCP 26) on the usual lossless priority (3).
+    fn priority(&self, port: &Port) -> u8 {
+        match self.service_level {
+            0 if !port.has_service_level() => self.traffic_class >> 5,
+            level => level & 7,
+        }
+    }
+
+    pub(super) fn encode(&self, device: &Device, service: ServiceType, ends: [Qpn; 2], out: &mut Ads) {
         let port = device.hca().port();
-        out.set_fl(self.loopback);
+        if !self.loopback {
+            self.encode_addresses(port, ends, out);
+        } else if port.link_layer() != LinkLayer::Ethernet {
+            self.encode_addresses(port, ends, out.set_fl(true));
+        } else if service == ServiceType::RC && device.hca().capabilities().roce.fl_rc_qp_when_roce_enabled()
+        {
+            out.set_fl(true);
+        } else {
+            Self { gid: port.gid(), mac: port.mac(), ..*self }.encode_addresses(port, ends, out);
+        }
+    }
+
+    fn encode_addresses(&self, port: &Port, ends: [Qpn; 2], out: &mut Ads) {
         if port.link_layer() == LinkLayer::Ethernet {
             let (high, low) = self.mac.parts();
+            let flow = if self.flow_label == 0 { flow_between(ends) } else { self.flow_label };
             out.set_rmac_47_32(high)
                 .set_rmac_31_0(low)
-                .set_udp_sport(port.udp_source_port(local, remote))
-                .set_eth_prio(self.service_level)
+                .set_udp_sport(udp_source_port(flow))
+                .set_eth_prio(self.priority(port))
                 .set_dscp(self.traffic_class >> 2);
         } else {
             out.set_rlid(self.lid).set_sl(self.service_level).set_grh(self.global);
@@ -85,6 +112,17 @@ impl Path {
     }
 }
 
+/// Stands in for a flow label. Linux has the same one, so both directions of a connection take one route.
+fn flow_between([one, other]: [Qpn; 2]) -> u32 {
+    let product = u64::from(one.0) * u64::from(other.0);
+    [20, 40].into_iter().fold(product, |mixed, shift| mixed ^ mixed >> shift) as u32 & FLOW_LABEL_MASK
+}
+
+/// A flow label's 20 bits, folded into the 14 that the port may vary in.
+fn udp_source_port(flow_label: u32) -> u16 {
+    FIRST_SOURCE_PORT | (flow_label ^ flow_label >> 14) as u16
+}
+
 /// The port that a datagram goes to; see [`Request::to`](crate::Request::to). It holds no resource of the device.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct AddressHandle(AddressVector);
@@ -98,8 +136,10 @@ impl AddressHandle {
         vector.set_extended(true);
         let ethernet = port.link_layer() == LinkLayer::Ethernet;
         if ethernet {
-            let source_port = port.udp_source_port(Qpn(path.flow_label), Qpn(1));
-            vector.set_rmac(path.mac).set_rlid(source_port).set_stat_rate_sl((path.service_level & 7) << 1);
+            vector
+                .set_rmac(path.mac)
+                .set_rlid(udp_source_port(path.flow_label))
+                .set_stat_rate_sl(path.priority(port) << 1);
         } else {
             vector.set_rlid(path.lid).set_stat_rate_sl(path.service_level).set_grh(path.global);
         }
@@ -117,5 +157,18 @@ impl AddressHandle {
     #[inline(always)]
     pub(in crate::verbs) fn vector(&self) -> AddressVector {
         self.0
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The figures are those of `rdma_get_udp_sport` in Linux 6.12.
+    #[test]
+    fn source_ports_are_those_of_linux() {
+        assert_eq!([0, 0xabcde, 0xfffff].map(udp_source_port), [0xc000, 0xfcf4, 0xffc0]);
+        let ends = [[0x11, 0x12], [0x1e6b3f, 0x78823f], [0xffffff, 0xfffffe]];
+        assert_eq!(ends.map(|ends| udp_source_port(flow_between(ends.map(Qpn)))), [0xc132, 0xf945, 0xff12]);
     }
 }

@@ -114,7 +114,7 @@ impl Control {
         let port = *Ads::new().set_vhca_port_num(PORT);
         let transition = match (from, to) {
             (QpState::Reset, QpState::Init) => {
-                context.set_primary_address_path(port).set_counter_set_id(device.counter_set());
+                context.set_primary_address_path(port).set_counter_set_id(device.counter_set().unwrap_or(0));
                 mask = 0;
                 Transition::ResetToInit
             }

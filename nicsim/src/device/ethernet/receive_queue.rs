@@ -127,7 +127,7 @@ impl ReceiveQueue {
         }
         describe(headers, cqe.set_check_sum(sum(0, &frame[EthernetHeader::SIZE..])));
         let mut cqe = *Cqe(cqe.0).set_opcode(CqeOpcode::RESP_SEND).set_byte_cnt(frame.len() as u32);
-        cqe.set_srqn_uidx(self.context.user_index()).set_wqe_counter(counter).set_timestamp(nic.now);
+        cqe.set_srqn_uidx(self.context.user_index()).set_wqe_counter(counter).set_timestamp(nic.timestamp);
         nic.complete(self.context.cqn(), cqe);
     }
 }

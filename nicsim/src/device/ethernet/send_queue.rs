@@ -121,7 +121,7 @@ impl SendQueue {
         self.next = index.wrapping_add(blocks(control).min(self.posted.wrapping_sub(index)));
         let mut cqe = match error {
             Some(syndrome) => *Cqe(ErrorCqe::new().set_syndrome(syndrome).0).set_opcode(CqeOpcode::REQ_ERR),
-            None if control.fm_ce_se() & CTRL_CQ_UPDATE != 0 => *Cqe::new().set_timestamp(nic.now),
+            None if control.fm_ce_se() & CTRL_CQ_UPDATE != 0 => *Cqe::new().set_timestamp(nic.timestamp),
             None => return,
         };
         cqe.set_srqn_uidx(self.context.user_index()).set_qpn(Qpn(self.sqn)).set_wqe_counter(index);

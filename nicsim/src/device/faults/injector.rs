@@ -1,5 +1,7 @@
 //! Keeps count towards each device fault, and remembers what the ones that have fired are doing.
 
+use std::time::Duration;
+
 use hwmodel::cmd::Opcode;
 
 use crate::fault::{DeviceFault, FaultKind, FaultTrigger};
@@ -19,10 +21,11 @@ pub(crate) enum Halt {
     Fatal,
 }
 
-/// What firmware is slow over: its start, or the command in a slot.
+/// What firmware is slow over: its start, the next stage of a late link, or the command in a slot.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Task {
     Start,
+    Link,
     Slot(u64),
 }
 
@@ -112,12 +115,13 @@ impl Injector {
         self.armed.iter().position(|&armed| armed == kind).map(|index| self.armed.remove(index)).is_some()
     }
 
-    /// Starts the wait before firmware turns to `task`.
-    pub(crate) fn begin(&mut self, task: Task) {
+    /// Starts the wait before firmware turns to `task`, which lasts `least` unless a fault makes it longer.
+    pub(crate) fn begin(&mut self, task: Task, least: Duration) {
+        let delay = self.delay.max(least.as_nanos() as u64);
         let wait = match task {
             Task::Slot(_) if self.take(FaultKind::CommandTimeout) => Wait::Forever,
-            _ if self.delay == 0 => Wait::Over,
-            _ => Wait::For(self.delay),
+            _ if delay == 0 => Wait::Over,
+            _ => Wait::For(delay),
         };
         self.tasks.push((task, wait));
     }
@@ -157,6 +161,6 @@ impl Injector {
     pub(crate) fn restart(&mut self) {
         self.halt.take_if(|halt| *halt == Halt::Fatal);
         self.tasks.clear();
-        self.begin(Task::Start);
+        self.begin(Task::Start, Duration::ZERO);
     }
 }

@@ -19,7 +19,7 @@ const BOARD: [u8; 16] = *b"nicsim\0\0\0\0\0\0\0\0\0\0";
 impl Executor<'_> {
     pub(super) fn enable(&mut self, command: EnableHcaIn, _: &[u8]) -> Outcome<EnableHcaOut> {
         require!(command.function_id() == 0, "the function can enable only itself");
-        self.firmware.stage = Stage::Enabled;
+        (self.firmware.stage, self.nic.shows_enabled) = (Stage::Enabled, true);
         Ok(EnableHcaOut::new())
     }
 
@@ -54,6 +54,7 @@ impl Executor<'_> {
         }
         self.require_startup_pages()?;
         self.firmware.stage = Stage::Initialised;
+        self.nic.await_link();
         DONE
     }
 

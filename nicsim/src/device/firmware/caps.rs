@@ -3,7 +3,7 @@
 use hwmodel::Layout;
 use hwmodel::caps::{
     ATOMIC_OPS_CMP_SWAP, ATOMIC_OPS_FETCH_ADD, AtomicCaps, CapType, EthernetCap, FlowTableCap,
-    FlowTableProperties, HcaCap, INLINE_NOT_REQUIRED, PortType, ROCE_VERSION_2_CAP, RoceCap,
+    FlowTableProperties, HcaCap, INLINE_NOT_REQUIRED, ONLY_REAL_TIME, PortType, ROCE_VERSION_2_CAP, RoceCap,
 };
 use hwmodel::cmd::{AddressList, QueryHcaCapIn, QueryHcaCapOut, SetHcaCapIn, Status};
 use hwmodel::roce::UDP_PORT;
@@ -13,7 +13,7 @@ use super::{DONE, Executor, Outcome, Reply};
 use crate::device::ethernet::LOG_MAX_LSO;
 use crate::device::mkey::{LOG_MAX_KLMS, MAX_INDIRECTION};
 use crate::device::roce::{LOG_MAX_FETCHES, LOG_MAX_MESSAGE};
-use crate::device::{ROCE_ADDRESSES, Vport, log_limit};
+use crate::device::{Nic, Quirks, ROCE_ADDRESSES, log_limit};
 
 pub(super) const LOG_MAX_QUEUE: u8 = 15;
 pub(super) const LOG_MAX_CQ: u8 = 22;
@@ -32,7 +32,8 @@ const LOG_SEND_REGISTER_BYTES: u8 = 9;
 /// The device clock counts nanoseconds.
 const CLOCK_KHZ: u32 = 1_000_000;
 
-fn maximum(vport: &Vport) -> HcaCap {
+fn maximum(Nic { vport, quirks, .. }: &Nic) -> HcaCap {
+    let unless = |quirk| !quirks.contains(quirk);
     let mut caps = HcaCap::new();
     caps.set_log_max_qp(log_limit::QPS).set_log_max_qp_sz(LOG_MAX_QUEUE).set_log_max_wq_sz(LOG_MAX_QUEUE);
     caps.set_log_max_srq(log_limit::SRQS).set_log_max_rmp(log_limit::SRQS).set_log_max_srq_sz(LOG_MAX_QUEUE);
@@ -43,12 +44,18 @@ fn maximum(vport: &Vport) -> HcaCap {
     caps.set_umr_extended_translation_offset(true);
     caps.set_xrc(true).set_log_max_xrcd(log_limit::XRCDS);
     caps.set_cq_resize(true).set_log_bf_reg_size(LOG_SEND_REGISTER_BYTES);
-    caps.set_relaxed_ordering_write(true)
-        .set_relaxed_ordering_read(true)
-        .set_relaxed_ordering_read_pci_enabled(true);
+    let relaxes = unless(Quirks::NO_RELAXED_ORDERING);
+    caps.set_relaxed_ordering_write(relaxes)
+        .set_relaxed_ordering_read(relaxes)
+        .set_relaxed_ordering_read_pci_enabled(relaxes);
+    caps.set_sq_ts_format(timestamp_formats(*quirks)).set_rq_ts_format(timestamp_formats(*quirks));
     caps.set_log_max_ra_req_qp(LOG_MAX_FETCHES).set_log_max_ra_res_qp(LOG_MAX_FETCHES);
     caps.set_log_max_msg(LOG_MAX_MESSAGE).set_max_wqe_sz_sq(1024).set_max_wqe_sz_rq(1 << LOG_MAX_RECEIVE_WQE);
-    caps.set_rc(true).set_uc(true).set_ud(true).set_atomic(true).set_local_ca_ack_delay(16);
+    caps.set_rc(true)
+        .set_uc(true)
+        .set_ud(true)
+        .set_atomic(unless(Quirks::NO_ATOMICS))
+        .set_local_ca_ack_delay(16);
     caps.set_max_qp_cnt(256)
         .set_out_of_seq_cnt(true)
         .set_retransmission_q_counters(true)
@@ -64,7 +71,7 @@ fn maximum(vport: &Vport) -> HcaCap {
         .set_max_qp_mcg(MAX_GROUP_MEMBERS);
     caps.set_device_memory(true).set_vport_group_manager(vport.physical).set_umem_uid_0(true);
     if vport.is_infiniband() {
-        return *caps.set_port_type(PortType::IB).set_ib_virt(true);
+        return *caps.set_port_type(PortType::IB).set_ib_virt(unless(Quirks::NO_IB_VIRT));
     }
     caps.set_eth_net_offloads(true).set_nic_flow_table(true).set_modify_rq_counter_set_id(true);
     caps.set_log_max_sq(log_limit::WQS).set_log_max_rq(log_limit::WQS);
@@ -74,7 +81,13 @@ fn maximum(vport: &Vport) -> HcaCap {
     caps.set_log_max_current_uc_list(log_max_list(AddressList::UNICAST));
     caps.set_log_max_current_mc_list(log_max_list(AddressList::MULTICAST));
     caps.set_log_max_vlan_list(log_max_list(AddressList::VLAN));
-    *caps.set_port_type(PortType::ETH).set_roce(true).set_fl_rc_qp_when_roce_disabled(true)
+    caps.set_uplink_follow(vport.physical && quirks.contains(Quirks::UPLINK_DOWN));
+    caps.set_roce(true).set_roce_rw_supported(quirks.contains(Quirks::ROCE_OFF));
+    *caps.set_port_type(PortType::ETH).set_fl_rc_qp_when_roce_disabled(unless(Quirks::NO_FORCE_LOOPBACK))
+}
+
+fn timestamp_formats(quirks: Quirks) -> u8 {
+    if quirks.contains(Quirks::REAL_TIME_CLOCK) { ONLY_REAL_TIME } else { 0 }
 }
 
 pub(super) fn log_max_list(list: AddressList) -> u8 {
@@ -102,17 +115,21 @@ fn flow_tables() -> FlowTableCap {
 }
 
 /// The capabilities in force before the driver sets any. Linux never sets `cqe_version`, and expects it to be 1.
-pub(super) fn initial(vport: &Vport) -> HcaCap {
-    *maximum(vport).set_log_uar_page_sz(0).set_log_max_qp(LOG_DEFAULT_QPS)
+pub(super) fn initial(nic: &Nic) -> HcaCap {
+    let mut caps = maximum(nic);
+    let roce = caps.roce() && !nic.quirks.contains(Quirks::ROCE_OFF);
+    *caps.set_log_uar_page_sz(0).set_log_max_qp(LOG_DEFAULT_QPS).set_roce(roce)
 }
 
-fn roce() -> RoceCap {
+fn roce(quirks: Quirks) -> RoceCap {
+    let forces_loopback = !quirks.contains(Quirks::NO_FORCE_LOOPBACK);
     let mut caps = RoceCap::new();
     caps.set_roce_version(ROCE_VERSION_2_CAP)
         .set_l3_type(0b110)
         .set_roce_address_table_size(ROCE_ADDRESSES as u16);
-    caps.set_fl_rc_qp_when_roce_enabled(true)
-        .set_fl_rc_qp_when_roce_disabled(true)
+    caps.set_fl_rc_qp_when_roce_enabled(forces_loopback)
+        .set_fl_rc_qp_when_roce_disabled(forces_loopback)
+        .set_qp_ts_format(timestamp_formats(quirks))
         .set_sw_r_roce_src_udp_port(true);
     *caps
         .set_r_roce_dest_udp_port(UDP_PORT)
@@ -132,10 +149,10 @@ impl Executor<'_> {
     pub(super) fn query_caps(&mut self, command: QueryHcaCapIn, _: &[u8]) -> Outcome<Reply<QueryHcaCapOut>> {
         let page = match CapType(command.op_mod() >> 1) {
             CapType::GENERAL if command.op_mod() == CapType::GENERAL.current() => self.firmware.caps.0,
-            CapType::GENERAL => maximum(&self.nic.vport).0,
+            CapType::GENERAL => maximum(self.nic).0,
             CapType::DEVICE_MEMORY => super::memic::capabilities().0,
-            CapType::ATOMIC => atomics(self.nic.host_endian_atomics).0,
-            CapType::ROCE if !self.nic.vport.is_infiniband() => roce().0,
+            CapType::ATOMIC if self.firmware.caps.atomic() => atomics(self.nic.host_endian_atomics).0,
+            CapType::ROCE if self.firmware.caps.roce() => roce(self.nic.quirks).0,
             CapType::ETHERNET_OFFLOADS if !self.nic.vport.is_infiniband() => offloads().0,
             CapType::FLOW_TABLE if !self.nic.vport.is_infiniband() => flow_tables().0,
             other => refuse!(Status::BAD_PARAM_ERR, "there is no capability page {other}"),
@@ -156,13 +173,16 @@ impl Executor<'_> {
                     .set_log_max_qp(wanted.log_max_qp())
                     .set_cqe_version(wanted.cqe_version())
                     .set_log_uar_page_sz(wanted.log_uar_page_sz());
+                if self.firmware.caps.roce_rw_supported() {
+                    self.firmware.caps.set_roce(wanted.roce());
+                }
             }
-            CapType::ATOMIC => {
+            CapType::ATOMIC if self.firmware.caps.atomic() => {
                 let mode = AtomicCaps::from_prefix(page).atomic_req_8b_endianness_mode();
                 at_most("atomic_req_8B_endianness_mode", mode, 1)?;
                 self.nic.host_endian_atomics = mode == 1;
             }
-            CapType::ROCE if !self.nic.vport.is_infiniband() => {}
+            CapType::ROCE if self.firmware.caps.roce() => {}
             other => refuse!(Status::BAD_PARAM_ERR, "there is no capability page {other}"),
         }
         DONE

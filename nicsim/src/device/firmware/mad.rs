@@ -21,7 +21,14 @@ impl Executor<'_> {
                 packet.set_data(std::array::from_fn(|at| vport.as_bytes().get(at).copied().unwrap_or(0)));
                 0
             }
-            ((MAD_BASE_VERSION, MAD_CLASS_SUBNET, 1), MAD_GET, MAD_PORT_INFO, _) => MAD_BAD_VALUE,
+            ((MAD_BASE_VERSION, MAD_CLASS_SUBNET, 1), MAD_GET, MAD_GUID_INFO, 0) => {
+                let guid = self.nic.vport.guid().to_be_bytes();
+                packet.set_data(std::array::from_fn(|at| guid.get(at).copied().unwrap_or(0)));
+                0
+            }
+            ((MAD_BASE_VERSION, MAD_CLASS_SUBNET, 1), MAD_GET, MAD_PORT_INFO | MAD_GUID_INFO, _) => {
+                MAD_BAD_VALUE
+            }
             ((MAD_BASE_VERSION, MAD_CLASS_SUBNET, 1), ..) => MAD_UNSUPPORTED,
             _ => MAD_BAD_VERSION,
         };
@@ -30,7 +37,7 @@ impl Executor<'_> {
     }
 
     fn port_info(&mut self) -> Outcome<PortInfo> {
-        let context = self.query_infiniband_port(QueryHcaVportContextIn::new(), &[])?.hca_vport_context();
+        let context = self.infiniband_context()?;
         let prefix = u128::from_be_bytes(self.nic.vport.infiniband_gid().0) >> 64;
         let mut info = PortInfo::new();
         info.set_gid_prefix(prefix as u64).set_lid(context.lid()).set_sm_lid(context.sm_lid());

@@ -29,7 +29,7 @@ pub(crate) use self::queue::{CommandQueue, LOG_ENTRY_BYTES, LOG_SLOTS};
 use self::umem::Umems;
 use crate::device::DiagnosticKind;
 use crate::device::roce::Engine;
-use crate::device::{Nic, Table, log_limit};
+use crate::device::{Nic, Quirks, Table, log_limit};
 use crate::fault::FaultKind;
 
 /// Bits in the input that every command starts with.
@@ -60,7 +60,7 @@ impl Firmware {
         Self {
             stage: Stage::Disabled,
             issi: 0,
-            caps: caps::initial(&nic.vport),
+            caps: caps::initial(nic),
             pages: Pages::default(),
             xrcds: Table::new(24, log_limit::XRCDS, salt ^ 0x4b_9c07),
             uars: Table::new(log_limit::UARS, log_limit::UARS, salt),
@@ -114,6 +114,10 @@ type Outcome<T = CommandOut> = Result<T, CommandError>;
 const DONE: Outcome = Ok(CommandOut::new());
 
 impl Executor<'_> {
+    fn has(&self, quirk: Quirks) -> bool {
+        self.nic.quirks.contains(quirk)
+    }
+
     /// Runs a command and returns its output, or `None` if it must wait for the driver to give more pages.
     fn execute(&mut self, input: &[u8], output_len: usize) -> Option<Vec<u8>> {
         let opcode = CommandIn::from_prefix(input).opcode();
@@ -253,6 +257,7 @@ impl Executor<'_> {
 
             Opcode::ACCESS_REG => self.call(input, Self::access_register),
             Opcode::QUERY_VPORT_STATE => self.call(input, Self::query_port_state),
+            Opcode::MODIFY_VPORT_STATE => self.call(input, Self::modify_uplink),
             Opcode::QUERY_NIC_VPORT_CONTEXT => self.call(input, Self::query_ethernet_port),
             Opcode::MODIFY_NIC_VPORT_CONTEXT => self.call(input, Self::modify_ethernet_port),
             Opcode::SET_ROCE_ADDRESS => self.call(input, Self::set_roce_address),

@@ -4,7 +4,7 @@ use hwmodel::cmd::*;
 use hwmodel::context::{
     ACCESS_MODE_KLMS, ACCESS_MODE_MEMIC, ACCESS_MODE_MTT, ACCESS_MODE_PA, ANY_QPN, CQE_STRIDE_128, Cqc,
 };
-use hwmodel::eqe::Eqe;
+use hwmodel::eqe::{Eqe, EventType};
 use hwmodel::wqe::SEGMENT_BYTES;
 use hwmodel::{LOG_PAGE_SIZE, Layout};
 
@@ -14,7 +14,10 @@ use super::umem::{Placement, Queue};
 use super::{DONE, Executor, Outcome};
 use crate::device::INTERRUPT_VECTORS;
 use crate::device::mkey::{LOG_MAX_KLMS, MAX_LIST_BYTES, missing_pages};
-use crate::device::{CompletionQueue, EventQueue, MkeyContext};
+use crate::device::{CompletionQueue, EventQueue, MkeyContext, Quirks};
+
+/// A type that later firmware might have.
+const UNKNOWN_EVENT: EventType = EventType(0x3d);
 
 impl Executor<'_> {
     pub(super) fn alloc_pd(&mut self, _: AllocPdIn, _: &[u8]) -> Outcome<AllocPdOut> {
@@ -44,6 +47,11 @@ impl Executor<'_> {
         let ring = queue_buffer(pages, context.log_page_size(), context.page_offset(), len)?;
         let subscriptions = u64::from_be_bytes(command.event_bitmask().as_chunks().0[0]);
         let eqn = add(&mut self.nic.eqs, "EQ", |_| EventQueue::new(ring, &context, subscriptions))?;
+        if let Some(eq) =
+            self.nic.eqs.get_mut(eqn).filter(|_| self.nic.quirks.contains(Quirks::UNKNOWN_EVENTS))
+        {
+            eq.push(&self.nic.memory.iommu, &mut self.nic.signals, *Eqe::new().set_kind(UNKNOWN_EVENT));
+        }
         Ok(*CreateEqOut::new().set_eq_number(eqn as u8))
     }
 
@@ -113,6 +121,11 @@ impl Executor<'_> {
         require!(
             context.lw() || !(context.rw() || context.a()),
             "remote writes and atomics need local writes"
+        );
+        require!(
+            !self.has(Quirks::NO_RELAXED_ORDERING)
+                || !(context.relaxed_ordering_read() || context.relaxed_ordering_write()),
+            "relaxed ordering is not offered"
         );
         require!(!command.mkey_umem_valid(), "keys over a UMEM are not offered");
         find(&mut self.nic.memory.pds, "PD", context.pd())?;

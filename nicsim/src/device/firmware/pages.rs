@@ -10,11 +10,14 @@ use hwmodel::{Iova, Layout, PAGE_SIZE};
 
 use super::error::{CommandError, refuse, require};
 use super::{Executor, Outcome, Reply, Stage};
-use crate::device::DiagnosticKind;
 use crate::device::dma::{DmaFault, DmaRegion, Iommu};
+use crate::device::{DiagnosticKind, Quirks};
 
 const BOOT_PAGES: usize = 6;
 const INIT_PAGES: usize = 18;
+/// In place of those. They pass the usual limit on locked memory, and do not fit one mailbox block.
+const MANY_INIT_PAGES: usize = 4500;
+const SURPLUS_PAGES: usize = 5;
 /// A physical function needs this many more for each [`QPS_PER_REQUEST`] queue pairs.
 const PAGES_PER_REQUEST: usize = 4;
 const QPS_PER_REQUEST: usize = 64;
@@ -64,17 +67,23 @@ impl Executor<'_> {
     fn pages_needed(&self, qps: usize) -> usize {
         let on_demand =
             if self.nic.pages_on_demand { qps.div_ceil(QPS_PER_REQUEST) * PAGES_PER_REQUEST } else { 0 };
-        BOOT_PAGES + INIT_PAGES + on_demand
+        BOOT_PAGES + on_demand + if self.has(Quirks::MANY_PAGES) { MANY_INIT_PAGES } else { INIT_PAGES }
     }
 
     pub(super) fn query_pages(&mut self, command: QueryPagesIn, _: &[u8]) -> Outcome<QueryPagesOut> {
         let needed = match PageStage(command.op_mod()) {
+            PageStage::BOOT if self.has(Quirks::SURPLUS_PAGES) => self.pages_needed(0) + SURPLUS_PAGES,
             PageStage::BOOT => BOOT_PAGES,
             PageStage::INIT => self.pages_needed(0),
             PageStage::REGULAR => self.pages_needed(self.engine.qps.len() + 1),
             other => refuse!(Status::BAD_OP_ERR, "there is no op_mod {other}"),
         };
-        Ok(*QueryPagesOut::new().set_num_pages(needed.saturating_sub(self.firmware.pages.len()) as i32))
+        let missing = needed as i32 - self.firmware.pages.len() as i32;
+        Ok(*QueryPagesOut::new().set_num_pages(if self.has(Quirks::SURPLUS_PAGES) {
+            missing
+        } else {
+            missing.max(0)
+        }))
     }
 
     pub(super) fn require_startup_pages(&self) -> Outcome<()> {

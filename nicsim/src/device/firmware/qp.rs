@@ -1,9 +1,11 @@
 //! Commands for queue pairs, their counters and their multicast groups.
 
-use hwmodel::Qpn;
 use hwmodel::cmd::*;
-use hwmodel::context::{OptParam, PM_STATE_MIGRATED, QpState, Qpc, RqType, ServiceType};
+use hwmodel::context::{
+    OptParam, PM_STATE_MIGRATED, QpState, Qpc, RqType, ServiceType, TIMESTAMP_FREE_RUNNING,
+};
 use hwmodel::wqe::BLOCK_BYTES;
+use hwmodel::{Gid, Qpn};
 
 use super::caps::{LOG_MAX_QUEUE, LOG_MAX_RECEIVE_WQE, MAX_GROUP_MEMBERS};
 use super::error::{add, at_most, find, no_reserved_bits, refuse, remove, require};
@@ -11,7 +13,7 @@ use super::umem::{Placement, Queue};
 use super::{DONE, Executor, Firmware, Outcome};
 use crate::device::queues::SendRing;
 use crate::device::roce::{LOG_MAX_FETCHES, LOG_MAX_MESSAGE, QueuePair, Receives};
-use crate::device::{QueueCounters, ReceiveRing, log_limit};
+use crate::device::{Nic, QueueCounters, Quirks, ReceiveRing, log_limit};
 
 /// `log_rq_stride` counts from 16 bytes.
 pub(super) const LOG_STRIDE_UNIT: u8 = 4;
@@ -108,6 +110,7 @@ impl Executor<'_> {
             }
             other => refuse!(Status::BAD_PARAM_ERR, "transport {other} is not offered"),
         }
+        self.check_timestamp_format(context.ts_format())?;
         require!(context.pm_state() == PM_STATE_MIGRATED, "pm_state must be {PM_STATE_MIGRATED}");
         require!(context.cs_req() == 0 && context.cs_res() == 0, "scatter to CQE is not offered");
         at_most("log_sq_size", context.log_sq_size(), LOG_MAX_QUEUE)?;
@@ -119,6 +122,14 @@ impl Executor<'_> {
         uses.pd.map(|pd| find(&mut self.nic.memory.pds, "PD", pd)).transpose()?;
         uses.xrcd.map(|xrcd| find(&mut self.firmware.xrcds, "XRC domain", xrcd)).transpose()?;
         uses.cqs.into_iter().try_for_each(|cqn| find(&mut self.nic.cqs, "CQ", cqn).map(drop))
+    }
+
+    pub(super) fn check_timestamp_format(&self, format: u8) -> Outcome<()> {
+        require!(
+            format != TIMESTAMP_FREE_RUNNING || !self.has(Quirks::REAL_TIME_CLOCK),
+            "ts_format asks for the free-running clock, and only real time is offered"
+        );
+        Ok(())
     }
 
     pub(super) fn destroy_qp(&mut self, command: DestroyQpIn, _: &[u8]) -> Outcome {
@@ -155,7 +166,9 @@ impl Executor<'_> {
         self.firmware.check_counter_set(context.counter_set_id())?;
         if from == QpState::INIT && to == QpState::RTR {
             take_peer(&mut context, &given)?;
+            check_force_loopback(self.nic, &context)?;
         }
+        require!(!context.rae() || self.firmware.caps.atomic(), "atomics are not offered");
         match qp.advance(self.nic, to, context) {
             Ok(()) => DONE,
             Err(why) => refuse!(Status::BAD_PARAM_ERR, "QP {qpn}: {why}"),
@@ -207,6 +220,9 @@ impl Executor<'_> {
     }
 
     pub(super) fn alloc_counters(&mut self, _: AllocQCounterIn, _: &[u8]) -> Outcome<AllocQCounterOut> {
+        if self.has(Quirks::NO_COUNTERS) {
+            refuse!(Status::LIM_ERR, "the function has no counter sets to give");
+        }
         let id = add(&mut self.firmware.counter_sets, "counter set", drop)?;
         self.nic.counters[id as usize] = QueueCounters::default();
         Ok(*AllocQCounterOut::new().set_counter_set_id(id as u8))
@@ -256,6 +272,23 @@ fn take_peer(context: &mut Qpc, given: &Qpc) -> Outcome<()> {
         context.set_remote_qpn(given.remote_qpn()).set_next_rcv_psn(given.next_rcv_psn());
         context.set_log_rra_max(given.log_rra_max()).set_min_rnr_nak(given.min_rnr_nak());
         context.set_primary_address_path(*given.primary_address_path().set_vhca_port_num(1));
+    }
+    Ok(())
+}
+
+/// On Ethernet, the capability is for RC alone, and Linux gives such a path no address.
+fn check_force_loopback(nic: &Nic, context: &Qpc) -> Outcome<()> {
+    let path = context.primary_address_path();
+    if path.fl() && !nic.vport.is_infiniband() {
+        require!(
+            context.st() == ServiceType::RC && !nic.quirks.contains(Quirks::NO_FORCE_LOOPBACK),
+            "force-loopback is not offered to this {} QP",
+            context.st()
+        );
+        require!(
+            (path.rgid_rip(), path.rmac_47_32(), path.rmac_31_0()) == (Gid::default(), 0, 0),
+            "a path with force-loopback takes no address"
+        );
     }
     Ok(())
 }

@@ -5,7 +5,7 @@ use hwmodel::cmd::*;
 
 use super::error::{refuse, require};
 use super::{Executor, Outcome, Reply};
-use crate::device::Vport;
+use crate::device::{Quirks, Vport};
 
 const INFINIBAND_MTU: u16 = 4096;
 /// 100GBASE-CR4.
@@ -18,6 +18,9 @@ impl Executor<'_> {
         data: &[u8],
     ) -> Outcome<Reply<AccessRegisterOut>> {
         let write = command.op_mod() == REGISTER_WRITE;
+        if write && matches!(command.register_id(), RegisterId::PAOS | RegisterId::PMTU) {
+            self.check_port_may_change()?;
+        }
         let contents = match command.register_id() {
             RegisterId::HOST_ENDIANNESS => data.to_vec(),
             RegisterId::PAOS => self.port_status(PaosReg::from_prefix(data), write)?.0.to_vec(),
@@ -35,6 +38,13 @@ impl Executor<'_> {
             other => refuse!(Status::BAD_PARAM_ERR, "the model has no register {other} to access that way"),
         };
         Ok(Reply(AccessRegisterOut::new(), contents))
+    }
+
+    pub(super) fn check_port_may_change(&self) -> Outcome<()> {
+        if self.has(Quirks::FIXED_PORT) {
+            refuse!(Status::BAD_OP_ERR, "the function may not change the port's state or an MTU");
+        }
+        Ok(())
     }
 
     fn port_status(&mut self, mut register: PaosReg, write: bool) -> Outcome<PaosReg> {
@@ -58,7 +68,7 @@ impl Executor<'_> {
                 "the largest MTU is {}",
                 Vport::MAX_FRAME_MTU
             );
-            vport.port_mtu = register.admin_mtu();
+            vport.change(|vport| vport.port_mtu = register.admin_mtu());
         }
         let (max, mtu) = if vport.is_infiniband() {
             (INFINIBAND_MTU, INFINIBAND_MTU)

@@ -13,7 +13,11 @@ use crate::device::roce::Engine;
 fn with_running_function(options: &str, test: impl FnOnce(&mut Executor)) {
     let mut nic = Nic::new(options.parse::<crate::Config>().unwrap().as_ref(), Ipv4Addr::new(127, 1, 2, 3));
     let mut firmware = Firmware { stage: Stage::Initialised, ..Firmware::new(&nic) };
-    test(&mut Executor { firmware: &mut firmware, nic: &mut nic, engine: &mut Engine::new(0) });
+    test(&mut Executor {
+        firmware: &mut firmware,
+        nic: &mut nic,
+        engine: &mut Engine::new(0, Default::default()),
+    });
 }
 
 fn run<C: Command>(executor: &mut Executor, command: &C, pages: &[u64]) -> Result<C::Output, Status> {
@@ -89,7 +93,7 @@ fn an_ethernet_port_has_partition_keys_too() {
 fn port_info_follows_the_port_and_nothing_else_is_answered() {
     with_running_function("ib,pf", |executor| {
         for (up, state) in [(false, IB_PORT_DOWN), (true, IB_PORT_ACTIVE)] {
-            executor.nic.vport.admin_up = up;
+            executor.nic.change_vport(|vport| vport.admin_up = up);
             let answer = get(executor, MAD_PORT_INFO, 1).unwrap();
             let info = PortInfo::from_prefix(&answer.data());
             assert_eq!((answer.method(), answer.status()), (MAD_GET_RESPONSE, 0));

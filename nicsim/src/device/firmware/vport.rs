@@ -9,7 +9,7 @@ use hwmodel::{Gid, Mac};
 use super::caps::log_max_list;
 use super::error::{no_reserved_bits, refuse, require};
 use super::{DONE, Executor, Outcome, Reply};
-use crate::device::{ROCE_ADDRESSES, Vport};
+use crate::device::{LinkStage, Quirks, ROCE_ADDRESSES, Vport};
 
 /// Values of `port_physical_state`.
 const POLLING: u8 = 2;
@@ -22,6 +22,17 @@ impl Executor<'_> {
     pub(super) fn query_port_state(&mut self, _: QueryVportStateIn, _: &[u8]) -> Outcome<QueryVportStateOut> {
         let state = if self.nic.vport.is_up() { VPORT_UP } else { 0 };
         Ok(*QueryVportStateOut::new().set_admin_state(VPORT_UP).set_state(state))
+    }
+
+    pub(super) fn modify_uplink(&mut self, command: ModifyVportStateIn, _: &[u8]) -> Outcome {
+        require!(self.firmware.caps.uplink_follow(), "uplink_follow is not offered");
+        require!(
+            command.op_mod() == VPORT_UPLINK && !command.other_vport(),
+            "only the uplink can be changed"
+        );
+        require!(command.admin_state() <= VPORT_AUTO, "there is no admin_state {}", command.admin_state());
+        self.nic.change_vport(|vport| vport.uplink_up = command.admin_state() != 0);
+        DONE
     }
 
     pub(super) fn query_ethernet_port(
@@ -46,6 +57,13 @@ impl Executor<'_> {
 
     pub(super) fn modify_ethernet_port(&mut self, command: ModifyNicVportContextIn, list: &[u8]) -> Outcome {
         let (select, context) = (command.field_select(), command.nic_vport_context());
+        require!(
+            !select.roce_en() || !context.roce_en() || self.firmware.caps.roce(),
+            "the capability roce is off"
+        );
+        if select.mtu() {
+            self.check_port_may_change()?;
+        }
         let vport = self.ethernet_port()?;
         require!(!command.other_vport(), "the function manages no other");
         require!(!select.permanent_address(), "the MAC address is fixed");
@@ -64,7 +82,7 @@ impl Executor<'_> {
                 (context.promisc_uc(), context.promisc_mc(), context.promisc_all());
         }
         if select.mtu() {
-            vport.mtu = Some(context.mtu());
+            vport.change(|vport| vport.mtu = Some(context.mtu()));
         }
         if select.roce_en() {
             vport.roce_enabled = context.roce_en();
@@ -115,15 +133,22 @@ impl Executor<'_> {
         _: QueryHcaVportContextIn,
         _: &[u8],
     ) -> Outcome<QueryHcaVportContextOut> {
+        require!(!self.has(Quirks::NO_IB_VIRT), "ib_virt is not offered");
+        Ok(*QueryHcaVportContextOut::new().set_hca_vport_context(self.infiniband_context()?))
+    }
+
+    pub(super) fn infiniband_context(&self) -> Outcome<HcaVportContext> {
         let vport = self.infiniband_port()?;
-        let (state, physical) =
-            if vport.is_up() { (IB_PORT_ACTIVE, LINK_UP) } else { (IB_PORT_DOWN, POLLING) };
+        let (state, physical) = match vport.stage {
+            _ if vport.is_up() => (IB_PORT_ACTIVE, LINK_UP),
+            LinkStage::Initialising => (IB_PORT_INIT, LINK_UP),
+            _ => (IB_PORT_DOWN, POLLING),
+        };
         let mut context = HcaVportContext::new();
         context.set_port_state(state).set_vport_state(state).set_port_physical_state(physical);
         context.set_system_image_guid(vport.guid()).set_node_guid(vport.guid()).set_port_guid(vport.guid());
         context.set_lid(vport.lid()).set_sm_lid(1).set_subnet_timeout(18);
-        context.set_cap_mask1(vport.capability_mask).set_cap_mask1_field_select(HOST_SERVICES);
-        Ok(*QueryHcaVportContextOut::new().set_hca_vport_context(context))
+        Ok(*context.set_cap_mask1(vport.capability_mask).set_cap_mask1_field_select(HOST_SERVICES))
     }
 
     pub(super) fn modify_infiniband_port(&mut self, command: ModifyHcaVportContextIn, _: &[u8]) -> Outcome {
@@ -142,6 +167,7 @@ impl Executor<'_> {
         command: QueryHcaVportGidIn,
         _: &[u8],
     ) -> Outcome<Reply<QueryHcaVportGidOut>> {
+        require!(!self.has(Quirks::NO_IB_VIRT), "ib_virt is not offered");
         let vport = self.infiniband_port()?;
         let gid = if command.gid_index() == 0 { vport.infiniband_gid() } else { Gid::default() };
         Ok(Reply(*QueryHcaVportGidOut::new().set_gids_num(1), gid.0.to_vec()))

@@ -44,6 +44,8 @@ impl Function {
         match offset {
             init_seg::INTERNAL_TIMER_H => (self.nic.now >> 32) as u32,
             init_seg::INTERNAL_TIMER_L => self.nic.now as u32,
+            init_seg::REAL_TIME_H => (self.nic.real_time() >> 32) as u32,
+            init_seg::REAL_TIME_L => self.nic.real_time() as u32,
             init_seg::HEALTH_COUNTER => self.health_counter,
             init_seg::INITIALIZING if self.nic.faults.is_due(Task::Start) == Some(false) => {
                 init_seg::INITIALIZING_BIT
@@ -67,10 +69,10 @@ impl Function {
         segment.set_fw_rev_major(major).set_fw_rev_minor(minor).set_fw_rev_subminor(subminor);
         segment.set_cmd_interface_rev(init_seg::INTERFACE_REVISION);
         segment.set_cmdq_phy_addr_63_32((queue >> 32) as u32).set_cmdq_phy_addr_31_12(queue as u32 >> 12);
-        segment.set_nic_interface(if queue == 0 {
-            NicInterface::DISABLED
-        } else {
+        segment.set_nic_interface(if self.nic.shows_enabled {
             NicInterface::FULL_DRIVER
+        } else {
+            NicInterface::DISABLED
         });
         *segment.set_log_cmdq_size(LOG_SLOTS).set_log_cmdq_stride(LOG_ENTRY_BYTES)
     }

@@ -30,7 +30,7 @@ impl<P: Port> Egress<'_, P> {
         }
         let pad = len.wrapping_neg() % 4;
         let (start, frame_len) = (route.overhead(), route.overhead() + len + pad);
-        let on_port = !route.looped & vport.is_up();
+        let on_port = !route.looped & vport.passes(frame_len);
         let room = if on_port {
             self.port.reserve(route.mac, frame_len)
         } else {

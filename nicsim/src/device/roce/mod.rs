@@ -35,7 +35,7 @@ use super::ethernet::Ethernet;
 use super::scheduler::{QueueId, Scheduler};
 use super::timers::Timer;
 use super::vport::Class;
-use crate::device::{Nic, Table, log_limit};
+use crate::device::{Nic, Quirks, Table, log_limit};
 use crate::port::frame::RoceFrame;
 use crate::port::{FrameQueue, Port};
 
@@ -66,9 +66,9 @@ pub(crate) struct Engine {
 }
 
 impl Engine {
-    pub(crate) fn new(salt: u32) -> Self {
+    pub(crate) fn new(salt: u32, quirks: Quirks) -> Self {
         Self {
-            qps: Table::new(24, log_limit::QPS, salt),
+            qps: Table::new(24, log_limit::QPS, salt).reusing(quirks.contains(Quirks::REUSED_NUMBERS)),
             general_services: Qpn::default(),
             ethernet: Ethernet::new(salt),
             scheduler: Scheduler::default(),
@@ -149,7 +149,7 @@ impl Engine {
         if let Some(bth) = frame.get(PLAIN_HEADERS..).and_then(<[u8]>::first_chunk)
             && let Some(qp) = self.qps.get_mut(Bth(*bth).dest_qpn().0)
             && let Some(packet) = qp.route.recognise(frame)
-            && qp.accepts(packet) & nic.vport.is_up()
+            && qp.accepts(packet) & nic.vport.passes(frame.len())
         {
             qp.take_packet(&mut Context { nic, scheduler: &mut self.scheduler }, packet, &mut self.wqe);
             return nic.vport.counters.received.count(frame.len());
@@ -164,6 +164,10 @@ impl Engine {
             Class::Probe(probe) => return self.take_probe(nic, probe, frame, looped),
             Class::BadIcrc => {
                 nic.vport.counters.bad_icrc += 1;
+                false
+            }
+            Class::TooLong => {
+                nic.vport.counters.too_long += 1;
                 false
             }
             Class::Unwanted => false,

@@ -250,12 +250,18 @@ impl QueuePair {
     /// Adds to a completion what says whose it is, and when.
     #[inline(always)]
     pub(super) fn stamp(&self, nic: &Nic, mut cqe: Cqe, counter: u16) -> Cqe {
-        cqe.set_srqn_uidx(self.cqe_tag).set_timestamp(nic.now).set_qpn(self.qpn);
+        cqe.set_srqn_uidx(self.cqe_tag).set_timestamp(nic.timestamp).set_qpn(self.qpn);
         *cqe.set_wqe_counter(counter)
     }
 
     pub(super) fn error_cqe(&self, nic: &Nic, opcode: CqeOpcode, counter: u16, syndrome: Syndrome) -> Cqe {
         let plain = *self.stamp(nic, *Cqe::new().set_opcode(opcode), counter).set_timestamp(0);
-        Cqe(ErrorCqe(plain.0).set_syndrome(syndrome).0)
+        // The vendor's codes are not documented. These two are the ones that cards' logs commonly show.
+        let vendor = match syndrome {
+            Syndrome::TRANSPORT_RETRY_EXC_ERR => 0x81,
+            Syndrome::WR_FLUSH_ERR => 0xf9,
+            _ => 0,
+        };
+        Cqe(ErrorCqe(plain.0).set_syndrome(syndrome).set_vendor_err_synd(vendor).0)
     }
 }

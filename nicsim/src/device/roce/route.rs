@@ -30,6 +30,8 @@ const FIXED: [u8; PLAIN_HEADERS] = {
 };
 /// RoCE v2 source ports have these bits set.
 const EPHEMERAL_PORTS: u16 = 0xc000;
+/// ECT(0), by which a card tells switches that they may mark congestion.
+const ECN_CAPABLE: u8 = 2;
 
 /// The fields of a frame's headers that stay the same from packet to packet.
 struct Addressing {
@@ -99,7 +101,7 @@ impl Addressing {
             vlan: entry.vlan_valid().then_some((entry.vlan_id(), path.eth_prio())),
             source,
             destination,
-            traffic_class: path.dscp() << 2 | path.ecn(),
+            traffic_class: path.dscp() << 2 | if path.ecn() == 0 { ECN_CAPABLE } else { path.ecn() },
             hop_limit: path.hop_limit(),
             flow_label: path.flow_label(),
             udp_port: path.udp_sport() | EPHEMERAL_PORTS,

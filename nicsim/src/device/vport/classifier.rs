@@ -1,6 +1,6 @@
 //! Sorts the frames that arrive.
 
-use hwmodel::roce::EthernetHeader;
+use hwmodel::roce::{EthernetHeader, ICRC_BYTES};
 
 use super::Vport;
 use crate::port::frame::{RoceFrame, header, is_group};
@@ -10,6 +10,8 @@ pub(in crate::device) enum Class<'a> {
     Roce(RoceFrame<'a>),
     Probe(Probe),
     BadIcrc,
+    /// RoCE that is longer than the port's MTU.
+    TooLong,
     /// RoCE for another port, or for one that is down.
     Unwanted,
     /// For the Ethernet queues.
@@ -31,6 +33,8 @@ impl Vport {
             Some(roce) if looped || self.is_up() && self.takes_roce(to, &roce) => {
                 if roce.has_wrong_icrc() {
                     Class::BadIcrc
+                } else if !looped && !self.passes(frame.len() - ICRC_BYTES) {
+                    Class::TooLong
                 } else {
                     Class::Roce(roce)
                 }

@@ -97,7 +97,7 @@ pub(crate) struct PortCounters {
     pub(crate) multicast_received: Traffic,
     pub(crate) ethernet_sent: EthernetTraffic,
     pub(crate) ethernet_received: EthernetTraffic,
-    /// Ethernet frames that arrived, and were longer than the MTU or than their buffer.
+    /// Frames that arrived, and were longer than the MTU or than their buffer.
     pub(crate) too_long: u64,
     /// Frames that met a port that was down, or were longer than its MTU.
     pub(crate) unsent: Traffic,

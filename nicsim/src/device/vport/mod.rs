@@ -3,23 +3,27 @@
 mod classifier;
 mod counters;
 mod filter;
+mod late_link;
 
 use std::net::Ipv4Addr;
 
 use hwmodel::cmd::{NodeDescReg, PfccReg, RoceAddrLayout};
 use hwmodel::eqe::{Eqe, EventType, PortChange};
-use hwmodel::roce::MULTICAST_LIDS;
+use hwmodel::roce::{ICRC_BYTES, MULTICAST_LIDS};
 use hwmodel::{Gid, Layout, Mac};
 
 pub(super) use self::classifier::Class;
 use self::counters::PortCounters;
 pub(super) use self::counters::QueueCounters;
 use self::filter::Filter;
-use super::{DeviceOptions, Nic};
+pub(super) use self::late_link::LinkStage;
+use super::{DeviceOptions, Nic, Quirks};
 use crate::port::{LinkLayer, MAX_FRAME_BYTES};
 
 /// Ethernet's frame check sequence, which MTUs and counters include and no frame here has.
 const FCS_BYTES: usize = 4;
+/// The frame that carries Ethernet's usual 1,500 bytes.
+const STANDARD_FRAME_MTU: u16 = 1522;
 /// Entries in the RoCE address table.
 pub(crate) const ROCE_ADDRESSES: usize = 64;
 
@@ -38,8 +42,13 @@ pub(crate) struct Vport {
     pub(crate) physical: bool,
     pub(crate) address: Ipv4Addr,
     pub(crate) mac: Mac,
+    /// This, the next three and the MTUs are changed only through [`change`](Self::change).
     pub(crate) admin_up: bool,
     pub(crate) plugged_in: bool,
+    pub(crate) uplink_up: bool,
+    pub(crate) stage: LinkStage,
+    /// The longest RoCE frame that passes, without its invariant CRC. It is zero while the port is down.
+    roce_room: usize,
     pub(crate) roce_enabled: bool,
     /// The largest Ethernet frame, with its header, VLAN tag and checksum.
     pub(crate) port_mtu: u16,
@@ -59,28 +68,56 @@ impl Vport {
     pub(crate) const MAX_FRAME_MTU: u16 = MAX_FRAME_BYTES as u16;
 
     pub(crate) fn new(options: &DeviceOptions, address: Ipv4Addr) -> Self {
-        Self {
+        let has = |quirk| options.quirks().contains(quirk);
+        let ethernet_pf = options.physical && options.link_layer == LinkLayer::Ethernet;
+        let mut vport = Self {
             link_layer: options.link_layer,
             physical: options.physical,
             address,
             mac: Mac::from_ipv4(address),
-            admin_up: !options.physical,
+            admin_up: !options.physical || has(Quirks::FIXED_PORT),
             plugged_in: true,
+            uplink_up: !(ethernet_pf && has(Quirks::UPLINK_DOWN)),
+            stage: if has(Quirks::LATE_LINK) { LinkStage::Training } else { LinkStage::Ready },
+            roce_room: 0,
             roce_enabled: false,
-            port_mtu: if options.physical { 1522 } else { 9022 },
-            mtu: None,
+            port_mtu: match options.physical {
+                _ if has(Quirks::JUMBO_PORT) => Self::MAX_FRAME_MTU,
+                true => STANDARD_FRAME_MTU,
+                false => 9022,
+            },
+            mtu: (has(Quirks::JUMBO_PORT) && !options.physical).then_some(STANDARD_FRAME_MTU),
             pauses: PfccReg::new(),
             filter: Filter::default(),
             roce_addresses: [None; ROCE_ADDRESSES],
             capability_mask: 0,
             description: NodeDescReg::from_prefix(b"nicsim"),
             counters: PortCounters::default(),
-        }
+        };
+        vport.change(|_| ());
+        vport
+    }
+
+    /// Changes the port's state or an MTU, without an event.
+    pub(crate) fn change(&mut self, change: impl FnOnce(&mut Self)) {
+        change(self);
+        self.roce_room =
+            match self.admin_up && self.plugged_in && self.uplink_up && self.stage == LinkStage::Ready {
+                false => 0,
+                true if self.is_infiniband() => MAX_FRAME_BYTES,
+                true => self.longest_frame().saturating_sub(ICRC_BYTES).max(1),
+            };
     }
 
     #[inline(always)]
     pub(crate) fn is_up(&self) -> bool {
-        self.admin_up & self.plugged_in
+        self.roce_room != 0
+    }
+
+    /// Whether the port is up, and takes a RoCE frame that is this long without its invariant CRC.
+    #[inline(always)]
+    pub(crate) fn passes(&self, frame_len: usize) -> bool {
+        frame_len <= self.roce_room
     }
 
     /// The longest Ethernet frame that passes, without its checksum.
@@ -93,7 +130,12 @@ impl Vport {
     }
 
     pub(crate) fn lid(&self) -> u16 {
-        self.address.to_bits() as u16
+        let lid = self.address.to_bits() as u16;
+        match self.stage {
+            LinkStage::Training => 0,
+            LinkStage::Initialising => lid % (MULTICAST_LIDS - 1) + 1,
+            LinkStage::Ready => lid,
+        }
     }
 
     pub(crate) fn guid(&self) -> u64 {
@@ -111,10 +153,13 @@ impl Nic {
     /// Changes the port, and raises an event if that takes it up or down.
     pub(crate) fn change_vport(&mut self, change: impl FnOnce(&mut Vport)) {
         let was_up = self.vport.is_up();
-        change(&mut self.vport);
+        self.vport.change(change);
         if self.vport.is_up() != was_up {
-            let change = if was_up { PortChange::DOWN } else { PortChange::ACTIVE };
-            self.raise(*Eqe::new().set_kind(EventType::PORT_CHANGE).set_sub_type(change.0).set_port(1 << 4));
+            self.announce(if was_up { PortChange::DOWN } else { PortChange::ACTIVE });
         }
+    }
+
+    fn announce(&mut self, change: PortChange) {
+        self.raise(*Eqe::new().set_kind(EventType::PORT_CHANGE).set_sub_type(change.0).set_port(1 << 4));
     }
 }

@@ -12,7 +12,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::thread::JoinHandle;
 
-use hwmodel::init_seg::{INTERNAL_TIMER_H, INTERNAL_TIMER_L};
+use hwmodel::init_seg::{INTERNAL_TIMER_H, INTERNAL_TIMER_L, REAL_TIME_H, REAL_TIME_L};
 use hwmodel::{PAGE_SIZE, uar};
 
 use self::background::Background;
@@ -140,7 +140,7 @@ impl Embedded {
     /// See [`Function::bar_read`](crate::Function::bar_read).
     pub fn bar_read(&self, offset: u64, into: &mut [u8]) {
         self.shared.handoff.look(self.shared.parker(), |stepper| {
-            if matches!(offset, INTERNAL_TIMER_H | INTERNAL_TIMER_L) {
+            if matches!(offset, INTERNAL_TIMER_H | INTERNAL_TIMER_L | REAL_TIME_H | REAL_TIME_L) {
                 stepper.precise_time = true;
                 stepper.node.function.set_time(stepper.now());
             }

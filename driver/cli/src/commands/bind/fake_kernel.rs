@@ -101,7 +101,7 @@ impl Kernel for FakeKernel {
         let answer = match command.as_str() {
             "ip -json -details address show" => json!([
                 {"ifname": "lo", "addr_info": [{"local": "127.0.0.1", "prefixlen": 8, "scope": "host"}]},
-                {"ifname": "ens1", "mtu": 9000, "address": "0c:42:a1:00:00:01",
+                {"ifname": "ens1", "mtu": 9000, "address": "0c:42:a1:00:00:01", "permaddr": "0c:42:a1:00:00:0f",
                  "addr_info": [{"local": "fe80::1", "prefixlen": 64, "scope": "link"}]},
                 {"ifname": "ens1.100", "link": "ens1", "mtu": 4200,
                  "linkinfo": {"info_kind": "vlan", "info_data": {"protocol": "802.1Q", "id": 100}},

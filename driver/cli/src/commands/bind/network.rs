@@ -1,6 +1,5 @@
 //! Learns an interface's place on the network, from sysfs and from iproute2's JSON.
 
-use std::fs;
 use std::net::IpAddr;
 
 use bareverbs::host::{BindRecord, InterfaceRecord, PciFunction};
@@ -10,18 +9,7 @@ use serde_json::Value;
 use super::args::BindArgs;
 use super::kernel::Kernel;
 use crate::support::failure::{Failure, Outcome};
-
-pub fn attribute(function: &PciFunction, interface: &str, name: &str) -> Option<String> {
-    let text = fs::read_to_string(function.sysfs_path().join("net").join(interface).join(name)).ok()?;
-    Some(text.trim().to_owned())
-}
-
-/// An interface whose flags cannot be read counts as up.
-pub fn is_up(function: &PciFunction, interface: &str) -> bool {
-    attribute(function, interface, "flags")
-        .and_then(|flags| i32::from_str_radix(flags.trim_start_matches("0x"), 16).ok())
-        .is_none_or(|flags| flags & libc::IFF_UP != 0)
-}
+use crate::support::switch::attribute;
 
 pub fn is_infiniband(function: &PciFunction, interface: &str) -> bool {
     attribute(function, interface, "type") == Some(libc::ARPHRD_INFINIBAND.to_string())
@@ -41,7 +29,8 @@ pub fn survey(kernel: &dyn Kernel, name: &str, args: &BindArgs) -> Outcome<Inter
 
     let mut record = InterfaceRecord::default();
     record.name = name.to_owned();
-    record.mac = parse(&base["address"]);
+    // A function that is bound goes back to its permanent address. The PF of a VF keeps the one that it has.
+    record.mac = parse(&base["permaddr"]).filter(|_| !args.vf).or(parse(&base["address"]));
     record.mtu = number(&base["mtu"]);
     let Some((link, (ip, prefix_len))) = chosen else { return Ok(record) };
     record.ip = Some(ip);

@@ -9,6 +9,7 @@ use super::args::BindArgs;
 use super::transaction::{Step, Transaction};
 use super::{network, sriov};
 use crate::support::failure::{Failure, Outcome};
+use crate::support::switch::{self, Obstacle};
 
 /// Binds the function that `args` names, or one of its VFs, and returns the address of the one bound.
 pub fn bind(transaction: &mut Transaction, args: &BindArgs) -> Outcome<PciAddress> {
@@ -27,8 +28,8 @@ pub fn bind(transaction: &mut Transaction, args: &BindArgs) -> Outcome<PciAddres
         load_vfio(transaction)?;
         let mut record = BindRecord::default();
         record.previous_driver = function.driver();
-        if let Some(name) = function.interfaces().first() {
-            record.interface = Some(network::survey(transaction.kernel, name, args)?);
+        if let Some(name) = switch::uplink(&function) {
+            record.interface = Some(network::survey(transaction.kernel, &name, args)?);
         }
         network::apply_options(&mut record, args);
         hand_to_vfio(transaction, &function, record)?;
@@ -42,6 +43,9 @@ pub fn bind(transaction: &mut Transaction, args: &BindArgs) -> Outcome<PciAddres
         tracing::warn!(target: "bareverbs::bind::rebind",
             "{address} cannot be opened while {other}, in the same IOMMU group, has a kernel driver"
         );
+    }
+    for Obstacle { detail, remedy, .. } in switch::obstacles(host, &function) {
+        tracing::warn!(target: "bareverbs::bind::rebind", "{}: {detail}; {remedy}", function.address());
     }
     Ok(function.address())
 }
@@ -105,7 +109,7 @@ fn refuse_if_in_use(function: &PciFunction, force: bool) -> Outcome {
             function.sysfs_path().display()
         )));
     }
-    match function.interfaces().into_iter().find(|name| network::is_up(function, name)) {
+    match function.interfaces().into_iter().find(|name| switch::is_up(function, name)) {
         Some(name) if !force => Err(Failure::new(format!(
             "{name}, the interface of {address}, is up, and binding would cut its traffic; \
              use `bareverbs bind --vf {address}` to keep it, or add --force"

@@ -11,6 +11,7 @@ use super::args::BindArgs;
 use super::network;
 use super::transaction::{Step, Transaction};
 use crate::support::failure::{Failure, Outcome};
+use crate::support::switch;
 
 /// Returns an addressed VF of `pf` that has no driver, and the record to keep for it.
 pub fn provide(
@@ -80,7 +81,7 @@ fn managing_interface(pf: &PciFunction) -> Outcome<String> {
         )
     } else if pf.is_bound_to_vfio() {
         format!("must be with the kernel to have VFs; run `bareverbs unbind {address}`")
-    } else if let Some(name) = pf.interfaces().into_iter().next() {
+    } else if let Some(name) = switch::uplink(pf) {
         return Ok(name);
     } else {
         "has no interface through which to address a VF; load mlx5_core, and for InfiniBand ib_ipoib"
@@ -127,7 +128,7 @@ fn spare(transaction: &Transaction, pf: &PciFunction) -> Outcome<(usize, PciFunc
 /// A locally administered unicast address that differs between cards and VFs, and not between boots.
 fn local_address(pf: &PciFunction, interface: &str, index: usize) -> [u8; 8] {
     let mut hasher = DefaultHasher::new();
-    (network::attribute(pf, interface, "address"), index).hash(&mut hasher);
+    (switch::attribute(pf, interface, "address"), index).hash(&mut hasher);
     let mut bytes = hasher.finish().to_be_bytes();
     bytes[0] = 0x02;
     bytes

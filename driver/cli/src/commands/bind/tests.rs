@@ -58,7 +58,7 @@ fn bind_records_the_interface_and_unbind_restores_the_driver() {
     let interface = record.interface.as_ref().unwrap();
     assert_eq!(
         network::describe(interface),
-        "address 192.0.2.7/24, VLAN 100, MAC 0c:42:a1:00:00:01, MTU 4200, gateway 192.0.2.1, neighbours 2"
+        "address 192.0.2.7/24, VLAN 100, MAC 0c:42:a1:00:00:0f, MTU 4200, gateway 192.0.2.1, neighbours 2"
     );
     assert_eq!(interface.next_hop.unwrap().to_string(), "00:00:5e:00:01:01");
 
@@ -119,6 +119,17 @@ fn a_vf_is_made_and_addressed_while_the_pf_stays_up() {
     assert_eq!(machine.driver(&second).as_deref(), Some("vfio-pci"));
     assert!(machine.unbind(&second).unwrap().contains("SR-IOV is off"));
     machine.assert_untouched();
+}
+
+#[test]
+fn a_representor_is_not_taken_for_the_pfs_interface() {
+    let machine = FakeKernel::new();
+    machine.tree.write(device(PF, "net/en0sf1/phys_port_name"), "pf0sf1");
+    machine.tree.write(device(PF, "net/ens1/phys_port_name"), "p0");
+    machine.bind("--vf --ip 192.0.2.20 3b:00.0").unwrap();
+    assert!(machine.commands.take()[0].starts_with("ip link set dev ens1 vf 0 "));
+    let neighbours = machine.record(VF).unwrap().interface.unwrap().neighbours;
+    assert_eq!(neighbours[&"192.0.2.7".parse().unwrap()].to_string(), "0c:42:a1:00:00:01");
 }
 
 #[test]

@@ -5,7 +5,7 @@ use bareverbs::host::{Host, PciFunction, PcieLink};
 use super::finding::{Finding, Status};
 use super::machine;
 use crate::support::failure::Outcome;
-use crate::support::system;
+use crate::support::{switch, system};
 
 /// `severity` is that of an obstacle to opening this function.
 pub fn check(host: &Host, function: &PciFunction, severity: Status) -> Outcome<Vec<Finding>> {
@@ -15,12 +15,21 @@ pub fn check(host: &Host, function: &PciFunction, severity: Status) -> Outcome<V
     }
     let mut findings = Vec::from_iter(link(host, function));
     let Some(group) = function.iommu_group() else {
-        findings.push(Finding::problem("iommu", Status::Fail, "it is behind no IOMMU", iommu_remedy(host)));
+        let detail = if function.sysfs_path().join("iommu_group").is_symlink() {
+            "it is behind no IOMMU, and bareverbs does not use VFIO's no-IOMMU mode"
+        } else {
+            "it is behind no IOMMU"
+        };
+        findings.push(Finding::problem("iommu", Status::Fail, detail, iommu_remedy(host)));
         return Ok(findings);
     };
     findings.push(Finding::ok("iommu", format!("it is in IOMMU group {group}")));
     findings.extend(group_members(host, function, severity)?);
     findings.push(driver(function, severity));
+    findings.extend(switch::obstacles(host, function).into_iter().map(|obstacle| {
+        let status = if obstacle.certain { severity } else { Status::Warn };
+        Finding::problem("switch", status, obstacle.detail, obstacle.remedy)
+    }));
     if function.is_bound_to_vfio() {
         findings.push(permissions(host, function, group));
         findings.extend(host.group_holder(group).map(|holder| {

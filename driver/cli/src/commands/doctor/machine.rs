@@ -61,6 +61,30 @@ pub fn vfio(host: &Host, severity: Status) -> Finding {
     Finding::problem("vfio", severity, "vfio-pci is not loaded", "sudo modprobe vfio-pci")
 }
 
+/// Only x86 shows it: there the names of remapping interrupt controllers start with `IR-`.
+pub fn interrupt_remapping(host: &Host, severity: Status) -> Option<Finding> {
+    let interrupts = read(host, "/proc/interrupts");
+    let is_x86 = interrupts.lines().any(|line| line.trim_start().starts_with("LOC:"));
+    let remedy = "turn interrupt remapping on in the firmware set-up, and take any `intremap=off` off the kernel \
+                  command line; for QEMU, give `-device intel-iommu,intremap=on`";
+    let waived = read(host, "/sys/module/vfio_iommu_type1/parameters/allow_unsafe_interrupts").trim() == "Y";
+    is_x86.then(|| match interrupts.split_whitespace().any(|word| word.starts_with("IR-")) {
+        true => Finding::ok("interrupts", "interrupts are remapped"),
+        false if waived => Finding::problem(
+            "interrupts",
+            Status::Warn,
+            "VFIO has been told to do without interrupt remapping",
+            remedy,
+        ),
+        false => Finding::problem(
+            "interrupts",
+            severity,
+            "interrupts are not remapped, which VFIO requires",
+            remedy,
+        ),
+    })
+}
+
 pub fn memlock(host: &Host, severity: Status) -> Finding {
     let capabilities =
         field(host, "/proc/self/status", "CapEff:").and_then(|hex| u64::from_str_radix(&hex, 16).ok());

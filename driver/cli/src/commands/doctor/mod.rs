@@ -51,6 +51,7 @@ pub fn run(args: &Args) -> Outcome {
             machine::memlock(&host, severity),
             machine::huge_pages(&host),
         ]);
+        findings.extend(machine::interrupt_remapping(&host, severity));
     }
     for function in &functions {
         let checks = card::check(&host, function, severity(is_wanted(function)))?;

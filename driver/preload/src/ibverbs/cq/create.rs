@@ -24,6 +24,8 @@ unsafe fn create(context: &Context, init: &ibv_cq_init_attr_ex) -> Result<*mut i
         .unless(init.wc_flags & !(IBV_WC_STANDARD_FLAGS | IBV_WC_EX_WITH_COMPLETION_TIMESTAMP) == 0)?;
     let device = context.device();
     if init.wc_flags & IBV_WC_EX_WITH_COMPLETION_TIMESTAMP != 0 {
+        // As in Linux, a device that gives only real time has none of these.
+        Errno::UNSUPPORTED.unless(device.info().clock_khz != 0)?;
         // nicsim stamps completions exactly only once its clock has been read.
         device.clock()?;
     }

@@ -46,6 +46,7 @@ fn translate(completion: &Completion) -> ibv_wc {
             Operation::ReceiveWrite => IBV_WC_RECV_RDMA_WITH_IMM,
             _ => IBV_WC_RDMA_WRITE,
         },
+        vendor_err: completion.vendor_syndrome().into(),
         byte_len: completion.byte_len() as u32,
         qp_num: completion.queue_pair(),
         ..Default::default()
