@@ -66,7 +66,9 @@ static void states(struct rig *rig)
     bring_up(rig, qp, qp->qp_num);
     offer(rig, qp);
     attr.qp_state = IBV_QPS_ERR;
-    EXPECT(!ibv_modify_qp(qp, &attr, IBV_QP_STATE) && completion(rig->recv_cq).status == IBV_WC_WR_FLUSH_ERR);
+    EXPECT(!ibv_modify_qp(qp, &attr, IBV_QP_STATE));
+    struct ibv_wc flushed = completion(rig->recv_cq);
+    EXPECT(flushed.status == IBV_WC_WR_FLUSH_ERR && flushed.vendor_err == 0xf9);
     EXPECT(!ibv_destroy_qp(qp));
 }
 

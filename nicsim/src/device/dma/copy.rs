@@ -52,7 +52,7 @@ type TwoWords = std::arch::aarch64::uint64x2_t;
 units! {
     u8: reg, "ldrb {v:w}, [{host}]", "strb {v:w}, [{host}]";
     u64: reg, "ldr {v}, [{host}]", "str {v}, [{host}]";
-    TwoWords: vreg, "ld1 {{{v}.2d}}, [{host}]", "st1 {{{v}.2d}}, [{host}]";
+    TwoWords: vreg, "ldr {v:q}, [{host}]", "str {v:q}, [{host}]";
 }
 
 #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
