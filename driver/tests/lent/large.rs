@@ -12,7 +12,7 @@ use crate::support::{in_child, next, open, rig};
 
 const LARGE: usize = 256 << 20;
 /// A busy machine can stall any one attempt. A lock stalls them all.
-const ATTEMPTS: usize = 200;
+const ATTEMPTS: usize = 10;
 
 fn register(domain: &ProtectionDomain, memory: &mut MmapMut) -> MemoryKey {
     // Huge pages would leave too little to do.
@@ -68,7 +68,8 @@ fn writes_are_answered_during_a_large_registration() {
 #[test]
 fn writes_are_answered_during_a_fork_with_much_registered() {
     let _rig = rig();
-    for (options, len) in [(",delay=10us", LARGE), (",delay=10us,legacy-kernel", LARGE / 4)] {
+    // Both are above the 64 MiB that nicsim leaves pinned in a fork, and that the kernel copies while all threads wait.
+    for (options, len) in [(",delay=10us", LARGE), (",delay=10us,legacy-kernel", 80 << 20)] {
         let (domain, mut memory) = (open(options), MmapMut::map_anon(len).unwrap());
         // The policy would hide the pages from a legacy kernel, and leave it nothing to take.
         bareverbs::fork::set_policy(bareverbs::fork::Policy::Off).unwrap();
