@@ -5,6 +5,8 @@ constants! {
     pub const PAGE_BYTES: usize = 4096 => Linux "MLX5_UN_SZ_BYTES(hca_cap_union)";
     /// [`RoceCap::roce_version`]: RoCE v2.
     pub const ROCE_VERSION_2_CAP: u8 = 1 << 2 => Linux "MLX5_ROCE_VERSION_2_CAP";
+    /// [`EthernetCap::wqe_inline_mode`]: the vport says which of its frame's headers a send WQE must hold.
+    pub const INLINE_VPORT_CONTEXT: u8 = 1 => Linux "MLX5_CAP_INLINE_MODE_VPORT_CONTEXT";
     /// [`EthernetCap::wqe_inline_mode`]: a send WQE need not hold any of its frame's headers.
     pub const INLINE_NOT_REQUIRED: u8 = 2 => Linux "MLX5_CAP_INLINE_MODE_NOT_REQUIRED";
     /// [`RoceCap::qp_ts_format`], and the like for other queues: no timestamps by the free-running clock.
@@ -50,6 +52,7 @@ layout! {
         vport_group_manager: bool = 0x1a0, 1;
         ib_virt: bool = 0x1a2, 1;
         nic_flow_table: bool = 0x1a6, 1;
+        eswitch_manager: bool = 0x1a7, 1;
         device_memory: bool = 0x1a8, 1;
         local_ca_ack_delay: u8 = 0x1ab, 5;
         enhanced_error_q_counters: bool = 0x1b1, 1;
@@ -105,6 +108,7 @@ layout! {
         sq_ts_format: u8 = 0x440, 2;
         rq_ts_format: u8 = 0x442, 2;
         max_num_eqs: u16 = 0x470, 16;
+        log_max_l2_table: u8 = 0x483, 5;
         log_uar_page_sz: u16 = 0x490, 16;
         device_frequency_mhz: u32 = 0x4c0, 32;
         device_frequency_khz: u32 = 0x4e0, 32;

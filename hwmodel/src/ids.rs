@@ -121,8 +121,29 @@ impl Mac {
     /// Locally administered; the rest of such an address is an IPv4 address.
     const DERIVED: [u8; 2] = [0x02, 0x62];
 
-    /// The address that a simulated function with this IPv4 address has. Programs that exchange only GIDs rely
-    /// on it in place of ARP.
+    /// That of every station.
+    pub const BROADCAST: Self = Self([u8::MAX; _]);
+
+    /// Whether one station can have it.
+    pub fn is_unicast(self) -> bool {
+        self.0[0] & 1 == 0 && self != Self::default()
+    }
+
+    /// That of an IP multicast group (RFC 1112 and RFC 2464).
+    pub fn of_group(group: IpAddr) -> Self {
+        match group {
+            IpAddr::V4(ip) => Self::from_parts(0x0100, 0x5e00_0000 | ip.to_bits() & 0x7f_ffff),
+            IpAddr::V6(ip) => Self::from_parts(0x3333, ip.to_bits() as u32),
+        }
+    }
+
+    /// The IPv6 address that any interface has from its MAC alone (modified EUI-64).
+    pub const fn link_local(self) -> Ipv6Addr {
+        let [a, b, c, d, e, f] = self.0;
+        Ipv6Addr::from_octets([0xfe, 0x80, 0, 0, 0, 0, 0, 0, a ^ 2, b, c, 0xff, 0xfe, d, e, f])
+    }
+
+    /// The address that a simulated function with this IPv4 address has by default.
     pub const fn from_ipv4(ip: Ipv4Addr) -> Self {
         let [a, b, c, d] = ip.octets();
         Self([Self::DERIVED[0], Self::DERIVED[1], a, b, c, d])

@@ -28,6 +28,7 @@ mod duration;
 pub mod eqe;
 mod ids;
 pub mod init_seg;
+pub mod neighbour;
 pub mod pci;
 pub mod roce;
 mod size;

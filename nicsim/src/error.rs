@@ -17,9 +17,10 @@ pub struct FaultFileError {
 pub enum Error {
     /// An option that does not exist.
     #[error(
-        "bad sim option {option:?}: expected eth, ib, vf, pf, virtual, fabric=NAME, address=IPV4, name=NAME, \
-         firmware=SEED, fault=KIND[@WHEN], faults=FILE, pcap=FILE, pcap-append=FILE, wait-for-stopped, \
-         udp=ADDRESS:PORT, unix=PATH, tap=NAME, peer=[MAC@]ENDPOINT, window=N, strict, seed=N, delay=TIME, legacy-kernel, mappings=N, \
+        "bad sim option {option:?}: expected eth, ib, vf, pf, l2-table, virtual, fabric=NAME, address=IPV4[/BITS], \
+         mac=MAC, name=NAME, firmware=SEED, fault=KIND[@WHEN], faults=FILE, pcap=FILE, pcap-append=FILE, \
+         wait-for-stopped, udp=ADDRESS:PORT, unix=PATH, tap=NAME, peer=[MAC@]ENDPOINT, window=N, strict, seed=N, \
+         delay=TIME, legacy-kernel, mappings=N, \
          memlock=SIZE, iova-bits=N or iova-hole=START+SIZE"
     )]
     #[non_exhaustive]

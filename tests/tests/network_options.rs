@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use bareverbs::{Device, Error, Mac, QpOptions};
 use bareverbs_tests::eventually;
 use hwmodel::Layout;
+use hwmodel::neighbour::is_discovery;
 use hwmodel::roce::{EtherType, EthernetHeader, Ipv4Header, Ipv6Header, UDP_PORT, UdpHeader, VlanHeader};
 use nicsim::{Config, ShmPort};
 
@@ -46,7 +47,7 @@ impl Tap {
         sender.0.send(sender.2).unwrap();
         let mut first = None;
         eventually("the message goes somewhere", || {
-            self.port.receive(1, |frame| first = Some(frame.to_vec()));
+            self.port.receive(1, |frame| first = (!is_discovery(frame)).then(|| frame.to_vec()));
             first.is_some() || receiver.1.poll().is_some_and(|completion| completion.is_ok())
         });
         first

@@ -10,6 +10,7 @@ mod sim;
 mod vfio;
 
 use std::io;
+use std::net::IpAddr;
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 
@@ -75,6 +76,10 @@ pub(crate) trait Bus: Send + Sync {
     /// Whether runs must be deterministic, wherever the program's memory lies. Such a bus maps any bytes, not only whole pages.
     fn is_deterministic(&self) -> bool {
         false
+    }
+    /// The IP address that the function was given from outside, and its prefix length: what `bind` records for a card.
+    fn assigned_address(&self) -> Option<(IpAddr, Option<u8>)> {
+        None
     }
     /// Whether a fork takes this bus's pinned pages from the parent, whatever the kernel would do.
     fn fork_takes_pins(&self) -> bool {

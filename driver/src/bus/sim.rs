@@ -3,6 +3,7 @@
 #![expect(unsafe_code, reason = "hands memory to a device")]
 
 use std::io;
+use std::net::IpAddr;
 use std::ops::RangeInclusive;
 use std::os::fd::AsFd;
 use std::sync::{Arc, LazyLock};
@@ -117,6 +118,10 @@ impl Bus for SimBus {
 
     fn is_deterministic(&self) -> bool {
         self.0.virtual_fabric().is_some()
+    }
+
+    fn assigned_address(&self) -> Option<(IpAddr, Option<u8>)> {
+        Some((self.0.address().into(), self.0.config().prefix_len()))
     }
 
     fn fork_takes_pins(&self) -> bool {

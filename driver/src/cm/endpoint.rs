@@ -178,7 +178,14 @@ impl Endpoint {
         if own != self.link_layer {
             return Err(invalid(format!("it is on {:?}, and this device on {own:?}", self.link_layer)));
         }
-        Ok(device.path_to(self.gid, self.lid, Some(self.mac)))
+        device.path_to(self.gid, self.lid, Some(self.mac))
+    }
+
+    /// Waits until [`path_from`](Self::path_from) would not.
+    #[cfg(feature = "tokio")]
+    pub(crate) async fn resolve(&self, device: &Device) -> Result<Path> {
+        std::future::poll_fn(|cx| device.poll_advertised_path(self.gid, self.lid, Some(self.mac), cx.waker()))
+            .await
     }
 }
 

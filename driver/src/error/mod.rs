@@ -165,6 +165,11 @@ pub enum Error {
     #[non_exhaustive]
     Connect { peer: String, cause: ConnectError },
 
+    /// The MAC address of a peer, or of the gateway to it, could not be found.
+    #[error("cannot resolve {address} to a MAC address: {reason}")]
+    #[non_exhaustive]
+    Unresolved { address: std::net::IpAddr, reason: String },
+
     /// A connection is over.
     #[error("the connection has ended: {0}")]
     Disconnected(Departure),

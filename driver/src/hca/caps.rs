@@ -1,6 +1,8 @@
 //! What the device can do, and the few choices that the driver makes about it.
 
-use hwmodel::caps::{AtomicCaps, CapType, HcaCap, ONLY_REAL_TIME, PAGE_BYTES, PortType, RoceCap};
+use hwmodel::caps::{
+    AtomicCaps, CapType, EthernetCap, HcaCap, ONLY_REAL_TIME, PAGE_BYTES, PortType, RoceCap,
+};
 use hwmodel::cmd::{Opcode, QueryHcaCapIn, SetHcaCapIn, Status};
 use hwmodel::context::{TIMESTAMP_DEFAULT, TIMESTAMP_FREE_RUNNING};
 use hwmodel::{LOG_PAGE_SIZE, Layout};
@@ -14,6 +16,7 @@ pub(crate) struct Capabilities {
     pub(crate) general: HcaCap,
     pub(crate) roce: RoceCap,
     pub(crate) atomic: AtomicCaps,
+    pub(crate) ethernet: EthernetCap,
 }
 
 impl Capabilities {
@@ -59,7 +62,10 @@ impl Capabilities {
         let general: HcaCap = query(commands, CapType::GENERAL.current())?;
         let roce = general.roce().then(|| query(commands, CapType::ROCE.current())).transpose()?;
         let atomic = general.atomic().then(|| query(commands, CapType::ATOMIC.current())).transpose()?;
-        Ok(Self { general, roce: roce.unwrap_or_default(), atomic: atomic.unwrap_or_default() })
+        let ethernet =
+            general.eth_net_offloads().then(|| query(commands, CapType::ETHERNET_OFFLOADS.current()));
+        let ethernet = ethernet.transpose()?.unwrap_or_default();
+        Ok(Self { general, roce: roce.unwrap_or_default(), atomic: atomic.unwrap_or_default(), ethernet })
     }
 
     pub(super) fn is_ethernet(&self) -> bool {

@@ -1,8 +1,9 @@
 //! The thread that serves the event queues and watches the function's health. It sleeps between interrupts.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
 use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
 
 use hwmodel::eqe::{Eqe, EventType};
 use hwmodel::uar::INDEX_MASK;
@@ -16,8 +17,8 @@ use super::queues::EventQueue;
 use super::subscribers::{Handler, Subscribers, Subscription, Topic};
 use super::uar::UarPool;
 use crate::error::{Error, Result};
-use crate::sys::contain_panic;
 use crate::sys::thread::spawn;
+use crate::sys::{contain_panic, lock};
 
 /// Room for an event from each of several thousand queues at once.
 const LOG_ENTRIES: u8 = 12;
@@ -51,6 +52,7 @@ struct Shared {
     function: Arc<Function>,
     pages: Arc<FirmwarePages>,
     subscribers: Arc<Subscribers>,
+    alarm: Mutex<Option<Instant>>,
     closing: AtomicBool,
 }
 
@@ -68,6 +70,7 @@ impl Events {
             function: commands.function().clone(),
             pages: firmware.pages().clone(),
             subscribers: Arc::default(),
+            alarm: Mutex::default(),
             closing: AtomicBool::new(false),
         });
         let server = shared.clone();
@@ -84,6 +87,14 @@ impl Events {
         self.shared.queues[COMPLETIONS].number()
     }
 
+    pub(super) fn set_alarm(&self, time: Instant) {
+        let mut alarm = lock(&self.shared.alarm);
+        if alarm.is_none_or(|set| time < set) {
+            *alarm = Some(time);
+            self.shared.function.interrupt().signal();
+        }
+    }
+
     /// How many asynchronous events the device has raised, whether or not they have been served.
     pub(super) fn asynchronous_count(&self) -> u64 {
         self.shared.queues[ASYNCHRONOUS].written()
@@ -93,7 +104,7 @@ impl Events {
         let start = match topic {
             // What is waiting under this number is about an earlier queue that had it.
             Topic::Completion(_) => self.shared.queues.each_ref().map(EventQueue::written),
-            Topic::Async => [0; 2],
+            Topic::Async | Topic::Alarm => [0; 2],
         };
         self.shared.subscribers.add(topic, handler, start)
     }
@@ -113,7 +124,7 @@ impl Shared {
         let mut watchdog = Watchdog::new();
         while !self.closing.load(Ordering::Acquire) {
             self.function.check_alive()?;
-            let until_next_look = watchdog.check(&self.function)?;
+            let until_next_look = watchdog.check(&self.function)?.min(self.check_alarm());
             let mut busy = false;
             for (index, queue) in self.queues.iter().enumerate() {
                 busy |= queue.drain(|event, position| self.handle(event, (index, position)))?;
@@ -124,6 +135,14 @@ impl Shared {
             }
         }
         Ok(())
+    }
+
+    /// Sounds the alarm if it is due. Returns the time until the next.
+    fn check_alarm(&self) -> Duration {
+        if lock(&self.alarm).take_if(|time| *time <= Instant::now()).is_some() {
+            self.subscribers.publish_alarm();
+        }
+        lock(&self.alarm).map_or(Duration::MAX, |time| time.saturating_duration_since(Instant::now()))
     }
 
     fn handle(&self, event: &Eqe, place: (usize, u64)) -> Result<()> {

@@ -7,6 +7,7 @@ mod firmware;
 mod function;
 mod health;
 mod mailbox;
+mod neighbours;
 mod pages;
 mod port;
 pub(crate) mod queues;
@@ -18,7 +19,7 @@ mod uar;
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, Weak};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 pub(crate) use caps::{Capabilities, power};
 use events::Events;
@@ -26,6 +27,7 @@ use firmware::Firmware;
 pub use function::FirmwareVersion;
 use function::Function;
 use hwmodel::cmd::{Command, Opcode};
+pub(crate) use neighbours::Neighbours;
 pub use port::{LinkLayer, Port};
 pub(crate) use subscribers::{Notification, Subscription, Topic};
 use uar::{Uar, UarPool};
@@ -254,6 +256,15 @@ impl Hca {
 
     pub(crate) fn progress(&self) -> Progress {
         self.function().bus().progress()
+    }
+
+    fn is_deterministic(&self) -> bool {
+        self.function().bus().is_deterministic()
+    }
+
+    /// Has [`Topic::Alarm`] told at `time`, unless it is to be told sooner. Its subscribers then ask again.
+    pub(crate) fn set_alarm(&self, time: Instant) {
+        self.parts.events.set_alarm(time);
     }
 
     /// The event queue that completion queues should name.

@@ -15,6 +15,8 @@ pub(crate) enum Topic {
     Completion(u32),
     /// Anything that happens to a queue pair, a shared receive queue, a completion queue or the port.
     Async,
+    /// The time of an [alarm](super::Hca::set_alarm) has come.
+    Alarm,
 }
 
 /// What a subscriber is told.
@@ -22,6 +24,8 @@ pub(crate) enum Topic {
 pub(crate) enum Notification<'a> {
     /// An event of its topic.
     Entry(&'a Eqe),
+    /// What [`Topic::Alarm`] hears.
+    Alarm,
     /// The device has failed, and nothing more will come. Every topic hears this.
     Failed,
 }
@@ -56,6 +60,10 @@ impl Subscribers {
             |start| start[queue] <= position,
             Notification::Entry(entry),
         );
+    }
+
+    pub(super) fn publish_alarm(&self) {
+        self.call((Topic::Alarm, 0)..=(Topic::Alarm, u64::MAX), |_| true, Notification::Alarm);
     }
 
     pub(super) fn publish_failure(&self) {

@@ -50,10 +50,10 @@ pub struct InterfaceRecord {
     pub vlan: Option<u16>,
     /// The router for all other peers.
     pub gateway: Option<IpAddr>,
-    /// That router's MAC address.
+    /// That router's MAC address, if it is not to be asked for. `bind` leaves it out.
     #[serde(with = "mac_text", skip_serializing_if = "Option::is_none")]
     pub next_hop: Option<Mac>,
-    /// The neighbours that the kernel had resolved.
+    /// The kernel's static neighbours.
     #[serde(with = "neighbours_text")]
     pub neighbours: BTreeMap<IpAddr, Mac>,
 }

@@ -8,13 +8,14 @@ use std::str::FromStr;
 use std::time::Duration;
 
 pub use network::NetworkOptions;
+pub(crate) use network::NextHop;
 
 use crate::bus::{self, Target};
 use crate::error::{Error, Result};
 use crate::host::{Host, PciAddress};
 
 const DEVICE_VARIABLE: &str = "BAREVERBS_DEVICE";
-const OPTIONS: &str = "ip, vlan, next-hop, neighbour, tclass, sl, mtu, relaxed-ordering, timeout";
+const OPTIONS: &str = "ip, vlan, gateway, next-hop, neighbour, tclass, sl, mtu, relaxed-ordering, timeout";
 
 /// Which device to open, and how: `sim`, `sim:` with options, or a PCI address with options after commas.
 ///
@@ -185,7 +186,7 @@ impl fmt::Display for DeviceSpec {
 mod tests {
     use super::*;
 
-    const EVERY_OPTION: &str = "0000:3b:00.1,ip=10.0.0.2/24,vlan=7,next-hop=02:00:00:00:00:01,\
+    const EVERY_OPTION: &str = "0000:3b:00.1,ip=10.0.0.2/24,vlan=7,gateway=10.0.0.1,next-hop=02:00:00:00:00:01,\
         neighbour=10.0.0.3@02:00:00:00:00:03,neighbour=fd00::4@02:00:00:00:00:04,tclass=106,sl=3,mtu=2048,\
         relaxed-ordering,timeout=1.5s";
 
@@ -208,7 +209,7 @@ mod tests {
 
     #[test]
     fn other_spellings_mean_the_same() {
-        let other = " 3B:00.1, IP=10.0.0.2/24 ,vlan=7,next_hop=02-00-00-00-00-01,neighbor=fd00::4@02:00:00:00:00:04,\
+        let other = " 3B:00.1, IP=10.0.0.2/24 ,vlan=7,Gateway=10.0.0.1,next_hop=02-00-00-00-00-01,neighbor=fd00::4@02:00:00:00:00:04,\
             neighbor=10.0.0.3@02:00:00:00:00:03,tclass=0x6a,sl=3,mtu=2KiB,relaxed-ordering=on,timeout=1500ms,\r\n";
         assert_eq!(other.parse::<DeviceSpec>().unwrap(), EVERY_OPTION.parse().unwrap());
         assert_eq!("SIM:".parse::<DeviceSpec>().unwrap(), DeviceSpec::sim());
@@ -230,6 +231,8 @@ mod tests {
             ("sim:ip=224.0.0.1", "unicast"),
             ("sim:ip=host", "an IP address"),
             ("sim:next-hop=02:00:00:00:00", "a MAC address"),
+            ("sim:gateway=224.0.0.1", "unicast"),
+            ("sim:ip=10.0.0.2,gateway=fe80::1", "IP version"),
             ("sim:neighbour=10.0.0.1", "IP@MAC"),
             ("sim:timeout=0", "a duration"),
             ("sim:timeout=1e300s", "a duration"),

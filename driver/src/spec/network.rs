@@ -9,6 +9,14 @@ use super::value::{self, Parsed};
 use crate::error::{Error, Result};
 use crate::host::InterfaceRecord;
 
+/// Where frames for a peer go.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum NextHop {
+    Known(Mac),
+    /// To whoever answers for this address.
+    Holder(IpAddr),
+}
+
 /// How a function takes part in its network.
 ///
 /// What is not set here comes from the record that `bareverbs bind` made of the function's interface, and failing
@@ -19,6 +27,7 @@ pub struct NetworkOptions {
     pub(crate) source_ip: Option<IpAddr>,
     pub(crate) prefix_len: Option<u8>,
     pub(crate) vlan: Option<u16>,
+    pub(crate) gateway: Option<IpAddr>,
     pub(crate) next_hop: Option<Mac>,
     pub(crate) neighbours: BTreeMap<IpAddr, Mac>,
     pub(crate) traffic_class: Option<u8>,
@@ -40,7 +49,7 @@ impl NetworkOptions {
         Self { source_ip: Some(ip.to_canonical()), ..self }
     }
 
-    /// The length of the source address's subnet prefix. Peers inside it are not sent to the next hop.
+    /// The length of the source address's subnet prefix. Peers inside it are not sent to the router.
     pub fn prefix_len(self, bits: u8) -> Self {
         Self { prefix_len: Some(bits), ..self }
     }
@@ -50,7 +59,12 @@ impl NetworkOptions {
         Self { vlan: Some(id), ..self }
     }
 
-    /// The MAC address of the router, for peers outside the subnet.
+    /// The router for peers outside the subnet, whose MAC address is found as any neighbour's is.
+    pub fn gateway(self, ip: IpAddr) -> Self {
+        Self { gateway: Some(ip.to_canonical()), ..self }
+    }
+
+    /// The MAC address of the router, in place of asking for the [`gateway`](Self::gateway)'s.
     pub fn next_hop(self, mac: [u8; 6]) -> Self {
         Self { next_hop: Some(Mac(mac)), ..self }
     }
@@ -83,8 +97,17 @@ impl NetworkOptions {
     }
 
     pub(super) fn recorded(interface: InterfaceRecord) -> Self {
-        let InterfaceRecord { ip, prefix_len, vlan, next_hop, neighbours, mtu, .. } = interface;
-        Self { source_ip: ip, prefix_len, vlan, next_hop, neighbours, interface_mtu: mtu, ..Self::new() }
+        let InterfaceRecord { ip, prefix_len, vlan, gateway, next_hop, neighbours, mtu, .. } = interface;
+        Self {
+            source_ip: ip,
+            prefix_len,
+            vlan,
+            gateway,
+            next_hop,
+            neighbours,
+            interface_mtu: mtu,
+            ..Self::new()
+        }
     }
 
     /// These options, with `defaults` for the ones that are not set.
@@ -92,13 +115,13 @@ impl NetworkOptions {
         defaults.neighbours.append(&mut self.neighbours);
         // A prefix says nothing about an address outside it.
         let same_subnet = self.source_ip.is_none_or(|ip| defaults.subnet_holds(ip));
+        let same_router = self.gateway.is_none() && (same_subnet || defaults.source_ip.is_none());
         Self {
             source_ip: self.source_ip.or(defaults.source_ip),
             prefix_len: self.prefix_len.or(defaults.prefix_len.filter(|_| same_subnet)),
             vlan: self.vlan.or(defaults.vlan),
-            next_hop: self
-                .next_hop
-                .or(defaults.next_hop.filter(|_| same_subnet || defaults.source_ip.is_none())),
+            gateway: self.gateway.or(defaults.gateway.filter(|_| same_router)),
+            next_hop: self.next_hop.or(defaults.next_hop.filter(|_| same_router)),
             neighbours: defaults.neighbours,
             traffic_class: self.traffic_class.or(defaults.traffic_class),
             service_level: self.service_level.or(defaults.service_level),
@@ -108,9 +131,29 @@ impl NetworkOptions {
         }
     }
 
+    /// These options, with this address and prefix length if they have no address.
+    pub(crate) fn or_address(self, address: Option<(IpAddr, Option<u8>)>) -> Self {
+        let Some((ip, bits)) = address.filter(|_| self.source_ip.is_none()) else { return self };
+        Self { source_ip: Some(ip), prefix_len: self.prefix_len.or(bits), ..self }
+    }
+
     /// Where the options send frames for `peer`, if they say.
-    pub(crate) fn route(&self, peer: IpAddr) -> Option<Mac> {
-        self.neighbours.get(&peer).copied().or(self.next_hop.filter(|_| !self.subnet_holds(peer)))
+    pub(crate) fn route(&self, peer: IpAddr) -> Option<NextHop> {
+        let fixed = |ip| self.neighbours.get(&ip).copied().map(NextHop::Known);
+        if self.is_neighbour(peer) || matches!(peer, IpAddr::V6(ip) if ip.is_unicast_link_local()) {
+            return fixed(peer);
+        }
+        let gateway = self.gateway.map(|ip| fixed(ip).unwrap_or(NextHop::Holder(ip)));
+        self.next_hop.map(NextHop::Known).or(gateway)
+    }
+
+    /// The gateway, if its MAC must be asked for.
+    pub(crate) fn unresolved_gateway(&self) -> Option<IpAddr> {
+        self.gateway.filter(|ip| self.next_hop.is_none() && !self.neighbours.contains_key(ip))
+    }
+
+    pub(crate) fn is_neighbour(&self, ip: IpAddr) -> bool {
+        self.subnet_holds(ip) || self.neighbours.contains_key(&ip)
     }
 
     fn subnet_holds(&self, peer: IpAddr) -> bool {
@@ -123,7 +166,7 @@ impl NetworkOptions {
         self.prefix_len.is_some_and(|bits| common_bits >= bits.into())
     }
 
-    pub(super) fn validate(&self) -> Result<()> {
+    pub(crate) fn validate(&self) -> Result<()> {
         fn check<T: ToString>(option: &'static str, bad: Option<T>, rule: &str) -> Result<()> {
             bad.map_or(Ok(()), |value| {
                 Err(Error::BadOption { option, value: value.to_string(), rule: rule.into() })
@@ -132,10 +175,16 @@ impl NetworkOptions {
         let address_bits = if self.source_ip.is_some_and(|ip| ip.is_ipv4()) { 32 } else { 128 };
         let long_prefix = self.prefix_len.filter(|&bits| bits > address_bits).map(|bits| format!("/{bits}"));
         let odd_mtu = self.mtu.filter(|mtu| !(mtu.is_power_of_two() && (256..=4096).contains(mtu)));
+        for (option, ip) in [("ip", self.source_ip), ("gateway", self.gateway)] {
+            check(option, ip.filter(|ip| ip.is_multicast() || ip.is_unspecified()), "it must be unicast")?;
+        }
+        let is_foreign =
+            |gateway: &IpAddr| self.source_ip.is_some_and(|ip| ip.is_ipv4() != gateway.is_ipv4());
+        check("gateway", self.gateway.filter(is_foreign), "it must be of the same IP version as `ip`")?;
         check(
-            "ip",
-            self.source_ip.filter(|ip| ip.is_multicast() || ip.is_unspecified()),
-            "it must be unicast",
+            "gateway",
+            self.gateway.filter(|_| self.gateway == self.source_ip),
+            "that is the device's own address",
         )?;
         check("ip", long_prefix, &format!("the prefix has at most {address_bits} bits"))?;
         check("vlan", self.vlan.filter(|&id| id > 4094), "use 1 to 4094, or 0 for no tag")?;
@@ -156,6 +205,7 @@ impl NetworkOptions {
                 self.prefix_len = prefix.map(value::number).transpose()?;
             }
             "vlan" => self.vlan = Some(value::number(text)?),
+            "gateway" => self.gateway = Some(value::ip(text)?.to_canonical()),
             "next-hop" => self.next_hop = Some(value::mac(text)?),
             "neighbour" | "neighbor" => {
                 let (ip, mac) = text.split_once('@').ok_or("the form IP@MAC")?;
@@ -176,6 +226,7 @@ impl NetworkOptions {
         let ordering = |on| if on { "relaxed-ordering" } else { "relaxed-ordering=off" };
         (self.source_ip.map(|ip| format!("ip={ip}{prefix}")).into_iter())
             .chain(self.vlan.map(|id| format!("vlan={id}")))
+            .chain(self.gateway.map(|ip| format!("gateway={ip}")))
             .chain(self.next_hop.map(|mac| format!("next-hop={mac}")))
             .chain(self.neighbours.iter().map(|(ip, mac)| format!("neighbour={ip}@{mac}")))
             .chain(self.traffic_class.map(|class| format!("tclass={class}")))
@@ -204,14 +255,25 @@ mod tests {
     fn only_peers_outside_the_subnet_go_to_the_router() {
         let options = routed().neighbour(ip("10.0.9.9"), NEIGHBOUR);
         assert_eq!(options.route(ip("10.0.0.255")), None);
-        assert_eq!(options.route(ip("10.0.1.0")), Some(Mac(ROUTER)));
-        assert_eq!(options.route(ip("10.0.9.9")), Some(Mac(NEIGHBOUR)));
+        assert_eq!(options.route(ip("10.0.1.0")), Some(NextHop::Known(Mac(ROUTER))));
+        assert_eq!(options.route(ip("10.0.9.9")), Some(NextHop::Known(Mac(NEIGHBOUR))));
+    }
+
+    #[test]
+    fn a_gateway_is_asked_for_unless_its_mac_is_given() {
+        let options = NetworkOptions::new().gateway(ip("10.0.0.9")).or(routed());
+        assert_eq!(options.route(ip("10.0.1.0")), Some(NextHop::Holder(ip("10.0.0.9"))));
+        assert_eq!((options.route(ip("10.0.0.3")), options.route(ip("fe80::1"))), (None, None));
+        for given in [options.clone().next_hop(ROUTER), options.neighbour(ip("10.0.0.9"), ROUTER)] {
+            assert_eq!(given.route(ip("10.0.1.0")), Some(NextHop::Known(Mac(ROUTER))));
+            assert_eq!(given.unresolved_gateway(), None);
+        }
     }
 
     #[test]
     fn without_a_prefix_every_peer_but_itself_goes_to_the_router() {
         let options = NetworkOptions::new().source_ip(ip("10.0.0.2")).next_hop(ROUTER);
-        assert_eq!(options.route(ip("10.0.0.3")), Some(Mac(ROUTER)));
+        assert_eq!(options.route(ip("10.0.0.3")), Some(NextHop::Known(Mac(ROUTER))));
         assert_eq!(options.route(ip("10.0.0.2")), None);
     }
 

@@ -8,7 +8,7 @@ use hwmodel::cmd::{AllocQCounterIn, DeallocQCounterIn};
 use super::DeviceInfo;
 use super::events::EventListeners;
 use crate::error::Result;
-use crate::hca::{Hca, optional};
+use crate::hca::{Hca, Neighbours, optional};
 use crate::spec::DeviceSpec;
 
 /// A ConnectX function, real or simulated, brought up and ready.
@@ -21,6 +21,7 @@ struct Shared {
     info: DeviceInfo,
     counter_set: Option<u8>,
     listeners: EventListeners,
+    neighbours: Neighbours,
     hca: Arc<Hca>,
 }
 
@@ -53,8 +54,9 @@ impl Device {
     pub fn open(spec: &(impl ToDeviceSpec + ?Sized)) -> Result<Self> {
         let hca = Hca::open(&spec.to_device_spec()?)?;
         let listeners = EventListeners::new(&hca)?;
+        let neighbours = Neighbours::start(&hca)?;
         let counter_set = optional(hca.execute(&AllocQCounterIn::new()))?.map(|set| set.counter_set_id());
-        Ok(Self(Arc::new(Shared { info: DeviceInfo::new(&hca), counter_set, listeners, hca })))
+        Ok(Self(Arc::new(Shared { info: DeviceInfo::new(&hca), counter_set, listeners, neighbours, hca })))
     }
 
     /// Opens the device that `BAREVERBS_DEVICE` names, or else `sim`.
@@ -81,6 +83,10 @@ impl Device {
     #[inline]
     pub(crate) fn hca(&self) -> &Arc<Hca> {
         &self.0.hca
+    }
+
+    pub(super) fn neighbours(&self) -> &Neighbours {
+        &self.0.neighbours
     }
 
     pub(super) fn listeners(&self) -> &EventListeners {

@@ -68,6 +68,7 @@ fn subscribe(hca: &Hca, handler: impl Fn(Event) + Send + Sync + 'static) -> Resu
     hca.subscribe(Topic::Async, move |event| match event {
         Notification::Entry(entry) => Event::decode(entry).into_iter().for_each(&handler),
         Notification::Failed => handler(Event::DeviceFailed),
+        Notification::Alarm => {}
     })
 }
 
@@ -131,7 +132,7 @@ impl Device {
         self.hca().subscribe(Topic::Completion(number), move |event| match event {
             Notification::Entry(entry) if entry.kind() == EventType::CQ_ERROR => wakeup.failed(),
             Notification::Entry(_) => wakeup.completed(),
-            Notification::Failed => wakeup.wake(),
+            Notification::Failed | Notification::Alarm => wakeup.wake(),
         })
     }
 }

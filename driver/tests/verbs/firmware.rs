@@ -81,7 +81,8 @@ fn a_path_mtu_above_the_ports_is_accepted_and_loses_only_long_packets() {
         });
         let ready = |pair: &mut bareverbs::QueuePair, peer: &ProtectionDomain, number| {
             let (port, mut attributes) = (peer.device().port().unwrap(), Attributes::default());
-            attributes.path = Some(pair.domain().device().path_to(port.gid, port.lid, Some(port.mac)));
+            attributes.path =
+                Some(pair.domain().device().path_to(port.gid, port.lid, Some(port.mac)).unwrap());
             (attributes.remote_queue_pair, attributes.mtu, attributes.timeout) =
                 (Some(number), Some(4096), Some(14));
             pair.modify(QpState::ReadyToReceive, &attributes).unwrap();

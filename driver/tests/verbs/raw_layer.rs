@@ -50,7 +50,7 @@ fn explicit_state_changes_and_a_reset_that_discards() {
     pair.modify(QpState::Init, &attributes).unwrap();
     assert_says(pair.modify(QpState::ReadyToReceive, &attributes).unwrap_err(), "`path`");
 
-    attributes.path = Some(device.path_to(port.gid, port.lid, None));
+    attributes.path = Some(device.path_to(port.gid, port.lid, None).unwrap());
     attributes.remote_queue_pair = Some(pair.number());
     (attributes.access, attributes.timeout, attributes.retries) = (Some(Access::READ), Some(19), Some(3));
     for state in [QpState::Init, QpState::ReadyToReceive, QpState::ReadyToSend, QpState::ReadyToSend] {

@@ -149,6 +149,7 @@ open_enum! {
         DEALLOC_XRCD = 0x80f,
         ALLOC_TRANSPORT_DOMAIN = 0x816,
         DEALLOC_TRANSPORT_DOMAIN = 0x817,
+        SET_L2_TABLE_ENTRY = 0x829,
         CREATE_TIR = 0x900,
         MODIFY_TIR = 0x901,
         DESTROY_TIR = 0x902,

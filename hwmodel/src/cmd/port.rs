@@ -39,6 +39,7 @@ constants! {
 layout! {
     /// An Ethernet port's settings. One of its lists may follow, in entries of 8 bytes.
     pub struct NicVportContext[0x100] = Ifc "nic_vport_context" {
+        min_wqe_inline_mode: u8 = 0x5, 3;
         disable_uc_local_lb: bool = 0x1e, 1;
         roce_en: bool = 0x1f, 1;
         mtu: u16 = 0x130, 16;
@@ -73,6 +74,12 @@ layout! {
     pub struct MacAddressLayout[0x8] = Ifc "mac_address_layout" {
         mac_addr_47_32: u16 = 0x10, 16;
         mac_addr_31_0: u32 = 0x20, 32;
+    }
+
+    /// Has the switch before the PFs of one port send a unicast MAC's frames to this one.
+    pub struct SetL2TableEntryIn[0x40] = Ifc "set_l2_table_entry_in" {
+        table_index: u32 = 0xa8, 24;
+        mac_address: MacAddressLayout = 0x100, 64;
     }
 
     /// A source address for RoCE.
@@ -350,6 +357,7 @@ commands! {
     QUERY_NIC_VPORT_CONTEXT: QueryNicVportContextIn => QueryNicVportContextOut,
     MODIFY_NIC_VPORT_CONTEXT: ModifyNicVportContextIn => CommandOut,
     SET_ROCE_ADDRESS: SetRoceAddressIn => CommandOut,
+    SET_L2_TABLE_ENTRY: SetL2TableEntryIn => CommandOut,
     QUERY_ROCE_ADDRESS: QueryRoceAddressIn => QueryRoceAddressOut,
     QUERY_HCA_VPORT_CONTEXT: QueryHcaVportContextIn => QueryHcaVportContextOut,
     MODIFY_HCA_VPORT_CONTEXT: ModifyHcaVportContextIn => CommandOut,

@@ -88,6 +88,7 @@ open_enum! {
     /// What follows an Ethernet or VLAN header.
     pub enum EtherType(u16) = "ETH_P_" {
         IPV4 = 0x0800 as "IP",
+        ARP = 0x0806,
         VLAN = 0x8100 as "8021Q",
         IPV6 = 0x86dd,
         SERVICE_VLAN = 0x88a8 as "8021AD",

@@ -47,6 +47,11 @@ use crate::port::{LinkLayer, Listening, Port, Stats};
 pub struct DeviceOptions {
     pub(crate) link_layer: LinkLayer,
     pub(crate) physical: bool,
+    pub(crate) mac: Option<Mac>,
+    /// A PF shares its port with others, and receives only the unicast MACs that it enters in the L2 table.
+    pub(crate) l2_table: bool,
+    /// Its fabric answers ARP for it, and its own requests for others like it.
+    pub(crate) proxied: bool,
     pub(crate) faults: Vec<DeviceFault>,
     /// Its runs must repeat, so it may not wait for a thread of the driver.
     pub(crate) virtual_time: bool,
@@ -92,7 +97,7 @@ pub struct Function {
 }
 
 impl Function {
-    /// A function just out of reset. Its MAC, GUID and LID follow from `address`.
+    /// A function just out of reset. Its LID, and by default its MAC and GUID, follow from `address`.
     pub fn new(options: &impl AsRef<DeviceOptions>, address: Ipv4Addr) -> Self {
         let options = options.as_ref();
         let mut nic = Nic::new(options, address);
@@ -112,6 +117,11 @@ impl Function {
     /// The address that frames for this function must carry.
     pub fn mac(&self) -> Mac {
         self.nic.vport.mac
+    }
+
+    /// Its address on its fabric.
+    pub(crate) fn address(&self) -> Ipv4Addr {
+        self.nic.vport.address
     }
 
     /// The other unicast frames that the function wants, if that may have changed since the last call.

@@ -9,6 +9,7 @@ use std::path::Path;
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use hwmodel::Mac;
+use hwmodel::neighbour::Frame;
 use hwmodel::roce::{EthernetHeader, ICRC_BYTES};
 
 use crate::port::frame::{header, seal};
@@ -143,6 +144,12 @@ impl Port for Captured<'_> {
             deliver(frame);
         }
         frames.len()
+    }
+
+    fn answer(&mut self, frame: &[u8]) -> Option<Frame> {
+        self.inner
+            .answer(frame)
+            .inspect(|answer| [frame, answer].into_iter().for_each(|it| self.capture.write(it)))
     }
 
     fn presence(&mut self, of: Mac) -> Presence {

@@ -4,11 +4,13 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::Ipv4Addr;
 use std::time::Duration;
 
+use hwmodel::neighbour::Frame;
 use hwmodel::roce::EthernetHeader;
 use hwmodel::{Layout, Mac};
 
 use crate::port::frame::is_group;
 use crate::port::probe::Probe;
+use crate::port::proxy::{self, VlanAddress};
 use crate::port::{FrameQueue, Listening, Port, Presence};
 
 type Watcher = Box<dyn FnMut(Duration, &[u8]) + Send>;
@@ -20,6 +22,7 @@ pub(crate) struct Switch {
     /// In the order in which they were made. The last for a MAC holds.
     claims: Vec<(Mac, Ipv4Addr)>,
     promiscuous: BTreeSet<Ipv4Addr>,
+    proxied: BTreeMap<Ipv4Addr, (VlanAddress, Mac)>,
     reserved: Vec<u8>,
     /// Sees each frame that is sent, with the time.
     pub(crate) watcher: Option<Watcher>,
@@ -35,6 +38,8 @@ impl Switch {
         let mut new = listening.macs.clone();
         self.claims.retain(|(mac, port)| *port != address || new.remove(mac));
         self.claims.extend(new.into_iter().map(|mac| (mac, address)));
+        self.proxied.remove(&address);
+        self.proxied.extend(listening.proxied.map(|held| (address, held)));
         self.promiscuous.remove(&address);
         self.promiscuous.extend(listening.promiscuous.then_some(address));
     }
@@ -97,6 +102,12 @@ impl Port for SwitchPort<'_> {
 
     fn receive(&mut self, budget: usize, deliver: &mut dyn FnMut(&[u8])) -> usize {
         self.switch.queues.get_mut(&self.address).map_or(0, |queue| queue.receive(budget, deliver))
+    }
+
+    fn answer(&mut self, frame: &[u8]) -> Option<Frame> {
+        proxy::answer(frame, |asked| {
+            self.switch.proxied.values().find(|held| held.0 == asked).map(|held| held.1)
+        })
     }
 
     fn presence(&mut self, of: Mac) -> Presence {

@@ -2,12 +2,15 @@
 
 pub(crate) mod frame;
 pub(crate) mod probe;
+pub(crate) mod proxy;
 mod stats;
 
 use std::collections::{BTreeSet, VecDeque};
 
 use hwmodel::Mac;
+use hwmodel::neighbour::Frame;
 
+use self::proxy::VlanAddress;
 pub use self::stats::Stats;
 
 /// The longest frame that a port carries, which is the most that a function's MTU can be set to.
@@ -37,12 +40,14 @@ pub enum Presence {
     Stopped,
 }
 
-/// The unicast frames that a function wants, besides those for its permanent MAC.
+/// The unicast frames that a function wants, besides those for the MAC that holds its address.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Listening {
     pub(crate) macs: BTreeSet<Mac>,
     /// Also those for a MAC that no function has.
     pub(crate) promiscuous: bool,
+    /// The address for which the fabric [answers](proxy) in its place, and the answer.
+    pub(crate) proxied: Option<(VlanAddress, Mac)>,
 }
 
 /// Carries Ethernet frames of any kind to any MAC, a broadcast or multicast one included.
@@ -62,6 +67,11 @@ pub trait Port {
 
     /// Hands over up to `budget` frames that have arrived, and returns how many.
     fn receive(&mut self, budget: usize, deliver: &mut dyn FnMut(&[u8])) -> usize;
+
+    /// The network's own answer to a broadcast or multicast frame, which then need not be sent.
+    fn answer(&mut self, _frame: &[u8]) -> Option<Frame> {
+        None
+    }
 
     /// What is known of a peer.
     fn presence(&mut self, _of: Mac) -> Presence {

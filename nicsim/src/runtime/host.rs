@@ -1,6 +1,7 @@
 //! Whichever host a [`Config`] asks for, behind the calls that a driver makes.
 
 use std::io;
+use std::net::Ipv4Addr;
 use std::os::fd::{OwnedFd, RawFd};
 
 use crate::runtime::unmaps::{Watch, Watches};
@@ -29,7 +30,8 @@ macro_rules! forward {
 
 impl Host {
     /// Joins the fabric and starts the function.
-    pub fn start(config: Config) -> Result<Self, Error> {
+    pub fn start(mut config: Config) -> Result<Self, Error> {
+        config.device.proxied = true;
         Ok(Self(match config.device.virtual_time {
             false => Kind::Embedded(Embedded::start(config)?),
             true if config.is_strict() => {
@@ -51,6 +53,14 @@ impl Host {
         match &self.0 {
             Kind::Embedded(embedded) => embedded.config(),
             Kind::Virtual(_, config, _) => config,
+        }
+    }
+
+    /// Its address on its fabric.
+    pub fn address(&self) -> Ipv4Addr {
+        match &self.0 {
+            Kind::Embedded(embedded) => embedded.address(),
+            Kind::Virtual(node, ..) => node.with(|function| function.address()),
         }
     }
 

@@ -4,6 +4,8 @@ use std::net::Ipv4Addr;
 use std::ops::RangeInclusive;
 use std::str::FromStr;
 
+use hwmodel::Mac;
+
 use super::strict::Strictness;
 use crate::device::{DeviceOptions, Quirks};
 use crate::error::Error;
@@ -23,6 +25,7 @@ pub struct Config {
     pub(crate) strict: Option<Strictness>,
     pub(crate) plan: Option<FaultPlan>,
     pub(crate) link: LinkOptions,
+    prefix_len: Option<u8>,
 }
 
 impl Config {
@@ -52,6 +55,32 @@ impl Config {
     pub fn address(mut self, address: Ipv4Addr) -> Self {
         self.fabric.address = Some(address);
         self
+    }
+
+    /// Gives an Ethernet port this unicast MAC. One that starts with `02:62` holds an address, which the function takes.
+    #[must_use]
+    pub fn mac(mut self, mac: Mac) -> Self {
+        self.fabric.address = self.fabric.address.or(mac.to_ipv4());
+        self.device.mac = Some(mac);
+        self
+    }
+
+    /// The length of the subnet prefix that came with its address, which is for its driver.
+    pub fn prefix_len(&self) -> Option<u8> {
+        self.prefix_len
+    }
+
+    /// A fabric takes a MAC that holds an address to that address, and nowhere else.
+    pub(crate) fn check_mac(&self) -> Result<(), Error> {
+        match self.device.mac {
+            Some(mac) if !mac.is_unicast() => {
+                Err(Error::bad_option(&format!("mac={mac}"), "it must be unicast"))
+            }
+            Some(mac) if mac.to_ipv4().is_some_and(|held| Some(held) != self.fabric.address) => {
+                Err(Error::bad_option(&format!("mac={mac}"), "that is the MAC of another address"))
+            }
+            _ => Ok(()),
+        }
     }
 
     /// Adds a failure of the device, which comes when its trigger is reached.
@@ -142,8 +171,20 @@ impl Config {
                     .parse()
                     .map_err(|error: ParseFaultError| Error::bad_option(option, &error.to_string()))?,
             ),
-            ("address", Some(address)) => self
-                .address(address.parse().map_err(|_| Error::bad_option(option, "expected an IPv4 address"))?),
+            ("address", Some(text)) => {
+                let bad =
+                    || Error::bad_option(option, "expected an IPv4 address, such as 10.0.0.2 or 10.0.0.2/24");
+                let (address, bits) =
+                    text.split_once('/').map_or((text, None), |(ip, bits)| (ip, Some(bits)));
+                let bits = bits.map(|bits| bits.parse().ok().filter(|&bits| bits <= 32).ok_or_else(bad));
+                Self { prefix_len: bits.transpose()?, ..self.address(address.parse().map_err(|_| bad())?) }
+            }
+            ("mac", Some(mac)) => {
+                self.mac(mac.parse().map_err(|_| Error::bad_option(option, "expected a MAC address"))?)
+            }
+            ("l2-table", None) => {
+                Self { device: DeviceOptions { physical: true, l2_table: true, ..self.device }, ..self }
+            }
             _ => return Err(Error::UnknownOption { option: option.into() }),
         })
     }

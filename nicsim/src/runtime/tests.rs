@@ -24,7 +24,7 @@ const BROADCAST: Mac = Mac([0xff; 6]);
 const MULTICAST: Mac = Mac([0x01, 0x00, 0x5e, 0, 0, 1]);
 
 fn listening() -> Listening {
-    Listening { macs: [RECEIVER].into(), promiscuous: false }
+    Listening { macs: [RECEIVER].into(), ..Listening::default() }
 }
 
 fn frames() -> [Vec<u8>; 4] {
@@ -79,7 +79,7 @@ fn cross(folder: &Path, fabrics: [&str; 2], links: [String; 2], ready: impl FnOn
     let [mut near, mut far] = [0, 1].map(|end| {
         let config: Config = format!("fabric={prefix}{},{}", fabrics[end], links[end]).parse().unwrap();
         let mut port = ShmPort::join(&config).unwrap();
-        layers[end].link = Link::open(&config.link, config.device.link_layer, &mut port).unwrap();
+        layers[end].link = Link::open(&config.link, config.device.link_layer, None, &mut port).unwrap();
         port
     });
     far.listen(&listening());
@@ -145,7 +145,7 @@ fn a_link_loses_no_frame_when_a_peer_appears_on_the_fabric() {
         UnixDatagram::bind(folder.path().join("far")).unwrap(),
     );
     let [mut near, mut neighbour] = [(); 2].map(|()| ShmPort::join(&config(String::new())).unwrap());
-    let mut link = Link::open(&linked.link, linked.device.link_layer, &mut near).unwrap().unwrap();
+    let mut link = Link::open(&linked.link, linked.device.link_layer, None, &mut near).unwrap().unwrap();
     let frame_for = |address| [&Mac::from_ipv4(address).0, &frames()[0][6..]].concat();
     // Its ring waits in the socket until `near` next receives.
     neighbour.enqueue(&frame_for(near.address()));

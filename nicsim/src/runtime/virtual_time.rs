@@ -190,6 +190,7 @@ impl VirtualFunction {
         if config.link != Default::default() {
             return Err(Error::bad_option("virtual", "on virtual time there is no udp, unix, tap or pcap"));
         }
+        config.check_mac()?;
         let name = config.fabric.name.as_deref().unwrap_or("default");
         let fabric = VirtualFabric::named(name);
         let mut world = fabric.world();

@@ -4,6 +4,7 @@ mod capture;
 mod faults;
 mod links;
 mod linux_mlx5;
+mod neighbours;
 mod puppet;
 mod soft_roce;
 

@@ -146,7 +146,7 @@ fn established(rig: &Rig) -> Checked {
     let (events, options) = (rig.far.device().events()?, QpOptions::default().first_psn(77));
     let (mut near, mut far) = (End::new(&rig.near, &options)?, End::new(&rig.far, &options)?);
     let (port, mut attributes) = (rig.near.device().port()?, Attributes::default());
-    let mut path = rig.far.device().path_to(port.gid, port.lid, Some(port.mac));
+    let mut path = rig.far.device().path_to(port.gid, port.lid, Some(port.mac))?;
     path.loopback = rig.one_function;
     (attributes.path, attributes.remote_queue_pair) = (Some(path), Some(near.qp.number()));
     attributes.receive_psn = Some(77);

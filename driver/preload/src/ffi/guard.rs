@@ -85,6 +85,7 @@ impl From<Error> for Errno {
             Error::LockedMemory { .. } | Error::TooManyMappings { .. } | Error::AddressSpaceFull { .. } => {
                 libc::ENOMEM
             }
+            Error::Unresolved { .. } => libc::ETIMEDOUT,
             Error::NodePermission { .. } => libc::EACCES,
             Error::Busy { .. } => libc::EBUSY,
             Error::Host(_) | Error::NotBound { .. } | Error::NoIommu { .. } | Error::GroupShared { .. } => {

@@ -26,22 +26,26 @@ pub fn path(function: &Function, attributes: &ibv_ah_attr) -> Result<Path> {
     let route = if global { attributes.grh } else { Default::default() };
     let gid = Gid(route.dgid.raw);
     let mac = lock(&function.neighbours).find(gid);
-    let mut path = function.device.path_to(gid, attributes.dlid, mac);
-    if !global && (path.global || function.is_ethernet()) {
+    // What can be refused at once is, before any wait for the peer.
+    let own = function.device.path_to(function.port.gid, function.port.lid, None)?;
+    if !global && (own.global || function.is_ethernet()) {
         tracing::warn!(
             target: "bareverbs_preload::verbs::address",
             "this port's addresses need a GID; the example programs take `-g 0`, and perftest `-x 0`"
         );
         return Err(Errno::INVALID);
     }
-    if attributes.port_num != PORT || route.sgid_index != path.gid_index {
+    if attributes.port_num != PORT || route.sgid_index != own.gid_index {
         return Err(Errno::invalid("the only port is 1, and its only GID has index 0"));
     }
+    let mut path = function.device.path_to(gid, attributes.dlid, mac)?;
+    // Linux puts the route's in place of the program's, which is mostly 1, and would cross no router.
+    let hop_limit = if function.is_ethernet() && !gid.to_ip().is_multicast() { 0 } else { route.hop_limit };
     (path.global, path.flow_label) = (global, route.flow_label & FLOW_LABEL_MASK);
     for (field, asked) in [
         (&mut path.service_level, attributes.sl),
         (&mut path.traffic_class, route.traffic_class),
-        (&mut path.hop_limit, route.hop_limit),
+        (&mut path.hop_limit, hop_limit),
     ] {
         *field = if asked == 0 { *field } else { asked };
     }

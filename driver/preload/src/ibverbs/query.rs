@@ -78,7 +78,7 @@ fn device_attributes(function: &Function) -> ibv_device_attr_ex {
 fn port_attributes(function: &Function) -> Result<ibv_port_attr> {
     let (device, ethernet) = (&function.device, function.is_ethernet());
     let port = device.port()?;
-    let needs_gid = ethernet || device.path_to(port.gid, port.lid, None).global;
+    let needs_gid = ethernet || device.path_to(port.gid, port.lid, None)?.global;
     Ok(ibv_port_attr {
         state: if port.active { IBV_PORT_ACTIVE } else { IBV_PORT_DOWN },
         phys_state: if port.active { PHYSICAL_LINK_UP } else { PHYSICAL_DISABLED },

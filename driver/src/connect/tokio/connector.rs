@@ -71,6 +71,9 @@ impl Connector {
             ConnectError::TimedOut(driver.options.timeout).with(peer)
         })??;
 
+        let device = pair.domain().device().clone();
+        reply.endpoint.resolve(&device).await?;
+
         // Nothing is awaited from here on: once the listener may send, the caller has the connection.
         let connection = Connection::open(driver, reply.private, |hub| hub.join(pair, &reply.endpoint))?;
         session.handshake.establish(Instant::now());

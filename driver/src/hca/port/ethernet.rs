@@ -1,6 +1,6 @@
 //! Sets an Ethernet port up for RoCE v2.
 
-use std::net::{IpAddr, Ipv6Addr};
+use std::net::IpAddr;
 
 use hwmodel::Mac;
 use hwmodel::caps::ROCE_VERSION_2_CAP;
@@ -52,7 +52,7 @@ pub(super) fn configure(
     let select = *ModifyNicVportFieldSelect::new().set_roce_en(true);
     modify_vport(commands, select, *NicVportContext::new().set_roce_en(true))?;
 
-    let ip = network.source_ip.or(mac.to_ipv4().map(IpAddr::V4)).unwrap_or(link_local(mac).into());
+    let ip = network.source_ip.or(mac.to_ipv4().map(IpAddr::V4)).unwrap_or(mac.link_local().into());
     let mut address = RoceAddrLayout::new();
     address
         .set_source_l3_address(ip.into())
@@ -106,27 +106,4 @@ fn modify_vport(
     commands
         .execute(ModifyNicVportContextIn::new().set_field_select(select).set_nic_vport_context(context))
         .map(drop)
-}
-
-/// The IPv6 address that any interface has from its MAC alone (modified EUI-64).
-fn link_local(Mac([a, b, c, d, e, f]): Mac) -> Ipv6Addr {
-    Ipv6Addr::from([0xfe, 0x80, 0, 0, 0, 0, 0, 0, a ^ 2, b, c, 0xff, 0xfe, d, e, f])
-}
-
-/// The inverse of [`link_local`].
-pub(super) fn mac_in(ip: Ipv6Addr) -> Mac {
-    let [.., a, b, c, _, _, d, e, f] = ip.octets();
-    Mac([a ^ 2, b, c, d, e, f])
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_link_local_address_holds_its_mac() {
-        let mac = Mac([0x34, 0x56, 0x78, 0x9a, 0xbc, 0xde]);
-        assert_eq!(link_local(mac).to_string(), "fe80::3656:78ff:fe9a:bcde");
-        assert_eq!(mac_in(link_local(mac)), mac);
-    }
 }

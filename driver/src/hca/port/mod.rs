@@ -1,5 +1,6 @@
 //! The function's one port: its addresses, and the way to a peer.
 
+mod addresses;
 mod ethernet;
 mod infiniband;
 
@@ -15,7 +16,7 @@ use super::caps::Capabilities;
 use super::command::CommandQueue;
 use super::optional;
 use crate::error::{Error, Result};
-use crate::spec::NetworkOptions;
+use crate::spec::{NetworkOptions, NextHop};
 
 const PORT_NUMBER: u8 = 1;
 /// The one entry of the GID table that the driver uses.
@@ -67,11 +68,17 @@ impl Port {
         caps: &Capabilities,
         network: NetworkOptions,
     ) -> Result<Self> {
+        let network = network.or_address(commands.function().bus().assigned_address());
         // An Ethernet port is set up before it is raised. An InfiniBand port has nothing to tell until then.
         let ethernet =
             caps.is_ethernet().then(|| ethernet::configure(commands, caps, &network)).transpose()?;
         raise(commands, caps)?;
         let link = ethernet.map_or_else(|| infiniband::configure(commands, caps, &network), Ok)?;
+        let network = network.or_address(Some((link.gid.to_ip(), None)));
+        if link.layer == LinkLayer::Ethernet {
+            network.validate()?;
+            addresses::list(commands, caps, &link, network.vlan.unwrap_or(0))?;
+        }
         Ok(Self { link, network })
     }
 
@@ -140,18 +147,31 @@ impl Port {
         self.network.relaxed_ordering
     }
 
-    /// The destination MAC for frames to `peer`, which may have told us its own. The device does no ARP.
-    ///
-    /// The options come first, then the peer's word, then the address that its GID stands for.
-    pub(crate) fn next_hop(&self, peer: Gid, advertised: Option<Mac>) -> Mac {
-        if peer == self.link.gid {
-            return self.link.mac;
+    /// The VLAN of its frames, or zero.
+    pub(super) fn vlan(&self) -> u16 {
+        self.network.vlan.unwrap_or(0)
+    }
+
+    /// The router, unless its MAC is given.
+    pub(super) fn gateway(&self) -> Option<IpAddr> {
+        self.network.unresolved_gateway()
+    }
+
+    pub(crate) fn is_neighbour(&self, ip: IpAddr) -> bool {
+        self.link.layer == LinkLayer::Ethernet && self.network.is_neighbour(ip.to_canonical())
+    }
+
+    /// Where frames for `peer` go. The options come first, and then the MAC that the peer `advertised`.
+    pub(super) fn next_hop(&self, peer: Gid, advertised: Option<Mac>) -> NextHop {
+        let ip = peer.to_ip();
+        if peer == self.link.gid || self.link.layer == LinkLayer::InfiniBand {
+            return NextHop::Known(self.link.mac);
         }
-        let advertised = advertised.filter(|&mac| mac != Mac::default());
-        self.network.route(peer.to_ip()).or(advertised).unwrap_or_else(|| match peer.to_ip() {
-            IpAddr::V4(ip) => Mac::from_ipv4(ip),
-            IpAddr::V6(ip) => ethernet::mac_in(ip),
-        })
+        if ip.is_multicast() {
+            return NextHop::Known(Mac::of_group(ip));
+        }
+        let advertised = advertised.filter(|mac| mac.is_unicast()).map(NextHop::Known);
+        self.network.route(ip).or(advertised).unwrap_or(NextHop::Holder(ip))
     }
 }
 

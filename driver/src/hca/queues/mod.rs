@@ -4,11 +4,13 @@
 
 mod cq;
 mod eq;
+mod frames;
 mod qp;
 mod srq;
 
 pub(crate) use cq::{Cq, CqCursor};
 pub(super) use eq::EventQueue;
+pub(super) use frames::{FrameKind, FrameQueues};
 pub(crate) use qp::{Qp, QpLayout, ReceiveRing, RqDbrec, SqMapping, Transition};
 pub(crate) use srq::Srq;
 

@@ -1,5 +1,8 @@
 //! The way to a peer's port, as queue pairs and datagrams hold it.
 
+use std::net::IpAddr;
+use std::task::{Poll, Waker};
+
 use hwmodel::context::{Ads, ServiceType};
 use hwmodel::wqe::AddressVector;
 use hwmodel::{Gid, Mac, Qpn};
@@ -43,12 +46,40 @@ pub struct Path {
 
 impl Device {
     /// The path to a port, by this device's network options. `mac` is what the peer says its own is, if it did.
-    pub fn path_to(&self, gid: Gid, lid: u16, mac: Option<Mac>) -> Path {
+    ///
+    /// On Ethernet it may have to ask for the peer's or the gateway's MAC, and gives
+    /// [`Unresolved`](crate::Error::Unresolved) after 3 s without an answer.
+    pub fn path_to(&self, gid: Gid, lid: u16, mac: Option<Mac>) -> Result<Path> {
+        Ok(self.path_by(gid, lid, self.neighbours().resolve(gid, mac)?))
+    }
+
+    /// As [`path_to`](Self::path_to), but never waits. If it has to ask, it wakes `waker` at the answer or when it gives
+    /// up, on any thread. On virtual time it lets that time pass, and is always ready.
+    pub fn poll_path(&self, gid: Gid, lid: u16, waker: &Waker) -> Poll<Result<Path>> {
+        self.poll_advertised_path(gid, lid, None, waker)
+    }
+
+    pub(crate) fn poll_advertised_path(
+        &self,
+        gid: Gid,
+        lid: u16,
+        mac: Option<Mac>,
+        waker: &Waker,
+    ) -> Poll<Result<Path>> {
+        self.neighbours().poll(gid, mac, waker).map_ok(|mac| self.path_by(gid, lid, mac))
+    }
+
+    /// Whether an address is an Ethernet port's own, inside the prefix that came with that, or a static neighbour's.
+    pub fn is_neighbour(&self, ip: IpAddr) -> bool {
+        self.hca().port().is_neighbour(ip)
+    }
+
+    fn path_by(&self, gid: Gid, lid: u16, mac: Mac) -> Path {
         let port = self.hca().port();
         Path {
             gid,
             lid,
-            mac: port.next_hop(gid, mac),
+            mac,
             global: port.grh_required(),
             gid_index: port.gid_index(),
             service_level: port.service_level(),

@@ -11,8 +11,9 @@ use std::borrow::Cow;
 use std::fmt;
 
 use hwmodel::cmd::{Dispatch, SELF_LOOPBACK_MULTICAST, SELF_LOOPBACK_UNICAST, Tirc, Tisc};
-use hwmodel::cqe::FrameCqe;
+use hwmodel::cqe::{Cqe, FrameCqe};
 use hwmodel::eqe::{Eqe, EventType, QueueType};
+use hwmodel::neighbour::is_discovery;
 
 use self::headers::{Headers, destination};
 pub(super) use self::receive_queue::ReceiveQueue;
@@ -103,7 +104,9 @@ impl Ethernet {
             let (to, vport) = (destination(frame), &mut nic.vport);
             let (looped, longest) = (vport.owns(to), vport.longest_frame());
             let passes = frame.len() <= longest && (looped || vport.is_up());
-            if passes && !looped {
+            let answer =
+                (passes && vport.proxied && is_group(to)).then(|| egress.port.answer(frame)).flatten();
+            if passes && !looped && answer.is_none() {
                 let Some(room) = egress.port.reserve(to, frame.len()) else {
                     egress.full = Some(to);
                     break;
@@ -124,6 +127,9 @@ impl Ethernet {
             let (frame, domain) = (sq.take_frame(nic), sq.domain);
             if passes && (looped || is_group(to)) {
                 self.steer(nic, scheduler, &frame, domain);
+            }
+            if let Some(answer) = answer.filter(|answer| nic.vport.takes_frames_for(destination(answer))) {
+                self.receive(nic, scheduler, &answer);
             }
         }
         Some(&mut self.sqs.get_mut(sqn)?.listed)
@@ -185,6 +191,10 @@ impl Ethernet {
             rq.flush(nic, scheduler);
         }
     }
+}
+
+fn complete(nic: &mut Nic, cqn: u32, cqe: Cqe, frame: &[u8]) {
+    if is_discovery(frame) { nic.complete_uncounted(cqn, cqe) } else { nic.complete(cqn, cqe) }
 }
 
 /// Reports a queue's failure that no completion can carry.

@@ -12,7 +12,7 @@ use hwmodel::wqe::{DataSegment, START_PADDING};
 
 use super::headers::{Headers, Ip, Transport, sum};
 use super::offload::TAG_AT;
-use super::raise_failure;
+use super::{complete, raise_failure};
 use crate::device::scheduler::{Listed, QueueId, Scheduler};
 use crate::device::{Diagnostic, DiagnosticKind, Memory, Nic, Queue, ReceiveError, ReceiveRing};
 
@@ -128,7 +128,7 @@ impl ReceiveQueue {
         describe(headers, cqe.set_check_sum(sum(0, &frame[EthernetHeader::SIZE..])));
         let mut cqe = *Cqe(cqe.0).set_opcode(CqeOpcode::RESP_SEND).set_byte_cnt(frame.len() as u32);
         cqe.set_srqn_uidx(self.context.user_index()).set_wqe_counter(counter).set_timestamp(nic.timestamp);
-        nic.complete(self.context.cqn(), cqe);
+        complete(nic, self.context.cqn(), cqe, headers.frame);
     }
 }
 

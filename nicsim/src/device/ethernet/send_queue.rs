@@ -13,7 +13,7 @@ use hwmodel::wqe::{
 use hwmodel::{Layout, Qpn};
 
 use super::offload::Message;
-use super::raise_failure;
+use super::{complete, raise_failure};
 use crate::device::queues::{SendRing, WqeBuffer, WqeError, blocks};
 use crate::device::scheduler::{Listed, QueueId, Scheduler};
 use crate::device::{Diagnostic, DiagnosticKind, Memory, Nic, Queue};
@@ -111,21 +111,26 @@ impl SendQueue {
         // A record that makes no sense leaves the last one that did.
         let _ = self.read_record(nic);
         while self.context.flush_in_error_en() && self.next != self.posted {
-            self.complete(nic, self.ring.control(&nic.memory.iommu, self.next), Some(Syndrome::WR_FLUSH_ERR));
+            self.complete(nic, self.ring.control(&nic.memory.iommu, self.next), Err(Syndrome::WR_FLUSH_ERR));
         }
     }
 
-    /// Ends the WQE at `next`.
-    fn complete(&mut self, nic: &mut Nic, control: ControlSegment, error: Option<Syndrome>) {
+    /// Ends the WQE at `next`, whose last frame this was, if it had one.
+    fn complete(&mut self, nic: &mut Nic, control: ControlSegment, outcome: Result<&[u8], Syndrome>) {
         let index = self.next;
         self.next = index.wrapping_add(blocks(control).min(self.posted.wrapping_sub(index)));
-        let mut cqe = match error {
-            Some(syndrome) => *Cqe(ErrorCqe::new().set_syndrome(syndrome).0).set_opcode(CqeOpcode::REQ_ERR),
-            None if control.fm_ce_se() & CTRL_CQ_UPDATE != 0 => *Cqe::new().set_timestamp(nic.timestamp),
-            None => return,
+        let mut cqe = match outcome {
+            Err(syndrome) => *Cqe(ErrorCqe::new().set_syndrome(syndrome).0).set_opcode(CqeOpcode::REQ_ERR),
+            Ok(_) if control.fm_ce_se() & CTRL_CQ_UPDATE != 0 => *Cqe::new().set_timestamp(nic.timestamp),
+            Ok(_) => return,
         };
         cqe.set_srqn_uidx(self.context.user_index()).set_qpn(Qpn(self.sqn)).set_wqe_counter(index);
-        nic.complete(self.context.cqn(), *cqe.set_send_opcode(control.opcode()));
+        complete(
+            nic,
+            self.context.cqn(),
+            *cqe.set_send_opcode(control.opcode()),
+            outcome.unwrap_or_default(),
+        );
     }
 
     pub(super) fn has_work(&self) -> bool {
@@ -140,7 +145,7 @@ impl SendQueue {
                 Ok((control, Some(message))) => {
                     self.sending = Some(Sending { control, frame: message.frame(0), message, frames_sent: 0 })
                 }
-                Ok((control, None)) => self.complete(nic, control, None),
+                Ok((control, None)) => self.complete(nic, control, Ok(&[])),
                 Err(error) => self.fail(nic, &error),
             }
         }
@@ -152,7 +157,7 @@ impl SendQueue {
         let Some(mut sending) = self.sending.take() else { return Vec::new() };
         sending.frames_sent += 1;
         if sending.frames_sent == sending.message.frames() {
-            self.complete(nic, sending.control, None);
+            self.complete(nic, sending.control, Ok(&sending.frame));
         } else {
             self.sending = Some(Sending { frame: sending.message.frame(sending.frames_sent), ..sending });
         }
@@ -164,7 +169,7 @@ impl SendQueue {
         let mut diagnostic = Diagnostic::new(kind, format_args!("{error}")).with_key(error.key());
         diagnostic.request = Some(self.next);
         nic.signals.report(diagnostic.on(Queue::Sq(self.sqn)));
-        self.complete(nic, self.ring.control(&nic.memory.iommu, self.next), Some(error.syndrome()));
+        self.complete(nic, self.ring.control(&nic.memory.iommu, self.next), Err(error.syndrome()));
         self.set_state(nic, WqState::ERR);
     }
 

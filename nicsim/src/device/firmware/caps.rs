@@ -22,6 +22,7 @@ pub(super) const LOG_MAX_RECEIVE_WQE: u8 = 9;
 pub(super) const LOG_MAX_RQT_SIZE: u8 = 8;
 pub(super) const LOG_MAX_FLOW_TABLE: u8 = 16;
 pub(super) const LOG_MAX_DESTINATIONS: u8 = 6;
+pub(super) const LOG_L2_TABLE: u8 = 9;
 pub(super) const MAX_GROUP_MEMBERS: u32 = 240;
 /// In force until a driver asks for more.
 const LOG_DEFAULT_QPS: u8 = 17;
@@ -81,6 +82,9 @@ fn maximum(Nic { vport, quirks, .. }: &Nic) -> HcaCap {
     caps.set_log_max_current_uc_list(log_max_list(AddressList::UNICAST));
     caps.set_log_max_current_mc_list(log_max_list(AddressList::MULTICAST));
     caps.set_log_max_vlan_list(log_max_list(AddressList::VLAN));
+    if vport.filter.l2_table.is_some() {
+        caps.set_eswitch_manager(true).set_log_max_l2_table(LOG_L2_TABLE);
+    }
     caps.set_uplink_follow(vport.physical && quirks.contains(Quirks::UPLINK_DOWN));
     caps.set_roce(true).set_roce_rw_supported(quirks.contains(Quirks::ROCE_OFF));
     *caps.set_port_type(PortType::ETH).set_fl_rc_qp_when_roce_disabled(unless(Quirks::NO_FORCE_LOOPBACK))

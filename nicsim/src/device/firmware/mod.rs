@@ -260,6 +260,7 @@ impl Executor<'_> {
             Opcode::MODIFY_VPORT_STATE => self.call(input, Self::modify_uplink),
             Opcode::QUERY_NIC_VPORT_CONTEXT => self.call(input, Self::query_ethernet_port),
             Opcode::MODIFY_NIC_VPORT_CONTEXT => self.call(input, Self::modify_ethernet_port),
+            Opcode::SET_L2_TABLE_ENTRY => self.call(input, Self::set_l2_table_entry),
             Opcode::SET_ROCE_ADDRESS => self.call(input, Self::set_roce_address),
             Opcode::QUERY_ROCE_ADDRESS => self.call(input, Self::query_roce_address),
             Opcode::QUERY_HCA_VPORT_CONTEXT => self.call(input, Self::query_infiniband_port),

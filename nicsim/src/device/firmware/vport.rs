@@ -6,7 +6,7 @@ use hwmodel::cmd::*;
 use hwmodel::roce::DEFAULT_PKEY;
 use hwmodel::{Gid, Mac};
 
-use super::caps::log_max_list;
+use super::caps::{LOG_L2_TABLE, log_max_list};
 use super::error::{no_reserved_bits, refuse, require};
 use super::{DONE, Executor, Outcome, Reply};
 use crate::device::{LinkStage, Quirks, ROCE_ADDRESSES, Vport};
@@ -87,6 +87,17 @@ impl Executor<'_> {
         if select.roce_en() {
             vport.roce_enabled = context.roce_en();
         }
+        vport.addresses_changed();
+        DONE
+    }
+
+    pub(super) fn set_l2_table_entry(&mut self, command: SetL2TableEntryIn, _: &[u8]) -> Outcome {
+        let (index, vport) = (command.table_index(), self.ethernet_port()?);
+        let Some(table) = &mut vport.filter.l2_table else {
+            refuse!(Status::BAD_PARAM_ERR, "the function has no L2 table");
+        };
+        require!(index < 1 << LOG_L2_TABLE, "the L2 table has no entry {index}");
+        table.insert(index, command.mac_address().into());
         vport.addresses_changed();
         DONE
     }

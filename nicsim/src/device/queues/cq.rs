@@ -139,6 +139,12 @@ impl Nic {
         {
             cqe = *noise;
         }
+        self.complete_uncounted(cqn, cqe);
+    }
+
+    /// The same, out of sight of the faults that wait for a completion. ARP's come when they please.
+    #[inline(always)]
+    pub(crate) fn complete_uncounted(&mut self, cqn: u32, cqe: Cqe) {
         let Some(cq) = self.cqs.get_mut(cqn).filter(|cq| !cq.failed) else { return };
         if let Err(failure) = cq.push(&self.memory.iommu, cqe) {
             return self.fail_cq(cqn, &failure);

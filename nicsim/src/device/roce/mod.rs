@@ -149,7 +149,7 @@ impl Engine {
         if let Some(bth) = frame.get(PLAIN_HEADERS..).and_then(<[u8]>::first_chunk)
             && let Some(qp) = self.qps.get_mut(Bth(*bth).dest_qpn().0)
             && let Some(packet) = qp.route.recognise(frame)
-            && qp.accepts(packet) & nic.vport.passes(frame.len())
+            && qp.accepts(packet) & nic.vport.receives(frame.len())
         {
             qp.take_packet(&mut Context { nic, scheduler: &mut self.scheduler }, packet, &mut self.wqe);
             return nic.vport.counters.received.count(frame.len());

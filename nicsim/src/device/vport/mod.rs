@@ -42,6 +42,7 @@ pub(crate) struct Vport {
     pub(crate) physical: bool,
     pub(crate) address: Ipv4Addr,
     pub(crate) mac: Mac,
+    pub(crate) proxied: bool,
     /// This, the next three and the MTUs are changed only through [`change`](Self::change).
     pub(crate) admin_up: bool,
     pub(crate) plugged_in: bool,
@@ -70,11 +71,13 @@ impl Vport {
     pub(crate) fn new(options: &DeviceOptions, address: Ipv4Addr) -> Self {
         let has = |quirk| options.quirks().contains(quirk);
         let ethernet_pf = options.physical && options.link_layer == LinkLayer::Ethernet;
+        let mac = options.mac.filter(|_| options.link_layer == LinkLayer::Ethernet);
         let mut vport = Self {
             link_layer: options.link_layer,
             physical: options.physical,
             address,
-            mac: Mac::from_ipv4(address),
+            mac: mac.unwrap_or(Mac::from_ipv4(address)),
+            proxied: options.proxied,
             admin_up: !options.physical || has(Quirks::FIXED_PORT),
             plugged_in: true,
             uplink_up: !(ethernet_pf && has(Quirks::UPLINK_DOWN)),
@@ -88,7 +91,7 @@ impl Vport {
             },
             mtu: (has(Quirks::JUMBO_PORT) && !options.physical).then_some(STANDARD_FRAME_MTU),
             pauses: PfccReg::new(),
-            filter: Filter::default(),
+            filter: Filter::new(options),
             roce_addresses: [None; ROCE_ADDRESSES],
             capability_mask: 0,
             description: NodeDescReg::from_prefix(b"nicsim"),
@@ -107,6 +110,7 @@ impl Vport {
                 true if self.is_infiniband() => MAX_FRAME_BYTES,
                 true => self.longest_frame().saturating_sub(ICRC_BYTES).max(1),
             };
+        self.update_receiving();
     }
 
     #[inline(always)]

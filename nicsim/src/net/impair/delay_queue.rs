@@ -52,7 +52,8 @@ impl DelayQueue {
         }
     }
 
-    fn insert(&mut self, due: Duration, frame: Vec<u8>) {
+    /// Queues a frame that overtakes none.
+    pub(super) fn insert(&mut self, due: Duration, frame: Vec<u8>) {
         self.queue.insert(self.queue.partition_point(|&(other, _)| other <= due), (due, frame));
     }
 

@@ -4,6 +4,7 @@ use std::net::Ipv4Addr;
 use std::time::Duration;
 
 use hwmodel::Mac;
+use hwmodel::neighbour::{Frame, is_discovery};
 use hwmodel::roce::EthernetHeader;
 
 use super::delay_queue::DelayQueue;
@@ -93,6 +94,10 @@ impl Faults {
         let ethernet: EthernetHeader = frame::header(&frame, 0).unwrap_or_default();
         let peer = if way == Direction::Out { ethernet.destination() } else { ethernet.source() };
         let roce = RoceFrame::parse(&frame).map(|roce| (roce.bth(), roce.offset..roce.end()));
+        if roce.is_none() && is_discovery(&frame) {
+            let lost = self.rules.iter_mut().any(|state| state.loses_discovery(way, peer, self.now));
+            return if lost { queue.recycle(frame) } else { queue.insert(self.now, frame) };
+        }
         let (bth, packet) = roce.unzip();
         let len = packet.as_ref().map_or(frame.len(), |packet| packet.end);
         let (mut due, mut copies, mut reordered, mut corrupted) = (self.now, 0, false, false);
@@ -220,6 +225,10 @@ impl Port for Impaired<'_> {
             faults.incoming.release(faults.now, &mut *deliver);
         }
         released + taken
+    }
+
+    fn answer(&mut self, frame: &[u8]) -> Option<Frame> {
+        self.inner.answer(frame)
     }
 
     fn presence(&mut self, of: Mac) -> Presence {

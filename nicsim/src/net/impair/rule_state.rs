@@ -28,6 +28,8 @@ pub(super) struct RuleState {
     pub(super) name: String,
     pub(super) fired: u64,
     pub(super) rng: fastrand::Rng,
+    /// For ARP, whose frames come at any time, and must not shift the numbers that others draw.
+    discovery_rng: fastrand::Rng,
     matched: u64,
     /// When the schedule began, unless it still waits for a frame.
     origin: Option<Duration>,
@@ -52,6 +54,7 @@ impl RuleState {
             name: rule.name.clone().unwrap_or_else(|| format!("{}-{}", rule.action.name(), place + 1)),
             rule,
             fired: 0,
+            discovery_rng: fastrand::Rng::with_seed(!rng.get_seed()),
             rng,
             matched: 0,
             origin,
@@ -87,6 +90,17 @@ impl RuleState {
         !action.is_on_function()
             && self.origin.is_some_and(|origin| schedule.at(now - origin).0.is_some())
             && self.takes_chance()
+    }
+
+    /// Whether the rule loses a frame of ARP or neighbour discovery. No rule counts those, or does anything else to them.
+    pub(super) fn loses_discovery(&mut self, way: Direction, peer: Mac, now: Duration) -> bool {
+        let Rule { action, direction, filter, count, probability, schedule, .. } = self.rule;
+        matches!(action, Action::Drop | Action::BlackHole | Action::Corrupt)
+            && (direction == way || direction == Direction::Both)
+            && filter.admits(peer, None)
+            && count.is_none()
+            && self.origin.is_some_and(|origin| schedule.at(now - origin).0.is_some())
+            && self.discovery_rng.f64() < probability
     }
 
     /// When a frame that is ready at `ready` may go, under a rate limit.

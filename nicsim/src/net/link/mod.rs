@@ -13,6 +13,7 @@ use std::sync::atomic::Ordering;
 use std::thread::JoinHandle;
 use std::time::Duration;
 
+use hwmodel::neighbour::{Frame, is_discovery};
 use hwmodel::roce::EthernetHeader;
 use hwmodel::{Layout, Mac};
 use rustix::event::{EventfdFlags, eventfd};
@@ -92,6 +93,7 @@ impl Link {
     pub(crate) fn open(
         options: &LinkOptions,
         link_layer: LinkLayer,
+        mac: Option<Mac>,
         port: &mut ShmPort,
     ) -> Result<Option<Self>, Error> {
         let Some(listen) = listen(options, link_layer)? else { return Ok(None) };
@@ -108,7 +110,7 @@ impl Link {
             }
         }
         let medium = Medium::open(listen, &endpoints)?;
-        let (reader, thread) = start(medium, port).map_err(Error::system("start the link's thread"))?;
+        let (reader, thread) = start(medium, mac, port).map_err(Error::system("start the link's thread"))?;
         Ok(Some(Self {
             reader,
             thread: Some(thread),
@@ -149,6 +151,8 @@ impl Link {
             {
                 return false;
             }
+            // These go to every peer, also to one that has not started yet.
+            Err(_) if is_discovery(frame) => {}
             Err(error) => {
                 if self.send_errors == 0 {
                     sys::warn(format_args!("the link cannot send to a peer, and loses such frames: {error}"));
@@ -192,9 +196,9 @@ impl Link {
     }
 }
 
-fn start(medium: Medium, port: &mut ShmPort) -> io::Result<(Arc<Reader>, JoinHandle<()>)> {
+fn start(medium: Medium, mac: Option<Mac>, port: &mut ShmPort) -> io::Result<(Arc<Reader>, JoinHandle<()>)> {
     let (stop, rx_ring) = (eventfd(0, EventfdFlags::CLOEXEC)?, port.rx_ring()?);
-    let mac = Mac::from_ipv4(port.address());
+    let mac = mac.unwrap_or(Mac::from_ipv4(port.address()));
     let reader =
         Arc::new(Reader { medium, mac, arrivals: Default::default(), learnt: Default::default(), stop });
     let for_thread = Arc::clone(&reader);
@@ -275,6 +279,10 @@ impl Port for Bridged<'_> {
 
     fn receive(&mut self, budget: usize, deliver: &mut dyn FnMut(&[u8])) -> usize {
         self.fabric.receive(budget, deliver)
+    }
+
+    fn answer(&mut self, frame: &[u8]) -> Option<Frame> {
+        self.fabric.answer(frame)
     }
 
     fn presence(&mut self, of: Mac) -> Presence {

@@ -83,11 +83,16 @@ impl Reader {
         else {
             foreign.fetch_add(1, Ordering::Relaxed);
             let fits = (EthernetHeader::SIZE..=MAX_FRAME_BYTES).contains(&frame.len());
-            return (fits && roce.is_none() && Probe::parse(frame).is_none()).then_some(frame);
+            let passes = fits && roce.is_none() && Probe::parse(frame).is_none();
+            return passes.then(|| self.learn(frame, peer));
         };
         frames.fetch_add(1, Ordering::Relaxed);
         bytes.fetch_add(whole.len() as u64, Ordering::Relaxed);
-        let ethernet = EthernetHeader::from_prefix(whole);
+        Some(self.learn(whole, peer))
+    }
+
+    fn learn<'a>(&self, frame: &'a [u8], peer: usize) -> &'a [u8] {
+        let ethernet = EthernetHeader::from_prefix(frame);
         // A frame for another may come from this fabric, by a sender that is better reached over a ring.
         if ethernet.destination() == self.mac {
             let mut learnt = lock(&self.learnt);
@@ -96,6 +101,6 @@ impl Reader {
             }
             learnt.insert(ethernet.source(), peer);
         }
-        Some(whole)
+        frame
     }
 }

@@ -188,7 +188,7 @@ impl Directory {
         })
     }
 
-    fn follow(&self, name: &str) -> Option<Ipv4Addr> {
+    pub(super) fn follow(&self, name: &str) -> Option<Ipv4Addr> {
         fs::read_link(self.path.join(name)).ok()?.to_str()?.parse().ok()
     }
 

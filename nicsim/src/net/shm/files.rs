@@ -11,6 +11,7 @@ use hwmodel::Mac;
 use rustix::io::DupFlags;
 
 use super::directory::{PROMISCUOUS, file_error};
+use super::proxied::link_name;
 use super::{PresencePage, ShmPort};
 use crate::error::Error;
 use crate::port::Listening;
@@ -52,7 +53,11 @@ impl ShmPort {
             self.explain_once(format!("no frame for {mac} will come: that is the MAC of another address"));
         }
         let promiscuous = listening.promiscuous.then(|| PROMISCUOUS.into());
-        let links: BTreeSet<_> = free.iter().map(ToString::to_string).chain(promiscuous).collect();
+        self.presence.identity().proxied.set(listening.proxied);
+        let proxied =
+            listening.proxied.map(|held| held.0).filter(|(ip, _)| *ip != self.address).map(link_name);
+        let links: BTreeSet<_> =
+            free.iter().map(ToString::to_string).chain(promiscuous).chain(proxied).collect();
         let before = std::mem::replace(&mut self.files.links, links.clone());
         before.difference(&links).for_each(|name| self.directory.unlink(name, self.address));
         for name in links.difference(&before) {

@@ -14,6 +14,7 @@ mod options;
 mod outbound;
 mod peer;
 mod presence;
+mod proxied;
 mod registry;
 mod ring;
 mod rx_ring;

@@ -6,6 +6,7 @@ use std::io::ErrorKind;
 use std::sync::atomic::{Ordering, fence};
 use std::time::Duration;
 
+use hwmodel::neighbour::Frame;
 use hwmodel::roce::EthernetHeader;
 use hwmodel::{Layout, Mac};
 
@@ -13,7 +14,7 @@ use super::peer::{self, Peer};
 use super::ring::Consumer;
 use super::{PresencePage, ShmPort};
 use crate::port::frame::is_group;
-use crate::port::{Port, Presence};
+use crate::port::{Port, Presence, proxy};
 use crate::sys::ipc;
 use crate::sys::parker::SleepState;
 
@@ -329,6 +330,10 @@ impl Port for ShmPort {
     fn reaches(&mut self, mac: Mac) -> bool {
         let mac = self.permanent(mac);
         !matches!(self.locate(mac), Some(NOBODY | PROMISCUOUS))
+    }
+
+    fn answer(&mut self, frame: &[u8]) -> Option<Frame> {
+        proxy::answer(frame, |asked| self.holder(asked))
     }
 
     fn presence(&mut self, of: Mac) -> Presence {

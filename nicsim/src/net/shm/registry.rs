@@ -9,6 +9,7 @@ use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64};
 
 use super::FabricOptions;
 use super::directory::Directory;
+use super::proxied::Proxied;
 use super::{PresencePage, ShmPort};
 use crate::error::Error;
 use crate::port::LinkLayer;
@@ -23,6 +24,7 @@ const NAME_BYTES: usize = MAX_NAME + 12;
 pub(super) struct Identity {
     /// The inode of the file that the function captures to, or zero.
     pub(super) capture: AtomicU64,
+    pub(super) proxied: Proxied,
     /// Zero until the rest has been written.
     process: AtomicU32,
     infiniband: AtomicU8,
@@ -38,6 +40,7 @@ impl Identity {
         {
             to.store(from.load(Relaxed), Relaxed);
         }
+        self.proxied.set(other.proxied.get());
         self.capture.store(other.capture.load(Relaxed), Relaxed);
         self.process.store(other.process.load(Relaxed), Release);
     }

@@ -19,7 +19,7 @@ use crate::port::MAX_FRAME_BYTES;
 use crate::sys::ipc::{Shareable, SharedMemory};
 
 /// Changes with the layout or the protocol, so that builds which disagree refuse each other's rings.
-pub(super) const VERSION: u8 = 3;
+pub(super) const VERSION: u8 = 4;
 
 const SLOTS: u32 = 512;
 const SLOT_FRAME_BYTES: usize = 126;

@@ -32,7 +32,7 @@ pub(crate) struct Watches {
 impl Watches {
     pub(crate) fn of(function: &mut Function) -> Self {
         super::stay_loaded();
-        let address = function.mac().to_ipv4().unwrap_or(Ipv4Addr::UNSPECIFIED);
+        let address = function.address();
         let watches = Self { list: Arc::default(), function: address };
         function.set_dma_backend(Box::new(watches.clone()));
         watches

@@ -18,16 +18,6 @@ fn frame_for(to: [u8; 6]) -> Vec<u8> {
     Packet { to, ..Packet::to(0, UDP, 20) }.frame()
 }
 
-fn set_list(a: &mut Interface, list: AddressList, macs: &[[u8; 6]]) {
-    let context =
-        *NicVportContext::new().set_allowed_list_type(list).set_allowed_list_size(macs.len() as u16);
-    let entries: Vec<_> = macs.iter().flat_map(|mac| [&[0; 2], &mac[..]].concat()).collect();
-    modify_vport(a, ModifyNicVportFieldSelect::new().set_addresses_list(true), &context, &entries).unwrap();
-    let read = a.must(|_| *QueryNicVportContextIn::new().set_allowed_list_type(list));
-    assert_eq!(usize::from(read.nic_vport_context().allowed_list_size()), macs.len());
-    assert_eq!(a.output_list()[QueryNicVportContextOut::SIZE - 16..][..entries.len()], entries);
-}
-
 fn taken(a: &mut Interface) -> [u8; 5] {
     [mac(1), LISTED, mac(2), GROUP, BROADCAST].map(|to| a.takes(&frame_for(to)).into())
 }
@@ -36,11 +26,13 @@ fn taken(a: &mut Interface) -> [u8; 5] {
 fn a_vf_takes_what_its_lists_and_its_promiscuous_modes_allow() {
     let mut a = Interface::open(1);
     assert_eq!(taken(&mut a), [1, 0, 0, 0, 0]);
-    set_list(&mut a, AddressList::UNICAST, &[LISTED]);
+    set_list(&mut a, AddressList::UNICAST, &[]);
+    assert_eq!(taken(&mut a), [0; 5]);
+    set_list(&mut a, AddressList::UNICAST, &[mac(1), LISTED]);
     set_list(&mut a, AddressList::MULTICAST, &[BROADCAST]);
     assert_eq!(taken(&mut a), [1, 1, 0, 0, 1]);
     assert!(a.send(&frame_for(LISTED)).is_empty());
-    set_list(&mut a, AddressList::UNICAST, &[]);
+    set_list(&mut a, AddressList::UNICAST, &[mac(1)]);
     assert_eq!(a.send(&frame_for(LISTED)).len(), 1);
     for (context, expected) in [
         (NicVportContext::new().set_promisc_uc(true), [1, 1, 1, 0, 1]),
@@ -51,6 +43,31 @@ fn a_vf_takes_what_its_lists_and_its_promiscuous_modes_allow() {
         modify_vport(&mut a, ModifyNicVportFieldSelect::new().set_promisc(true), context, &[]).unwrap();
         assert_eq!(taken(&mut a), expected);
     }
+}
+
+#[test]
+fn a_vf_takes_roce_only_while_it_lists_its_mac() {
+    let (mut a, mut b) = (member("eth", 1, 0), member("eth", 2, 0));
+    b.receive(0, 100);
+    let vector = vector_to(2).set_dqp(b.qpn).0;
+    a.post(SendOpcode::SEND, &[vector.as_chunks().0, &[a.segment(0, 8)]].concat());
+    let frame = sent(&mut a).remove(0);
+    for (list, completions) in [(&[][..], vec![]), (&[mac(2)], vec![Ok(48)])] {
+        set_list(&mut b, AddressList::UNICAST, list);
+        b.function.receive(&frame);
+        assert_eq!(b.completions(), completions);
+    }
+}
+
+#[test]
+fn a_pf_that_shares_its_port_takes_only_the_macs_of_its_l2_table() {
+    let entry = *SetL2TableEntryIn::new().set_mac_address(hwmodel::Mac(mac(1)).into());
+    let mut a = Interface::open_as("l2-table,virtual", 1);
+    a.set_port(PORT_UP);
+    assert_eq!(taken(&mut a), [0, 0, 0, 1, 1]);
+    a.must(|_| entry);
+    assert_eq!(taken(&mut a), [1, 0, 0, 1, 1]);
+    assert_eq!(Interface::open(1).run(&entry, &[]).err(), Some(Status::BAD_PARAM_ERR));
 }
 
 #[test]

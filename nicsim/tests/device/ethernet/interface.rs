@@ -44,10 +44,22 @@ pub fn modify_vport(
     driver.run(ModifyNicVportContextIn::new().set_field_select(*select).set_nic_vport_context(*context), list)
 }
 
+pub fn set_list(driver: &mut Driver, list: AddressList, macs: &[[u8; 6]]) {
+    let context =
+        *NicVportContext::new().set_allowed_list_type(list).set_allowed_list_size(macs.len() as u16);
+    let entries: Vec<_> = macs.iter().flat_map(|mac| [&[0; 2], &mac[..]].concat()).collect();
+    modify_vport(driver, ModifyNicVportFieldSelect::new().set_addresses_list(true), &context, &entries)
+        .unwrap();
+    let read = driver.run(QueryNicVportContextIn::new().set_allowed_list_type(list), &[]).unwrap();
+    assert_eq!(usize::from(read.nic_vport_context().allowed_list_size()), macs.len());
+    assert_eq!(driver.output_list()[QueryNicVportContextOut::SIZE - 16..][..entries.len()], entries);
+}
+
 /// Gives it the IPv4 address 127.255.0.`function`, on a VLAN unless that is zero.
 pub fn enable_roce(driver: &mut Driver, function: u8, vlan: u16) {
     let (mut select, mut context) = (ModifyNicVportFieldSelect::new(), NicVportContext::new());
     modify_vport(driver, select.set_roce_en(true), context.set_roce_en(true), &[]).unwrap();
+    set_list(driver, AddressList::UNICAST, &[mac(function)]);
     let gid = Gid(Ipv4Addr::new(127, 255, 0, function).to_ipv6_mapped().octets());
     let (high, low) = Mac(mac(function)).parts();
     let mut address = *RoceAddrLayout::new().set_source_l3_address(gid).set_roce_version(ROCE_VERSION_2);
@@ -102,6 +114,7 @@ impl Interface {
 
     pub fn open_as(options: &str, function: u8) -> Self {
         let mut driver = Driver::open_as(options, function);
+        set_list(&mut driver, AddressList::UNICAST, &[mac(function)]);
         let key = *driver.key_context().set_start_addr(OUTGOING).set_length((2 * BUFFER_BYTES).into());
         let mut cq = driver.run(QueryCqIn::new().set_cqn(driver.cqn), &[]).unwrap().cq_context();
         let cq: Cqc = *cq.set_log_cq_size(CQ_ENTRIES.ilog2() as u8).set_dbr_addr(Iova(CQ_RECORD));

@@ -245,6 +245,10 @@ impl<B: Bus> Card<B> {
         let mut roce =
             *ModifyNicVportContextIn::new().set_nic_vport_context(*NicVportContext::new().set_roce_en(true));
         self.must(encode(roce.set_field_select(*ModifyNicVportFieldSelect::new().set_roce_en(true)), &[]));
+        let select = *ModifyNicVportFieldSelect::new().set_addresses_list(true);
+        let mut list = *ModifyNicVportContextIn::new().set_field_select(select);
+        list.set_nic_vport_context(*NicVportContext::new().set_allowed_list_size(1));
+        self.must([&encode(&list, &[])[..], &MacAddressLayout::from(Mac::from_ipv4(ADDRESS)).0].concat());
         let ((high, low), tagged) = (Mac::from_ipv4(ADDRESS).parts(), self.network == Network::TaggedIpv6);
         let mut address = *RoceAddrLayout::new().set_source_l3_address(self.network.gid(ADDRESS));
         address.set_source_mac_47_32(high).set_source_mac_31_0(low).set_roce_version(ROCE_VERSION_2);

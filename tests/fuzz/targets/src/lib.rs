@@ -13,6 +13,7 @@ mod keys;
 mod link;
 mod memory;
 mod mirror;
+mod neighbours;
 mod ring;
 mod vfio_user;
 mod work;
@@ -60,6 +61,8 @@ bitflags::bitflags! {
         const MULTICAST = 1 << 16;
         /// An Ethernet command succeeded although it had been changed.
         const CHANGED_COMMAND = 1 << 17;
+        /// A damaged ICMPv6 message passed its checksum, and was understood.
+        const CHANGED_DISCOVERY = 1 << 24;
     }
 }
 
@@ -81,6 +84,7 @@ pub fn find(name: &str) -> Option<Target> {
         "wqes" => wqes::run,
         "commands" => commands::run,
         "ethernet" => ethernet::run,
+        "neighbours" => neighbours::run,
         "ring" => ring::run,
         "exchange" => |input| if exchange::run(input) > 0 { Reached::WORK } else { Reached::empty() },
         "link" => link::run,

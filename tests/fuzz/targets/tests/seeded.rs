@@ -41,6 +41,7 @@ targets! {
     wqes: KEYS | Reached::XRC | Reached::RESIZE,
     commands: Reached::WINDOW_BIND | Reached::KEY_CHANGE | Reached::XRC | Reached::RESIZE,
     ethernet: Reached::SEGMENTATION | Reached::RSS | Reached::MULTICAST | Reached::CHANGED_COMMAND,
+    neighbours: Reached::CHANGED_DISCOVERY,
     ring: Reached::WORK,
     exchange: Reached::WORK,
     vfio_user: Reached::WORK,

@@ -110,7 +110,7 @@ impl Kernel for FakeKernel {
             ]),
             "ip -json -4 neighbour show dev ens1.100" => json!([
                 {"dst": "192.0.2.1", "lladdr": "00:00:5e:00:01:01", "state": ["REACHABLE"]},
-                {"dst": "192.0.2.8", "lladdr": "0c:42:a1:00:00:08", "state": ["STALE"]},
+                {"dst": "192.0.2.8", "lladdr": "0c:42:a1:00:00:08", "state": ["PERMANENT"]},
                 {"dst": "192.0.2.9", "state": ["FAILED"]},
             ]),
             "ip -json -4 route show dev ens1.100" => {

@@ -14,7 +14,7 @@ mod sysfs;
 mod tests;
 mod transaction;
 
-use bareverbs::host::{Host, InterfaceRecord, PciAddress, VFIO_DRIVER};
+use bareverbs::host::{Host, PciAddress, VFIO_DRIVER};
 
 pub use self::args::{BindArgs, UnbindArgs};
 use self::kernel::Linux;
@@ -29,10 +29,9 @@ pub fn bind(args: &BindArgs) -> Outcome {
     output::line(format_args!("{address} is bound to {VFIO_DRIVER}"))?;
     if let Some(interface) = host.bind_record(address)?.and_then(|record| record.interface) {
         output::line(format_args!("recorded {}", network::describe(&interface)))?;
-        if let InterfaceRecord { ip: Some(ip), mac: Some(mac), .. } = interface {
+        if let Some(ip) = interface.ip {
             output::line(format_args!(
-                "nothing answers ARP for {ip}; on a Linux peer or router run: \
-                 ip neigh replace {ip} lladdr {mac} dev INTERFACE"
+                "{ip} answers ARP while a program has the device open, and never answers ping"
             ))?;
         }
     }

@@ -40,19 +40,15 @@ pub fn survey(kernel: &dyn Kernel, name: &str, args: &BindArgs) -> Outcome<Inter
 
     let (device, family) = (link["ifname"].as_str().unwrap_or(name), if ip.is_ipv4() { "-4" } else { "-6" });
     let neighbours = query(kernel, &[family, "neighbour", "show", "dev", device])?;
+    // The driver asks for the others itself, and would never correct a recorded one.
     record.neighbours = neighbours
         .iter()
+        .filter(|entry| entry["state"][0] == "PERMANENT")
         .filter_map(|entry| Some((parse(&entry["dst"])?, parse(&entry["lladdr"])?)))
         .collect();
     // The default route comes first; a storage network often has only a narrower one.
     let routes = query(kernel, &[family, "route", "show", "dev", device])?;
     record.gateway = routes.iter().find_map(|route| parse(&route["gateway"]));
-    record.next_hop = record.gateway.and_then(|gateway| record.neighbours.get(&gateway).copied());
-    if let (Some(gateway), None, Some(_)) = (record.gateway, record.next_hop, record.mac) {
-        tracing::warn!(target: "bareverbs::bind::network",
-            "the MAC address of the gateway {gateway} is unknown; routed peers will need the next hop"
-        );
-    }
     Ok(record)
 }
 
@@ -64,7 +60,7 @@ pub fn describe(interface: &InterfaceRecord) -> String {
         interface.mac.map(|mac| format!("MAC {mac}")),
         interface.mtu.map(|mtu| format!("MTU {mtu}")),
         interface.gateway.map(|gateway| format!("gateway {gateway}")),
-        Some(format!("neighbours {}", interface.neighbours.len())),
+        Some(format!("static neighbours {}", interface.neighbours.len())),
     ];
     facts.into_iter().flatten().collect::<Vec<_>>().join(", ")
 }

@@ -21,11 +21,9 @@ pub fn provide(
 ) -> Outcome<(PciFunction, BindRecord)> {
     let name = managing_interface(pf)?;
     let mut interface = network::survey(transaction.kernel, &name, args)?;
-    if let (Some(ip), Some(mac)) = (interface.ip.take(), interface.mac.take()) {
-        if args.ip.is_some_and(|(wanted, _)| wanted == ip) {
-            return Err(Failure::new(format!("{ip} belongs to {name}; give the VF an address of its own")));
-        }
-        interface.neighbours.insert(ip, mac);
+    interface.mac = None;
+    if let Some(ip) = interface.ip.take().filter(|&ip| args.ip.is_some_and(|(wanted, _)| wanted == ip)) {
+        return Err(Failure::new(format!("{ip} belongs to {name}; give the VF an address of its own")));
     }
 
     let mut record = BindRecord::default();

@@ -58,9 +58,9 @@ fn bind_records_the_interface_and_unbind_restores_the_driver() {
     let interface = record.interface.as_ref().unwrap();
     assert_eq!(
         network::describe(interface),
-        "address 192.0.2.7/24, VLAN 100, MAC 0c:42:a1:00:00:0f, MTU 4200, gateway 192.0.2.1, neighbours 2"
+        "address 192.0.2.7/24, VLAN 100, MAC 0c:42:a1:00:00:0f, MTU 4200, gateway 192.0.2.1, static neighbours 1"
     );
-    assert_eq!(interface.next_hop.unwrap().to_string(), "00:00:5e:00:01:01");
+    assert!(interface.neighbours.keys().map(ToString::to_string).eq(["192.0.2.8"]));
 
     machine.bind("--user alice 3b:00.0").unwrap();
     assert_eq!(machine.record(PF), Some(record), "a second bind keeps the record");
@@ -107,7 +107,7 @@ fn a_vf_is_made_and_addressed_while_the_pf_stays_up() {
     assert_eq!(machine.commands.take(), ["ip link set dev ens1 vf 0 mac 02:62:c0:00:02:14"]);
     assert_eq!(
         network::describe(&machine.record(VF).unwrap().interface.unwrap()),
-        "address 192.0.2.20/24, VLAN 100, MAC 02:62:c0:00:02:14, MTU 4200, gateway 192.0.2.1, neighbours 3"
+        "address 192.0.2.20/24, VLAN 100, MAC 02:62:c0:00:02:14, MTU 4200, gateway 192.0.2.1, static neighbours 1"
     );
 
     let second = machine.bind("--vf 3b:00.0").unwrap();

@@ -61,7 +61,7 @@ pub fn too_much(scene: &Scene) -> Checked {
 /// The model refuses an IOVA outside its window, as the kernel does, so any would show as an error.
 pub fn few_mappings(scene: &Scene) -> Checked {
     let (mut link, limit) = if scene.simulated {
-        (scene.with("mappings=16,iova-bits=39,iova-hole=2MiB+3MiB")?.open()?, 16)
+        (scene.with("mappings=20,iova-bits=39,iova-hole=2MiB+3MiB")?.open()?, 20)
     } else {
         let limit: usize = fs::read_to_string(KERNEL_MAPPING_LIMIT)?.trim().parse()?;
         skip_unless(limit <= 256, &format!("it needs {KERNEL_MAPPING_LIMIT} to be 256 or less"))?;
