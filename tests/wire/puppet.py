@@ -1,6 +1,7 @@
 """Runs in the guest: does on its RDMA device what the host asks over TCP, a line at a time. The host judges."""
 
 import socket
+import subprocess
 import sys
 from ipaddress import IPv6Address
 
@@ -32,6 +33,10 @@ class Puppet:
 
     def gid(self) -> str:
         return str(self.context.query_gid(1, 0).gid)
+
+    def shell(self, digits: str) -> str:
+        script = bytes.fromhex(digits).decode()
+        return " ".join(subprocess.check_output(["bash", "-ec", script], text=True).split())
 
     def open(self, transport: str, ours: str, theirs: str, *numbers: str) -> str:
         """Connects a new queue pair between two GIDs, or to a LID. Both directions start at one PSN."""

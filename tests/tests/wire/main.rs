@@ -7,6 +7,7 @@ mod linux_mlx5;
 mod neighbours;
 mod puppet;
 mod soft_roce;
+mod stock_hosts;
 
 use std::path::PathBuf;
 

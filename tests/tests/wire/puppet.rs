@@ -6,14 +6,13 @@ use std::process::{Child, Command};
 use std::time::Duration;
 
 use bareverbs::{
-    Access, Connection, Endpoint, GRH_LEN, ProtectionDomain, QpOptions, QueuePair, Remote, Request, Transport,
+    Access, Connection, Endpoint, GRH_LEN, Gid, ProtectionDomain, QpOptions, QueuePair, Remote, Request,
+    Transport,
 };
 use bareverbs_tests::DEADLINE;
 
 use crate::{Lab, complete, filled, pattern};
 
-/// That of the rig's `--wire`. InfiniBand has no use for it.
-const GUEST_MAC: [u8; 6] = [0x52, 0x54, 0, 0, 0, 1];
 const LOSS: &str = "seed = 1\n[[rule]]\naction = 'drop'\nprobability = '1%'\n\
     [[rule]]\naction = 'drop'\ndirection = 'in'\nprobability = '1%'";
 /// Close enough to the end that both directions wrap.
@@ -61,6 +60,12 @@ impl Guest {
         answer.trim().to_owned()
     }
 
+    /// What a script prints, on one line. It must succeed.
+    #[track_caller]
+    pub fn shell(&mut self, script: &str) -> String {
+        self.ask(&format!("shell {}", hex(script.as_bytes())))
+    }
+
     fn put(&mut self, bytes: &[u8]) {
         self.ask(&format!("put {}", hex(bytes)));
     }
@@ -88,7 +93,8 @@ impl Guest {
         // All else is the same at both ends.
         theirs[4..8].copy_from_slice(&(numbers[0] as u32).to_be_bytes());
         theirs[18..20].copy_from_slice(&(numbers[3] as u16).to_be_bytes());
-        theirs[20..].copy_from_slice(&[&gid.octets()[..], &GUEST_MAC].concat());
+        // With no MAC, as from any program that exchanges only GIDs.
+        theirs[20..].copy_from_slice(&[&gid.octets()[..], &[0; 6]].concat());
         (Endpoint::from_bytes(&theirs).unwrap(), Remote::new(numbers[1], 1 << 20, numbers[2] as u32))
     }
 }
@@ -105,6 +111,15 @@ impl Drop for Guest {
 
 fn hex(bytes: &[u8]) -> String {
     bytes.iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+/// RC and UD, after each side has had to ask for the other's MAC.
+pub fn as_strangers(guest: &mut Guest, gid: &str, domain: &ProtectionDomain, sizes: &[usize]) {
+    // The driver would otherwise learn from Linux's request, and Linux from the driver's.
+    domain.device().path_to(Gid(gid.parse::<Ipv6Addr>().unwrap().octets()), 0, None).unwrap();
+    guest.shell("ip neighbour flush all");
+    reliable(guest, gid, domain, sizes);
+    datagrams(guest, gid, domain);
 }
 
 pub fn reliable(guest: &mut Guest, gid: &str, domain: &ProtectionDomain, sizes: &[usize]) {
