@@ -44,6 +44,12 @@ fn loopback_is_forced_only_where_it_is_offered() {
 }
 
 #[test]
+fn a_mac_need_not_hold_its_address() {
+    let port = carries_traffic("pf,firmware=unrelated-mac+l2-table").device().port().unwrap();
+    assert!(port.mac.to_ipv4().is_none() && port.gid.to_ip().is_ipv4(), "{port:?}");
+}
+
+#[test]
 fn roce_is_switched_on() {
     carries_traffic("firmware=roce-off");
 }

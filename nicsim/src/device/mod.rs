@@ -48,8 +48,6 @@ pub struct DeviceOptions {
     pub(crate) link_layer: LinkLayer,
     pub(crate) physical: bool,
     pub(crate) mac: Option<Mac>,
-    /// A PF shares its port with others, and receives only the unicast MACs that it enters in the L2 table.
-    pub(crate) l2_table: bool,
     /// Its fabric answers ARP for it, and its own requests for others like it.
     pub(crate) proxied: bool,
     pub(crate) faults: Vec<DeviceFault>,
@@ -60,6 +58,14 @@ pub struct DeviceOptions {
 }
 
 impl DeviceOptions {
+    /// The MAC of the function at `address`.
+    pub(crate) fn mac_at(&self, address: Ipv4Addr) -> Mac {
+        // An odd factor gives each address a MAC of its own.
+        let unrelated = Mac::from_parts(0x061b, address.to_bits().wrapping_mul(0x9e37_79b1));
+        let chosen = self.mac.or(self.quirks().contains(Quirks::UNRELATED_MAC).then_some(unrelated));
+        chosen.filter(|_| self.link_layer == LinkLayer::Ethernet).unwrap_or(Mac::from_ipv4(address))
+    }
+
     pub(crate) fn quirks(&self) -> Quirks {
         let unsuited = if self.virtual_time { Quirks::TIMED } else { Quirks::empty() };
         self.named_quirks | (self.seeded_quirks - unsuited)

@@ -26,6 +26,10 @@ bitflags::bitflags! {
         /// The number of a completion queue or queue pair is used again at once.
         const REUSED_NUMBERS = 1 << 14;
         const UNKNOWN_EVENTS = 1 << 15;
+        /// An Ethernet port's MAC does not hold its address.
+        const UNRELATED_MAC = 1 << 16;
+        /// A PF shares its port with others, and receives only the unicast MACs that it enters in the L2 table.
+        const L2_TABLE = 1 << 17;
     }
 }
 

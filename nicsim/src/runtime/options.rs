@@ -183,7 +183,8 @@ impl Config {
                 self.mac(mac.parse().map_err(|_| Error::bad_option(option, "expected a MAC address"))?)
             }
             ("l2-table", None) => {
-                Self { device: DeviceOptions { physical: true, l2_table: true, ..self.device }, ..self }
+                self.device.named_quirks |= Quirks::L2_TABLE;
+                self.physical(true)
             }
             _ => return Err(Error::UnknownOption { option: option.into() }),
         })

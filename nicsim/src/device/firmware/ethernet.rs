@@ -200,6 +200,7 @@ impl Executor<'_> {
         let (context, wq) = (command.ctx(), command.ctx().wq());
         no_reserved_bits(&context, 0)?;
         require!(1 << wq.log_wq_stride() == BLOCK_BYTES, "a send queue's stride is {BLOCK_BYTES} bytes");
+        self.check_timestamp_format(context.ts_format())?;
         require!(!context.reg_umr(), "UMRs on an SQ are not offered");
         let (ring, dbrec) = self.check_wq(&wq, context.state(), context.cqn(), pages)?;
         find(&mut self.firmware.uars, "UAR", wq.uar_page())?;
@@ -242,6 +243,7 @@ impl Executor<'_> {
     pub(super) fn create_rq(&mut self, command: CreateRqIn, pages: &[u8]) -> Outcome<CreateRqOut> {
         let (context, wq) = (command.ctx(), command.ctx().wq());
         no_reserved_bits(&context, 0)?;
+        self.check_timestamp_format(context.ts_format())?;
         require!(wq.log_wq_stride() >= LOG_STRIDE_UNIT, "a WQE needs room for a data segment");
         at_most("log_wq_stride", wq.log_wq_stride(), LOG_MAX_RECEIVE_WQE)?;
         self.firmware.check_counter_set(context.counter_set_id())?;

@@ -6,7 +6,7 @@ use hwmodel::cmd::{AddressList, RoceAddrLayout};
 use hwmodel::{Mac, Qpn};
 
 use super::Vport;
-use crate::device::DeviceOptions;
+use crate::device::{DeviceOptions, Quirks};
 use crate::port::Listening;
 use crate::port::frame::{RoceFrame, is_group};
 
@@ -31,7 +31,10 @@ pub(crate) struct Filter {
 
 impl Filter {
     pub(super) fn new(options: &DeviceOptions) -> Self {
-        Self { l2_table: (options.physical && options.l2_table).then(BTreeMap::new), ..Self::default() }
+        Self {
+            l2_table: (options.physical && options.quirks().contains(Quirks::L2_TABLE)).then(BTreeMap::new),
+            ..Self::default()
+        }
     }
 }
 

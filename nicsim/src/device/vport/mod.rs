@@ -71,12 +71,11 @@ impl Vport {
     pub(crate) fn new(options: &DeviceOptions, address: Ipv4Addr) -> Self {
         let has = |quirk| options.quirks().contains(quirk);
         let ethernet_pf = options.physical && options.link_layer == LinkLayer::Ethernet;
-        let mac = options.mac.filter(|_| options.link_layer == LinkLayer::Ethernet);
         let mut vport = Self {
             link_layer: options.link_layer,
             physical: options.physical,
             address,
-            mac: mac.unwrap_or(Mac::from_ipv4(address)),
+            mac: options.mac_at(address),
             proxied: options.proxied,
             admin_up: !options.physical || has(Quirks::FIXED_PORT),
             plugged_in: true,

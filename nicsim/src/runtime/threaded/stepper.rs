@@ -42,7 +42,8 @@ fn open_layers(config: &Config, name: &str, port: &mut ShmPort) -> Result<Option
     let names = [config.fabric.function.as_deref().unwrap_or_default(), name];
     let follow = |plan| Layers::following(plan, &names, port.address(), Duration::ZERO);
     let mut layers = config.plan.as_ref().map(follow).unwrap_or_default();
-    layers.link = Link::open(&config.link, config.device.link_layer, config.device.mac, port)?;
+    let mac = config.device.mac_at(port.address());
+    layers.link = Link::open(&config.link, config.device.link_layer, Some(mac), port)?;
     if let Some(path) = &config.link.capture {
         let capture = Capture::open(path, config.link.appends_capture)
             .map_err(Error::system(format!("capture to {}", path.display())))?;
