@@ -20,6 +20,7 @@ mod layout;
 mod open_enum;
 
 pub mod caps;
+pub mod cm;
 pub mod cmd;
 pub mod cmdq;
 pub mod context;
