@@ -18,16 +18,16 @@ const LINK_LAYERS: [LinkLayer; 2] = [LinkLayer::Ethernet, LinkLayer::InfiniBand]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(into = "Vec<u8>", try_from = "Vec<u8>")]
 pub struct Endpoint {
-    transport: Transport,
-    link_layer: LinkLayer,
-    max_reads: u8,
-    queue_pair: u32,
-    first_psn: u32,
-    qkey: u32,
-    mtu: u16,
-    lid: u16,
-    gid: Gid,
-    mac: Mac,
+    pub(super) transport: Transport,
+    pub(super) link_layer: LinkLayer,
+    pub(super) max_reads: u8,
+    pub(super) queue_pair: u32,
+    pub(super) first_psn: u32,
+    pub(super) qkey: u32,
+    pub(super) mtu: u16,
+    pub(super) lid: u16,
+    pub(super) gid: Gid,
+    pub(super) mac: Mac,
 }
 
 /// What one of two endpoints must tell its queue pair, so that it reaches the other.
@@ -76,6 +76,15 @@ impl Endpoint {
     /// The GID of its port.
     pub fn gid(&self) -> Gid {
         self.gid
+    }
+
+    /// That of its port. On Ethernet it is made from the MAC.
+    pub(super) fn guid(&self) -> u64 {
+        let [a, b, c, d, e, f] = self.mac.0;
+        u64::from_be_bytes(match self.link_layer {
+            LinkLayer::Ethernet => [a, b, c, 0xff, 0xfe, d, e, f],
+            LinkLayer::InfiniBand => self.gid.0.as_chunks().0[1],
+        })
     }
 
     /// The endpoint in a versioned form that is the same on every machine.
@@ -222,17 +231,25 @@ impl<P> QueuePair<P> {
     /// What is sent before it has done so is lost: RC sends it again after a timeout, and UC never does.
     /// [`handshake`](Self::handshake) has no such gap. RC queue pairs of one device connect by [loopback](Path::loopback).
     pub fn connect(&mut self, peer: &Endpoint) -> Result<()> {
-        let own = self.endpoint();
-        let params = own.path_params(self.domain().device(), peer)?;
-        let reads = Some(params.max_reads.into());
+        let params = self.endpoint().path_params(self.domain().device(), peer)?;
+        self.connect_by(peer, params, params.max_reads)
+    }
+
+    /// As [`connect`](Self::connect), with up to `initiator_reads` of its own reads outstanding.
+    pub(crate) fn connect_by(
+        &mut self,
+        peer: &Endpoint,
+        params: PathParams,
+        initiator_reads: u8,
+    ) -> Result<()> {
         let attributes = Attributes {
             path: Some(params.path),
             remote_queue_pair: Some(peer.queue_pair),
             mtu: Some(params.mtu),
             receive_psn: Some(params.receive_psn),
             send_psn: Some(params.send_psn),
-            responder_reads: reads,
-            initiator_reads: reads,
+            responder_reads: Some(params.max_reads.into()),
+            initiator_reads: Some(initiator_reads.into()),
             ..self.options().attributes()
         };
         self.modify(QpState::ReadyToReceive, &attributes)?;

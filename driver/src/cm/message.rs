@@ -1,10 +1,15 @@
 //! The messages of a handshake, whatever carries them. They are those of the InfiniBand CM.
 
-use super::endpoint::Endpoint;
-use crate::error::Result;
-use crate::verbs::within;
+use std::time::Duration;
 
-/// The most private data that a side can send. Both may send before they read, so it must fit a socket's buffers.
+use hwmodel::cm::RejectReason;
+
+use super::endpoint::{Endpoint, PathParams};
+use crate::error::Result;
+use crate::verbs::{Device, within};
+
+/// The most private data that a side can send over TCP. Both may send before they read, so it must fit a socket's
+/// buffers.
 pub const MAX_PRIVATE_DATA: usize = 4096;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -14,6 +19,10 @@ pub(crate) enum Message {
     /// The sender's queue pair is ready to receive.
     ReadyToUse,
     Reject(Reject),
+    /// A request or a reply has come, and its answer may take this long.
+    Received(Duration),
+    DisconnectRequest,
+    DisconnectReply,
 }
 
 /// What a request or a reply says of its sender.
@@ -21,7 +30,7 @@ pub(crate) enum Message {
 pub struct ConnectInfo {
     /// Its queue pair.
     pub endpoint: Endpoint,
-    /// Only rdma_cm sends these.
+    /// TCP does not carry these.
     pub params: ConnParams,
     /// The program's own data.
     pub private: Vec<u8>,
@@ -32,46 +41,65 @@ impl ConnectInfo {
         check_private_data(private)?;
         Ok(Self { endpoint, params: ConnParams::default(), private: private.to_vec() })
     }
+
+    /// What the queue pair at `own` must be told so that it reaches the sender, if the InfiniBand CM brought this.
+    pub fn path_params(&self, device: &Device, own: &Endpoint) -> Result<PathParams> {
+        let mut params = own.path_params(device, &self.endpoint)?;
+        // There each side names the first sequence number that it expects, not the first that it sends.
+        (params.send_psn, params.receive_psn) = (params.receive_psn, params.send_psn);
+        params.path.flow_label = self.params.flow_label;
+        if self.params.traffic_class != 0 {
+            params.path.traffic_class = self.params.traffic_class;
+        }
+        Ok(params)
+    }
 }
 
 pub(crate) fn check_private_data(private: &[u8]) -> Result<()> {
     within("private data length", private.len(), MAX_PRIVATE_DATA)
 }
 
-/// The numbers of an `rdma_conn_param`, as its sender gave them.
+/// The numbers of an `rdma_conn_param`, as its sender gave them, and those of a request's path.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[expect(missing_docs, reason = "librdmacm's own names")]
 pub struct ConnParams {
     pub responder_resources: u8,
     pub initiator_depth: u8,
-    pub flow_control: u8,
+    pub flow_control: bool,
     pub retry_count: u8,
     /// For the queue pair of the side that receives it.
     pub rnr_retry_count: u8,
-    pub srq: u8,
+    pub srq: bool,
+    pub ack_timeout: u8,
+    pub traffic_class: u8,
+    pub flow_label: u32,
 }
 
 /// A refusal to connect.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Reject {
     /// The InfiniBand CM's code for it.
-    pub reason: u8,
+    pub reason: RejectReason,
     /// The program's own data, or a text.
     pub private: Vec<u8>,
+    /// The largest that the sender takes, if that is the reason.
+    pub mtu: Option<u16>,
 }
 
 impl Reject {
-    /// The peer gave up waiting.
-    pub const TIMEOUT: u8 = 4;
-    /// Nobody listens on the port.
-    pub const NO_LISTENER: u8 = 8;
-    /// The program refused.
-    pub const CONSUMER: u8 = 28;
-    /// The program refused a vendor's option.
-    pub const VENDOR_OPTION: u8 = 35;
+    /// The program's refusal.
+    pub fn with_data(private: &[u8]) -> Self {
+        Self { private: private.into(), ..RejectReason::CONSUMER_DEFINED.into() }
+    }
 
-    /// One that explains itself in words, which are cut short if there are too many.
-    pub fn text(text: &str) -> Self {
-        Self { reason: Self::CONSUMER, private: text[..text.floor_char_boundary(MAX_PRIVATE_DATA)].into() }
+    /// One that explains itself in words, which are cut short at `capacity` bytes.
+    pub(crate) fn text(text: &str, capacity: usize) -> Self {
+        Self::with_data(&text.as_bytes()[..text.floor_char_boundary(capacity)])
+    }
+}
+
+impl From<RejectReason> for Reject {
+    fn from(reason: RejectReason) -> Self {
+        Self { reason, private: Vec::new(), mtu: None }
     }
 }

@@ -1,6 +1,7 @@
-//! Connection management: the handshake as a state machine with no I/O, its messages, and TCP as their carrier.
+//! Connection management: the handshake as a state machine with no I/O, its messages, and their two carriers.
 
 mod endpoint;
+pub(crate) mod ib;
 mod message;
 mod state_machine;
 pub(crate) mod tcp;

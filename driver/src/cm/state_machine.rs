@@ -4,19 +4,36 @@
 //! deadline.
 //!
 //! ```text
-//! active   RequestSent --Reply--> ReplyReceived --establish()--> Established --disconnect()--> TimeWait --> Closed
+//! active   RequestSent --Reply--> ReplyReceived --establish()--> Established
 //! passive  AwaitingRequest --Request--> RequestReceived --accept()--> ReplySent --ReadyToUse--> Established
+//! either   Established --disconnect()--> DisconnectSent --DisconnectReply--> TimeWait --> Closed
+//!          Established --DisconnectRequest--> DisconnectReceived --disconnect()--> TimeWait --> Closed
 //! ```
+//!
+//! Over a lossy carrier, a message that needs an answer is repeated, and a repeated message gets its answer again.
+//! An established side goes on repeating its last one, slowly. A peer that has given up or restarted answers with a
+//! rejection, so neither side stays connected alone.
 
 use std::collections::VecDeque;
-use std::io::ErrorKind;
 use std::time::{Duration, Instant};
 
-use super::message::{ConnectInfo, Message, Reject};
-use crate::error::{ConnectError, Error};
+use hwmodel::cm::RejectReason;
 
-/// From a request that found no listener to the next.
-const RETRY_DELAY: Duration = Duration::from_millis(20);
+use super::message::{ConnectInfo, Message, Reject};
+use crate::error::{ConnectError, Departure, Error};
+
+/// The wait before a message is repeated doubles from the first to the second, which is Linux's only one.
+const REPEAT_DELAYS: [Duration; 2] = [Duration::from_millis(500), Duration::from_secs(4)];
+/// How often an established side repeats its last message.
+pub(super) const PROBE_INTERVAL: Duration = Duration::from_secs(30);
+/// How often a request is sent again after a rejection that time may mend.
+const RETRIES: u32 = 25;
+/// perftest's client connects just before its server listens, which works on Linux because finding a route is slower.
+const NO_LISTENER_DELAY: Duration = Duration::from_millis(20);
+/// Time for the peer to end the connection that this queue pair's number had before a restart.
+const STALE_DELAY: Duration = Duration::from_millis(250);
+/// What a side asks for while its program decides, as Linux does, and the most that it grants.
+pub(super) const EXTENSION: Duration = Duration::from_millis(1 << 16);
 /// From a disconnection until none of the connection's packets can still be on its way.
 const TIME_WAIT: Duration = Duration::from_secs(1);
 
@@ -34,23 +51,23 @@ pub enum Mode {
 /// The choices that shape a handshake.
 #[derive(Clone, Copy, Debug)]
 pub struct Config {
-    /// Its messages.
-    pub mode: Mode,
-    /// The limit on the whole handshake, or if there is a `response_timeout`, on the wait for the first message.
-    pub timeout: Duration,
-    /// The limit on each later wait for the peer. With it, this side's program may take as long as it likes.
-    pub response_timeout: Option<Duration>,
-    /// How often a request that finds no listener is sent again.
-    pub retries: u32,
+    pub(super) mode: Mode,
+    pub(super) timeout: Duration,
+    /// Only a lossy carrier has one.
+    program_timeout: Option<Duration>,
 }
 
 impl Config {
-    /// The usual `timeout`.
-    pub const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30);
+    pub(crate) const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30);
 
-    /// One limit on the whole handshake, and no retries.
-    pub fn new(mode: Mode, timeout: Duration) -> Self {
-        Self { mode, timeout, response_timeout: None, retries: 0 }
+    /// For a reliable carrier, with one limit on the whole handshake.
+    pub(crate) fn new(mode: Mode, timeout: Duration) -> Self {
+        Self { mode, timeout, program_timeout: None }
+    }
+
+    /// For a lossy carrier, with a limit on each wait for the peer, and one on each wait for this side's program.
+    pub const fn lossy(mode: Mode, timeout: Duration, program_timeout: Duration) -> Self {
+        Self { mode, timeout, program_timeout: Some(program_timeout) }
     }
 }
 
@@ -65,16 +82,25 @@ pub enum State {
     ReplySent,
     /// The active side's first state.
     RequestSent,
-    /// Nobody was listening. The request goes again at the deadline.
-    Backoff,
     /// The program is to ready its queue pair and establish, or to reject.
     ReplyReceived,
     /// Both queue pairs are ready.
     Established,
+    /// It waits to hear that the peer has disconnected too.
+    DisconnectSent,
+    /// The peer has disconnected, and the program is to do the same.
+    DisconnectReceived,
     /// Disconnected, but packets may still be on their way.
     TimeWait,
     /// Nothing more happens.
     Closed,
+}
+
+impl State {
+    /// Whether nothing more is expected of the peer.
+    pub(super) fn is_over(self) -> bool {
+        matches!(self, Self::TimeWait | Self::Closed)
+    }
 }
 
 /// What a handshake tells its caller.
@@ -86,12 +112,10 @@ pub enum Event {
     Reply(ConnectInfo),
     /// The peer is ready.
     Established,
-    /// The request is about to go again, so the carrier must be opened again.
-    Retry,
     /// The handshake ended in this state, with no connection.
     Failed(State, Failure),
     /// The connection has ended.
-    Disconnected,
+    Disconnected(Departure),
     /// None of its packets is still on its way.
     TimeWaitExit,
 }
@@ -103,9 +127,9 @@ pub enum Failure {
     Rejected(Reject),
     /// The deadline passed, or the carrier failed, closed or brought nonsense.
     Carrier(ConnectError),
-    /// The peer's endpoint is invalid.
+    /// The peer's endpoint is invalid, or cannot be reached.
     Endpoint(Error),
-    /// A message came out of turn, or is for another kind of service.
+    /// A message came out of turn.
     Unexpected,
 }
 
@@ -116,7 +140,7 @@ impl From<ConnectError> for Failure {
 }
 
 impl Failure {
-    /// As the Rust interface reports it.
+    /// As the Rust interface reports it of the address exchange.
     pub(crate) fn with(self, peer: impl ToString) -> Error {
         match self {
             Self::Rejected(reject) => ConnectError::Rejected(String::from_utf8_lossy(&reject.private).into()),
@@ -126,40 +150,42 @@ impl Failure {
         }
         .with(peer)
     }
+}
 
-    /// Whether nothing listens at the peer's address.
-    pub fn is_no_listener(&self) -> bool {
-        matches!(self, Self::Carrier(ConnectError::Io(error)) if error.kind() == ErrorKind::ConnectionRefused)
-    }
+/// When it was started, and for how long.
+type Timer = Option<(Instant, Duration)>;
+
+fn take_expired(timer: &mut Timer, now: Instant) -> Option<Duration> {
+    let has_passed = |(start, length): &mut _| now.saturating_duration_since(*start) >= *length;
+    timer.take_if(has_passed).map(|(_, length)| length)
 }
 
 /// The state machine.
 pub struct Handshake {
     config: Config,
     state: State,
-    /// When the timer was started, and for how long.
-    timer: Option<(Instant, Duration)>,
-    /// The active side's, to send again.
-    request: Option<ConnectInfo>,
-    /// A packet has established the connection, and the peer's `ReadyToUse` is still to come.
-    ready_is_due: bool,
-    /// The client of a datagram service has gone. The service is not told, and may still answer.
-    abandoned: bool,
+    /// Ends the present state.
+    limit: Timer,
+    /// Sends `last` again.
+    repeat: Timer,
+    last: Option<Message>,
+    retries: u32,
+    /// The peer has said that it has `last`.
+    is_acknowledged: bool,
     transmits: VecDeque<Message>,
     events: VecDeque<Event>,
 }
 
 impl Handshake {
     pub(crate) fn passive(config: Config, now: Instant) -> Self {
-        let (request, ready_is_due, abandoned, transmits, events) = Default::default();
-        let (state, timer) = (State::AwaitingRequest, Some((now, config.timeout)));
-        Self { config, state, timer, request, ready_is_due, abandoned, transmits, events }
+        let (repeat, last, is_acknowledged, transmits, events) = Default::default();
+        let (state, limit) = (State::AwaitingRequest, Some((now, config.timeout)));
+        Self { config, state, limit, repeat, last, retries: RETRIES, is_acknowledged, transmits, events }
     }
 
-    /// The side that sends `request`.
-    pub fn active(config: Config, request: ConnectInfo, now: Instant) -> Self {
-        let mut handshake = Self { request: Some(request), ..Self::passive(config, now) };
-        handshake.send_request();
+    pub(crate) fn active(config: Config, request: ConnectInfo, now: Instant) -> Self {
+        let mut handshake = Self::passive(config, now);
+        handshake.ask(Message::Request(request), State::RequestSent, now);
         handshake
     }
 
@@ -172,147 +198,265 @@ impl Handshake {
         self.config.mode
     }
 
-    /// Once it does not, the carrier can be closed. That is how the peer learns of a disconnection.
-    pub fn needs_carrier(&self) -> bool {
-        !self.abandoned && !matches!(self.state, State::TimeWait | State::Closed)
+    /// Whether the request has yet to meet a listener.
+    pub(super) fn is_unheard(&self) -> bool {
+        self.state == State::RequestSent && !self.is_acknowledged
     }
 
     pub(super) fn poll_transmit(&mut self) -> Option<Message> {
         self.transmits.pop_front()
     }
 
-    /// Takes the next event.
-    pub fn poll_event(&mut self) -> Option<Event> {
+    pub(super) fn poll_event(&mut self) -> Option<Event> {
         self.events.pop_front()
     }
 
     /// When to call [`handle_timeout`](Self::handle_timeout).
-    pub fn deadline(&self) -> Option<Instant> {
-        self.timer.and_then(|(start, length)| start.checked_add(length))
+    pub(crate) fn deadline(&self) -> Option<Instant> {
+        [self.limit, self.repeat]
+            .into_iter()
+            .flatten()
+            .filter_map(|(start, time)| start.checked_add(time))
+            .min()
     }
 
     /// Answers a request. This side's queue pair must be ready.
     pub fn accept(&mut self, reply: ConnectInfo, now: Instant) {
-        if self.state == State::RequestReceived {
-            self.transmits.push_back(Message::Reply(reply));
-            match self.config.mode {
-                Mode::Datagram => self.finish(State::Closed),
-                _ => self.await_peer(State::ReplySent, now),
-            }
+        match (self.state, self.config.mode) {
+            (State::RequestReceived, Mode::Datagram) => self.tell(Message::Reply(reply), State::Closed, now),
+            (State::RequestReceived, _) => self.ask(Message::Reply(reply), State::ReplySent, now),
+            _ => {}
         }
     }
 
     /// Ends the handshake, and tells the peer why. It may follow a failure.
-    pub fn reject(&mut self, reject: Reject) {
-        self.transmits.push_back(Message::Reject(reject));
-        self.finish(State::Closed);
+    pub fn reject(&mut self, reject: Reject, now: Instant) {
+        self.tell(Message::Reject(reject), State::Closed, now);
     }
 
     /// Answers a reply. This side's queue pair must be ready.
     pub fn establish(&mut self, now: Instant) {
-        if self.state == State::ReplyReceived {
-            self.transmits.push_back(Message::ReadyToUse);
-            match self.config.mode {
-                Mode::Symmetric => self.await_peer(State::ReplySent, now),
-                _ => self.finish(State::Established),
-            }
+        match (self.state, self.config.mode) {
+            (State::ReplyReceived, Mode::Symmetric) => self.ask(Message::ReadyToUse, State::ReplySent, now),
+            (State::ReplyReceived, _) => self.tell(Message::ReadyToUse, State::Established, now),
+            _ => {}
         }
     }
 
-    /// Ends a connection that is made or half made.
+    /// Ends a connection that is made or half made, or answers a peer that has ended it.
     pub fn disconnect(&mut self, now: Instant) {
-        if matches!(self.state, State::ReplySent | State::ReplyReceived | State::Established) {
-            (self.state, self.timer) = (State::TimeWait, Some((now, TIME_WAIT)));
-            self.events.push_back(Event::Disconnected);
+        match self.state {
+            State::ReplySent | State::ReplyReceived | State::Established => {
+                self.ask(Message::DisconnectRequest, State::DisconnectSent, now);
+            }
+            State::DisconnectReceived => self.tell(Message::DisconnectReply, State::TimeWait, now),
+            _ => {}
         }
+    }
+
+    /// The program has no more use for it, whatever its state.
+    pub(super) fn abandon(&mut self, now: Instant) {
+        match self.state {
+            State::RequestSent if self.config.mode == Mode::Datagram => self.close(now),
+            State::RequestSent => self.reject(RejectReason::TIMEOUT.into(), now),
+            State::RequestReceived | State::ReplyReceived | State::ReplySent => {
+                self.reject(RejectReason::CONSUMER_DEFINED.into(), now);
+            }
+            _ => self.disconnect(now),
+        }
+    }
+
+    /// Ends it with no message and no event.
+    pub(super) fn close(&mut self, now: Instant) {
+        self.last = None;
+        self.enter(State::Closed, now);
     }
 
     /// A packet has reached the queue pair, which shows that the peer is ready.
-    pub fn handle_first_packet(&mut self) {
+    pub fn handle_first_packet(&mut self, now: Instant) {
         if self.state == State::ReplySent {
-            self.ready_is_due = true;
-            self.finish(State::Established);
-            self.events.push_back(Event::Established);
+            self.report(Event::Established, State::Established, now);
         }
     }
 
     pub(super) fn handle_message(&mut self, message: Message, now: Instant) {
         match (self.state, message, self.config.mode) {
             (State::AwaitingRequest, Message::Request(request), _) => {
-                self.await_program(State::RequestReceived, Event::Request(request));
+                self.report(Event::Request(request), State::RequestReceived, now);
             }
             (State::RequestSent, Message::Reply(reply), Mode::Datagram) => {
-                self.await_program(State::Closed, Event::Reply(reply));
+                self.last = None;
+                self.report(Event::Reply(reply), State::Closed, now);
             }
-            (State::RequestSent, Message::Reply(reply), Mode::Connected)
-            | (State::RequestSent, Message::Request(reply), Mode::Symmetric) => {
-                self.await_program(State::ReplyReceived, Event::Reply(reply));
+            (State::RequestSent, Message::Reply(mut reply), Mode::Connected)
+            | (State::RequestSent, Message::Request(mut reply), Mode::Symmetric) => {
+                if let Some(Message::Request(request)) = &self.last {
+                    reply.endpoint.mtu = reply.endpoint.mtu.min(request.endpoint.mtu);
+                }
+                self.report(Event::Reply(reply), State::ReplyReceived, now);
             }
-            (State::ReplySent, Message::ReadyToUse, _) => {
-                self.finish(State::Established);
-                self.events.push_back(Event::Established);
+            (State::ReplySent, Message::ReadyToUse, _) => self.handle_first_packet(now),
+            (State::RequestSent, Message::Reject(reject), _) if self.retry(&reject, now) => {}
+            (_, Message::Reject(reject), _) => self.handle_failure(Failure::Rejected(reject), now),
+            (_, Message::DisconnectRequest, _) => self.handle_disconnect_request(now),
+            (State::DisconnectSent, Message::DisconnectReply, _) => {
+                self.last = None;
+                self.report(Event::Disconnected(Departure::Closed), State::TimeWait, now);
             }
-            (State::Established, Message::ReadyToUse, _) if self.ready_is_due => self.ready_is_due = false,
-            (State::RequestSent | State::ReplyReceived | State::ReplySent, Message::Reject(reject), _) => {
-                self.handle_failure(Failure::Rejected(reject), now);
-            }
+            (_, message, _) if self.is_lossy() => self.handle_repeat(&message, now),
             _ => self.handle_failure(Failure::Unexpected, now),
         }
     }
 
-    /// No more messages will come.
-    pub fn handle_failure(&mut self, failure: Failure, now: Instant) {
+    /// Whether the request is to go again, in spite of `reject`.
+    fn retry(&mut self, reject: &Reject, now: Instant) -> bool {
+        let (true, Some(Message::Request(request))) = (self.is_lossy(), &mut self.last) else { return false };
+        let delay = match (reject.reason, reject.mtu) {
+            (RejectReason::INVALID_SERVICE_ID, _) => NO_LISTENER_DELAY,
+            (RejectReason::STALE_CONN, _) => STALE_DELAY,
+            (RejectReason::INVALID_MTU, Some(mtu)) => {
+                request.endpoint.mtu = request.endpoint.mtu.min(mtu);
+                Duration::ZERO
+            }
+            _ => return false,
+        };
+        self.repeat = Some((now, delay));
+        self.retries.checked_sub(1).map(|left| self.retries = left).is_some()
+    }
+
+    fn handle_disconnect_request(&mut self, now: Instant) {
+        self.handle_first_packet(now);
+        let event = Event::Disconnected(Departure::Goodbye);
         match self.state {
-            State::TimeWait | State::Closed => {}
-            State::Established => self.disconnect(now),
-            State::RequestReceived if self.config.mode == Mode::Datagram => self.abandoned = true,
-            State::RequestSent if failure.is_no_listener() && self.config.retries > 0 => {
-                self.config.retries -= 1;
-                self.transmits.clear();
-                (self.state, self.timer) = (State::Backoff, Some((now, RETRY_DELAY)));
-            }
-            state => {
-                self.finish(State::Closed);
-                self.events.push_back(Event::Failed(state, failure));
-            }
+            State::Established => return self.report(event, State::DisconnectReceived, now),
+            State::DisconnectReceived => return,
+            State::DisconnectSent => self.report(event, State::TimeWait, now),
+            _ => self.handle_failure(Failure::Rejected(RejectReason::CONSUMER_DEFINED.into()), now),
         }
+        self.transmits.push_back(Message::DisconnectReply);
+    }
+
+    /// Takes a message that changes no state.
+    fn handle_repeat(&mut self, message: &Message, now: Instant) {
+        use Message::*;
+        match (self.state, message, &self.last) {
+            (State::RequestSent | State::ReplySent, &Received(time), _) if !self.is_acknowledged => {
+                self.is_acknowledged = true;
+                self.limit = Some((now, self.config.timeout.max(time.min(EXTENSION))));
+            }
+            (State::RequestReceived, Request(_), _) | (State::ReplyReceived, Reply(_), _)
+                if self.config.mode == Mode::Connected =>
+            {
+                self.transmits.push_back(Received(EXTENSION));
+            }
+            (State::ReplySent, Request(_), _) | (State::Established, Reply(_), Some(ReadyToUse)) => {
+                self.resend()
+            }
+            (State::Closed, Request(_), _) if self.config.mode == Mode::Datagram => self.resend(),
+            _ if self.config.mode == Mode::Datagram => {}
+            (State::Closed, Request(_) | Reply(_) | ReadyToUse, Some(Reject(_))) => self.resend(),
+            (State::Closed, Request(_) | Reply(_) | ReadyToUse, _) => {
+                self.transmits.push_back(Reject(RejectReason::CONSUMER_DEFINED.into()));
+            }
+            _ => {}
+        }
+    }
+
+    /// No more messages will come.
+    pub(super) fn handle_failure(&mut self, failure: Failure, now: Instant) {
+        let (event, next) = match self.state {
+            State::TimeWait | State::Closed => return,
+            // A datagram service is not told that a client has gone, and may still answer.
+            State::RequestReceived if self.config.mode == Mode::Datagram => return,
+            State::DisconnectReceived => (None, State::TimeWait),
+            State::Established => (Some(Event::Disconnected(Departure::Lost)), State::TimeWait),
+            State::DisconnectSent => (Some(Event::Disconnected(Departure::Closed)), State::TimeWait),
+            state => (Some(Event::Failed(state, failure)), State::Closed),
+        };
+        self.last = None;
+        self.events.extend(event);
+        self.enter(next, now);
+    }
+
+    /// The peer has given its queue pair to another connection.
+    pub(super) fn handle_stale(&mut self, now: Instant) {
+        let was_connected =
+            matches!(self.state, State::ReplySent | State::ReplyReceived | State::Established);
+        self.handle_failure(Failure::Rejected(RejectReason::STALE_CONN.into()), now);
+        self.transmits.extend(was_connected.then_some(Message::DisconnectRequest));
     }
 
     /// It does nothing before the deadline.
-    pub fn handle_timeout(&mut self, now: Instant) {
-        let has_passed = |(start, length): &mut _| now.saturating_duration_since(*start) >= *length;
-        let Some((_, length)) = self.timer.take_if(has_passed) else { return };
-        match self.state {
-            State::Backoff => {
-                self.timer = Some((now, self.config.timeout));
-                self.events.push_back(Event::Retry);
-                self.send_request();
+    pub(crate) fn handle_timeout(&mut self, now: Instant) {
+        if let Some(length) = take_expired(&mut self.limit, now) {
+            match self.state {
+                State::TimeWait => self.report(Event::TimeWaitExit, State::Closed, now),
+                State::DisconnectSent => {
+                    self.report(Event::Disconnected(Departure::TimedOut), State::TimeWait, now);
+                }
+                _ => {
+                    self.handle_failure(ConnectError::TimedOut(length).into(), now);
+                    if self.is_lossy() && self.config.mode == Mode::Connected {
+                        self.reject(RejectReason::TIMEOUT.into(), now);
+                    }
+                }
             }
-            State::TimeWait => {
-                self.state = State::Closed;
-                self.events.push_back(Event::TimeWaitExit);
-            }
-            _ => self.handle_failure(ConnectError::TimedOut(length).into(), now),
+        } else if let Some(delay) = take_expired(&mut self.repeat, now) {
+            self.resend();
+            self.repeat = self.repeat_delay(2 * delay).map(|delay| (now, delay));
         }
     }
 
-    fn send_request(&mut self) {
-        self.transmits.extend(self.request.clone().map(Message::Request));
-        self.state = State::RequestSent;
+    /// Sends the last message again.
+    pub(super) fn resend(&mut self) {
+        self.transmits.extend(self.last.clone());
     }
 
-    fn await_peer(&mut self, state: State, now: Instant) {
-        self.state = state;
-        self.timer = self.config.response_timeout.map(|length| (now, length)).or(self.timer);
+    fn is_lossy(&self) -> bool {
+        self.config.program_timeout.is_some()
     }
 
-    fn await_program(&mut self, state: State, event: Event) {
-        self.state = state;
-        self.timer.take_if(|_| self.config.response_timeout.is_some() || state == State::Closed);
+    /// The nearest to `wanted` that suits the state, if it repeats anything.
+    fn repeat_delay(&self, wanted: Duration) -> Option<Duration> {
+        let [shortest, longest] = REPEAT_DELAYS;
+        match self.state {
+            _ if !self.is_lossy() => None,
+            // Linux gives its program a second request if one crosses the answer.
+            State::RequestSent if self.config.mode == Mode::Datagram => Some(longest),
+            State::RequestSent | State::ReplySent | State::DisconnectSent => {
+                Some(wanted.clamp(shortest, longest))
+            }
+            State::Established => Some(PROBE_INTERVAL),
+            _ => None,
+        }
+    }
+
+    /// Sends a message that needs an answer.
+    fn ask(&mut self, message: Message, state: State, now: Instant) {
+        self.is_acknowledged = false;
+        self.tell(message, state, now);
+    }
+
+    fn tell(&mut self, message: Message, state: State, now: Instant) {
+        self.last = Some(message);
+        self.resend();
+        self.enter(state, now);
+    }
+
+    fn report(&mut self, event: Event, state: State, now: Instant) {
         self.events.push_back(event);
+        self.enter(state, now);
     }
 
-    fn finish(&mut self, state: State) {
-        (self.state, self.timer) = (state, None);
+    fn enter(&mut self, state: State, now: Instant) {
+        self.state = state;
+        self.repeat = self.repeat_delay(Duration::ZERO).map(|delay| (now, delay));
+        self.limit = match (state, self.config.program_timeout) {
+            (State::Established | State::DisconnectReceived | State::Closed, _) => None,
+            (State::TimeWait, _) => Some((now, TIME_WAIT)),
+            (_, None) => self.limit,
+            (State::RequestReceived | State::ReplyReceived, Some(time)) => Some((now, time)),
+            (_, Some(_)) => Some((now, self.config.timeout)),
+        };
     }
 }

@@ -1,37 +1,37 @@
-//! Dialogues between two handshakes, through memory and on virtual time.
+//! Dialogues between two handshakes, on virtual time: over a stream, and then over a lossy carrier.
 
 use std::collections::VecDeque;
 use std::io::{self, ErrorKind, Read, Write};
 use std::time::{Duration, Instant};
 
-use super::endpoint::SAMPLE;
-use super::message::{ConnParams, ConnectInfo, Reject};
+use hwmodel::cm::RejectReason;
+
+use super::endpoint::{Endpoint, SAMPLE};
+use super::message::{ConnParams, ConnectInfo, Message, Reject};
 use super::state_machine::{Config, Event, Failure, Handshake, Mode, State};
-use super::tcp::{Encoding, Session};
-use crate::error::ConnectError;
+use super::tcp::Session;
+use crate::error::{ConnectError, Departure};
 
 const TIMEOUT: Duration = Duration::from_secs(30);
-const RDMA_CM: Encoding = Encoding::RdmaCm { space: 0x106, port: Some(SAMPLE) };
 
 /// A stream that moves one byte at a time.
 #[derive(Default)]
 struct Pipe {
     incoming: VecDeque<u8>,
     outgoing: Vec<u8>,
-    /// What writes give, and reads once nothing is left.
-    error: Option<ErrorKind>,
 }
 
 impl Read for Pipe {
     fn read(&mut self, room: &mut [u8]) -> io::Result<usize> {
-        room[0] = self.incoming.pop_front().ok_or(self.error.unwrap_or(ErrorKind::WouldBlock))?;
+        room[0] = self.incoming.pop_front().ok_or(ErrorKind::WouldBlock)?;
         Ok(1)
     }
 }
 
 impl Write for Pipe {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.error.map_or(Ok(1), |kind| Err(kind.into())).inspect(|_| self.outgoing.push(bytes[0]))
+        self.outgoing.push(bytes[0]);
+        Ok(1)
     }
 
     fn flush(&mut self) -> io::Result<()> {
@@ -56,15 +56,15 @@ macro_rules! expect {
 }
 
 impl Side {
-    fn active(config: Config, encoding: Encoding) -> Self {
+    fn active(config: Config) -> Self {
         let now = Instant::now();
-        let session = Session::new(Handshake::active(config, info(b"ask"), now), encoding);
+        let session = Session::new(Handshake::active(config, info(b"ask"), now));
         Self { session, pipe: Pipe::default(), now }
     }
 
-    fn passive(config: Config, encoding: Encoding) -> Self {
+    fn passive(config: Config) -> Self {
         let now = Instant::now();
-        Self { session: Session::new(Handshake::passive(config, now), encoding), pipe: Pipe::default(), now }
+        Self { session: Session::new(Handshake::passive(config, now)), pipe: Pipe::default(), now }
     }
 
     /// Returns the bytes that crossed.
@@ -101,32 +101,19 @@ fn frame(payload: &[u8], then: &[u8]) -> Vec<u8> {
     [b"BVRB\x01\0", &[payload.len() as u8][..], &SAMPLE.to_bytes(), payload, then].concat()
 }
 
-fn rdma_cm(mode: Mode) -> Config {
-    Config { response_timeout: Some(2 * TIMEOUT), retries: 2, ..Config::new(mode, TIMEOUT) }
-}
-
 /// A client, and a server that has its request.
-fn requested(config: Config, encoding: Encoding) -> (Side, Side) {
-    let (mut client, mut server) = (Side::active(config, encoding), Side::passive(config, encoding));
+fn requested(config: Config) -> (Side, Side) {
+    let (mut client, mut server) = (Side::active(config), Side::passive(config));
     client.send(&mut server);
     expect!(server, Some(Event::Request(request)) if request == info(b"ask"));
-    (client, server)
-}
-
-/// An rdma_cm client that has the reply, and its server.
-fn replied() -> (Side, Side) {
-    let (mut client, mut server) = requested(rdma_cm(Mode::Connected), RDMA_CM);
-    server.accept();
-    assert_eq!(server.send(&mut client), frame(b"CM\x01\x01\x06\0\0\0\0\0\0\0yes", b""));
-    expect!(client, Some(Event::Reply(reply)) if reply == info(b"yes"));
     (client, server)
 }
 
 #[test]
 fn either_kind_of_client_meets_a_listener() {
     for mode in [Mode::Connected, Mode::Symmetric] {
-        let mut client = Side::active(Config::new(mode, TIMEOUT), Encoding::Native);
-        let mut server = Side::passive(Config::new(Mode::Connected, TIMEOUT), Encoding::Native);
+        let mut client = Side::active(Config::new(mode, TIMEOUT));
+        let mut server = Side::passive(Config::new(Mode::Connected, TIMEOUT));
         assert_eq!(client.send(&mut server), frame(b"ask", b""));
         expect!(server, Some(Event::Request(request)) if request == info(b"ask"));
         server.accept();
@@ -145,8 +132,7 @@ fn either_kind_of_client_meets_a_listener() {
 
 #[test]
 fn a_symmetric_side_waits_until_its_peer_is_ready_and_reads_no_further() {
-    let [mut one, mut other] =
-        [(); 2].map(|()| Side::active(Config::new(Mode::Symmetric, TIMEOUT), Encoding::Native));
+    let [mut one, mut other] = [(); 2].map(|()| Side::active(Config::new(Mode::Symmetric, TIMEOUT)));
     assert_eq!(one.send(&mut other), other.send(&mut one));
     expect!(one, Some(Event::Reply(_)));
     expect!(other, Some(Event::Reply(_)));
@@ -161,111 +147,199 @@ fn a_symmetric_side_waits_until_its_peer_is_ready_and_reads_no_further() {
 
 #[test]
 fn a_rejection_carries_its_reason() {
-    let (mut client, mut server) = requested(Config::new(Mode::Connected, TIMEOUT), Encoding::Native);
-    server.session.handshake.reject(Reject::text("no"));
+    let (mut client, mut server) = requested(Config::new(Mode::Connected, TIMEOUT));
+    server.session.handshake.reject(Reject::with_data(b"no"), server.now);
     assert_eq!(server.send(&mut client), b"BVRN\x01\0\x02no");
     expect!(client, Some(Event::Failed(State::RequestSent, Failure::Rejected(it))) if it.private == b"no");
-
-    let (mut client, mut server) = replied();
-    let reject = Reject { reason: Reject::VENDOR_OPTION, private: b"no".into() };
-    client.session.handshake.reject(reject.clone());
-    assert_eq!(client.send(&mut server), frame(b"CM\x03\x01\x06\0\0\0\0\0\0\x23no", b""));
-    expect!(server, Some(Event::Failed(State::ReplySent, Failure::Rejected(it))) if it == reject);
-    assert_eq!([client.status(), server.status()], [(State::Closed, None); 2]);
 }
 
 #[test]
 fn one_timeout_covers_a_whole_handshake() {
-    let (_, mut server) = requested(Config::new(Mode::Connected, TIMEOUT), Encoding::Native);
+    let (_, mut server) = requested(Config::new(Mode::Connected, TIMEOUT));
     server.wait(TIMEOUT / 3);
     server.accept();
     assert_eq!(server.status(), (State::ReplySent, Some(TIMEOUT * 2 / 3)));
     server.wait(TIMEOUT * 2 / 3);
     expect!(server, Some(Event::Failed(_, Failure::Carrier(ConnectError::TimedOut(TIMEOUT)))));
-    let unlimited = Side::passive(Config::new(Mode::Connected, Duration::MAX), Encoding::Native);
+    let unlimited = Side::passive(Config::new(Mode::Connected, Duration::MAX));
     assert_eq!(unlimited.status(), (State::AwaitingRequest, None));
 }
 
 #[test]
-fn a_response_timeout_runs_only_while_the_peer_owes_a_message() {
-    let (_, mut server) = requested(rdma_cm(Mode::Connected), RDMA_CM);
-    server.wait(9 * TIMEOUT);
-    server.accept();
-    assert_eq!(server.status(), (State::ReplySent, Some(2 * TIMEOUT)));
-    assert_eq!(replied().0.status(), (State::ReplyReceived, None));
-}
-
-#[test]
-fn a_request_that_finds_no_listener_goes_again_until_the_retries_are_spent() {
-    let [mut lucky, mut unlucky] = [(); 2].map(|()| Side::active(rdma_cm(Mode::Connected), RDMA_CM));
-    for client in [&mut lucky, &mut unlucky] {
-        client.pipe.error = Some(ErrorKind::ConnectionRefused);
-        for _ in 0..2 {
-            expect!(client, None);
-            let (State::Backoff, Some(delay)) = client.status() else { panic!("{:?}", client.status()) };
-            client.wait(delay);
-            expect!(client, Some(Event::Retry));
-        }
-    }
-    expect!(unlucky, Some(Event::Failed(State::RequestSent, failure)) if failure.is_no_listener());
-    lucky.pipe.error = None;
-    assert_eq!(lucky.send(&mut unlucky), frame(b"CM\0\x01\x06\0\0\0\0\0\0\0ask", b""));
-    assert_eq!(lucky.status(), (State::RequestSent, Some(TIMEOUT)));
-}
-
-#[test]
-fn a_packet_may_overtake_the_word_that_the_client_is_ready() {
-    let (mut client, mut server) = replied();
-    server.session.handshake.handle_first_packet();
-    expect!(server, Some(Event::Established));
-    client.establish();
-    let ready = client.send(&mut server);
-    assert_eq!(ready, frame(b"CM\x02\x01\x06\0\0\0\0\0\0\0", b""));
-    expect!(server, None);
-    server.pipe.incoming.extend(ready);
-    expect!(server, Some(Event::Disconnected));
-}
-
-#[test]
-fn both_sides_of_a_disconnection_pass_through_time_wait() {
-    let (mut client, mut server) = replied();
-    client.establish();
-    client.send(&mut server);
-    expect!(server, Some(Event::Established));
-    client.session.handshake.disconnect(client.now);
-    server.pipe.error = Some(ErrorKind::ConnectionReset);
-    for mut side in [client, server] {
-        expect!(side, Some(Event::Disconnected));
-        assert!(!side.session.handshake.needs_carrier());
-        side.wait(Duration::from_millis(999));
-        expect!(side, None);
-        side.wait(Duration::from_millis(1));
-        expect!(side, Some(Event::TimeWaitExit));
-    }
-}
-
-#[test]
-fn a_datagram_service_is_resolved_by_one_reply_and_never_hears_that_a_client_left() {
-    let (mut client, mut server) = requested(rdma_cm(Mode::Datagram), RDMA_CM);
-    server.pipe.error = Some(ErrorKind::ConnectionReset);
-    expect!(server, None);
-    assert!(!server.session.handshake.needs_carrier());
-    server.pipe.error = None;
-    server.accept();
-    server.send(&mut client);
-    expect!(client, Some(Event::Reply(reply)) if reply == info(b"yes"));
-    assert_eq!([client.status(), server.status()], [(State::Closed, None); 2]);
-}
-
-#[test]
-fn a_message_out_of_turn_or_for_another_service_is_refused() {
-    let config = Config::new(Mode::Connected, TIMEOUT);
-    let (_, mut server) = requested(config, Encoding::Native);
+fn a_message_out_of_turn_is_refused() {
+    let (_, mut server) = requested(Config::new(Mode::Connected, TIMEOUT));
     server.pipe.incoming.extend(b"R");
     expect!(server, Some(Event::Failed(State::RequestReceived, Failure::Unexpected)));
-    for encoding in [Encoding::Native, Encoding::RdmaCm { space: 0x111, port: Some(SAMPLE) }] {
-        let mut server = Side::passive(config, RDMA_CM);
-        Side::active(config, encoding).send(&mut server);
-        expect!(server, Some(Event::Failed(State::AwaitingRequest, Failure::Unexpected)));
+}
+
+/// A handshake on a lossy carrier, whose messages the test carries or drops.
+struct Lossy {
+    handshake: Handshake,
+    now: Instant,
+}
+
+impl Lossy {
+    fn pair(mode: Mode) -> (Self, Self) {
+        let (config, now) = (Config::lossy(mode, TIMEOUT, Duration::MAX), Instant::now());
+        let side = |handshake| Self { handshake, now };
+        (side(Handshake::active(config, info(b"ask"), now)), side(Handshake::passive(config, now)))
     }
+
+    /// A client that has the reply, and its server.
+    fn replied() -> (Self, Self) {
+        let (mut client, mut server) = Self::pair(Mode::Connected);
+        client.send(&mut server);
+        server.handshake.accept(info(b"yes"), server.now);
+        server.send(&mut client);
+        assert!(matches!([server.event(), client.event()], [Some(Event::Request(_)), Some(Event::Reply(_))]));
+        (client, server)
+    }
+
+    fn established() -> (Self, Self) {
+        let (mut client, mut server) = Self::replied();
+        client.handshake.establish(client.now);
+        client.send(&mut server);
+        assert!(matches!(server.event(), Some(Event::Established)));
+        (client, server)
+    }
+
+    fn sent(&mut self) -> Vec<Message> {
+        std::iter::from_fn(|| self.handshake.poll_transmit()).collect()
+    }
+
+    fn hear(&mut self, message: Message) {
+        self.handshake.handle_message(message, self.now);
+    }
+
+    fn send(&mut self, to: &mut Self) -> Vec<Message> {
+        let sent = self.sent();
+        sent.iter().for_each(|message| to.hear(message.clone()));
+        sent
+    }
+
+    fn event(&mut self) -> Option<Event> {
+        self.handshake.poll_event()
+    }
+
+    /// Lets the next deadline come, and says how many milliseconds that took.
+    fn wait(&mut self) -> u128 {
+        let before = self.now;
+        self.now = self.handshake.deadline().unwrap();
+        self.handshake.handle_timeout(self.now);
+        (self.now - before).as_millis()
+    }
+
+    /// Waits for an event, and says after how many milliseconds it came.
+    fn wait_for_event(&mut self) -> (u128, Event) {
+        let mut waited = 0;
+        loop {
+            match self.event() {
+                Some(event) => return (waited, event),
+                None => waited += self.wait(),
+            }
+        }
+    }
+}
+
+#[test]
+fn a_request_is_repeated_ever_more_slowly_and_then_taken_back() {
+    let (mut client, _) = Lossy::pair(Mode::Connected);
+    assert_eq!([(); 5].map(|()| client.wait()), [500, 1000, 2000, 4000, 4000]);
+    assert_eq!(client.sent(), vec![Message::Request(info(b"ask")); 6]);
+    let failed = client.wait_for_event();
+    assert!(matches!(failed, (18_500, Event::Failed(_, Failure::Carrier(ConnectError::TimedOut(TIMEOUT))))));
+    assert_eq!(client.sent().pop(), Some(Message::Reject(RejectReason::TIMEOUT.into())));
+}
+
+#[test]
+fn a_slow_program_gets_its_peer_one_extension() {
+    let (mut client, mut server) = Lossy::pair(Mode::Connected);
+    client.send(&mut server);
+    assert_eq!(server.handshake.deadline(), None);
+    let mut waited = 0;
+    while client.handshake.state() == State::RequestSent {
+        waited += client.wait();
+        client.send(&mut server);
+        server.send(&mut client);
+    }
+    assert_eq!(waited, 500 + 65_536);
+    assert!(matches!(server.event(), Some(Event::Request(_))));
+    let given_up = server.event();
+    assert!(
+        matches!(given_up, Some(Event::Failed(_, Failure::Rejected(it))) if it.reason == RejectReason::TIMEOUT)
+    );
+}
+
+#[test]
+fn a_request_that_finds_no_listener_goes_again_for_half_a_second() {
+    let (mut client, _) = Lossy::pair(Mode::Connected);
+    let mut waited = 0;
+    while let () = client.hear(Message::Reject(RejectReason::INVALID_SERVICE_ID.into()))
+        && client.handshake.state() == State::RequestSent
+    {
+        waited += client.wait();
+    }
+    assert_eq!((waited, client.sent().len()), (500, 26));
+}
+
+#[test]
+fn a_request_takes_the_mtu_that_the_listener_names_however_often_it_does() {
+    let (mut client, _) = Lossy::pair(Mode::Connected);
+    for _ in 0..2 {
+        client.hear(Message::Reject(Reject { mtu: Some(512), ..RejectReason::INVALID_MTU.into() }));
+        assert_eq!(client.wait(), 0);
+    }
+    let smaller = ConnectInfo { endpoint: Endpoint { mtu: 512, ..SAMPLE }, ..info(b"ask") };
+    assert_eq!(client.sent().pop(), Some(Message::Request(smaller)));
+    client.hear(Message::Reply(info(b"yes")));
+    assert!(matches!(client.event(), Some(Event::Reply(reply)) if reply.endpoint.mtu == 512));
+}
+
+#[test]
+fn a_lost_confirmation_is_asked_for_again() {
+    let (mut client, mut server) = Lossy::replied();
+    client.handshake.establish(client.now);
+    assert_eq!(client.sent(), [Message::ReadyToUse]);
+    server.wait();
+    assert_eq!(server.send(&mut client), [Message::Reply(info(b"yes"))]);
+    client.send(&mut server);
+    assert!(matches!([server.event(), client.event()], [Some(Event::Established), None]));
+}
+
+#[test]
+fn the_caller_of_disconnect_hears_nothing_until_the_peer_answers() {
+    let (mut client, mut server) = Lossy::established();
+    client.handshake.disconnect(client.now);
+    client.wait();
+    assert_eq!(client.send(&mut server), [Message::DisconnectRequest, Message::DisconnectRequest]);
+    assert!(matches!(
+        [server.event(), server.event()],
+        [Some(Event::Disconnected(Departure::Goodbye)), None]
+    ));
+    assert!(server.sent().is_empty() && client.event().is_none());
+    server.handshake.disconnect(server.now);
+    server.send(&mut client);
+    assert!(matches!(client.event(), Some(Event::Disconnected(Departure::Closed))));
+    for mut side in [client, server] {
+        assert!(matches!(side.wait_for_event(), (1000, Event::TimeWaitExit)));
+    }
+}
+
+#[test]
+fn the_caller_of_disconnect_times_out_if_the_peer_never_does() {
+    let (mut client, _) = Lossy::established();
+    client.handshake.disconnect(client.now);
+    assert!(matches!(client.wait_for_event(), (30_000, Event::Disconnected(Departure::TimedOut))));
+}
+
+#[test]
+fn a_datagram_service_answers_a_repeat_without_its_program() {
+    let (mut client, mut server) = Lossy::pair(Mode::Datagram);
+    client.send(&mut server);
+    server.handshake.accept(info(b"yes"), server.now);
+    assert_eq!((server.sent().len(), client.wait()), (1, 4000));
+    client.send(&mut server);
+    server.send(&mut client);
+    assert!(matches!([server.event(), server.event()], [Some(Event::Request(_)), None]));
+    assert!(matches!(client.event(), Some(Event::Reply(reply)) if reply == info(b"yes")));
 }

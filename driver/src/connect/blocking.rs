@@ -4,7 +4,7 @@ use std::io::{self, ErrorKind, Read, Write};
 use std::net::TcpStream;
 use std::time::{Duration, Instant};
 
-use crate::cm::tcp::{Encoding, Session};
+use crate::cm::tcp::Session;
 use crate::cm::{Config, ConnectInfo, Event, Failure, Handshake, Mode};
 use crate::error::{ConnectError, Result};
 use crate::verbs::QueuePair;
@@ -88,7 +88,7 @@ impl<P> QueuePair<P> {
     ) -> Result<Vec<u8>> {
         let (config, request) =
             (Config::new(Mode::Symmetric, timeout), ConnectInfo::new(self.endpoint(), private)?);
-        let mut session = Session::new(Handshake::active(config, request, start), Encoding::Native);
+        let mut session = Session::new(Handshake::active(config, request, start));
         let peer = stream.peer_addr().map_or_else(|_| "the peer".to_owned(), |address| address.to_string());
         let stream = Timed::new(stream, session.handshake.deadline());
         let (mut stream, mut peer_data) =

@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use super::disconnect::{disconnect_request, is_own_disconnect};
 use super::failed::Failed;
+use super::rdma_cm::Link;
 use crate::error::{Departure, Error, Refusal, Result, Status};
 use crate::verbs::{Completion, CompletionQueue, NoProbe, Payload, Probe, QueuePair, Request, Transport};
 
@@ -16,8 +17,22 @@ pub(super) const PING_AFTER: Duration = Duration::from_secs(1);
 pub struct Connection<P = NoProbe> {
     pair: QueuePair<P>,
     cq: CompletionQueue<P>,
-    quiet_since: Option<Instant>,
+    liveness: Liveness,
     peer_data: Vec<u8>,
+}
+
+/// What tells a silent peer from one that has gone.
+#[derive(Debug, Default)]
+struct Liveness {
+    quiet_since: Option<Instant>,
+    /// Of a connection that rdma_cm made.
+    link: Option<Box<Link>>,
+}
+
+impl Liveness {
+    fn departure(&mut self) -> Option<Departure> {
+        self.link.as_mut()?.departure(Duration::ZERO)
+    }
 }
 
 impl<P> Connection<P> {
@@ -28,13 +43,18 @@ impl<P> Connection<P> {
         } else if !pair.completes_only_on(cq.as_ref()) {
             "both its sides must complete on the connection's completion queue"
         } else {
-            return Ok(Self { pair, cq, quiet_since: None, peer_data: Vec::new() });
+            return Ok(Self { pair, cq, liveness: Liveness::default(), peer_data: Vec::new() });
         };
         Err(Error::invalid("queue pair for a connection", reason))
     }
 
     pub(super) fn with_peer_data(self, peer_data: Vec<u8>) -> Self {
         Self { peer_data, ..self }
+    }
+
+    pub(super) fn with_link(mut self, link: Link) -> Self {
+        self.liveness.link = Some(Box::new(link));
+        self
     }
 
     /// The private data that the peer connected with. It is whatever the peer chose to send.
@@ -49,12 +69,13 @@ impl<P> Connection<P> {
 
     /// Hands the queue pair and the completion queue each to a probe to watch.
     pub fn with_probes<Q: Probe>(self, for_pair: Q, for_cq: Q) -> Connection<Q> {
-        let Self { pair, cq, quiet_since, peer_data } = self;
-        Connection { pair: pair.with_probe(for_pair), cq: cq.with_probe(for_cq), quiet_since, peer_data }
+        let Self { pair, cq, liveness, peer_data } = self;
+        Connection { pair: pair.with_probe(for_pair), cq: cq.with_probe(for_cq), liveness, peer_data }
     }
 
     /// Takes the connection apart, as for posting on one thread and polling on another.
-    pub fn into_queues(self) -> (QueuePair<P>, CompletionQueue<P>) {
+    pub fn into_queues(mut self) -> (QueuePair<P>, CompletionQueue<P>) {
+        self.liveness.link.into_iter().for_each(|link| self.pair.keep(link));
         (self.pair, self.cq)
     }
 }
@@ -82,7 +103,7 @@ impl<P: Probe> Connection<P> {
 
     /// As [`wait`](Self::wait), but gives up after `timeout`.
     pub fn wait_timeout(&mut self, timeout: Duration) -> Result<Option<Completion>, Failed> {
-        next(&mut self.pair, &mut self.cq, &mut self.quiet_since, timeout)?.map(check).transpose()
+        next(&mut self.pair, &mut self.cq, &mut self.liveness, timeout)?.map(check).transpose()
     }
 
     /// As [`wait`](Self::wait), for the first completion that is `wanted`. Later calls give the others, in order.
@@ -95,7 +116,7 @@ impl<P: Probe> Connection<P> {
             if let Some(completion) = found {
                 return check(completion);
             }
-            let completion = next(&mut self.pair, search.cq, &mut self.quiet_since, Duration::MAX)?;
+            let completion = next(&mut self.pair, search.cq, &mut self.liveness, Duration::MAX)?;
             found = completion.and_then(|completion| search.sift(completion, &mut ends));
         }
     }
@@ -106,7 +127,7 @@ impl<P: Probe> Connection<P> {
         self.pair.post(request.signalled(true))?;
         let (mut search, mut cause) = (self.cq.search(), None);
         loop {
-            let completion = next(&mut self.pair, search.cq, &mut self.quiet_since, Duration::MAX)?;
+            let completion = next(&mut self.pair, search.cq, &mut self.liveness, Duration::MAX)?;
             let Some(completion) = completion else { continue };
             if cause.is_none() && completion.status() != Status::Flushed {
                 cause = completion.check().err();
@@ -122,25 +143,39 @@ impl<P: Probe> Connection<P> {
     }
 
     /// Says goodbye after the requests that are outstanding, and waits up to `timeout` for the peer to hear it.
-    /// Returns what completed meanwhile. The goodbye takes one of the peer's receives, as a message does.
+    /// Returns what completed meanwhile. The goodbye takes one of the peer's receives, as a message does, except
+    /// [over rdma_cm](crate::Connector::rdma_cm).
     pub fn disconnect(mut self, timeout: Duration) -> Result<Vec<Completion>> {
         let (mut completions, mut posted, start) = (Vec::new(), false, self.cq.now());
+        let timed_out = || Error::Disconnected(Departure::TimedOut);
         loop {
             if !posted {
-                match self.pair.post(disconnect_request()) {
+                match self.pair.post(disconnect_request(self.liveness.link.is_some())) {
                     Ok(()) => posted = true,
                     Err(refused) if matches!(refused.reason(), Refusal::QueueFull { .. }) => {}
                     Err(refused) => return Err(refused.into()),
                 }
             }
             let left = timeout.saturating_sub(self.cq.now() - start);
-            let completion = self.cq.wait(left)?.ok_or(Error::Disconnected(Departure::TimedOut))?;
-            completion.check()?;
+            let completion = self.cq.wait_with(left, &mut |_| self.liveness.departure().is_none())?;
+            let completion = match (completion.or_else(|| self.cq.poll()), self.liveness.departure()) {
+                (Some(completion), _) if completion.is_ok() => completion,
+                (_, Some(Departure::Goodbye)) => return Ok(completions),
+                (_, Some(departure)) => return Err(Error::Disconnected(departure)),
+                (failed, None) => return failed.ok_or_else(timed_out)?.check().map(|()| completions),
+            };
             if completion.is_goodbye() || is_own_disconnect(&completion) {
-                return Ok(completions);
+                break;
             }
             completions.push(completion);
         }
+        if let Some(link) = &mut self.liveness.link {
+            link.disconnect();
+            let departure = link.departure(timeout.saturating_sub(self.cq.now() - start));
+            departure.filter(|&departure| departure != Departure::TimedOut).ok_or_else(timed_out)?;
+            completions.extend(std::iter::from_fn(|| self.cq.poll()).filter(Completion::is_ok));
+        }
+        Ok(completions)
     }
 }
 
@@ -149,22 +184,38 @@ impl<P: Probe> Connection<P> {
 fn next<P: Probe>(
     pair: &mut QueuePair<P>,
     cq: &mut CompletionQueue<P>,
-    quiet_since: &mut Option<Instant>,
+    liveness: &mut Liveness,
     timeout: Duration,
 ) -> Result<Option<Completion>, Failed> {
     let mut refused = None;
     let waited = cq.wait_with(timeout, &mut |now| {
-        if now - *quiet_since.get_or_insert(now) >= PING_AFTER {
-            *quiet_since = None;
+        if liveness.departure().is_some() {
+            return false;
+        } else if now - *liveness.quiet_since.get_or_insert(now) >= PING_AFTER {
+            liveness.quiet_since = None;
             refused = pair.ping().err();
         }
         refused.is_none()
     });
     let Some(completion) = waited.map_err(|error| Failed::new(error, None))? else {
-        return refused.map_or(Ok(None), |refusal| Err(Failed::new(refusal.into(), None)));
+        return match (refused, liveness.departure()) {
+            (Some(refusal), _) => Err(Failed::new(refusal.into(), None)),
+            (_, Some(departure)) => last_completion(pair, cq, departure).map(Some),
+            _ => Ok(None),
+        };
     };
-    *quiet_since = None;
+    liveness.quiet_since = None;
     Ok(Some(completion))
+}
+
+/// What came before rdma_cm's word that the connection has ended. Then the queue pair is flushed, for its buffers.
+#[cold]
+fn last_completion<P: Probe>(
+    pair: &mut QueuePair<P>,
+    cq: &mut CompletionQueue<P>,
+    departure: Departure,
+) -> Result<Completion, Failed> {
+    cq.poll().ok_or_else(|| Failed::new(pair.fail().err().unwrap_or(Error::Disconnected(departure)), None))
 }
 
 /// Makes an error of a failure, or of the peer's disconnect request.

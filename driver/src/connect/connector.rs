@@ -4,11 +4,13 @@ use std::io::{self, ErrorKind};
 use std::net::{SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
 use std::time::{Duration, Instant};
 
+use hwmodel::cm::RejectReason;
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
 
 use super::blocking::{explain, time_left};
 use super::connection::Connection;
+use super::rdma_cm::Link;
 use crate::cm::{Config, check_private_data};
 use crate::error::{ConnectError, Error, Result};
 use crate::sys::CloseOnFork;
@@ -20,6 +22,16 @@ pub(super) fn unresolved(error: io::Error) -> Error {
 
 pub(super) fn no_address() -> Error {
     unresolved(io::Error::new(ErrorKind::NotFound, "the name has no address"))
+}
+
+/// Whether rdma_cm found no listener, so that a name's next address may be tried.
+pub(super) fn found_nobody(error: &Error) -> bool {
+    match error {
+        Error::Connect { cause: ConnectError::CmRejected { reason, .. }, .. } => {
+            RejectReason(*reason) == RejectReason::INVALID_SERVICE_ID
+        }
+        error => matches!(error, Error::Connect { cause: ConnectError::Io(_), .. }),
+    }
 }
 
 /// A socket for reaching `address`, which a forked child does not keep.
@@ -50,6 +62,7 @@ pub struct Connector {
     options: QpOptions,
     private: Vec<u8>,
     timeout: Duration,
+    is_rdma_cm: bool,
 }
 
 impl Connector {
@@ -60,6 +73,7 @@ impl Connector {
             options: QpOptions::default(),
             private: Vec::new(),
             timeout: Config::DEFAULT_TIMEOUT,
+            is_rdma_cm: false,
         }
     }
 
@@ -81,11 +95,30 @@ impl Connector {
         self
     }
 
-    /// Connects to a [`Listener`](crate::Listener), or a peer that is [accepting](Self::accept), at a TCP address.
+    /// Has [`connect`](Self::connect) use the InfiniBand CM in place of TCP, and so reach any rdma_cm listener: a
+    /// program on Linux or under `bareverbs run`, a kernel's target, or a [`Listener`](crate::HubOptions::rdma_cm).
+    ///
+    /// Private data may have 56 bytes. The peer's comes padded with zeroes to 196. Dropping the connection disconnects.
+    pub fn rdma_cm(mut self) -> Self {
+        self.is_rdma_cm = true;
+        self
+    }
+
+    /// Connects to a [`Listener`](crate::Listener), or a peer that is [accepting](Self::accept), at a TCP address, or
+    /// else [by rdma_cm](Self::rdma_cm).
     pub fn connect(&self, address: impl ToSocketAddrs) -> Result<Connection> {
-        let (connection, start) = (self.unconnected()?, Instant::now());
+        let (mut connection, start) = (self.unconnected()?, Instant::now());
         let mut failure = no_address();
         for address in address.to_socket_addrs().map_err(unresolved)? {
+            if self.is_rdma_cm {
+                let (pair, cq) = connection.queues();
+                match Link::connect(pair, cq.handle(), address, &self.private, (start, self.timeout)) {
+                    Ok((link, private)) => return Ok(connection.with_link(link).with_peer_data(private)),
+                    Err(error) if found_nobody(&error) => failure = error,
+                    Err(error) => return Err(error),
+                }
+                continue;
+            }
             match dial(address, start.checked_add(self.timeout)) {
                 Ok(stream) => return self.finish(connection, &stream, start),
                 Err(error) => failure = explain(error, self.timeout).with(address),
@@ -96,7 +129,7 @@ impl Connector {
 
     /// Waits for one client. If that client misbehaves, the error says how, and the listener is as good as before.
     pub fn accept(&self, listener: &TcpListener) -> Result<Connection> {
-        let connection = self.unconnected()?;
+        let connection = self.for_stream()?;
         let (stream, _) = listener.accept().map_err(Error::system("accept a TCP connection"))?;
         // Not around the wait, which would have kept every thread from forking.
         let stream = CloseOnFork::descriptor(|| Result::<_>::Ok(stream))?;
@@ -105,7 +138,7 @@ impl Connector {
 
     /// Connects over a stream that the two sides have already. Both make this call.
     pub fn over(&self, stream: &TcpStream) -> Result<Connection> {
-        self.finish(self.unconnected()?, stream, Instant::now())
+        self.finish(self.for_stream()?, stream, Instant::now())
     }
 
     /// Makes both ends of a connection on this device. Its packets never reach the port.
@@ -119,6 +152,16 @@ impl Connector {
         first.connect(&second.endpoint())?;
         second.connect(&first.endpoint())?;
         Ok((first.with_peer_data(other.private.clone()), second.with_peer_data(self.private.clone())))
+    }
+
+    fn for_stream(&self) -> Result<Connection> {
+        if self.is_rdma_cm {
+            return Err(Error::invalid(
+                "connector",
+                "rdma_cm takes no TCP socket; accept its clients with a `Listener`",
+            ));
+        }
+        self.unconnected()
     }
 
     fn unconnected(&self) -> Result<Connection> {

@@ -2,6 +2,8 @@
 //!
 //! No socket stays open, so the disconnect request travels on the queue pair itself, behind every earlier request: a
 //! write of no bytes with a reserved immediate value. The public interface calls it the goodbye.
+//!
+//! rdma_cm has a message of its own, which could overtake requests. So there it follows a write with no immediate value.
 
 use crate::error::Operation;
 use crate::verbs::{Completion, Remote, Request};
@@ -9,8 +11,9 @@ use crate::verbs::{Completion, Remote, Request};
 const IMMEDIATE: u32 = u32::from_be_bytes(*b"BYE\xff");
 const ID: u64 = u64::from_be_bytes(*b"goodbye\xff");
 
-pub(super) fn disconnect_request() -> Request<'static, &'static [u8]> {
-    Request::write(&[][..], Remote::default()).immediate(IMMEDIATE).id(ID)
+pub(super) fn disconnect_request(is_rdma_cm: bool) -> Request<'static, &'static [u8]> {
+    let write = Request::write(&[][..], Remote::default()).id(ID);
+    if is_rdma_cm { write } else { write.immediate(IMMEDIATE) }
 }
 
 pub(super) fn is_own_disconnect(completion: &Completion) -> bool {

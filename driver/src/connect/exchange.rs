@@ -1,7 +1,12 @@
 //! The parts of the connection manager on which the C library builds rdma_cm. They may change in any release.
 
+pub use hwmodel::cm::RejectReason;
+
 use crate::cm::Endpoint;
-pub use crate::cm::tcp::{Acceptor, Encoding, Kind, PendingConnection, Progress, Session, WRONG_CLIENT};
+pub use crate::cm::ib::{
+    Capacity, Connection, Id, ListenOptions, Manager, Notice, PortSpace, Route, Sharing, host_source,
+    source_for,
+};
 pub use crate::cm::{
     Config, ConnParams, ConnectInfo, Event, Failure, Handshake, Mode, PathParams, Reject, State,
 };
@@ -19,7 +24,8 @@ pub fn endpoint(
     Endpoint::on(device, transport, queue_pair, first_psn, qkey)
 }
 
-/// What a queue pair must be told so that it reaches `peer`. It fails if the two cannot be connected.
-pub fn path_params(device: &Device, own: &Endpoint, peer: &Endpoint) -> Result<PathParams> {
-    own.path_params(device, peer)
+/// The way from a device to itself.
+pub fn own_path(device: &Device) -> Result<PathParams> {
+    let own = endpoint(device, Transport::Ud, 0, 0, 0);
+    own.path_params(device, &own)
 }

@@ -43,7 +43,8 @@ pub struct Listener {
 }
 
 impl Listener {
-    /// Listens on a TCP address, over which clients [connect](crate::Connector::connect).
+    /// Listens on a TCP address, over which clients [connect](crate::Connector::connect), or else
+    /// [for rdma_cm's](HubOptions::rdma_cm) at a wildcard, the device's address or one of the host's.
     ///
     /// Messages land in the buffers of `receives`, which must be a pool of `domain` and should serve nothing else. Each is posted
     /// again when the program drops it. While the program holds them all, clients wait.
@@ -92,9 +93,15 @@ impl Listener {
     }
 
     /// Turns a client away. It gets the first 4,096 bytes of `reason` in
-    /// [`ConnectError::Rejected`](crate::ConnectError::Rejected).
+    /// [`ConnectError::Rejected`](crate::ConnectError::Rejected), or over rdma_cm the first 148.
     pub fn reject(&mut self, applicant: Applicant, reason: &str) {
         self.hub.reject(&applicant, reason);
+    }
+
+    /// As [`reject`](Self::reject), for an rdma_cm protocol whose reasons are not text. Too many bytes are an error,
+    /// with whose text the client is rejected.
+    pub fn reject_with(&mut self, applicant: Applicant, private_data: &[u8]) -> Result<()> {
+        self.hub.reject_with(&applicant, private_data)
     }
 
     /// Where to post requests to a client, unless it has yet to join, or is leaving or gone. It may be gone while its

@@ -9,6 +9,7 @@ pub mod exchange;
 mod failed;
 mod hub;
 mod listener;
+mod rdma_cm;
 #[cfg(feature = "tokio")]
 pub mod tokio;
 

@@ -3,6 +3,8 @@
 use std::io::{self, ErrorKind};
 use std::time::Duration;
 
+use hwmodel::cm::RejectReason;
+
 use super::Status;
 
 /// The version of the address exchange that this side speaks.
@@ -24,12 +26,34 @@ pub enum ConnectError {
     /// The listener turned the client away, for this reason. The text is whatever it chose to send.
     #[error("it rejected the connection: {0:?}")]
     Rejected(String),
+    /// The peer's rdma_cm turned the client away.
+    #[error("it rejected the connection with reason {reason}: {}", explain(*reason, private_data))]
+    #[non_exhaustive]
+    CmRejected {
+        /// The InfiniBand CM's code: 8 if nothing listens on the port, and 28 if the program refused.
+        reason: u16,
+        /// Whatever it chose to send, padded with zeroes to 148 bytes.
+        private_data: Vec<u8>,
+    },
     /// The peer speaks another version of the exchange.
     #[error("it speaks version {0} of the address exchange, and this side version {EXCHANGE_VERSION}")]
     Version(u8),
     /// What the peer sent is no address exchange.
     #[error("what it sent is not a bareverbs address exchange; check the address and port")]
     Nonsense,
+}
+
+fn explain(reason: u16, private_data: &[u8]) -> String {
+    let data = &private_data[..private_data.iter().rposition(|&byte| byte != 0).map_or(0, |last| last + 1)];
+    match (RejectReason(reason), str::from_utf8(data)) {
+        (RejectReason::INVALID_SERVICE_ID, _) => "nothing listens on that port".into(),
+        (RejectReason::CONSUMER_DEFINED, Ok("")) => {
+            "the program refused, or the address is not its own".into()
+        }
+        (RejectReason::CONSUMER_DEFINED, Ok(text)) if !text.contains('\0') => format!("{text:?}"),
+        (RejectReason::CONSUMER_DEFINED, _) => format!("the program refused with the bytes {data:02x?}"),
+        (reason, _) => reason.name().unwrap_or("see the InfiniBand specification").into(),
+    }
 }
 
 impl ConnectError {
@@ -57,6 +81,9 @@ pub enum Departure {
     /// A request, a receive or a ping failed. A peer that has died gives [`Status::RetryExceeded`].
     #[error("{0}")]
     Failed(Status),
+    /// Over rdma_cm: the peer's process has ended, or no longer knows the connection.
+    #[error("the peer has ended or restarted")]
+    Lost,
     /// The client was accepted, but hung up or fell silent before it confirmed.
     #[error("the client did not finish the address exchange")]
     Unconfirmed,

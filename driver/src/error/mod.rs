@@ -155,7 +155,7 @@ pub enum Error {
     #[non_exhaustive]
     CompletionQueue { number: u32 },
 
-    /// A listener could not have its TCP address.
+    /// A listener could not have its address.
     #[error("cannot listen on {address}: {cause}")]
     #[non_exhaustive]
     Listen { address: std::net::SocketAddr, cause: io::Error },

@@ -27,7 +27,7 @@ pub(super) struct Shared<T> {
 }
 
 impl<T> Channel<T> {
-    pub(super) fn new() -> Result<Self> {
+    pub(crate) fn new() -> Result<Self> {
         let readable = EventFd::new().map_err(Error::system("make a channel's descriptor"))?;
         let (notices, arrived) = (Mutex::new(VecDeque::new()), Condvar::new());
         Ok(Self(Arc::new(Shared { epoch: ForkFlag::current(), notices, arrived, readable })))
@@ -45,7 +45,7 @@ impl<T> Channel<T> {
         weak.upgrade().map(Self)
     }
 
-    pub(super) fn send(&self, notice: T) {
+    pub(crate) fn send(&self, notice: T) {
         let mut notices = lock(&self.0.notices);
         if notices.is_empty() {
             self.0.readable.signal();

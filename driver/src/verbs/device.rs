@@ -1,7 +1,8 @@
 //! An open device.
 
+use std::any::Any;
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, Weak};
 
 use hwmodel::cmd::{AllocQCounterIn, DeallocQCounterIn};
 
@@ -21,9 +22,13 @@ struct Shared {
     info: DeviceInfo,
     counter_set: Option<u8>,
     listeners: EventListeners,
+    qp1_owner: Qp1Owner,
     neighbours: Neighbours,
     hca: Arc<Hca>,
 }
+
+/// Whoever has the port's one QP1, from before it is made until after it is destroyed.
+type Qp1Owner = Mutex<Option<Weak<dyn Any + Send + Sync>>>;
 
 /// What names a device: a [`DeviceSpec`], or a string such as `"sim"`, `"sim:ib"` or `"0000:3b:00.1"`.
 pub trait ToDeviceSpec {
@@ -56,7 +61,14 @@ impl Device {
         let listeners = EventListeners::new(&hca)?;
         let neighbours = Neighbours::start(&hca)?;
         let counter_set = optional(hca.execute(&AllocQCounterIn::new()))?.map(|set| set.counter_set_id());
-        Ok(Self(Arc::new(Shared { info: DeviceInfo::new(&hca), counter_set, listeners, neighbours, hca })))
+        Ok(Self(Arc::new(Shared {
+            info: DeviceInfo::new(&hca),
+            counter_set,
+            listeners,
+            qp1_owner: Mutex::default(),
+            neighbours,
+            hca,
+        })))
     }
 
     /// Opens the device that `BAREVERBS_DEVICE` names, or else `sim`.
@@ -87,6 +99,10 @@ impl Device {
 
     pub(super) fn neighbours(&self) -> &Neighbours {
         &self.0.neighbours
+    }
+
+    pub(crate) fn qp1_owner(&self) -> &Qp1Owner {
+        &self.0.qp1_owner
     }
 
     pub(super) fn listeners(&self) -> &EventListeners {

@@ -4,7 +4,6 @@ use std::ffi::c_int;
 use std::net::Ipv4Addr;
 
 use bareverbs::raw::Path;
-use bareverbs::sys::lock;
 use bareverbs::{AddressHandle, GRH_LEN, Gid};
 
 use super::context::Context;
@@ -25,7 +24,6 @@ pub fn path(function: &Function, attributes: &ibv_ah_attr) -> Result<Path> {
     let global = attributes.is_global != 0;
     let route = if global { attributes.grh } else { Default::default() };
     let gid = Gid(route.dgid.raw);
-    let mac = lock(&function.neighbours).find(gid);
     // What can be refused at once is, before any wait for the peer.
     let own = function.device.path_to(function.port.gid, function.port.lid, None)?;
     if !global && (own.global || function.is_ethernet()) {
@@ -38,7 +36,7 @@ pub fn path(function: &Function, attributes: &ibv_ah_attr) -> Result<Path> {
     if attributes.port_num != PORT || route.sgid_index != own.gid_index {
         return Err(Errno::invalid("the only port is 1, and its only GID has index 0"));
     }
-    let mut path = function.device.path_to(gid, attributes.dlid, mac)?;
+    let mut path = function.device.path_to(gid, attributes.dlid, None)?;
     // Linux puts the route's in place of the program's, which is mostly 1, and would cross no router.
     let hop_limit = if function.is_ethernet() && !gid.to_ip().is_multicast() { 0 } else { route.hop_limit };
     (path.global, path.flow_label) = (global, route.flow_label & FLOW_LABEL_MASK);

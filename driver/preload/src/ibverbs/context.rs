@@ -8,8 +8,8 @@ use std::mem::offset_of;
 use std::ptr::NonNull;
 use std::sync::{Arc, Mutex};
 
+use bareverbs::Device;
 use bareverbs::sys::{fork_count, lock};
-use bareverbs::{Device, Gid, Mac};
 
 use super::function::Function;
 use super::subscriptions::Events;
@@ -84,16 +84,4 @@ impl Context {
 pub unsafe fn device_of<'a>(context: *mut ibv_context) -> &'a Device {
     // SAFETY: by the caller's promise.
     unsafe { &*Context::containing(context) }.device()
-}
-
-/// Records a peer's MAC, for which `ibv_ah_attr` has no field.
-///
-/// # Safety
-///
-/// `context` is open.
-pub unsafe fn learn_neighbour(context: *mut ibv_context, gid: Gid, mac: Mac) {
-    // SAFETY: by the caller's promise.
-    if let Ok(context) = unsafe { Context::of(context) } {
-        lock(&context.function.neighbours).learn(gid, mac);
-    }
 }

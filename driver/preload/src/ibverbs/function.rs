@@ -6,7 +6,6 @@ use bareverbs::sys::lock;
 use bareverbs::{Device, Gid, LinkLayer, PortInfo};
 
 use super::device::ListedDevice;
-use super::neighbours::Neighbours;
 use crate::abi::*;
 use crate::ffi::guard::{self, Errno, Result};
 use crate::ffi::per_process::PerProcess;
@@ -22,7 +21,6 @@ pub struct Function {
     pub device: Device,
     /// As it was at the start. Its state changes, and on InfiniBand its LID, GID prefix and MTU.
     pub port: PortInfo,
-    pub neighbours: Mutex<Neighbours>,
 }
 
 #[derive(Default)]
@@ -59,7 +57,7 @@ impl Function {
             return Ok(function);
         }
         let (device, profile) = threads::starting(|| settings::open(index))?;
-        let function = Arc::new(Self { profile, port: device.port()?, device, neighbours: Mutex::default() });
+        let function = Arc::new(Self { profile, port: device.port()?, device });
         link_layer.get_or_init(|| function.port.link_layer);
         functions.started[index] = Arc::downgrade(&function);
         functions.kept.push(function.clone());

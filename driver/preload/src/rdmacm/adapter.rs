@@ -1,7 +1,6 @@
 //! The devices as rdma_cm holds them: opened once, and chosen by address.
 
 use std::net::IpAddr;
-use std::ptr;
 
 use bareverbs::exchange;
 use bareverbs::{Device, Endpoint, Transport};
@@ -15,6 +14,8 @@ pub struct Adapter {
     pub context: *mut ibv_context,
     /// For queues whose makers name no other.
     pub pd: *mut ibv_pd,
+    /// As the connection manager numbers it.
+    pub port: usize,
 }
 
 impl Adapter {
@@ -37,33 +38,41 @@ impl Adapter {
     }
 }
 
+/// Those that could be opened, and have not failed since.
 #[derive(Default)]
-pub struct Adapters(Vec<Adapter>);
+pub struct Adapters(pub Vec<Adapter>);
 
 impl Adapters {
-    /// Those that can be opened, of which there is at least one.
-    pub fn all(&mut self) -> Result<&[Adapter]> {
+    /// After this there is at least one.
+    pub fn open(&mut self, manager: &mut exchange::Manager) -> Result {
         if self.0.is_empty() {
             let mut count = 0;
             // SAFETY: each call is given what the one before returned, unless that was null.
             unsafe {
                 let list = ibverbs::ibv_get_device_list(&raw mut count);
                 Errno(libc::ENODEV).unless(!list.is_null())?;
-                for index in 0..count as usize {
-                    let context = ibverbs::ibv_open_device(*list.add(index));
-                    let pd = if context.is_null() { ptr::null_mut() } else { ibverbs::ibv_alloc_pd(context) };
-                    self.0.extend((!pd.is_null()).then_some(Adapter { context, pd }));
+                let contexts = (0..count as usize).map(|index| ibverbs::ibv_open_device(*list.add(index)));
+                for context in contexts.filter(|context| !context.is_null()) {
+                    let pd = ibverbs::ibv_alloc_pd(context);
+                    let opened = (!pd.is_null())
+                        .then(|| manager.open(ibverbs::device_of(context)).map_err(Errno::from));
+                    match opened {
+                        Some(Ok(port)) => self.0.push(Adapter { context, pd, port }),
+                        _ => _ = ibverbs::ibv_close_device(context),
+                    }
                 }
                 ibverbs::ibv_free_device_list(list);
             }
         }
-        Errno(libc::ENODEV).unless(!self.0.is_empty()).map(|()| &self.0[..])
+        Errno(libc::ENODEV).unless(!self.0.is_empty())
     }
 
-    /// Of those that `fit`: the one that has the earliest of `addresses`, or else the first.
-    pub fn choose(&mut self, addresses: &[IpAddr], fit: impl Fn(&Adapter) -> bool) -> Result<Adapter> {
-        let fitting: Vec<_> = self.all()?.iter().copied().filter(fit).collect();
-        let owner = addresses.iter().find_map(|&ip| fitting.iter().find(|adapter| adapter.has(ip)));
-        owner.or(fitting.first()).copied().ok_or(Errno(libc::ENODEV))
+    /// The one that has `source`, or else `destination`, or else is on its subnet, or else the first.
+    pub fn choose(&self, source: Option<IpAddr>, destination: IpAddr) -> Result<Adapter> {
+        let rank = |adapter: &&Adapter| {
+            let has_source = source.is_some_and(|source| adapter.has(source));
+            (!has_source, !adapter.has(destination), !adapter.device().is_neighbour(destination))
+        };
+        self.0.iter().min_by_key(rank).copied().ok_or(Errno(libc::ENODEV))
     }
 }

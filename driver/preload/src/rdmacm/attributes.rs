@@ -13,6 +13,7 @@ use crate::ibverbs::{self, mtu_code};
 
 /// 268 ms. Linux assumes it of RoCE, and waits twice as long for an acknowledgement.
 const PACKET_LIFETIME: u8 = 16;
+pub const ACK_TIMEOUT: u8 = PACKET_LIFETIME + 1;
 /// The selector of a path record's MTU, rate and lifetime.
 const EXACTLY: u8 = 2;
 
@@ -33,6 +34,7 @@ impl Id {
     fn address_of(&self, path: Path) -> ibv_ah_attr {
         let grh = ibv_global_route {
             dgid: ibv_gid { raw: path.gid.0 },
+            flow_label: path.flow_label,
             hop_limit: path.hop_limit,
             traffic_class: self.options.traffic_class.unwrap_or(path.traffic_class),
             ..Default::default()
@@ -49,20 +51,13 @@ impl Id {
         }
     }
 
-    /// An `ibv_ah_attr` has no room for the MAC, so this also enters it in the device's neighbour table, which may have
-    /// dropped it since.
     pub fn address_of_peer(&self) -> Result<ibv_ah_attr> {
-        let path = self.peer.ok_or(Errno::INVALID)?.route.path;
-        // SAFETY: the context is never closed.
-        unsafe { ibverbs::learn_neighbour(self.adapter()?.context, path.gid, path.mac) };
-        Ok(self.address_of(path))
+        Ok(self.address_of(self.peer.ok_or(Errno::INVALID)?.route.path))
     }
 
     /// Until the peer has spoken, its GID is taken to be its address, and its MTU to be this side's.
     pub fn path_record(&self) -> Result<ibv_sa_path_rec> {
-        let adapter = self.adapter()?;
-        let own = adapter.endpoint(self.transport());
-        let own = exchange::path_params(adapter.device(), &own, &own)?;
+        let own = exchange::own_path(self.adapter()?.device())?;
         let route = self.peer.map_or(own, |peer| peer.route);
         let address = self.address_of(route.path);
         Ok(ibv_sa_path_rec {
@@ -110,7 +105,7 @@ impl Id {
             }
             (IBV_QPS_RTS, Some(peer)) => {
                 to.sq_psn = peer.route.send_psn;
-                to.timeout = self.options.ack_timeout.unwrap_or(PACKET_LIFETIME + 1);
+                to.timeout = self.options.ack_timeout.unwrap_or(self.settled.ack_timeout);
                 to.retry_cnt = self.settled.retry_count;
                 to.rnr_retry = peer.params.rnr_retry_count;
                 to.max_rd_atomic = self.settled.initiator_depth;

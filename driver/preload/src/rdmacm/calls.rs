@@ -3,7 +3,7 @@
 use std::ffi::{c_int, c_void};
 use std::{ptr, slice};
 
-use bareverbs::exchange::{Reject, State};
+use bareverbs::exchange::{Handshake, RejectReason, State};
 use libc::sockaddr;
 
 use super::abi::*;
@@ -70,10 +70,11 @@ pub unsafe extern "C" fn rdma_bind_addr(id: *mut rdma_cm_id, address: *const soc
         let address = unsafe { addresses::read(address) }?;
         let names_device = !address.ip().is_unspecified() && !libfabric::means_any_device(address.ip());
         with(|manager| {
-            let adapter =
-                names_device.then(|| manager.adapters.choose(&[address.ip()], |_| true)).transpose()?;
-            let id = manager.id(id)?;
-            id.bind(address).map(|()| adapter.into_iter().for_each(|adapter| id.attach(adapter)))
+            let choose = || manager.start().and_then(|()| manager.adapters.choose(None, address.ip()));
+            let adapter = names_device.then(choose).transpose()?;
+            let id = manager.ids.get_mut(&Key(id)).ok_or(Errno::INHERITED)?;
+            id.bind(address, &mut manager.core)
+                .map(|()| adapter.into_iter().for_each(|adapter| id.attach(adapter)))
         })
     }))
 }
@@ -81,9 +82,8 @@ pub unsafe extern "C" fn rdma_bind_addr(id: *mut rdma_cm_id, address: *const soc
 #[unsafe(no_mangle)]
 extern "C" fn rdma_listen(id: *mut rdma_cm_id, _backlog: c_int) -> c_int {
     conclude(with(|manager| {
-        manager.adapters.all()?;
-        manager.start_thread()?;
-        manager.ids.get_mut(&Key(id)).ok_or(Errno::INHERITED)?.listen(&manager.reactor)
+        manager.start()?;
+        manager.ids.get_mut(&Key(id)).ok_or(Errno::INHERITED)?.listen(&mut manager.core)
     }))
 }
 
@@ -98,8 +98,9 @@ pub unsafe extern "C-unwind" fn rdma_resolve_addr(
         // SAFETY: the caller's contract.
         let read = |address| unsafe { addresses::read(address) };
         let source = (!source.is_null()).then(|| read(source)).transpose()?;
+        manager.id(id).map(drop).and_then(|()| manager.start())?;
         let id = manager.ids.get_mut(&Key(id)).ok_or(Errno::INHERITED)?;
-        id.resolve_address(source, read(destination)?, &mut manager.adapters)
+        id.resolve_address(source, read(destination)?, &manager.adapters, &mut manager.core)
     });
     conclude(started.and_then(|()| complete(id)))
 }
@@ -132,9 +133,7 @@ unsafe fn proposal<'a>(given: *const rdma_conn_param) -> Proposal<'a> {
 unsafe extern "C-unwind" fn rdma_connect(id: *mut rdma_cm_id, given: *const rdma_conn_param) -> c_int {
     // SAFETY: the caller's contract.
     let proposal = unsafe { proposal(given) };
-    let started = with(|manager| manager.start_thread())
-        .and_then(|()| with_id(id, |id, reactor| id.connect(&proposal, reactor)));
-    conclude(started.and_then(|()| complete(id)))
+    conclude(with_id(id, |id, core| id.connect(&proposal, core)).and_then(|()| complete(id)))
 }
 
 #[unsafe(no_mangle)]
@@ -142,7 +141,7 @@ unsafe extern "C-unwind" fn rdma_accept(id: *mut rdma_cm_id, given: *const rdma_
     // SAFETY: the caller's contract.
     let proposal = unsafe { proposal(given) };
     let accepted =
-        with_id(id, |id, reactor| id.accept(&proposal, reactor).map(|()| (id.is_datagram(), id.synchronous)));
+        with_id(id, |id, core| id.accept(&proposal, core).map(|()| (id.is_datagram(), id.synchronous)));
     conclude(accepted.and_then(|kind| match kind {
         (_, false) => Ok(()),
         (true, true) => release(id),
@@ -153,28 +152,30 @@ unsafe extern "C-unwind" fn rdma_accept(id: *mut rdma_cm_id, given: *const rdma_
 #[unsafe(no_mangle)]
 unsafe extern "C" fn rdma_reject(id: *mut rdma_cm_id, data: *const u8, len: u8) -> c_int {
     // SAFETY: the caller's contract.
-    conclude(with_id(id, |id, reactor| id.reject(Reject::CONSUMER, unsafe { private(data, len) }, reactor)))
+    conclude(with_id(id, |id, core| {
+        id.reject(RejectReason::CONSUMER_DEFINED, unsafe { private(data, len) }, core)
+    }))
 }
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn rdma_reject_ece(id: *mut rdma_cm_id, data: *const u8, len: u8) -> c_int {
     // SAFETY: the caller's contract.
     let private = unsafe { private(data, len) };
-    conclude(with_id(id, |id, reactor| id.reject(Reject::VENDOR_OPTION, private, reactor)))
+    conclude(with_id(id, |id, core| id.reject(RejectReason::VENDOR_OPTION_NOT_SUPPORTED, private, core)))
 }
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn rdma_establish(id: *mut rdma_cm_id) -> c_int {
     // SAFETY: the caller's contract.
     let has_no_qp = unsafe { (*id).qp.is_null() };
-    conclude(Errno::INVALID.unless(has_no_qp).and_then(|()| with_id(id, |id, reactor| id.establish(reactor))))
+    conclude(Errno::INVALID.unless(has_no_qp).and_then(|()| with_id(id, |id, core| id.establish(core))))
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn rdma_notify(id: *mut rdma_cm_id, event: u32) -> c_int {
-    conclude(with_id(id, |id, reactor| match (event, id.state()) {
+    conclude(with_id(id, |id, core| match (event, id.state(core)) {
         (IBV_EVENT_COMM_EST, Some(State::ReplySent)) => {
-            id.input(reactor, |handshake, _| handshake.handle_first_packet());
+            id.input(core, Handshake::handle_first_packet);
             Ok(())
         }
         (IBV_EVENT_COMM_EST, Some(State::Established)) => Err(Errno(libc::EISCONN)),
@@ -184,8 +185,13 @@ extern "C" fn rdma_notify(id: *mut rdma_cm_id, event: u32) -> c_int {
 
 #[unsafe(no_mangle)]
 extern "C-unwind" fn rdma_disconnect(id: *mut rdma_cm_id) -> c_int {
-    let has_event = with_id(id, |id, reactor| {
-        id.disconnect(reactor).map(|()| id.channel.as_ref().is_some_and(|channel| channel.count(id.key) > 0))
+    let has_event = with(|manager| {
+        // The client's word that it is ready may be unread, though the program has already answered its data.
+        manager.serve()?;
+        let id = manager.ids.get_mut(&Key(id)).ok_or(Errno::INHERITED)?;
+        id.disconnect(&mut manager.core)?;
+        let is_due = id.state(&manager.core) == Some(State::DisconnectSent) && !manager.has_exited;
+        Ok(is_due || id.channel.as_ref().is_some_and(|channel| channel.count(id.key) > 0))
     });
     conclude(has_event.and_then(|has_event| if has_event { complete(id) } else { Ok(()) }))
 }
@@ -222,7 +228,7 @@ unsafe extern "C" fn rdma_set_option(
             (RDMA_OPTION_ID, RDMA_OPTION_ID_ACK_TIMEOUT) => options.ack_timeout = Some(byte()?.min(31)),
             (RDMA_OPTION_ID, RDMA_OPTION_ID_AFONLY) => options.sharing.only_v6 = Some(unbound.and(flag())?),
             (RDMA_OPTION_ID, RDMA_OPTION_ID_REUSEADDR) => {
-                Errno::INVALID.unless(!matches!(stage, Stage::Listening(_)))?;
+                Errno::INVALID.unless(!matches!(stage, Stage::Listening))?;
                 options.sharing.reuse = flag()?;
             }
             (RDMA_OPTION_IB, RDMA_OPTION_IB_PATH) => return Err(Errno::UNSUPPORTED),
@@ -249,7 +255,8 @@ unsafe extern "C" fn rdma_get_dst_port(id: *const rdma_cm_id) -> u16 {
 #[unsafe(no_mangle)]
 unsafe extern "C" fn rdma_get_devices(count: *mut c_int) -> *mut *mut ibv_context {
     let listed = with(|manager| {
-        let adapters = manager.adapters.all()?;
+        manager.start()?;
+        let adapters = &manager.adapters.0;
         // SAFETY: it has no preconditions.
         let list = unsafe { libc::calloc(adapters.len() + 1, size_of::<usize>()) }.cast::<*mut ibv_context>();
         Errno(libc::ENOMEM).unless(!list.is_null())?;

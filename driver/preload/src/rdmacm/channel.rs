@@ -30,12 +30,11 @@ impl Event {
         Self { public, private: Vec::new() }
     }
 
-    /// Adds private data, padded with zeroes as InfiniBand's messages are. Set the other parameters first.
-    pub fn carrying(mut self, private: Vec<u8>, capacity: usize) -> Self {
+    /// Adds private data, of which no message has over 255 bytes. Set the other parameters first.
+    pub fn carrying(mut self, private: Vec<u8>) -> Self {
         self.private = private;
-        self.private.resize(capacity, 0);
         self.public.param.conn.private_data = self.private.as_ptr();
-        self.public.param.conn.private_data_len = capacity as u8;
+        self.public.param.conn.private_data_len = self.private.len() as u8;
         self
     }
 

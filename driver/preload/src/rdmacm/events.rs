@@ -33,7 +33,8 @@ impl Manager {
         let id = self.ids.get_mut(&key).ok_or(Errno::INVALID)?;
         match event.public.event {
             RDMA_CM_EVENT_CONNECT_REQUEST => {
-                let (is_open, listener) = (id.state() == Some(State::RequestReceived), &self.ids[&owner]);
+                let (is_open, listener) =
+                    (id.state(&self.core) == Some(State::RequestReceived), &self.ids[&owner]);
                 let channel =
                     if listener.synchronous { ptr::null_mut() } else { public!(listener => channel) };
                 let context = public!(listener => context);
@@ -44,7 +45,7 @@ impl Manager {
                 public!(self.ids[&key] => context = context);
             }
             RDMA_CM_EVENT_CONNECT_RESPONSE if !public!(id => qp).is_null() => {
-                (event.public.event, event.public.status) = match id.establish(&mut self.reactor) {
+                (event.public.event, event.public.status) = match id.establish(&mut self.core) {
                     Ok(()) => (RDMA_CM_EVENT_ESTABLISHED, 0),
                     Err(Errno(errno)) => (RDMA_CM_EVENT_CONNECT_ERROR, -errno),
                 };

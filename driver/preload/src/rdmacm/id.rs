@@ -2,30 +2,27 @@
 
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::time::Instant;
 
-use bareverbs::exchange::{ConnParams, PathParams, Session, State};
-use bareverbs::{Endpoint, Transport};
+use bareverbs::exchange::{self, ConnParams, Mode, PathParams, PortSpace, Sharing, State};
+use bareverbs::{Endpoint, Gid, Transport};
 
 use super::abi::*;
 use super::adapter::{Adapter, Adapters};
-use super::addresses::{self, with_port};
+use super::addresses;
 use super::channel::{Channel, Event};
+use super::core::Core;
 use super::key::Key;
-use super::ports::PortSpace;
-use super::reactor::Reactor;
-use super::socket::{Listener, Sharing, Socket, source_for};
 use crate::abi::*;
 use crate::ffi::guard::{Errno, Result};
 
 pub enum Stage {
     Idle,
     Bound,
-    Listening(Listener),
+    Listening,
     AddressResolved,
     RouteResolved,
     /// It has sent or received a request, and the handshake has the rest of its state.
-    Started(Session),
+    Started,
     /// It failed, or is being destroyed.
     Done,
 }
@@ -53,11 +50,8 @@ pub struct Id {
     /// The channel is its own, and calls wait for their events.
     pub synchronous: bool,
     pub stage: Stage,
-    pub socket: Option<Socket>,
-    /// Where a client's socket was bound. A retry binds a new socket there.
-    pub origin: Option<SocketAddr>,
-    /// As the reactor has it.
-    pub deadline: Option<Instant>,
+    /// The driver's id for it, from when it is bound until it is done.
+    pub handle: Option<exchange::Id>,
     /// Events of its own that the program has taken and not acknowledged.
     pub unacknowledged: usize,
     pub adapter: Option<Adapter>,
@@ -95,7 +89,11 @@ pub(super) use public;
 
 impl Id {
     pub fn new(ps: i32, qp_type: u32) -> Result<Self> {
-        let space = PortSpace::new(ps)?;
+        let space = PortSpace::new(ps.try_into().unwrap_or(0)).map_err(|error| {
+            eprintln!("bareverbs: {error}");
+            Errno::INVALID
+        });
+        let space = space?.ok_or(Errno::INVALID)?;
         Errno::UNSUPPORTED.unless([IBV_QPT_RC, IBV_QPT_UD].contains(&qp_type))?;
         let visible = Visible { id: rdma_cm_id { ps, qp_type, ..Default::default() }, ..Default::default() };
         Ok(Self {
@@ -104,9 +102,7 @@ impl Id {
             channel: None,
             synchronous: false,
             stage: Stage::Idle,
-            socket: None,
-            origin: None,
-            deadline: None,
+            handle: None,
             unacknowledged: 0,
             adapter: None,
             options: Options::default(),
@@ -129,8 +125,12 @@ impl Id {
         self.adapter.ok_or(Errno::INVALID)
     }
 
-    pub fn state(&self) -> Option<State> {
-        if let Stage::Started(session) = &self.stage { Some(session.handshake.state()) } else { None }
+    pub fn mode(&self) -> Mode {
+        if self.is_datagram() { Mode::Datagram } else { Mode::Connected }
+    }
+
+    pub fn state(&self, core: &Core) -> Option<State> {
+        core.manager.connection(self.handle?).map(|connection| connection.handshake.state())
     }
 
     pub fn post(&self, event: Event) {
@@ -148,14 +148,6 @@ impl Id {
         public!(self => port_num = 1);
         public!(self => route.addr.sgid.raw = adapter.endpoint(Transport::Rc).gid().0);
         public!(self => route.addr.pkey = u16::MAX);
-    }
-
-    fn rdma_address(&self, tcp: SocketAddr) -> SocketAddr {
-        with_port(tcp, self.space.rdma_port(tcp.port()))
-    }
-
-    pub fn tcp_address(&self, rdma: SocketAddr) -> SocketAddr {
-        with_port(rdma, self.space.tcp_port(rdma.port()))
     }
 
     pub fn source(&self) -> Result<SocketAddr> {
@@ -176,27 +168,21 @@ impl Id {
 
     pub fn set_destination(&mut self, address: SocketAddr) {
         public!(self => route.addr.dst_storage = addresses::storage(address));
-        public!(self => route.addr.dgid.raw = addresses::gid(address.ip()));
+        public!(self => route.addr.dgid.raw = Gid::from(address.ip()).0);
     }
 
-    /// Takes the socket of a client that has come to the listener at `port`.
-    pub fn adopt(&mut self, socket: Socket, port: u16) -> Result {
-        self.set_source(with_port(addresses::canonical(socket.stream.local_addr()?), port));
-        self.set_destination(self.rdma_address(addresses::canonical(socket.stream.peer_addr()?)));
-        self.socket = Some(socket);
-        Ok(())
+    /// Stands for one of the driver's ids from now on.
+    pub fn adopt(&mut self, handle: exchange::Id, stage: Stage, core: &mut Core) {
+        core.keys.insert(handle, self.key);
+        (self.handle, self.stage) = (Some(handle), stage);
     }
 
     /// Takes the address and the port. It chooses no device.
-    pub fn bind(&mut self, address: SocketAddr) -> Result {
+    pub fn bind(&mut self, address: SocketAddr, core: &mut Core) -> Result {
         Errno::INVALID.unless(matches!(self.stage, Stage::Idle))?;
-        let socket = Socket::bind(self.tcp_address(address), self.options.sharing)?;
-        self.set_source(if address.port() == 0 {
-            self.rdma_address(socket.stream.local_addr()?)
-        } else {
-            address
-        });
-        (self.socket, self.stage) = (Some(socket), Stage::Bound);
+        let (handle, address) = core.manager.bind(self.space, address, self.options.sharing)?;
+        self.set_source(address);
+        self.adopt(handle, Stage::Bound, core);
         Ok(())
     }
 
@@ -204,7 +190,8 @@ impl Id {
         &mut self,
         source: Option<SocketAddr>,
         mut destination: SocketAddr,
-        adapters: &mut Adapters,
+        adapters: &Adapters,
+        core: &mut Core,
     ) -> Result {
         let source = match self.stage {
             Stage::Idle => source,
@@ -215,20 +202,24 @@ impl Id {
         if destination.ip().is_unspecified() {
             destination.set_ip(addresses::localhost(destination.ip()));
         }
-        let routed = match source_for(self.tcp_address(destination)) {
-            Ok(routed) => with_port(routed, source.map_or(0, |source| source.port())),
+        let given = source.filter(|source| !source.ip().is_unspecified());
+        let hosts = || given.or_else(|| exchange::host_source(destination).ok());
+        let adapter =
+            self.adapter.map_or_else(|| adapters.choose(hosts().map(|it| it.ip()), destination.ip()), Ok)?;
+        let mut routed = match exchange::source_for(adapter.device(), destination) {
+            Ok(routed) => routed,
             Err(error) => {
                 self.report(RDMA_CM_EVENT_ADDR_ERROR, -Errno::from(error).0);
                 return Ok(());
             }
         };
-        let source = source.filter(|source| !source.ip().is_unspecified()).unwrap_or(routed);
-        if self.adapter.is_none() {
-            self.attach(adapters.choose(&[source.ip(), destination.ip()], |_| true)?);
-        }
+        routed.set_port(source.map_or(0, |source| source.port()));
         match self.stage {
-            Stage::Idle => self.bind(source)?,
-            _ => self.set_source(source),
+            Stage::Idle => self.bind(given.unwrap_or(routed), core)?,
+            _ => self.set_source(given.unwrap_or(routed)),
+        }
+        if self.adapter.is_none() {
+            self.attach(adapter);
         }
         self.set_destination(destination);
         self.stage = Stage::AddressResolved;
@@ -249,18 +240,10 @@ impl Id {
         public!(self => route.num_paths = 1);
     }
 
-    /// The peer takes this for a disconnection, or a rejection.
-    pub fn close_socket(&mut self, reactor: &Reactor) {
-        self.socket.take().inspect(|socket| reactor.poller.forget(&socket.stream));
-    }
-
     /// Ends its listening, handshake or connection.
-    pub fn close(&mut self, reactor: &mut Reactor) {
-        if let Stage::Listening(listener) = std::mem::replace(&mut self.stage, Stage::Done) {
-            reactor.poller.forget(&listener.poller);
-        }
-        self.close_socket(reactor);
-        reactor.set_deadline(self.key, &mut self.deadline, None);
+    pub fn close(&mut self, core: &mut Core) {
+        self.stage = Stage::Done;
+        self.handle.take().into_iter().for_each(|handle| core.release(handle));
     }
 }
 

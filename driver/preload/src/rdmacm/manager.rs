@@ -1,4 +1,4 @@
-//! The process's ids, channels and events under one lock, and the thread that serves their sockets.
+//! The process's ids, channels and events under one lock, and the thread that serves the connection manager.
 
 use std::collections::{HashMap, VecDeque};
 use std::os::fd::AsRawFd;
@@ -6,26 +6,50 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 use std::{io, thread};
 
-use bareverbs::exchange::{self, ConnectInfo, Handshake, Kind, PendingConnection, Reject, WRONG_CLIENT};
-use bareverbs::sys::{Poller, lock};
+use bareverbs::exchange::{self, ConnectInfo, Notice};
+use bareverbs::sys::lock;
 
 use super::abi::*;
-use super::adapter::{Adapter, Adapters};
+use super::adapter::Adapters;
 use super::channel::{Channel, Event};
+use super::core::Core;
 use super::id::{Id, Stage, public};
 use super::key::Key;
-use super::reactor::Reactor;
-use super::socket::Socket;
 use crate::ffi::guard::{Errno, Result, catch};
 use crate::ffi::per_process::PerProcess;
 use crate::ffi::threads;
 
-/// The most requests that wait for a listener's program to take them, each with a socket.
+/// The most requests that wait for a listener's program to take them.
 const BACKLOG: usize = 1024;
 /// How many destroyed channels are remembered, for threads that are about to wait on one.
 const RETIRED: usize = 1024;
 /// How long destroying an id waits for another thread to take its events.
 const READER_GRACE: Duration = Duration::from_millis(200);
+/// How long an exiting process waits for the lock, which the exiting thread may itself hold.
+const EXIT_GRACE: Duration = Duration::from_millis(200);
+
+static CURRENT: PerProcess<Shared> = PerProcess::new();
+
+/// Unlike a handler of `atexit`, this runs after all of the program's own, which may still use connections.
+#[used]
+#[unsafe(link_section = ".fini_array")]
+static AT_EXIT: extern "C" fn() = disconnect_all;
+
+/// Does what Linux does for a process that exits.
+extern "C" fn disconnect_all() {
+    let (Some(shared), start) = (CURRENT.get(), Instant::now()) else { return };
+    _ = catch(|| {
+        while start.elapsed() < EXIT_GRACE {
+            if let Ok(mut manager) = shared.manager.try_lock() {
+                manager.has_exited = true;
+                manager.core.manager.close();
+                break;
+            }
+            thread::sleep(Duration::from_millis(1));
+        }
+        Ok(())
+    });
+}
 
 pub struct Manager {
     pub ids: HashMap<Key, Id>,
@@ -35,7 +59,9 @@ pub struct Manager {
     /// Those that the program has taken and not acknowledged.
     pub lent: HashMap<*mut rdma_cm_event, Key>,
     pub adapters: Adapters,
-    pub reactor: Reactor,
+    pub core: Core,
+    /// No more events will come.
+    pub has_exited: bool,
     has_thread: bool,
 }
 
@@ -49,11 +75,16 @@ pub struct Shared {
 
 /// Runs `work` under the lock.
 pub fn with<T>(work: impl FnOnce(&mut Manager) -> Result<T>) -> Result<T> {
-    catch(|| work(&mut Shared::get()?.lock()))
+    catch(|| {
+        let mut manager = Shared::get()?.lock();
+        let result = work(&mut manager);
+        manager.dispatch();
+        result
+    })
 }
 
-pub fn with_id<T>(id: *mut rdma_cm_id, work: impl FnOnce(&mut Id, &mut Reactor) -> Result<T>) -> Result<T> {
-    with(|manager| work(manager.ids.get_mut(&Key(id)).ok_or(Errno::INHERITED)?, &mut manager.reactor))
+pub fn with_id<T>(id: *mut rdma_cm_id, work: impl FnOnce(&mut Id, &mut Core) -> Result<T>) -> Result<T> {
+    with(|manager| work(manager.ids.get_mut(&Key(id)).ok_or(Errno::INHERITED)?, &mut manager.core))
 }
 
 /// Runs `work` under the lock, once the program has acknowledged all the events of `id`.
@@ -99,13 +130,13 @@ pub fn destroy(id: *mut rdma_cm_id) -> Result {
 impl Shared {
     /// A forked child, whose copies of the sockets are closed, starts afresh and never touches its parent's.
     pub fn get() -> Result<&'static Self> {
-        static CURRENT: PerProcess<Shared> = PerProcess::new();
         if let Some(shared) = CURRENT.get() {
             return Ok(shared);
         }
-        let reactor = Reactor::new(Poller::with_timer()?);
-        let (ids, channels, retired, lent, adapters, has_thread) = Default::default();
-        let manager = Mutex::new(Manager { ids, channels, retired, lent, adapters, reactor, has_thread });
+        let core = Core { manager: exchange::Manager::new()?, keys: HashMap::new() };
+        let (ids, channels, retired, lent, adapters, has_exited, has_thread) = Default::default();
+        let manager =
+            Mutex::new(Manager { ids, channels, retired, lent, adapters, core, has_exited, has_thread });
         Ok(CURRENT.get_or_init(|| Self { manager, acknowledged: Condvar::new() }))
     }
 
@@ -115,7 +146,7 @@ impl Shared {
 
     fn run(&self) -> ! {
         let mut poller =
-            libc::pollfd { fd: self.lock().reactor.poller.as_raw_fd(), events: libc::POLLIN, revents: 0 };
+            libc::pollfd { fd: self.lock().core.manager.as_raw_fd(), events: libc::POLLIN, revents: 0 };
         loop {
             // SAFETY: the pointer is to one local.
             unsafe { libc::poll(&raw mut poller, 1, -1) };
@@ -134,7 +165,9 @@ impl Manager {
         self.ids.get_mut(&Key(id)).ok_or(Errno::INHERITED)
     }
 
-    pub fn start_thread(&mut self) -> Result {
+    /// Opens the devices and starts the thread, unless that is done.
+    pub fn start(&mut self) -> Result {
+        self.adapters.open(&mut self.core.manager)?;
         if !self.has_thread {
             let shared = Shared::get()?;
             threads::starting(|| bareverbs::sys::thread::spawn("bareverbs-cm", || shared.run()))?;
@@ -188,7 +221,7 @@ impl Manager {
         for event in self.detach(key).into_iter().filter(|event| event.public.id != key.0) {
             self.remove(Key(event.public.id));
         }
-        self.ids.get_mut(&key).into_iter().for_each(|id| id.close(&mut self.reactor));
+        self.ids.get_mut(&key).into_iter().for_each(|id| id.close(&mut self.core));
     }
 
     pub fn remove(&mut self, key: Key) {
@@ -196,60 +229,53 @@ impl Manager {
         self.ids.remove(&key);
     }
 
-    fn serve(&mut self) -> Result {
-        for token in self.reactor.poller.wait(Duration::ZERO)? {
-            match self.ids.get_mut(&Key::from_token(token)) {
-                Some(Id { stage: Stage::Listening(listener), key, .. }) => {
-                    let key = *key;
-                    listener
-                        .requests()?
-                        .into_iter()
-                        .for_each(|(client, request)| _ = self.admit(key, client, request));
-                }
-                Some(id) => id.serve(&mut self.reactor),
-                None => {}
-            }
-        }
-        let now = Instant::now();
-        while let Some(key) = self.reactor.pop_expired(now) {
-            if let Some(id) = self.ids.get_mut(&key) {
-                id.input(&mut self.reactor, Handshake::handle_timeout);
-            }
-        }
+    pub fn serve(&mut self) -> Result {
+        self.core.manager.serve()?;
+        self.dispatch();
         Ok(())
     }
 
-    /// Makes an id for a client, and tells its listener. If this fails the socket is closed, which rejects the client.
-    fn admit(&mut self, listener: Key, client: PendingConnection, request: ConnectInfo) -> Result {
-        let listener = &self.ids[&listener];
-        let (socket, mut session) = (Socket::new(client.stream)?, client.session);
-        let mut id = Id::new(public!(listener => ps), public!(listener => qp_type))?;
-        let reaches = |adapter: &Adapter| {
-            listener.adapter.is_none_or(|own| own.context == adapter.context)
-                && exchange::path_params(
-                    adapter.device(),
-                    &adapter.endpoint(id.transport()),
-                    &request.endpoint,
-                )
-                .is_ok()
-        };
-        let Ok(adapter) = self.adapters.choose(&[socket.stream.local_addr()?.ip()], reaches) else {
-            session.handshake.reject(Reject::text(WRONG_CLIENT));
-            _ = session.flush(&*socket.stream);
-            return Ok(());
-        };
-        let waiting = listener.channel.as_ref().map_or(0, |channel| channel.count(listener.key));
-        Errno(libc::EBUSY).unless(waiting < BACKLOG)?;
+    fn dispatch(&mut self) {
+        while let Some(notice) = self.core.manager.poll_notice() {
+            match notice {
+                Notice::Event(handle, exchange::Event::Request(request)) => {
+                    if self.admit(handle, request).is_none() {
+                        self.core.release(handle);
+                    }
+                }
+                Notice::Event(handle, event) => {
+                    if let Some(id) = self.core.keys.get(&handle).and_then(|key| self.ids.get_mut(key)) {
+                        id.handle(event, &mut self.core);
+                    }
+                }
+                Notice::Removed(port) => {
+                    self.adapters.0.retain(|adapter| adapter.port != port);
+                    for id in
+                        self.ids.values_mut().filter(|id| id.adapter.is_some_and(|own| own.port == port))
+                    {
+                        id.fail(Event::new(id.key, RDMA_CM_EVENT_DEVICE_REMOVAL, 0), &mut self.core);
+                    }
+                }
+            }
+        }
+    }
 
-        self.reactor.poller.watch_changes(&socket.stream, id.key.token())?;
+    /// Makes an id for a request, and tells its listener.
+    fn admit(&mut self, handle: exchange::Id, request: ConnectInfo) -> Option<()> {
+        let &exchange::Connection { listener, port, route, .. } = self.core.manager.connection(handle)?;
+        let listener = self.ids.get(self.core.keys.get(&listener?)?)?;
+        listener.channel.as_ref().filter(|channel| channel.count(listener.key) < BACKLOG)?;
+
+        let mut id = Id::new(public!(listener => ps), public!(listener => qp_type)).ok()?;
         id.options = listener.options;
-        id.attach(adapter);
-        id.start(session.handshake)?;
-        id.adopt(socket, listener.source()?.port())?;
-        let mut event = id.learn_peer(Kind::Request, request)?;
+        id.attach(*self.adapters.0.iter().find(|adapter| adapter.port == port)?);
+        id.set_source(route.destination);
+        id.set_destination(route.source);
+        let mut event = id.learn_peer(RDMA_CM_EVENT_CONNECT_REQUEST, request).ok()?;
         event.public.listen_id = listener.key.0;
         listener.post(event);
+        id.adopt(handle, Stage::Started, &mut self.core);
         self.ids.insert(id.key, id);
-        Ok(())
+        Some(())
     }
 }

@@ -1,8 +1,7 @@
 //! librdmacm, as a front end of the driver's connection manager.
 //!
-//! An id is a TCP socket, on the port that [`ports`] gives. The socket stays open for as long as the connection lasts,
-//! and its end, for any reason, is the disconnection. One thread of the [`manager`] serves all sockets and queues
-//! events. Queue pairs are touched only on the program's threads, and only through libibverbs' own functions.
+//! One thread of the [`manager`] serves every device's QP1, and queues events. Queue pairs are touched only on the
+//! program's threads, and only through libibverbs' own functions.
 
 mod abi;
 mod adapter;
@@ -12,13 +11,11 @@ mod attributes;
 mod calls;
 mod channel;
 mod connection;
+mod core;
 mod endpoints;
 mod events;
 mod id;
 mod key;
 mod libfabric;
 mod manager;
-mod ports;
 mod queues;
-mod reactor;
-mod socket;

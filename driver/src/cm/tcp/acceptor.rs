@@ -9,8 +9,8 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 use std::{fmt, iter};
 
-use super::session::{Encoding, Session};
-use super::{frame, rdma_cm};
+use super::frame;
+use super::session::Session;
 use crate::cm::message::{ConnectInfo, MAX_PRIVATE_DATA, Reject};
 use crate::cm::state_machine::{Config, Event, Failure, Handshake, State};
 use crate::error::ConnectError;
@@ -45,7 +45,7 @@ impl fmt::Display for PeerId {
 }
 
 /// How a client's handshake has moved on.
-pub enum Progress {
+pub(crate) enum Progress {
     /// Its request has come, from this address.
     Requested(PeerId, SocketAddr, ConnectInfo),
     /// It is ready, and its socket is closed.
@@ -55,18 +55,18 @@ pub enum Progress {
 }
 
 /// A client whose handshake has not ended.
-pub struct PendingConnection {
+pub(crate) struct PendingConnection {
     /// Its socket, which does not block.
-    pub stream: CloseOnFork<TcpStream>,
+    pub(crate) stream: CloseOnFork<TcpStream>,
     /// Its handshake.
-    pub session: Session,
+    pub(crate) session: Session,
     address: SocketAddr,
     arrived: Instant,
     accepted: bool,
 }
 
 /// It has no thread. Every call must be given the same poller.
-pub struct Acceptor {
+pub(crate) struct Acceptor {
     socket: CloseOnFork<TcpListener>,
     /// Held in reserve. When descriptors run out it is closed, so that clients can be accepted and told so.
     spare: Option<CloseOnFork<OwnedFd>>,
@@ -79,7 +79,6 @@ pub struct Acceptor {
     pending: BTreeMap<PeerId, PendingConnection>,
     capacity: usize,
     config: Config,
-    encoding: Encoding,
 }
 
 /// Sets the longest backlog, and has the kernel hold each client back for up to `timeout` until it sends something.
@@ -106,13 +105,12 @@ fn is_shortage(error: &io::Error) -> bool {
 
 impl Acceptor {
     /// The usual limit on handshakes at once.
-    pub const DEFAULT_CAPACITY: usize = 256;
+    pub(crate) const DEFAULT_CAPACITY: usize = 256;
 
     /// Serves `socket`, with up to `capacity` handshakes at once.
-    pub fn new(
+    pub(crate) fn new(
         socket: CloseOnFork<TcpListener>,
         config: Config,
-        encoding: Encoding,
         capacity: usize,
         poller: &Poller,
     ) -> io::Result<Self> {
@@ -120,11 +118,11 @@ impl Acceptor {
         queue_in_kernel(&socket, config.timeout);
         poller.watch(&*socket, LISTENER)?;
         let (spare, (short_since, paused_until, busy_at, pending)) = (Some(spare()?), Default::default());
-        Ok(Self { socket, spare, short_since, paused_until, busy_at, pending, capacity, config, encoding })
+        Ok(Self { socket, spare, short_since, paused_until, busy_at, pending, capacity, config })
     }
 
     /// Serves the sockets that are ready, and the deadlines that have passed.
-    pub fn serve(&mut self, poller: &Poller, now: Instant) -> io::Result<Vec<Progress>> {
+    pub(crate) fn serve(&mut self, poller: &Poller, now: Instant) -> io::Result<Vec<Progress>> {
         let mut progress = Vec::new();
         self.busy_at = None;
         for token in poller.wait(Duration::ZERO)?.filter(|&token| token != Poller::ANONYMOUS) {
@@ -147,7 +145,7 @@ impl Acceptor {
     }
 
     /// When to [`serve`](Self::serve) again, even if no socket is ready.
-    pub fn deadline(&self) -> Option<Instant> {
+    pub(crate) fn deadline(&self) -> Option<Instant> {
         let oldest = self.pending.values().next().and_then(|oldest| oldest.session.handshake.deadline());
         oldest.into_iter().chain(self.paused_until).chain(self.busy_at).min()
     }
@@ -210,7 +208,7 @@ impl Acceptor {
         let id = PeerId::next();
         stream.set_nonblocking(true)?;
         poller.watch(&*stream, id.0)?;
-        let session = Session::new(Handshake::passive(self.config, now), self.encoding);
+        let session = Session::new(Handshake::passive(self.config, now));
         self.pending
             .insert(id, PendingConnection { stream, session, address, arrived: now, accepted: false });
         Ok(id)
@@ -234,14 +232,13 @@ impl Acceptor {
 
     fn poll(&mut self, id: PeerId, poller: &Poller, now: Instant) -> Option<Progress> {
         let PendingConnection { stream, session, address, .. } = self.pending.get_mut(&id)?;
-        let (client, is_rdma_cm) = (*address, matches!(self.encoding, Encoding::RdmaCm { .. }));
+        let client = *address;
         let reason = match session.poll(&**stream, now)? {
             Event::Request(request) => return Some(Progress::Requested(id, client, request)),
             Event::Established => return self.take(id, poller).map(|_| Progress::Established(id)),
             Event::Failed(_, Failure::Carrier(ConnectError::TimedOut(_))) => {
                 "the address exchange took too long"
             }
-            Event::Failed(_, Failure::Unexpected) if is_rdma_cm => rdma_cm::WRONG_CLIENT,
             Event::Failed(_, failure) => {
                 let error = failure.with(client);
                 after_locks(move || tracing::debug!(target: LOG_TARGET, %client, "dropped: {error}"));
@@ -261,10 +258,14 @@ impl Acceptor {
         client.session.flush(&*client.stream)
     }
 
+    fn reject(&mut self, id: PeerId, reason: &str, poller: &Poller) -> Progress {
+        self.reject_with(id, Reject::text(reason, MAX_PRIVATE_DATA), poller)
+    }
+
     /// Closes a client's socket, and tells it why unless it has been sent a reply.
-    pub(crate) fn reject(&mut self, id: PeerId, reason: &str, poller: &Poller) -> Progress {
+    pub(crate) fn reject_with(&mut self, id: PeerId, reject: Reject, poller: &Poller) -> Progress {
         if let Some(mut client) = self.take(id, poller).filter(|client| !client.accepted) {
-            client.session.handshake.reject(Reject::text(reason));
+            client.session.handshake.reject(reject, Instant::now());
             // A client that has gone needs no reason.
             _ = client.session.flush(&*client.stream);
         }
@@ -272,7 +273,7 @@ impl Acceptor {
     }
 
     /// Hands a client over, for the caller to finish its handshake.
-    pub fn take(&mut self, id: PeerId, poller: &Poller) -> Option<PendingConnection> {
+    pub(crate) fn take(&mut self, id: PeerId, poller: &Poller) -> Option<PendingConnection> {
         self.pending.remove(&id).inspect(|client| poller.forget(&*client.stream))
     }
 

@@ -136,7 +136,8 @@ mod tests {
 
     #[test]
     fn a_long_reason_is_cut_between_characters() {
-        let error = read(&rejection(&Reject::text(&"€".repeat(2000)).private), 100).unwrap_err();
+        let error =
+            read(&rejection(&Reject::text(&"€".repeat(2000), MAX_PRIVATE_DATA).private), 100).unwrap_err();
         assert_eq!(error, format!("it rejected the connection: {:?}", "€".repeat(MAX_PRIVATE_DATA / 3)));
     }
 }

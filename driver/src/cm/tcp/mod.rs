@@ -2,9 +2,8 @@
 
 mod acceptor;
 mod frame;
-mod rdma_cm;
 mod session;
 
-pub use acceptor::{Acceptor, PeerId, PendingConnection, Progress};
-pub use rdma_cm::{Kind, WRONG_CLIENT};
-pub use session::{Encoding, Session};
+pub use acceptor::PeerId;
+pub(crate) use acceptor::{Acceptor, PendingConnection, Progress};
+pub(crate) use session::Session;

@@ -3,22 +3,26 @@
 //! A hub never blocks on a peer and has no thread. Its owner takes notices until there is none, and then sleeps until
 //! the descriptor is readable.
 
+mod cm;
 mod notice;
 mod options;
 mod peers;
 
+use std::io;
 use std::net::{SocketAddr, TcpListener, ToSocketAddrs};
 use std::time::{Duration, Instant};
 
+use cm::CmSide;
 pub use notice::{Applicant, Notice};
 pub use options::HubOptions;
 use peers::Peers;
 
-use crate::cm::tcp::{Acceptor, Encoding, Progress};
-use crate::cm::{Config, ConnectInfo, Mode, PeerId};
+use super::rdma_cm::CAPACITY;
+use crate::cm::tcp::{Acceptor, Progress};
+use crate::cm::{Config, ConnectInfo, MAX_PRIVATE_DATA, Mode, PeerId, Reject};
 use crate::error::{ConnectError, Departure, Error, Result};
 use crate::sys::{CloseOnFork, Poller};
-use crate::verbs::{Channel, Pool, ProtectionDomain, QueuePair};
+use crate::verbs::{Channel, Pool, ProtectionDomain, QueuePair, within};
 
 /// How often a hub that is busy with messages serves its sockets and deadlines.
 const SERVE_INTERVAL: Duration = Duration::from_millis(1);
@@ -28,6 +32,8 @@ const REFILL_DELAYS: [Duration; 2] = [Duration::from_micros(200), Duration::from
 pub(super) struct Hub {
     acceptor: Option<Acceptor>,
     peers: Peers,
+    /// In place of TCP. It tells the peers after their queue pairs have gone.
+    cm: Option<CmSide>,
     channel: Channel<u32>,
     poller: Poller,
     served_at: Instant,
@@ -48,14 +54,16 @@ impl Hub {
         }
         let channel = domain.device().completion_channel()?;
         let poller = Poller::with_timer()
-            .and_then(|poller| poller.watch(&channel, Poller::ANONYMOUS).map(|()| poller));
+            .and_then(|poller| poller.watch(&channel, Poller::ANONYMOUS).map(|()| poller))
+            .map_err(Error::system("make a listener's descriptor"))?;
         let mut peers = Peers::new(domain, receives, options, &channel)?;
         peers.refill()?;
         Ok(Self {
             acceptor: None,
             peers,
             channel,
-            poller: poller.map_err(Error::system("make a listener's descriptor"))?,
+            cm: options.is_rdma_cm.then(|| CmSide::new(&poller)).transpose()?,
+            poller,
             served_at: Instant::now(),
             starved_since: None,
             domain: domain.clone(),
@@ -63,20 +71,22 @@ impl Hub {
     }
 
     pub(super) fn listen(&mut self, address: impl ToSocketAddrs, options: &HubOptions) -> Result<SocketAddr> {
-        let config = Config::new(Mode::Connected, options.timeout);
-        let open = |address| {
-            let socket = CloseOnFork::descriptor(|| TcpListener::bind(address))?;
-            Ok((
-                socket.local_addr()?,
-                Acceptor::new(socket, config, Encoding::Native, options.max_handshakes, &self.poller)?,
-            ))
-        };
         let mut outcome = Err(Error::invalid("address", "it names none"));
         for address in address.to_socket_addrs().map_err(Error::system("listen on that address"))? {
-            outcome = outcome.or_else(|_| open(address).map_err(|cause| Error::Listen { address, cause }));
+            outcome = outcome.or_else(|_| match &mut self.cm {
+                Some(cm) => cm.listen(self.domain.device(), address, options),
+                None => {
+                    self.listen_on_tcp(address, options).map_err(|cause| Error::Listen { address, cause })
+                }
+            });
         }
-        let (address, acceptor) = outcome?;
-        self.acceptor = Some(acceptor);
+        outcome
+    }
+
+    fn listen_on_tcp(&mut self, address: SocketAddr, options: &HubOptions) -> io::Result<SocketAddr> {
+        let socket = CloseOnFork::descriptor(|| TcpListener::bind(address))?;
+        let (address, config) = (socket.local_addr()?, Config::new(Mode::Connected, options.timeout));
+        self.acceptor = Some(Acceptor::new(socket, config, options.max_handshakes, &self.poller)?);
         Ok(address)
     }
 
@@ -99,7 +109,7 @@ impl Hub {
             [refill, self.peers.next_deadline(), self.acceptor.as_ref().and_then(Acceptor::deadline)];
         self.poller.clear_timer(now);
         deadlines.into_iter().flatten().min().into_iter().for_each(|deadline| self.poller.wake_by(deadline));
-        Ok(self.peers.notices.pop_front())
+        Ok(self.pop_notice())
     }
 
     /// Takes the next notice without preparing to sleep. It makes at most one system call a millisecond.
@@ -113,16 +123,25 @@ impl Hub {
             self.peers.refill()?;
             self.peers.collect();
         }
-        let notice = self.peers.notices.pop_front();
+        let notice = self.pop_notice();
         if notice.is_some() {
             self.starved_since = None;
         }
         Ok(notice)
     }
 
+    fn pop_notice(&mut self) -> Option<Notice> {
+        let notice = self.peers.notices.pop_front();
+        if let (Some(Notice::Left(id, _)), Some(cm)) = (&notice, &mut self.cm) {
+            cm.remove(*id);
+        }
+        notice
+    }
+
     fn serve(&mut self, now: Instant) -> Result<()> {
         self.served_at = now;
         self.peers.tick(now);
+        self.cm.iter_mut().for_each(|cm| cm.serve(&mut self.peers));
         if let Some(acceptor) = &mut self.acceptor {
             let progress =
                 acceptor.serve(&self.poller, now).map_err(Error::system("watch a listener's sockets"))?;
@@ -134,13 +153,8 @@ impl Hub {
     fn note(&mut self, progress: Vec<Progress>) {
         for progress in progress {
             match progress {
-                Progress::Requested(id, address, ConnectInfo { endpoint, private, .. }) => {
-                    self.peers.notices.push_back(Notice::Applied(Applicant {
-                        id,
-                        address,
-                        endpoint,
-                        private,
-                    }));
+                Progress::Requested(id, address, request) => {
+                    self.peers.notices.push_back(Notice::Applied(Applicant { id, address, request }));
                 }
                 Progress::Established(id) => self.peers.confirm(id),
                 Progress::Gone(id) => self.peers.give_up(id),
@@ -172,12 +186,10 @@ impl Hub {
     pub(super) fn accept(&mut self, applicant: &Applicant, private: &[u8]) -> Result<PeerId> {
         self.domain.device().check()?;
         let accepted = self.peers.new_pair().and_then(|mut pair| {
-            let reply = ConnectInfo::new(pair.endpoint(), private)?;
-            pair.connect(&applicant.endpoint)?;
-            let acceptor = self.acceptor.as_mut().ok_or(ConnectError::Closed);
-            acceptor
-                .and_then(|acceptor| acceptor.accept(applicant.id, reply))
-                .map_err(|cause| cause.with(applicant.address))?;
+            match &self.cm {
+                Some(cm) => cm.accept(applicant, &mut pair, private)?,
+                None => self.accept_on_tcp(applicant, &mut pair, private)?,
+            }
             self.peers.insert(applicant.id, pair);
             // It may have had no deadline, and now has a peer to watch.
             self.wake();
@@ -186,19 +198,42 @@ impl Hub {
         accepted.inspect_err(|error| self.reject(applicant, &error.to_string()))
     }
 
+    fn accept_on_tcp(&mut self, applicant: &Applicant, pair: &mut QueuePair, private: &[u8]) -> Result<()> {
+        let reply = ConnectInfo::new(pair.endpoint(), private)?;
+        pair.connect(&applicant.request.endpoint)?;
+        let acceptor = self.acceptor.as_mut().ok_or(ConnectError::Closed);
+        let accepted = acceptor.and_then(|acceptor| acceptor.accept(applicant.id, reply));
+        accepted.map_err(|cause| cause.with(applicant.address))
+    }
+
+    fn reject_capacity(&self) -> usize {
+        if self.cm.is_some() { CAPACITY.reject } else { MAX_PRIVATE_DATA }
+    }
+
     pub(super) fn reject(&mut self, applicant: &Applicant, reason: &str) {
-        if self.is_own()
-            && let Some(acceptor) = &mut self.acceptor
-        {
-            acceptor.reject(applicant.id, reason, &self.poller);
+        self.send_reject(applicant, Reject::text(reason, self.reject_capacity()));
+    }
+
+    /// If this fails, the client is rejected with the error's text.
+    pub(super) fn reject_with(&mut self, applicant: &Applicant, private: &[u8]) -> Result<()> {
+        within("private data length", private.len(), self.reject_capacity())
+            .map(|()| self.send_reject(applicant, Reject::with_data(private)))
+            .inspect_err(|error| self.reject(applicant, &error.to_string()))
+    }
+
+    fn send_reject(&mut self, applicant: &Applicant, reject: Reject) {
+        match (self.is_own(), &mut self.cm, &mut self.acceptor) {
+            (true, Some(cm), _) => cm.reject(applicant.id, reject),
+            (true, _, Some(acceptor)) => _ = acceptor.reject_with(applicant.id, reject, &self.poller),
+            _ => {}
         }
     }
 
     pub(super) fn stop_listening(&mut self) {
-        if self.is_own()
-            && let Some(acceptor) = self.acceptor.take()
-        {
-            self.note(acceptor.close(&self.poller));
+        if self.is_own() {
+            self.cm.iter_mut().for_each(|cm| cm.stop_listening(&self.peers));
+            let progress = self.acceptor.take().map(|acceptor| acceptor.close(&self.poller));
+            self.note(progress.unwrap_or_default());
             self.wake();
         }
     }
@@ -237,11 +272,20 @@ impl Hub {
         self.peers.new_pair()
     }
 
-    /// Connects `pair` to a peer that is ready, and takes it in.
-    pub(super) fn join(&mut self, mut pair: QueuePair, peer: &crate::cm::Endpoint) -> Result<PeerId> {
+    /// Where the events go of a connection that rdma_cm makes, if the hub uses that.
+    pub(super) fn sink(&self) -> Option<super::rdma_cm::Sink> {
+        self.cm.as_ref().map(CmSide::sink)
+    }
+
+    /// Takes in `pair`, once `connect` has connected it to a peer that is ready, and given its rdma_cm id if it has one.
+    pub(super) fn join(
+        &mut self,
+        mut pair: QueuePair,
+        connect: impl FnOnce(&mut QueuePair) -> Result<Option<super::rdma_cm::CmId>>,
+    ) -> Result<PeerId> {
         self.peers.check_room()?;
-        pair.connect(peer)?;
-        let id = PeerId::next();
+        let (cm_id, id) = (connect(&mut pair)?, PeerId::next());
+        self.cm.as_mut().zip(cm_id).into_iter().for_each(|(cm, cm_id)| cm.insert(id, cm_id));
         self.peers.insert(id, pair);
         self.peers.confirm(id);
         Ok(id)

@@ -2,7 +2,7 @@
 
 use std::net::SocketAddr;
 
-use crate::cm::{Endpoint, PeerId};
+use crate::cm::{ConnectInfo, PeerId};
 use crate::error::Departure;
 use crate::verbs::Completion;
 
@@ -28,18 +28,17 @@ pub enum Notice {
 pub struct Applicant {
     pub(super) id: PeerId,
     pub(super) address: SocketAddr,
-    pub(super) endpoint: Endpoint,
-    pub(in crate::connect) private: Vec<u8>,
+    pub(in crate::connect) request: ConnectInfo,
 }
 
 impl Applicant {
-    /// Where its TCP connection comes from.
+    /// Where its TCP connection comes from, or with rdma_cm the address that it gives for itself.
     pub fn address(&self) -> SocketAddr {
         self.address
     }
 
     /// Its private data, which is whatever it chose to send.
     pub fn peer_data(&self) -> &[u8] {
-        &self.private
+        &self.request.private
     }
 }

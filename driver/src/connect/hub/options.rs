@@ -19,6 +19,7 @@ pub struct HubOptions {
     pub(in crate::connect) max_unread: usize,
     pub(in crate::connect) timeout: Duration,
     pub(in crate::connect) ping_after: Duration,
+    pub(in crate::connect) is_rdma_cm: bool,
 }
 
 impl Default for HubOptions {
@@ -31,6 +32,7 @@ impl Default for HubOptions {
             max_unread: usize::MAX,
             timeout: Config::DEFAULT_TIMEOUT,
             ping_after: PING_AFTER,
+            is_rdma_cm: false,
         }
     }
 }
@@ -40,6 +42,15 @@ impl HubOptions {
     /// page, and have peers pause for 2.56 ms when no receive is posted.
     pub fn queues(mut self, change: impl FnOnce(QpOptions) -> QpOptions) -> Self {
         self.queues = change(self.queues);
+        self
+    }
+
+    /// Listens or connects by the InfiniBand CM in place of TCP, and so with any rdma_cm peer.
+    ///
+    /// Private data may have 56 bytes in a request, 196 in its acceptance and 148 in its rejection, and comes padded
+    /// with zeroes to that length. A peer is told when its connection is aborted or dropped.
+    pub fn rdma_cm(mut self) -> Self {
+        self.is_rdma_cm = true;
         self
     }
 

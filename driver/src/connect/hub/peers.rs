@@ -90,6 +90,10 @@ impl Peers {
         self.peers.len()
     }
 
+    pub(super) fn contains(&self, id: PeerId) -> bool {
+        self.peers.contains_key(&id)
+    }
+
     pub(super) fn ids(&self) -> Vec<PeerId> {
         self.peers.keys().copied().collect()
     }
@@ -136,7 +140,7 @@ impl Peers {
     pub(super) fn disconnect(&mut self, id: PeerId) {
         let is_staying = |peer: &&mut Peer| !matches!(peer.stage, Stage::Leaving { .. });
         if let Some(peer) = self.peers.get_mut(&id).filter(is_staying) {
-            peer.post_disconnect();
+            peer.post_disconnect(self.options.is_rdma_cm);
             self.disconnects.push_back((id, Instant::now()));
         }
     }
@@ -177,7 +181,7 @@ impl Peers {
         if let Some(peer) = self.peers.get_mut(&id) {
             peer.heard = true;
             if peer.stage == (Stage::Leaving { posted: false }) {
-                peer.post_disconnect();
+                peer.post_disconnect(self.options.is_rdma_cm);
             }
         }
         let is_own = is_own_disconnect(&completion);
@@ -237,7 +241,7 @@ impl Peers {
 }
 
 impl Peer {
-    fn post_disconnect(&mut self) {
-        self.stage = Stage::Leaving { posted: self.pair.post(disconnect_request()).is_ok() };
+    fn post_disconnect(&mut self, is_rdma_cm: bool) {
+        self.stage = Stage::Leaving { posted: self.pair.post(disconnect_request(is_rdma_cm)).is_ok() };
     }
 }

@@ -76,7 +76,7 @@ pub struct Incoming {
 }
 
 impl Incoming {
-    /// Where its TCP connection comes from.
+    /// As [`Applicant::address`].
     pub fn address(&self) -> SocketAddr {
         self.applicant.address()
     }
@@ -90,13 +90,19 @@ impl Incoming {
     /// connection's first request does, and the connection ends if the client never confirms.
     pub fn accept(mut self, private_data: &[u8]) -> Result<Connection> {
         self.answered = true;
-        let peer_data = std::mem::take(&mut self.applicant.private);
+        let peer_data = std::mem::take(&mut self.applicant.request.private);
         Connection::open(&self.driver, peer_data, |hub| hub.accept(&self.applicant, private_data))
     }
 
     /// As [`bareverbs::Listener::reject`](crate::Listener::reject).
     pub fn reject(mut self, reason: &str) {
         self.reject_once(reason);
+    }
+
+    /// As [`bareverbs::Listener::reject_with`](crate::Listener::reject_with).
+    pub fn reject_with(mut self, private_data: &[u8]) -> Result<()> {
+        self.answered = true;
+        self.driver.lock().hub()?.reject_with(&self.applicant, private_data)
     }
 
     fn reject_once(&mut self, reason: &str) {

@@ -151,6 +151,11 @@ impl CqHandle {
         &self.0.ring
     }
 
+    /// Ends the sleep of whoever waits on the queue.
+    pub(crate) fn wake(&self) {
+        self.0.wakeup.wake();
+    }
+
     /// Sends the completions of a table's work queue to it from now on.
     pub(super) fn attach(&self, table: &Arc<WrTable>) {
         self.0.changes.attach(table);

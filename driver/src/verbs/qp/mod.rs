@@ -9,7 +9,7 @@ mod post;
 mod state;
 
 use std::fmt;
-use std::sync::{Arc, mpsc};
+use std::sync::{Arc, Mutex, mpsc};
 use std::time::Duration;
 
 pub use attributes::Attributes;
@@ -54,6 +54,8 @@ struct Control {
     /// The send side, then the receive side.
     sides: [(CqHandle, Arc<WrTable>); 2],
     domain: ProtectionDomain,
+    /// What keeps its connection up in the peer's eyes.
+    connection: Option<Mutex<Box<dyn Send>>>,
 }
 
 impl ProtectionDomain {
@@ -101,6 +103,7 @@ impl ProtectionDomain {
             service: match options.transport {
                 Transport::Rc => ServiceType::RC,
                 Transport::Uc => ServiceType::UC,
+                Transport::Ud if options.is_general_services => ServiceType::QP1,
                 Transport::Ud => ServiceType::UD,
             },
             pd: self.number(),
@@ -127,6 +130,7 @@ impl ProtectionDomain {
             grant: Grant::default(),
             sides,
             domain: self.clone(),
+            connection: None,
         };
         let [send_table, receive_table] = control.tables();
         // SAFETY: the rings were made to these shapes, and live in the same queue pair.
@@ -251,6 +255,11 @@ impl<P> QueuePair<P> {
     /// The queue pair's probe.
     pub fn probe(&mut self) -> &mut P {
         &mut self.probe
+    }
+
+    /// Keeps `connection` until the queue pair is reset or dropped.
+    pub(crate) fn keep(&mut self, connection: impl Send + 'static) {
+        self.control.connection = Some(Mutex::new(Box::new(connection)));
     }
 
     pub(crate) fn options(&self) -> &QpOptions {

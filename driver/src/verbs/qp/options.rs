@@ -35,6 +35,8 @@ pub struct QpOptions {
     pub(crate) qkey: u32,
     pub(crate) mtu: Option<u32>,
     pub(crate) first_psn: Option<u32>,
+    /// It is the port's QP1.
+    pub(in crate::verbs) is_general_services: bool,
     pub(in crate::verbs) shared: Option<Arc<SharedReceives>>,
 }
 
@@ -42,7 +44,7 @@ macro_rules! options {
     ($($(#[$doc:meta])* $name:ident: $type:ty = $default:expr;)*) => {
         impl Default for QpOptions {
             fn default() -> Self {
-                Self { $($name: $default,)* mtu: None, first_psn: None, shared: None }
+                Self { $($name: $default,)* mtu: None, first_psn: None, is_general_services: false, shared: None }
             }
         }
 
@@ -96,6 +98,16 @@ impl QpOptions {
     pub fn first_psn(mut self, psn: u32) -> Self {
         self.first_psn = Some(psn);
         self
+    }
+
+    /// For QP1, which carries the connection manager's datagrams. A port has one.
+    pub(crate) fn general_services() -> Self {
+        let qkey = hwmodel::cm::GENERAL_SERVICES_QKEY;
+        Self { is_general_services: true, ..Self::default().transport(Transport::Ud).qkey(qkey) }
+    }
+
+    pub(crate) fn has_shared_receives(&self) -> bool {
+        self.shared.is_some()
     }
 
     /// How many receives can be outstanding.

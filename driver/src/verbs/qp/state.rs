@@ -15,6 +15,7 @@ use crate::verbs::Access;
 const LOG_ACK_REQUEST_PERIOD: u8 = 8;
 const PORT: u8 = 1;
 const LOG_MAX_DATAGRAM: u8 = 12;
+const LOG_MAD_BYTES: u8 = hwmodel::cm::MAD_BYTES.ilog2() as u8;
 /// Spreads consecutive numbers evenly over the high bits.
 const GOLDEN_RATIO: u64 = 0x9e37_79b9_7f4a_7c15;
 
@@ -112,6 +113,9 @@ impl Control {
             mask |= OptParam::RNR_TIMEOUT.0;
         }
         let port = *Ads::new().set_vhca_port_num(PORT);
+        if self.options.is_general_services {
+            context.set_mtu(PathMtu::BYTES_256).set_log_msg_max(LOG_MAD_BYTES).set_primary_address_path(port);
+        }
         let transition = match (from, to) {
             (QpState::Reset, QpState::Init) => {
                 context.set_primary_address_path(port).set_counter_set_id(device.counter_set().unwrap_or(0));
@@ -164,6 +168,7 @@ impl<P> QueuePair<P> {
         match to {
             QpState::Reset => {
                 _stopped = control.stop();
+                control.connection = None;
                 control.reopen();
                 let [send, receive] = control.tables();
                 self.send.restart(send);

@@ -1,0 +1,67 @@
+//! The active side, for a connection whose owner blocks.
+
+use std::net::SocketAddr;
+use std::sync::mpsc::{self, Receiver};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use super::service::CmId;
+use super::steps::{explain, join};
+use crate::cm::{Event, Handshake, State};
+use crate::error::{ConnectError, Departure, Result};
+use crate::sys::lock;
+use crate::verbs::{CqHandle, QueuePair};
+
+/// An established connection's id, and its events.
+#[derive(Debug)]
+pub(in crate::connect) struct Link {
+    id: CmId,
+    /// The lock only keeps a connection `Sync`.
+    events: Mutex<Receiver<Event>>,
+    departure: Option<Departure>,
+}
+
+impl Link {
+    /// Connects `pair`, and gives the server's private data. A disconnection will wake whoever waits on `cq`.
+    pub(in crate::connect) fn connect(
+        pair: &mut QueuePair,
+        cq: CqHandle,
+        server: SocketAddr,
+        private: &[u8],
+        (start, timeout): (Instant, Duration),
+    ) -> Result<(Self, Vec<u8>)> {
+        let (sender, events) = mpsc::channel();
+        let sink = move |_, event| {
+            if matches!(event, Event::Reply(_) | Event::Failed(..) | Event::Disconnected(_)) {
+                _ = sender.send(event);
+                cq.wake();
+            }
+        };
+        let id = CmId::request(pair, server, private, timeout, Arc::new(sink))?;
+        let reply = match events.recv_timeout(timeout.saturating_sub(start.elapsed())) {
+            Ok(Event::Reply(reply)) => reply,
+            Ok(Event::Failed(_, failure)) => return Err(explain(failure, pair.domain().device(), server)),
+            _ => return Err(ConnectError::TimedOut(timeout).with(server)),
+        };
+        join(pair, &reply)?;
+        id.establish(server)?;
+        Ok((Self { id, events: Mutex::new(events), departure: None }, reply.private))
+    }
+
+    /// Why the connection has ended, if it does so within `timeout`.
+    pub(in crate::connect) fn departure(&mut self, timeout: Duration) -> Option<Departure> {
+        if self.departure.is_none() {
+            self.departure = match lock(&self.events).recv_timeout(timeout).ok()? {
+                Event::Disconnected(departure) => Some(departure),
+                _ => Some(Departure::Stopped),
+            };
+            self.disconnect();
+        }
+        self.departure
+    }
+
+    /// Asks the peer to disconnect, or answers it.
+    pub(in crate::connect) fn disconnect(&self) {
+        self.id.input(&[State::Established, State::DisconnectReceived], Handshake::disconnect);
+    }
+}
