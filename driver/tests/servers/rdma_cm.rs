@@ -180,8 +180,8 @@ fn the_first_of_each_message_may_be_lost() {
     let mut listener = listen(&far, ANY_PORT, small());
     // Each device counts for itself: the request and the reply, and then the word that the client is ready.
     let plan = FaultPlan::new(0)
-        .rule(Rule::new(Action::Drop).qp(1).nth(1))
-        .rule(Rule::new(Action::Drop).qp(1).nth(3));
+        .rule(Rule::new(Action::Drop).queue_pair(1).nth(1))
+        .rule(Rule::new(Action::Drop).queue_pair(1).nth(3));
     fabric.set_faults(&plan);
     converse(&near, &mut listener);
     assert!(plan.rules().iter().all(|rule| rule.fired() > 0));

@@ -1,4 +1,5 @@
-/* What rdma_cm promises and no packaged program tries. With no argument it runs each check, in a process of its own. */
+/* What rdma_cm promises and no packaged program tries. With no argument it runs each check, in a process of its own,
+ * but those whose names begin with `alone_`, which need other devices. */
 #include <malloc.h>
 #include <time.h>
 
@@ -82,7 +83,7 @@ static void parameters_reach_both_sides(void)
 	CHECK(got.max_rd_atomic == 1 && got.max_dest_rd_atomic == 2 && got.retry_cnt == 3 && got.rnr_retry == 5);
 }
 
-/* As perftest does. On loopback the refusal has come before rdma_connect returns. */
+/* As perftest does. On loopback the host has refused before rdma_connect returns. */
 static void a_client_may_come_just_before_its_listener(void)
 {
 	struct rdma_cm_id *listener = new_id(RDMA_PS_TCP), *client;
@@ -189,16 +190,18 @@ static void a_packet_can_stand_for_the_confirmation(void)
 static void both_ends_hear_of_a_disconnection(void)
 {
 	struct ends ends = join(listener_on("::1", PORT, RDMA_PS_TCP), "::1");
-	struct rdma_cm_id *sides[] = {ends.client, ends.server};
 
-	for (int side = 0; side < 2; side++) {
-		post_receive(sides[side]);
-		if (side == 0)
-			OK(rdma_disconnect(ends.client));
-		CHECK(expect(sides[side]->channel, RDMA_CM_EVENT_DISCONNECTED, 0) == sides[side]);
-		OK(rdma_disconnect(sides[side]));
-		CHECK(receive_status(sides[side]) == IBV_WC_WR_FLUSH_ERR);
-	}
+	post_receive(ends.client);
+	post_receive(ends.server);
+	OK(rdma_disconnect(ends.client));
+	CHECK(receive_status(ends.client) == IBV_WC_WR_FLUSH_ERR);
+	CHECK(expect(ends.server->channel, RDMA_CM_EVENT_DISCONNECTED, 0) == ends.server);
+	/* The caller hears nothing until its peer answers. */
+	CHECK(!readable(ends.client->channel->fd, 50));
+	OK(rdma_disconnect(ends.server));
+	CHECK(receive_status(ends.server) == IBV_WC_WR_FLUSH_ERR);
+	CHECK(expect(ends.client->channel, RDMA_CM_EVENT_DISCONNECTED, 0) == ends.client);
+	OK(rdma_disconnect(ends.client));
 	expect(ends.client->channel, RDMA_CM_EVENT_TIMEWAIT_EXIT, 0);
 }
 
@@ -215,6 +218,25 @@ static void a_killed_peer_is_a_disconnection(void)
 	expect(listener->channel, RDMA_CM_EVENT_ESTABLISHED, 0);
 	end_child(child);
 	CHECK(expect(listener->channel, RDMA_CM_EVENT_DISCONNECTED, 0) == server);
+}
+
+/* Its device is removed at the first shared receive queue. */
+static void alone_every_id_of_a_failed_device_is_told(void)
+{
+	struct rdma_cm_id *bound = listener_on("127.0.0.1", PORT, RDMA_PS_TCP);
+	struct rdma_cm_id *wildcard = listener_on("0.0.0.0", PORT + 1, RDMA_PS_TCP);
+	struct rdma_cm_id *resolved = route_to("127.0.0.1", PORT, RDMA_PS_TCP);
+	struct ends ends = join(wildcard, "127.0.0.1");
+	struct rdma_cm_id *ids[] = {bound, resolved, ends.client, ends.server};
+
+	CHECK(!ibv_create_srq(bound->pd, &(struct ibv_srq_init_attr){.attr = {4, 1}}));
+	for (int index = 0; index < 4; index++)
+		CHECK(expect(ids[index]->channel, RDMA_CM_EVENT_DEVICE_REMOVAL, 0) == ids[index]);
+	CHECK(!readable(wildcard->channel->fd, 0));
+	FAILS(rdma_connect(resolved, NULL), EINVAL);
+	FAILS(rdma_resolve_addr(new_id(RDMA_PS_TCP), NULL, address("127.0.0.1", PORT), PATIENCE_MS), ENODEV);
+	for (int index = 0; index < 4; index++)
+		rdma_destroy_ep(ids[index]);
 }
 
 static void a_child_neither_keeps_nor_disturbs(void)
@@ -464,7 +486,7 @@ static const struct {
 	NAMED(misuse_gets_the_usual_errno),	  NAMED(a_packet_can_stand_for_the_confirmation),
 	NAMED(an_id_can_be_given_one_queue_for_both_sides), NAMED(a_listener_keeps_no_process_alive),
 	NAMED(a_client_may_come_just_before_its_listener), NAMED(a_child_keeps_no_descriptor_of_a_listener),
-	NAMED(destroying_an_id_does_not_search_the_events_of_others),
+	NAMED(destroying_an_id_does_not_search_the_events_of_others), NAMED(alone_every_id_of_a_failed_device_is_told),
 };
 
 int main(int argc, char **argv)
@@ -472,7 +494,7 @@ int main(int argc, char **argv)
 	int passed = 0, failed = 0, status;
 
 	for (size_t index = 0; index < sizeof checks / sizeof *checks; index++) {
-		if (argc > 1 && strcmp(argv[1], checks[index].name))
+		if (argc > 1 ? strcmp(argv[1], checks[index].name) : !strncmp(checks[index].name, "alone_", 6))
 			continue;
 		if (!fork()) {
 			alarm(60);

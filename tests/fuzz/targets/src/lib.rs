@@ -8,6 +8,7 @@ mod ethernet;
 mod exchange;
 mod faults;
 mod frames;
+mod handshakes;
 mod input;
 mod keys;
 mod link;
@@ -84,6 +85,7 @@ pub fn find(name: &str) -> Option<Target> {
         "wqes" => wqes::run,
         "commands" => commands::run,
         "ethernet" => ethernet::run,
+        "handshakes" => handshakes::run,
         "neighbours" => neighbours::run,
         "ring" => ring::run,
         "exchange" => |input| if exchange::run(input) > 0 { Reached::WORK } else { Reached::empty() },

@@ -44,6 +44,7 @@ targets! {
     neighbours: Reached::CHANGED_DISCOVERY,
     ring: Reached::WORK,
     exchange: Reached::WORK,
+    handshakes: Reached::WORK,
     vfio_user: Reached::WORK,
     link: Reached::UDP_LINK | Reached::UNIX_LINK,
     faults: Reached::PLAN_REFUSED | Reached::RULE_FIRED,
