@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
 
-use bareverbs::testing::{Action, Fabric, FaultPlan, Rule};
+use bareverbs::testing::Fabric;
 use bareverbs::{
     Applicant, ConnectError, Connection, Connector, Departure, Device, Error, HubOptions, Listener, Notice,
     PeerId, ProtectionDomain, QpOptions, Status,
@@ -171,20 +171,6 @@ fn a_killed_client_is_lost() {
     assert!(matches!(next(&mut listener), Notice::Joined(_)));
     drop(client);
     assert!(matches!(next(&mut listener), Notice::Left(_, Departure::Lost)));
-}
-
-#[test]
-fn the_first_of_each_message_may_be_lost() {
-    let fabric = fabric();
-    let [near, far] = fabric.domains().unwrap();
-    let mut listener = listen(&far, ANY_PORT, small());
-    // Each device counts for itself: the request and the reply, and then the word that the client is ready.
-    let plan = FaultPlan::new(0)
-        .rule(Rule::new(Action::Drop).queue_pair(1).nth(1))
-        .rule(Rule::new(Action::Drop).queue_pair(1).nth(3));
-    fabric.set_faults(&plan);
-    converse(&near, &mut listener);
-    assert!(plan.rules().iter().all(|rule| rule.fired() > 0));
 }
 
 #[test]

@@ -1,6 +1,7 @@
 //! The InfiniBand CM's messages, damaged, for a listener's QP1. An honest client must still get in afterwards.
 
 use std::cell::RefCell;
+use std::net::Ipv4Addr;
 use std::time::{Duration, Instant};
 
 use bareverbs::testing::Fabric;
@@ -17,7 +18,7 @@ use crate::Reached;
 use crate::input::Input;
 
 const PATIENCE: Duration = Duration::from_secs(60);
-const SERVER: ([u8; 4], u16) = ([192, 0, 2, 1], 7174);
+const SERVER: (Ipv4Addr, u16) = (Ipv4Addr::new(192, 0, 2, 1), 7174);
 const HONEST: &[u8] = b"an honest client";
 
 /// Devices take too long to open for each input.
@@ -36,7 +37,7 @@ struct Stage {
 thread_local!(static STAGE: RefCell<Stage> = RefCell::new(Stage::new().unwrap()));
 
 fn message(input: &mut Input, first_id: u32) -> [u8; MAD_BYTES] {
-    let destination = std::net::Ipv4Addr::from(SERVER.0).to_ipv6_compatible().octets();
+    let destination = SERVER.0.to_ipv6_compatible().octets();
     let mut private = [0; 92];
     private[..IpHeader::SIZE]
         .copy_from_slice(&IpHeader::new().set_ip_version(4).set_destination(destination).0);
@@ -78,7 +79,7 @@ impl Stage {
         Ok(Self {
             listener: listen(&server, SERVER)?,
             server: AddressHandle::new(device, &device.path_to(server.device().port()?.gid, 0, None)?)?,
-            _keeper: listen(&client, ([192, 0, 2, 2], 1))?,
+            _keeper: listen(&client, (Ipv4Addr::new(192, 0, 2, 2), 1))?,
             stranger,
             cq,
             client,

@@ -63,6 +63,11 @@ pub fn source_for(device: &Device, destination: SocketAddr) -> io::Result<Socket
     Ok(source)
 }
 
+/// Whether the host is on the device's subnet too. If not, the same address means another machine to it.
+fn shares_subnet(device: &Device, destination: SocketAddr) -> bool {
+    host_source(destination).is_ok_and(|source| device.is_neighbour(source.ip()))
+}
+
 fn unreachable(reason: String) -> Failure {
     ConnectError::Io(io::Error::new(ErrorKind::HostUnreachable, reason)).into()
 }
@@ -96,7 +101,7 @@ impl Manager {
     pub(super) fn handle_request_sent(&mut self, id: Id, now: Instant) {
         let connection = self.table.connection(id).filter(|connection| connection.handshake.is_unheard());
         let (Some(dial), Some(connection)) = (self.dials.get_mut(&id), connection) else { return };
-        let port = &self.ports[connection.port];
+        let (port, destination) = (&self.ports[connection.port], connection.route.destination);
         if now >= dial.started + LINK_TIMEOUT && matches!(port.device.hca().link_is_up(), Ok(false)) {
             let failure = ConnectError::Io(io::Error::from_raw_os_error(libc::ENETDOWN)).into();
             return self.table.input(id, |handshake| handshake.handle_failure(failure, now));
@@ -104,8 +109,8 @@ impl Manager {
         match &mut dial.target {
             Target::Found => {}
             Target::Neighbour { is_repeated: is_repeated @ false } => *is_repeated = true,
+            Target::Neighbour { .. } if !shares_subnet(&port.device, destination) => {}
             _ => {
-                let destination = connection.route.destination;
                 if let Err(error) =
                     self.lookups.ask(id, dial.space, destination, port.endpoint(), &self.poller)
                 {
