@@ -31,21 +31,20 @@ bind_to_vfio() {
     our_device=${functions[${1#nic}]}
     on "$1" bareverbs bind --force "$our_device"
     converse listens_on_cm "rdma-ping-2:" on "$2" rping -s -C 3 -- \
-        on "$1" bareverbs run --device "$our_device" -- rping -c -a "$(address "$2" 4)" -C 3 -vV
+        on "$1" bareverbs run --device "$our_device" rping -c -a "$(address "$2" 4)" -C 3 -vV
 }
 
 unbind_from_vfio() { bareverbs unbind "$our_device"; }
 
 with_loss() { our_device+=,faults=$programs/loss.toml; }
-with_lost_handshakes() { our_device=${our_device%,faults=*},faults=$programs/handshakes.toml; }
 without_loss() { our_device=${our_device%,faults=*}; }
 
-# cm_programs A B 4|6 [VLAN]: each program with bareverbs as its client, and then as its server.
+# cm_programs A B 4|6 [VLAN]: each program with bareverbs as its client, and then as its server, or `only` as one.
 cm_programs() {
-    local ours=(on "$1" bareverbs run --device "$(our_spec "${@:3}")" --) theirs=(on "$2") any=0.0.0.0 family=()
+    local ours=(on "$1" bareverbs run --device "$(our_spec "${@:3}")") theirs=(on "$2") any=0.0.0.0 family=()
     (($3 == 4)) || any=:: family=(--ipv6-addr)
-    cm_role listens_on_cm "$(address "$2" "${@:3}")" theirs ours
-    cm_role listens_on_tcp "$(our_address "${@:3}")" ours theirs
+    [[ ${only-} == server ]] || cm_role listens_on_cm "$(address "$2" "${@:3}")" theirs ours
+    [[ ${only-} == client ]] || cm_role listens_on_tcp "$(our_address "${@:3}")" ours theirs
 }
 
 # cm_role READY ADDRESS SERVER CLIENT: the last two name arrays that begin each end's commands.
@@ -79,20 +78,20 @@ cm_vlan() {
 
 # Our end of an rping dies, as the client and then as the server. Linux's is stopped, and so keeps the connection.
 cm_restart() {
-    local ours=(on "$1" bareverbs run --device "$(our_spec 4)" --) linux own
+    local ours=(on "$1" bareverbs run --device "$(our_spec 4)") linux own
     on "$2" rping -s -p 7000 &>/dev/null &
     linux=$!
     await listens_on_cm
     "${ours[@]}" rping -c -p 7000 -v -a "$(address "$2" 4)" >/tmp/pings &
     own=$!
-    kill_ours_and_start_again "$@"
+    only=client kill_ours_and_start_again "$@"
 
     "${ours[@]}" rping -s -p 7001 -v >/tmp/pings &
     own=$!
     await listens_on_tcp $own
     on "$2" rping -c -p 7001 -a "$(our_address 4)" &>/dev/null &
     linux=$!
-    kill_ours_and_start_again "$@"
+    only=server kill_ours_and_start_again "$@"
 }
 
 kill_ours_and_start_again() {
