@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use bareverbs::tokio::{Connector, Listener};
 use bareverbs::{Access, Departure, Error, Request, Status};
 
 use crate::support::*;
@@ -61,6 +62,34 @@ async fn many_tasks_share_a_shallow_queue_and_few_receives() {
         next[task] += 1;
     }
     assert_eq!(next, [30; 10]);
+}
+
+/// The gateway starts on the runtime's one thread, after the client has begun to wait for it.
+async fn connect_through_a_late_gateway() -> Result<(), Error> {
+    let fabric = fabric();
+    let open = |options| fabric.clone().options(options).domain();
+    let (server, client) = (open("ip=10.9.0.1")?, open("ip=10.0.0.1/24,gateway=10.0.0.254")?);
+    let mut listener = Listener::bind(&server, ANY_PORT, &server.pool(8, 64)?, &small())?;
+    let connector = Connector::new(&client, &client.pool(8, 64)?, &small())?;
+    let connecting = connector.connect(listener.local_addr(), b"");
+    let serving = async {
+        let connection = listener.accept().await?.accept(b"")?;
+        tokio::time::sleep(Duration::from_millis(50)).await;
+        Ok((connection, open("ip=10.0.0.254")?))
+    };
+    in_time(async { tokio::try_join!(connecting, serving) }).await.map(drop)
+}
+
+#[tokio::test]
+async fn a_client_leaves_the_runtime_free_while_it_waits_for_its_gateway() {
+    // On a busy machine the client may give up before the gateway has started.
+    for _ in 0..5 {
+        match connect_through_a_late_gateway().await {
+            Err(Error::Unresolved { .. }) => {}
+            outcome => return outcome.unwrap(),
+        }
+    }
+    panic!("the gateway never got to start");
 }
 
 #[tokio::test]

@@ -147,9 +147,7 @@ impl Port for Captured<'_> {
     }
 
     fn answer(&mut self, frame: &[u8]) -> Option<Frame> {
-        self.inner
-            .answer(frame)
-            .inspect(|answer| [frame, answer].into_iter().for_each(|it| self.capture.write(it)))
+        self.inner.answer(frame)
     }
 
     fn presence(&mut self, of: Mac) -> Presence {

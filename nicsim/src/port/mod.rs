@@ -68,7 +68,7 @@ pub trait Port {
     /// Hands over up to `budget` frames that have arrived, and returns how many.
     fn receive(&mut self, budget: usize, deliver: &mut dyn FnMut(&[u8])) -> usize;
 
-    /// The network's own answer to a broadcast or multicast frame, which then need not be sent.
+    /// The network's own answer to a request for a neighbour's MAC.
     fn answer(&mut self, _frame: &[u8]) -> Option<Frame> {
         None
     }

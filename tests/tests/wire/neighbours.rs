@@ -136,6 +136,17 @@ fn a_restarted_peer_has_its_new_mac_noticed() {
 }
 
 #[test]
+fn a_function_that_was_asked_for_knows_the_asker_after_it_has_gone() {
+    for fabric in [Fabric::new(), Fabric::virtual_time()] {
+        let [server, client] = fabric.domains().unwrap();
+        let [to, from] = [&server, &client].map(|domain| domain.device().port().unwrap());
+        assert_eq!(client.device().path_to(to.gid, 0, None).unwrap().mac, to.mac);
+        drop(client);
+        assert_eq!(server.device().path_to(from.gid, 0, None).unwrap().mac, from.mac);
+    }
+}
+
+#[test]
 fn a_seeds_trace_repeats_with_requests_in_it() {
     let run = || {
         let fabric = Fabric::virtual_time();

@@ -21,8 +21,8 @@ pub(super) use self::send_queue::{LOG_MAX_LSO, SendQueue};
 pub(super) use self::steering::{Entry, FlowTable, Group, Key, Steering};
 use super::scheduler::{Egress, Listed, QueueId, Scheduler};
 use super::{Diagnostic, DiagnosticKind, Nic, Queue, Table, log_limit};
-use crate::port::Port;
 use crate::port::frame::{RoceFrame, is_group, seal};
+use crate::port::{Port, proxy};
 
 /// A table of receive queues, among which a hash chooses.
 pub(super) struct QueueTable {
@@ -104,9 +104,10 @@ impl Ethernet {
             let (to, vport) = (destination(frame), &mut nic.vport);
             let (looped, longest) = (vport.owns(to), vport.longest_frame());
             let passes = frame.len() <= longest && (looped || vport.is_up());
-            let answer =
-                (passes && vport.proxied && is_group(to)).then(|| egress.port.answer(frame)).flatten();
-            if passes && !looped && answer.is_none() {
+            let mut answer = None;
+            if passes && !looped && vport.proxied && is_discovery(frame) {
+                answer = proxy::send(egress.port, frame);
+            } else if passes && !looped {
                 let Some(room) = egress.port.reserve(to, frame.len()) else {
                     egress.full = Some(to);
                     break;
