@@ -79,7 +79,8 @@ impl Endpoint {
     }
 
     /// That of its port. On Ethernet it is made from the MAC.
-    pub(super) fn guid(&self) -> u64 {
+    #[doc(hidden)]
+    pub fn guid(&self) -> u64 {
         let [a, b, c, d, e, f] = self.mac.0;
         u64::from_be_bytes(match self.link_layer {
             LinkLayer::Ethernet => [a, b, c, 0xff, 0xfe, d, e, f],

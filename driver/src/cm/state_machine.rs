@@ -26,7 +26,7 @@ use crate::error::{ConnectError, Departure, Error};
 const REPEAT_DELAYS: [Duration; 2] = [Duration::from_millis(500), Duration::from_secs(4)];
 /// How often an established side repeats its last message.
 pub(super) const PROBE_INTERVAL: Duration = Duration::from_secs(30);
-/// How often a request is sent again after a rejection that time may mend.
+/// How often a message is sent again after a rejection that time may mend.
 const RETRIES: u32 = 25;
 /// perftest's client connects just before its server listens, which works on Linux because finding a route is slower.
 const NO_LISTENER_DELAY: Duration = Duration::from_millis(20);
@@ -296,7 +296,8 @@ impl Handshake {
                 self.report(Event::Reply(reply), State::ReplyReceived, now);
             }
             (State::ReplySent, Message::ReadyToUse, _) => self.handle_first_packet(now),
-            (State::RequestSent, Message::Reject(reject), _) if self.retry(&reject, now) => {}
+            (State::RequestSent | State::ReplySent, Message::Reject(reject), _)
+                if self.retry(&reject, now) => {}
             (_, Message::Reject(reject), _) => self.handle_failure(Failure::Rejected(reject), now),
             (_, Message::DisconnectRequest, _) => self.handle_disconnect_request(now),
             (State::DisconnectSent, Message::DisconnectReply, _) => {
@@ -308,13 +309,13 @@ impl Handshake {
         }
     }
 
-    /// Whether the request is to go again, in spite of `reject`.
+    /// Whether the request or the reply is to go again, in spite of `reject`.
     fn retry(&mut self, reject: &Reject, now: Instant) -> bool {
-        let (true, Some(Message::Request(request))) = (self.is_lossy(), &mut self.last) else { return false };
-        let delay = match (reject.reason, reject.mtu) {
-            (RejectReason::INVALID_SERVICE_ID, _) => NO_LISTENER_DELAY,
-            (RejectReason::STALE_CONN, _) => STALE_DELAY,
-            (RejectReason::INVALID_MTU, Some(mtu)) => {
+        let delay = match (self.is_lossy(), &mut self.last, reject.reason, reject.mtu) {
+            // Linux's active side goes on waiting for a reply after it has refused one as stale.
+            (true, _, RejectReason::STALE_CONN, _) => STALE_DELAY,
+            (true, Some(Message::Request(_)), RejectReason::INVALID_SERVICE_ID, _) => NO_LISTENER_DELAY,
+            (true, Some(Message::Request(request)), RejectReason::INVALID_MTU, Some(mtu)) => {
                 request.endpoint.mtu = request.endpoint.mtu.min(mtu);
                 Duration::ZERO
             }
@@ -394,10 +395,15 @@ impl Handshake {
                 State::DisconnectSent => {
                     self.report(Event::Disconnected(Departure::TimedOut), State::TimeWait, now);
                 }
-                _ => {
+                state => {
                     self.handle_failure(ConnectError::TimedOut(length).into(), now);
-                    if self.is_lossy() && self.config.mode == Mode::Connected {
-                        self.reject(RejectReason::TIMEOUT.into(), now);
+                    match (self.is_lossy(), self.config.mode, state) {
+                        // Linux looks a timeout's connection up by an id that its active side does not have yet.
+                        (true, _, State::RequestReceived) => {
+                            self.reject(RejectReason::CONSUMER_DEFINED.into(), now)
+                        }
+                        (true, Mode::Connected, _) => self.reject(RejectReason::TIMEOUT.into(), now),
+                        _ => {}
                     }
                 }
             }

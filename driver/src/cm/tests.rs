@@ -296,6 +296,15 @@ fn a_request_takes_the_mtu_that_the_listener_names_however_often_it_does() {
 }
 
 #[test]
+fn a_restarted_server_s_reply_goes_again_once_the_client_has_ended_the_stale_connection() {
+    let (_, mut server) = Lossy::replied();
+    server.hear(Message::Reject(RejectReason::STALE_CONN.into()));
+    assert_eq!((server.wait(), server.sent()), (250, vec![Message::Reply(info(b"yes"))]));
+    server.hear(Message::ReadyToUse);
+    assert!(matches!(server.event(), Some(Event::Established)));
+}
+
+#[test]
 fn a_lost_confirmation_is_asked_for_again() {
     let (mut client, mut server) = Lossy::replied();
     client.handshake.establish(client.now);

@@ -64,10 +64,9 @@ fn converse(near: &ProtectionDomain, listener: &mut Listener) {
     assert_eq!(client.wait_for(|it| it.operation() == bareverbs::Operation::Receive).unwrap().data(), text);
     assert!(matches!(next(listener), Notice::Completed(_, done) if done.is_ok()));
     client.send(b"last").unwrap();
-    let client = thread::spawn(move || client.disconnect(PATIENCE).unwrap());
+    client.disconnect(PATIENCE).unwrap();
     assert!(matches!(next(listener), Notice::Received(_, message) if message.data() == b"last"));
     assert!(matches!(next(listener), Notice::Left(_, Departure::Goodbye)));
-    client.join().unwrap();
 }
 
 #[test]

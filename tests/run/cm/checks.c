@@ -466,6 +466,30 @@ static void an_id_can_be_given_one_queue_for_both_sides(void)
 	CHECK(errno != EINVAL && errno != EPERM && !id->send_cq && !id->recv_cq_channel);
 }
 
+static void exit_now(int unused)
+{
+	exit(!unused);
+}
+
+/* The signal mostly comes while the poll has the simulated device's lock. */
+static void a_signal_handler_can_exit(void)
+{
+	for (int round = 0, status; round < 3; round++) {
+		if (!fork()) {
+			struct ends ends = join(listener_on("127.0.0.1", 0, RDMA_PS_TCP), "127.0.0.1");
+			struct ibv_wc completion;
+
+			signal(SIGALRM, exit_now);
+			ualarm(20000, 0);
+			for (;;) {
+				rdma_post_write(ends.client, NULL, NULL, 0, NULL, IBV_SEND_INLINE, 0, 0);
+				ibv_poll_cq(ends.client->send_cq, 1, &completion);
+			}
+		}
+		CHECK(wait(&status) > 0 && status == 0);
+	}
+}
+
 static void a_listener_keeps_no_process_alive(void)
 {
 	listener_on("127.0.0.1", PORT, RDMA_PS_TCP);
@@ -486,7 +510,8 @@ static const struct {
 	NAMED(misuse_gets_the_usual_errno),	  NAMED(a_packet_can_stand_for_the_confirmation),
 	NAMED(an_id_can_be_given_one_queue_for_both_sides), NAMED(a_listener_keeps_no_process_alive),
 	NAMED(a_client_may_come_just_before_its_listener), NAMED(a_child_keeps_no_descriptor_of_a_listener),
-	NAMED(destroying_an_id_does_not_search_the_events_of_others), NAMED(alone_every_id_of_a_failed_device_is_told),
+	NAMED(destroying_an_id_does_not_search_the_events_of_others), NAMED(a_signal_handler_can_exit),
+	NAMED(alone_every_id_of_a_failed_device_is_told),
 };
 
 int main(int argc, char **argv)

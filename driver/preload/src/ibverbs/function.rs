@@ -3,7 +3,7 @@
 use std::sync::{Arc, Mutex, Once, Weak};
 
 use bareverbs::sys::lock;
-use bareverbs::{Device, Gid, LinkLayer, PortInfo};
+use bareverbs::{Device, Gid, LinkLayer, PortInfo, Transport, exchange};
 
 use super::device::ListedDevice;
 use crate::abi::*;
@@ -76,10 +76,8 @@ impl Function {
         self.device.gid(0).unwrap_or(self.port.gid)
     }
 
-    /// In network byte order. On Ethernet it is the MAC's EUI-64.
+    /// In network byte order.
     pub fn guid(&self) -> u64 {
-        let [a, b, c, d, e, f] = self.port.mac.0;
-        let of_gid = self.port.gid.0.as_chunks().0[1];
-        u64::from_ne_bytes(if self.is_ethernet() { [a, b, c, 0xff, 0xfe, d, e, f] } else { of_gid })
+        exchange::endpoint(&self.device, Transport::Rc, 0, 0, 0).guid().to_be()
     }
 }

@@ -60,7 +60,7 @@ impl Id {
 
     pub fn input(&self, core: &mut Core, input: impl FnOnce(&mut Handshake, Instant)) {
         if let Some(handle) = self.handle {
-            core.manager.input(handle, input);
+            core.driver.input(handle, input);
         }
     }
 
@@ -104,7 +104,7 @@ impl Id {
         }
         let port = self.adapter.map(|adapter| adapter.port);
         let options = ListenOptions { config: self.config(), port, mtu: None, backlog: MAX_UNANSWERED };
-        core.manager.listen(self.handle.ok_or(Errno::INVALID)?, options)?;
+        core.driver.listen(self.handle.ok_or(Errno::INVALID)?, options)?;
         self.stage = Stage::Listening;
         Ok(())
     }
@@ -129,7 +129,7 @@ impl Id {
         };
         let request = self.info(proposal, self.capacity().request, most)?;
         self.settled = request.params;
-        core.manager.connect(
+        core.driver.connect(
             handle,
             adapter.port,
             [self.source()?, self.destination()?],

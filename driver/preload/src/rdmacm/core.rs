@@ -7,7 +7,7 @@ use bareverbs::exchange;
 use super::key::Key;
 
 pub struct Core {
-    pub manager: exchange::Manager,
+    pub driver: exchange::Manager,
     pub keys: HashMap<exchange::Id, Key>,
 }
 
@@ -15,6 +15,6 @@ impl Core {
     /// The peer takes this for a disconnection, or a rejection.
     pub fn release(&mut self, handle: exchange::Id) {
         self.keys.remove(&handle);
-        self.manager.release(handle);
+        self.driver.release(handle);
     }
 }

@@ -130,7 +130,7 @@ impl Id {
     }
 
     pub fn state(&self, core: &Core) -> Option<State> {
-        core.manager.connection(self.handle?).map(|connection| connection.handshake.state())
+        core.driver.connection(self.handle?).map(|connection| connection.handshake.state())
     }
 
     pub fn post(&self, event: Event) {
@@ -180,7 +180,7 @@ impl Id {
     /// Takes the address and the port. It chooses no device.
     pub fn bind(&mut self, address: SocketAddr, core: &mut Core) -> Result {
         Errno::INVALID.unless(matches!(self.stage, Stage::Idle))?;
-        let (handle, address) = core.manager.bind(self.space, address, self.options.sharing)?;
+        let (handle, address) = core.driver.bind(self.space, address, self.options.sharing)?;
         self.set_source(address);
         self.adopt(handle, Stage::Bound, core);
         Ok(())

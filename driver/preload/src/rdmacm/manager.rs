@@ -2,7 +2,10 @@
 
 use std::collections::{HashMap, VecDeque};
 use std::os::fd::AsRawFd;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::task::Waker;
 use std::time::{Duration, Instant};
 use std::{io, thread};
 
@@ -25,8 +28,8 @@ const BACKLOG: usize = 1024;
 const RETIRED: usize = 1024;
 /// How long destroying an id waits for another thread to take its events.
 const READER_GRACE: Duration = Duration::from_millis(200);
-/// How long an exiting process waits for the lock, which the exiting thread may itself hold.
-const EXIT_GRACE: Duration = Duration::from_millis(200);
+/// How long an exiting process waits for its last messages to leave.
+const EXIT_GRACE: Duration = Duration::from_millis(1500);
 
 static CURRENT: PerProcess<Shared> = PerProcess::new();
 
@@ -35,17 +38,16 @@ static CURRENT: PerProcess<Shared> = PerProcess::new();
 #[unsafe(link_section = ".fini_array")]
 static AT_EXIT: extern "C" fn() = disconnect_all;
 
-/// Does what Linux does for a process that exits.
+/// Does what Linux does for a process that exits. The work is the thread's, because a signal handler may have called
+/// `exit` while this one held any lock.
 extern "C" fn disconnect_all() {
-    let (Some(shared), start) = (CURRENT.get(), Instant::now()) else { return };
+    let Some(shared) = CURRENT.get().filter(|shared| shared.has_thread.load(Acquire)) else { return };
     _ = catch(|| {
-        while start.elapsed() < EXIT_GRACE {
-            if let Ok(mut manager) = shared.manager.try_lock() {
-                manager.has_exited = true;
-                manager.core.manager.close();
-                break;
-            }
-            thread::sleep(Duration::from_millis(1));
+        let start = Instant::now();
+        shared.is_exiting.store(true, Release);
+        while shared.has_thread.load(Acquire) && start.elapsed() < EXIT_GRACE {
+            shared.waker.wake_by_ref();
+            thread::sleep(Duration::from_micros(200));
         }
         Ok(())
     });
@@ -62,7 +64,6 @@ pub struct Manager {
     pub core: Core,
     /// No more events will come.
     pub has_exited: bool,
-    has_thread: bool,
 }
 
 // SAFETY: its pointers lead to objects that belong to no one thread.
@@ -71,6 +72,9 @@ unsafe impl Send for Manager {}
 pub struct Shared {
     manager: Mutex<Manager>,
     pub acknowledged: Condvar,
+    has_thread: AtomicBool,
+    is_exiting: AtomicBool,
+    waker: Waker,
 }
 
 /// Runs `work` under the lock.
@@ -133,21 +137,22 @@ impl Shared {
         if let Some(shared) = CURRENT.get() {
             return Ok(shared);
         }
-        let core = Core { manager: exchange::Manager::new()?, keys: HashMap::new() };
-        let (ids, channels, retired, lent, adapters, has_exited, has_thread) = Default::default();
-        let manager =
-            Mutex::new(Manager { ids, channels, retired, lent, adapters, core, has_exited, has_thread });
-        Ok(CURRENT.get_or_init(|| Self { manager, acknowledged: Condvar::new() }))
+        let core = Core { driver: exchange::Manager::new()?, keys: HashMap::new() };
+        let (waker, (ids, channels, retired, lent, adapters, has_exited)) =
+            (core.driver.waker(), Default::default());
+        let manager = Mutex::new(Manager { ids, channels, retired, lent, adapters, core, has_exited });
+        let (acknowledged, has_thread, is_exiting) = Default::default();
+        Ok(CURRENT.get_or_init(|| Self { manager, acknowledged, has_thread, is_exiting, waker }))
     }
 
     fn lock(&self) -> MutexGuard<'_, Manager> {
         lock(&self.manager)
     }
 
-    fn run(&self) -> ! {
+    fn run(&self) {
         let mut poller =
-            libc::pollfd { fd: self.lock().core.manager.as_raw_fd(), events: libc::POLLIN, revents: 0 };
-        loop {
+            libc::pollfd { fd: self.lock().core.driver.as_raw_fd(), events: libc::POLLIN, revents: 0 };
+        while !self.is_exiting.load(Acquire) {
             // SAFETY: the pointer is to one local.
             unsafe { libc::poll(&raw mut poller, 1, -1) };
             if let Err(Errno(errno)) = catch(|| self.lock().serve()) {
@@ -156,6 +161,13 @@ impl Shared {
                 thread::sleep(Duration::from_secs(1));
             }
         }
+        _ = catch(|| {
+            let mut manager = self.lock();
+            manager.has_exited = true;
+            manager.core.driver.close();
+            Ok(())
+        });
+        self.has_thread.store(false, Release);
     }
 }
 
@@ -167,11 +179,11 @@ impl Manager {
 
     /// Opens the devices and starts the thread, unless that is done.
     pub fn start(&mut self) -> Result {
-        self.adapters.open(&mut self.core.manager)?;
-        if !self.has_thread {
-            let shared = Shared::get()?;
+        self.adapters.open(&mut self.core.driver)?;
+        let shared = Shared::get()?;
+        if !shared.has_thread.load(Acquire) && !self.has_exited {
             threads::starting(|| bareverbs::sys::thread::spawn("bareverbs-cm", || shared.run()))?;
-            self.has_thread = true;
+            shared.has_thread.store(true, Release);
         }
         Ok(())
     }
@@ -230,13 +242,13 @@ impl Manager {
     }
 
     pub fn serve(&mut self) -> Result {
-        self.core.manager.serve()?;
+        self.core.driver.serve()?;
         self.dispatch();
         Ok(())
     }
 
     fn dispatch(&mut self) {
-        while let Some(notice) = self.core.manager.poll_notice() {
+        while let Some(notice) = self.core.driver.poll_notice() {
             match notice {
                 Notice::Event(handle, exchange::Event::Request(request)) => {
                     if self.admit(handle, request).is_none() {
@@ -262,7 +274,7 @@ impl Manager {
 
     /// Makes an id for a request, and tells its listener.
     fn admit(&mut self, handle: exchange::Id, request: ConnectInfo) -> Option<()> {
-        let &exchange::Connection { listener, port, route, .. } = self.core.manager.connection(handle)?;
+        let &exchange::Connection { listener, port, route, .. } = self.core.driver.connection(handle)?;
         let listener = self.ids.get(self.core.keys.get(&listener?)?)?;
         listener.channel.as_ref().filter(|channel| channel.count(listener.key) < BACKLOG)?;
 

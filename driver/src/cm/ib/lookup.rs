@@ -3,7 +3,7 @@
 //! A listener has a TCP socket too. A client sends its port's endpoint there, and gets the listener's. The socket then
 //! stays open and silent. When a process dies no kernel sends its disconnect requests, so that socket's end does.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{HashMap, HashSet, VecDeque};
 use std::io;
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
@@ -12,7 +12,7 @@ use hwmodel::Gid;
 
 use super::ports::PortSpace;
 use super::socket::{Sharing, Socket};
-use super::table::Id;
+use super::table::{Id, Service};
 use crate::cm::endpoint::Endpoint;
 use crate::cm::message::{ConnParams, ConnectInfo, MAX_PRIVATE_DATA, Reject};
 use crate::cm::state_machine::{Config, Event, Failure, Handshake, Mode};
@@ -32,6 +32,13 @@ const LAST_FRAMES: Duration = Duration::from_millis(50);
 /// A client's GID and communication id.
 type Client = (Gid, u32);
 
+/// A client that was answered, and whose request has not come.
+struct Expected {
+    socket: Socket,
+    /// The listener's port space and port, with the address at which the client reached it.
+    service: (u16, SocketAddr),
+}
+
 enum Stage {
     Unbound,
     Bound(Socket),
@@ -43,7 +50,7 @@ enum Stage {
 struct Server {
     acceptor: Acceptor,
     poller: Poller,
-    space: u16,
+    service: Service,
     port: Option<usize>,
     _socket: Socket,
 }
@@ -65,8 +72,7 @@ pub(super) enum Outcome {
 #[derive(Default)]
 pub(super) struct Lookups {
     entries: HashMap<Id, Entry>,
-    /// Clients that were answered, and whose requests have not come.
-    expected: HashMap<Client, Socket>,
+    expected: HashMap<Client, Expected>,
     /// Both are in the order of their times.
     expiries: VecDeque<(Instant, Client)>,
     deaths: VecDeque<(Instant, Id)>,
@@ -99,7 +105,7 @@ impl Lookups {
     pub(super) fn listen(
         &mut self,
         id: Id,
-        space: u16,
+        service: Service,
         port: Option<usize>,
         outer: &Poller,
     ) -> io::Result<()> {
@@ -109,7 +115,7 @@ impl Lookups {
         let acceptor = Acceptor::new(socket.listen()?, config, Acceptor::DEFAULT_CAPACITY, &poller)?;
         outer.watch(&poller, token(id))?;
         if let Stage::Bound(_socket) = std::mem::replace(stage, Stage::Unbound) {
-            *stage = Stage::Listening(Box::new(Server { acceptor, poller, space, port, _socket }));
+            *stage = Stage::Listening(Box::new(Server { acceptor, poller, service, port, _socket }));
         }
         Ok(())
     }
@@ -146,14 +152,15 @@ impl Lookups {
         Ok(())
     }
 
-    pub(super) fn expects(&self, client: Client) -> bool {
-        self.expected.contains_key(&client)
+    /// The port space and the address that a client has reached, if it is about to send its request.
+    pub(super) fn reached_by(&self, client: Client) -> Option<(u16, SocketAddr)> {
+        self.expected.get(&client).map(|expected| expected.service)
     }
 
     /// Gives the connection `id` the socket by which its client asked, if it did.
     pub(super) fn claim(&mut self, id: Id, client: Client, poller: &Poller) {
         let is_watched = |socket: &Socket| poller.watch_changes(&socket.stream, token(id)).is_ok();
-        if let Some(socket) = self.expected.remove(&client).filter(is_watched) {
+        if let Some(socket) = self.expected.remove(&client).map(|it| it.socket).filter(is_watched) {
             self.entries.insert(id, Entry { stage: Stage::Watching(socket), origin: None });
         }
     }
@@ -181,8 +188,8 @@ impl Lookups {
         let Some(Entry { stage, .. }) = self.entries.get_mut(&id) else { return Ok(None) };
         let outcome = match stage {
             Stage::Listening(server) => {
-                for (client, socket) in server.serve(ports, now)? {
-                    self.expected.insert(client, socket);
+                for (client, expected) in server.serve(ports, now)? {
+                    self.expected.insert(client, expected);
                     self.expiries.push_back((now + REQUEST_TIMEOUT, client));
                 }
                 return Ok(None);
@@ -226,10 +233,14 @@ impl Lookups {
     /// Takes the next outcome that is due.
     pub(super) fn poll_timeout(&mut self, now: Instant) -> Option<(Id, Outcome)> {
         while let Some((time, client)) = self.expiries.front()
-            && (*time <= now || self.expiries.len() > MAX_EXPECTED || !self.expected.contains_key(client))
+            && (*time <= now || self.expected.len() > MAX_EXPECTED || !self.expected.contains_key(client))
         {
-            self.expected.remove(client).inspect(Socket::announce_close);
+            self.expected.remove(client).inspect(|expected| expected.socket.announce_close());
             self.expiries.pop_front();
+        }
+        if self.expiries.len() > 2 * MAX_EXPECTED {
+            let mut seen = HashSet::new();
+            self.expiries.retain(|(_, client)| self.expected.contains_key(client) && seen.insert(*client));
         }
         self.deaths.pop_front_if(|(time, _)| *time <= now).map(|(_, id)| (id, Outcome::Died))
     }
@@ -237,7 +248,7 @@ impl Lookups {
 
 impl Server {
     /// Gives the clients that it has answered. Those that send nonsense or nothing never show.
-    fn serve(&mut self, ports: &[Option<Endpoint>], now: Instant) -> io::Result<Vec<(Client, Socket)>> {
+    fn serve(&mut self, ports: &[Option<Endpoint>], now: Instant) -> io::Result<Vec<(Client, Expected)>> {
         let mut answered = Vec::new();
         for progress in self.acceptor.serve(&self.poller, now)? {
             if let Progress::Requested(id, _, request) = progress
@@ -257,15 +268,15 @@ impl Server {
         ConnectInfo { endpoint: peer, private, .. }: &ConnectInfo,
         ports: &[Option<Endpoint>],
         now: Instant,
-    ) -> Option<(Client, Socket)> {
+    ) -> Option<(Client, Expected)> {
         let id = private.last_chunk().map(|&id| u32::from_be_bytes(id));
-        let id = id.filter(|&id| *private == question(self.space, id));
-        let asked = Gid::from(stream.local_addr().ok()?.ip());
+        let id = id.filter(|&id| *private == question(self.service.space, id));
+        let asked = stream.local_addr().ok()?.ip().to_canonical();
         let usable =
             ports.iter().enumerate().filter(|(index, _)| self.port.is_none_or(|only| only == *index));
         let usable = usable.filter_map(|(_, port)| port.filter(|port| port.link_layer == peer.link_layer));
         let is_v4 = |endpoint: &Endpoint| endpoint.gid.to_ip().is_ipv4();
-        let found = id.zip(usable.min_by_key(|port| (port.gid != asked, is_v4(port) != is_v4(peer))));
+        let found = id.zip(usable.min_by_key(|port| (port.gid != asked.into(), is_v4(port) != is_v4(peer))));
         match found {
             Some((_, endpoint)) => {
                 let reply = ConnectInfo { endpoint, params: ConnParams::default(), private: MAGIC.into() };
@@ -275,6 +286,7 @@ impl Server {
         }
         // Nothing was sent before, so the socket has room.
         session.flush(&*stream).ok()?;
-        Some(((peer.gid, found?.0), Socket::new(stream).ok()?))
+        let service = (self.service.space, SocketAddr::new(asked, self.service.address.port()));
+        Some(((peer.gid, found?.0), Expected { socket: Socket::new(stream).ok()?, service }))
     }
 }

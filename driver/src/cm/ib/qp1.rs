@@ -1,8 +1,10 @@
 //! A port's QP1: management datagrams in and out, each held until the way to its peer is known.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{HashMap, HashSet, VecDeque};
 use std::net::Ipv4Addr;
-use std::task::{Poll, Waker};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::task::{Poll, Wake, Waker};
 
 use hwmodel::cm::{GENERAL_SERVICES_QKEY, MAD_BYTES};
 use hwmodel::roce::GENERAL_SERVICES_QPN;
@@ -22,8 +24,25 @@ const RECEIVES: usize = 512;
 /// The most datagrams that wait for neighbours to answer, and the most that wait for room in the send queue.
 const MAX_HELD: usize = 4096;
 const MAX_UNSENT: usize = 1 << 15;
-/// What a RoCE completion has for its service level if the packet was IPv4.
+/// With so many neighbours silent, strangers are not asked for, or they could take the program's own turn to ask.
+const MAX_ASKED: usize = 256;
+/// How many senders are remembered as no strangers.
+const MAX_FAMILIAR: usize = 8192;
+/// What a RoCE completion has in the two low bits of its service level if the packet was IPv4.
 const IPV4_PACKET: u8 = 2;
+
+/// Hears that a neighbour has answered, or been given up.
+struct Answers {
+    has_news: AtomicBool,
+    owner: Waker,
+}
+
+impl Wake for Answers {
+    fn wake(self: Arc<Self>) {
+        self.has_news.store(true, Ordering::Release);
+        self.owner.wake_by_ref();
+    }
+}
 
 enum Held {
     Received(Mad),
@@ -45,7 +64,8 @@ pub(super) struct Qp1 {
     held_count: usize,
     unsent: VecDeque<(AddressHandle, Mad)>,
     arrivals: VecDeque<Arrival>,
-    waker: Waker,
+    familiar: HashSet<Address>,
+    answers: Arc<Answers>,
 }
 
 impl Qp1 {
@@ -57,13 +77,19 @@ impl Qp1 {
         let mut pair = domain.queue_pair(&cq, &options)?;
         pair.activate()?;
         let (receives, sends) = (domain.pool(RECEIVES, GRH_LEN + MAD_BYTES)?, domain.pool(SENDS, MAD_BYTES)?);
-        let (held, held_count, unsent, arrivals) = Default::default();
-        let mut qp1 = Self { pair, cq, receives, sends, held, held_count, unsent, arrivals, waker };
+        let (held, held_count, unsent, arrivals, familiar) = Default::default();
+        let answers = Arc::new(Answers { has_news: false.into(), owner: waker });
+        let mut qp1 =
+            Self { pair, cq, receives, sends, held, held_count, unsent, arrivals, familiar, answers };
         qp1.serve().map(|()| qp1)
     }
 
     fn device(&self) -> &Device {
         self.pair.domain().device()
+    }
+
+    fn poll_path(&self, address: Address) -> Poll<Result<Path>> {
+        self.device().poll_path(address.gid, address.lid, &self.answers.clone().into())
     }
 
     pub(super) fn send(&mut self, to: Address, mad: Mad) {
@@ -73,7 +99,7 @@ impl Qp1 {
     }
 
     pub(super) fn is_sending(&self) -> bool {
-        self.sends.available() < SENDS || !self.unsent.is_empty()
+        self.sends.available() < SENDS || !self.unsent.is_empty() || self.held_count > 0
     }
 
     pub(super) fn poll_arrival(&mut self) -> Option<Arrival> {
@@ -82,8 +108,9 @@ impl Qp1 {
 
     /// Takes completions and neighbours' answers. An error is final.
     pub(super) fn serve(&mut self) -> Result<()> {
-        for address in self.held.keys().copied().collect::<Vec<_>>() {
-            if let Poll::Ready(path) = self.device().poll_path(address.gid, address.lid, &self.waker) {
+        let has_news = self.answers.has_news.swap(false, Ordering::Acquire);
+        for address in self.held.keys().copied().take_while(|_| has_news).collect::<Vec<_>>() {
+            if let Poll::Ready(path) = self.poll_path(address) {
                 let held = self.held.remove(&address).unwrap_or_default();
                 self.held_count -= held.len();
                 self.pass(address, path, held);
@@ -94,7 +121,9 @@ impl Qp1 {
         let mut has_failed = false;
         while let Some(completion) = self.cq.poll() {
             has_failed |= !matches!(completion.status(), Status::Success | Status::Flushed);
-            if let Some((from, mad)) = self.read(&completion) {
+            if let Some((from, mad)) = self.read(&completion)
+                && (self.held.len() < MAX_ASKED || self.familiar.contains(&from))
+            {
                 self.route(from, Held::Received(mad));
             }
         }
@@ -118,7 +147,7 @@ impl Qp1 {
             LinkLayer::InfiniBand => {
                 Address { gid: if source.has_grh { gid } else { Gid::default() }, lid: source.lid }
             }
-            LinkLayer::Ethernet if source.service_level == IPV4_PACKET => {
+            LinkLayer::Ethernet if source.service_level & 3 == IPV4_PACKET => {
                 // The header is in the last 20 bytes.
                 let ip = Ipv4Addr::from(*header[32..].first_chunk::<4>()?);
                 Address { gid: Gid(ip.to_ipv6_mapped().octets()), lid: 0 }
@@ -131,7 +160,7 @@ impl Qp1 {
     /// One that arrives waits too, so that neither its answer nor its queue pair has to.
     fn route(&mut self, address: Address, datagram: Held) {
         if !self.held.contains_key(&address)
-            && let Poll::Ready(path) = self.device().poll_path(address.gid, address.lid, &self.waker)
+            && let Poll::Ready(path) = self.poll_path(address)
         {
             self.pass(address, path, [datagram]);
         } else if self.held_count < MAX_HELD {
@@ -141,6 +170,10 @@ impl Qp1 {
     }
 
     fn pass(&mut self, address: Address, path: Result<Path>, datagrams: impl IntoIterator<Item = Held>) {
+        if self.familiar.len() >= MAX_FAMILIAR {
+            self.familiar.clear();
+        }
+        self.familiar.extend(path.is_ok().then_some(address));
         match path.and_then(|path| Ok((path.mac, AddressHandle::new(self.device(), &path)?))) {
             Ok((mac, handle)) => datagrams.into_iter().for_each(|datagram| match datagram {
                 Held::Received(mad) => self.arrivals.push_back(Arrival::Mad(address, mac, mad)),
@@ -150,7 +183,7 @@ impl Qp1 {
             }),
             Err(error) => {
                 self.arrivals.push_back(Arrival::Unresolved(address, error));
-                self.waker.wake_by_ref();
+                self.answers.owner.wake_by_ref();
             }
         }
     }

@@ -55,13 +55,12 @@ impl Link {
                 Event::Disconnected(departure) => Some(departure),
                 _ => Some(Departure::Stopped),
             };
-            self.disconnect();
         }
         self.departure
     }
 
-    /// Asks the peer to disconnect, or answers it.
+    /// Asks the peer to disconnect.
     pub(in crate::connect) fn disconnect(&self) {
-        self.id.input(&[State::Established, State::DisconnectReceived], Handshake::disconnect);
+        self.id.input(&[State::Established], Handshake::disconnect);
     }
 }

@@ -6,4 +6,6 @@ mod steps;
 
 pub(super) use blocking::Link;
 pub(super) use service::{CmId, Sink};
-pub(super) use steps::{CAPACITY, accept, explain, join};
+pub(super) use steps::{CAPACITY, accept};
+#[cfg(feature = "tokio")]
+pub(super) use steps::{explain, join};

@@ -131,6 +131,10 @@ impl Ids {
                 self.sinks.insert(id, sink);
                 self.unclaimed.insert(id, listener);
             }
+            // The program may be only polling, and never learn of it.
+            if let Event::Disconnected(_) = event {
+                self.manager.input(id, Handshake::disconnect);
+            }
             events.extend(self.sinks.get(&id).map(|sink| (sink.clone(), id, event)));
         }
         Ok(events)

@@ -62,7 +62,8 @@ cm_role() {
     converse "$1" "^return status 0" \
         "${serving[@]}" udaddy -b "$any" "${options[@]}" -- "${asking[@]}" udaddy -s "$2" "${options[@]}"
     ((port++))
-    options=(ib_write_bw -R -F -s 4096 -n 50 -p "$port" "${family[@]}")
+    # perftest's own timeout, 67 ms, is shorter than an emulated guest's pauses.
+    options=(ib_write_bw -R -F -u 19 -s 4096 -n 50 -p "$port" "${family[@]}")
     converse "$1" "^ +4096 +50 " "${serving[@]}" "${options[@]}" -- "${asking[@]}" "${options[@]}" "$2"
 }
 

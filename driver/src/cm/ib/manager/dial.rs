@@ -14,7 +14,7 @@ use crate::cm::ib::socket::host_source;
 use crate::cm::ib::table::Id;
 use crate::cm::ib::wire::{Address, Route};
 use crate::cm::message::{ConnectInfo, Message};
-use crate::cm::state_machine::{Config, Failure, Handshake};
+use crate::cm::state_machine::{Config, Failure, Handshake, Mode};
 use crate::error::{ConnectError, Error};
 use crate::hca::LinkLayer;
 use crate::sys::after_locks;
@@ -34,8 +34,8 @@ pub(super) struct Dial {
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Target {
-    /// An address on the port's own subnet. The host is not asked until the request has to be repeated.
-    Neighbour { is_repeated: bool },
+    /// An address on the port's own subnet. The host is not asked until a request is repeated, if that is soon.
+    Neighbour { asks_host: bool },
     /// One beyond it.
     Remote,
     /// One that only the host can reach.
@@ -86,7 +86,9 @@ impl Manager {
         let (device, ip) = (&self.ports[port].device, destination.ip().to_canonical());
         self.ports[port].qp1.as_ref().ok_or(io::Error::from_raw_os_error(libc::ENODEV))?;
         let target = match direct_source(device, ip) {
-            Some(own) if own == ip || device.is_neighbour(ip) => Target::Neighbour { is_repeated: false },
+            Some(own) if own == ip || device.is_neighbour(ip) => {
+                Target::Neighbour { asks_host: config.mode == Mode::Datagram }
+            }
             Some(_) => Target::Remote,
             None => Target::Host,
         };
@@ -108,7 +110,7 @@ impl Manager {
         }
         match &mut dial.target {
             Target::Found => {}
-            Target::Neighbour { is_repeated: is_repeated @ false } => *is_repeated = true,
+            Target::Neighbour { asks_host: asks_host @ false } => *asks_host = true,
             Target::Neighbour { .. } if !shares_subnet(&port.device, destination) => {}
             _ => {
                 if let Err(error) =
@@ -156,10 +158,16 @@ impl Manager {
     pub(super) fn handle_unresolved(&mut self, port: usize, address: Address, error: &Error, now: Instant) {
         for (&id, dial) in &mut self.dials {
             let connection = self.table.connection(id).filter(|connection| connection.handshake.is_unheard());
-            if connection.is_none_or(|connection| (connection.port, connection.peer) != (port, Some(address)))
-            {
+            let Some(connection) = connection.filter(|it| (it.port, it.peer) == (port, Some(address))) else {
                 continue;
-            } else if dial.target == Target::Remote {
+            };
+            let may_be_host = match dial.target {
+                Target::Neighbour { .. } => {
+                    shares_subnet(&self.ports[port].device, connection.route.destination)
+                }
+                target => target == Target::Remote,
+            };
+            if may_be_host {
                 (dial.target, dial.unresolved) = (Target::Host, Some(error.to_string()));
                 self.table.redirect(id, None);
             } else {

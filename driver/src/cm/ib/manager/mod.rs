@@ -97,7 +97,7 @@ impl Manager {
     }
 
     /// Makes its descriptor readable.
-    pub(crate) fn waker(&self) -> Waker {
+    pub fn waker(&self) -> Waker {
         self.interrupt.clone().into()
     }
 
@@ -159,7 +159,7 @@ impl Manager {
         if self.table.is_taken(&service) {
             return Err(io::Error::from_raw_os_error(libc::EADDRINUSE));
         }
-        self.lookups.listen(id, service.space, options.port, &self.poller)?;
+        self.lookups.listen(id, service, options.port, &self.poller)?;
         self.table.listen(id, service, options);
         Ok(())
     }
@@ -237,22 +237,24 @@ impl Manager {
 
     fn receive(&mut self, port: usize, from: Address, mac: Mac, mad: &Mad, now: Instant) {
         let own = self.ports[port].endpoint();
-        let packet = match wire::decode(mad, &Endpoint { gid: from.gid, lid: from.lid, mac, ..own }) {
+        let mut packet = match wire::decode(mad, &Endpoint { gid: from.gid, lid: from.lid, mac, ..own }) {
             Decoded::Packet(packet) => packet,
             Decoded::Refused(answer) => return self.send(port, from, &answer),
             Decoded::Ignored => return,
         };
-        // Only a client that reached a host's address may name it, or the network could reach a listener on loopback.
-        if let Message::Request(request) = &packet.message
-            && Gid::from(packet.route.destination.ip()) != own.gid
-            && !self.lookups.expects((request.endpoint.gid, packet.sender))
-            && !self.table.has_request(port, from, packet.sender)
-        {
-            return self.send(
-                port,
-                from,
-                &packet.answer(Message::Reject(RejectReason::CONSUMER_DEFINED.into())),
-            );
+        if let Message::Request(request) = &packet.message {
+            // A host's address is not taken on a client's word, or the network could reach a listener on loopback.
+            if let Some(reached) = self.lookups.reached_by((request.endpoint.gid, packet.sender)) {
+                (packet.route.space, packet.route.destination) = reached;
+            } else if Gid::from(packet.route.destination.ip()) != own.gid
+                && !self.table.has_request(port, from, packet.sender)
+            {
+                return self.send(
+                    port,
+                    from,
+                    &packet.answer(Message::Reject(RejectReason::CONSUMER_DEFINED.into())),
+                );
+            }
         }
         self.table.receive(port, own.mtu, from, packet, now);
     }
