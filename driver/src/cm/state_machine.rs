@@ -22,10 +22,11 @@ use hwmodel::cm::RejectReason;
 use super::message::{ConnectInfo, Message, Reject};
 use crate::error::{ConnectError, Departure, Error};
 
-/// The wait before a message is repeated doubles from the first to the second, which is Linux's only one.
-const REPEAT_DELAYS: [Duration; 2] = [Duration::from_millis(500), Duration::from_secs(4)];
+/// The wait before a message is repeated doubles from the first to the second, which is about Linux's only one. They are
+/// not round, so that repeats cannot keep step with a link that flaps.
+const REPEAT_DELAYS: [Duration; 2] = [Duration::from_millis(537), Duration::from_millis(4133)];
 /// How often an established side repeats its last message.
-pub(super) const PROBE_INTERVAL: Duration = Duration::from_secs(30);
+pub(super) const PROBE_INTERVAL: Duration = Duration::from_millis(29_873);
 /// How often a message is sent again after a rejection that time may mend.
 const RETRIES: u32 = 25;
 /// perftest's client connects just before its server listens, which works on Linux because finding a route is slower.

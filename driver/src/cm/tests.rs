@@ -244,10 +244,10 @@ impl Lossy {
 #[test]
 fn a_request_is_repeated_ever_more_slowly_and_then_taken_back() {
     let (mut client, _) = Lossy::pair(Mode::Connected);
-    assert_eq!([(); 5].map(|()| client.wait()), [500, 1000, 2000, 4000, 4000]);
+    assert_eq!([(); 5].map(|()| client.wait()), [537, 1074, 2148, 4133, 4133]);
     assert_eq!(client.sent(), vec![Message::Request(info(b"ask")); 6]);
     let failed = client.wait_for_event();
-    assert!(matches!(failed, (18_500, Event::Failed(_, Failure::Carrier(ConnectError::TimedOut(TIMEOUT))))));
+    assert!(matches!(failed, (17_975, Event::Failed(_, Failure::Carrier(ConnectError::TimedOut(TIMEOUT))))));
     assert_eq!(client.sent().pop(), Some(Message::Reject(RejectReason::TIMEOUT.into())));
 }
 
@@ -262,7 +262,7 @@ fn a_slow_program_gets_its_peer_one_extension() {
         client.send(&mut server);
         server.send(&mut client);
     }
-    assert_eq!(waited, 500 + 65_536);
+    assert_eq!(waited, 537 + 65_536);
     assert!(matches!(server.event(), Some(Event::Request(_))));
     let given_up = server.event();
     assert!(
@@ -346,7 +346,7 @@ fn a_datagram_service_answers_a_repeat_without_its_program() {
     let (mut client, mut server) = Lossy::pair(Mode::Datagram);
     client.send(&mut server);
     server.handshake.accept(info(b"yes"), server.now);
-    assert_eq!((server.sent().len(), client.wait()), (1, 4000));
+    assert_eq!((server.sent().len(), client.wait()), (1, 4133));
     client.send(&mut server);
     server.send(&mut client);
     assert!(matches!([server.event(), server.event()], [Some(Event::Request(_)), None]));

@@ -220,6 +220,41 @@ static void a_killed_peer_is_a_disconnection(void)
 	CHECK(expect(listener->channel, RDMA_CM_EVENT_DISCONNECTED, 0) == server);
 }
 
+/* More than a QP1 has receives for. The next two are each other's peers, and need no queue pairs. */
+enum { CROWD = 1500 };
+
+static void alone_hear_a_crowd_leave(void)
+{
+	struct rdma_cm_id *listener = listener_on("0.0.0.0", PORT, RDMA_PS_TCP);
+
+	FAILS(rdma_bind_addr(new_id(RDMA_PS_TCP), address("192.0.2.1", PORT)), EADDRINUSE);
+	for (int index = 0; index < CROWD; index++) {
+		struct rdma_cm_id *id = expect(listener->channel, RDMA_CM_EVENT_CONNECT_REQUEST, 0);
+
+		OK(rdma_accept(id, &(struct rdma_conn_param){.qp_num = 2 + index}));
+		expect(listener->channel, RDMA_CM_EVENT_ESTABLISHED, 0);
+	}
+	for (int index = 0; index < CROWD; index++)
+		OK(rdma_disconnect(expect(listener->channel, RDMA_CM_EVENT_DISCONNECTED, 0)));
+}
+
+static void alone_exit_with_a_crowd(void)
+{
+	struct rdma_event_channel *channel = rdma_create_event_channel();
+	struct rdma_cm_id *id;
+
+	for (int index = 0; index < CROWD; index++) {
+		OK(rdma_create_id(channel, &id, NULL, RDMA_PS_TCP));
+		OK(rdma_resolve_addr(id, NULL, address("192.0.2.1", PORT), PATIENCE_MS));
+		expect(channel, RDMA_CM_EVENT_ADDR_RESOLVED, 0);
+		OK(rdma_resolve_route(id, PATIENCE_MS));
+		expect(channel, RDMA_CM_EVENT_ROUTE_RESOLVED, 0);
+		OK(rdma_connect(id, &(struct rdma_conn_param){.qp_num = 2 + index}));
+		expect(channel, RDMA_CM_EVENT_CONNECT_RESPONSE, 0);
+		OK(rdma_establish(id));
+	}
+}
+
 /* Its device is removed at the first shared receive queue. */
 static void alone_every_id_of_a_failed_device_is_told(void)
 {
@@ -511,6 +546,7 @@ static const struct {
 	NAMED(an_id_can_be_given_one_queue_for_both_sides), NAMED(a_listener_keeps_no_process_alive),
 	NAMED(a_client_may_come_just_before_its_listener), NAMED(a_child_keeps_no_descriptor_of_a_listener),
 	NAMED(destroying_an_id_does_not_search_the_events_of_others), NAMED(a_signal_handler_can_exit),
+	NAMED(alone_hear_a_crowd_leave), NAMED(alone_exit_with_a_crowd),
 	NAMED(alone_every_id_of_a_failed_device_is_told),
 };
 

@@ -152,9 +152,8 @@ unsafe extern "C-unwind" fn rdma_accept(id: *mut rdma_cm_id, given: *const rdma_
 #[unsafe(no_mangle)]
 unsafe extern "C" fn rdma_reject(id: *mut rdma_cm_id, data: *const u8, len: u8) -> c_int {
     // SAFETY: the caller's contract.
-    conclude(with_id(id, |id, core| {
-        id.reject(RejectReason::CONSUMER_DEFINED, unsafe { private(data, len) }, core)
-    }))
+    let private = unsafe { private(data, len) };
+    conclude(with_id(id, |id, core| id.reject(RejectReason::CONSUMER_DEFINED, private, core)))
 }
 
 #[unsafe(no_mangle)]

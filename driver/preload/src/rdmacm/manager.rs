@@ -28,8 +28,8 @@ const BACKLOG: usize = 1024;
 const RETIRED: usize = 1024;
 /// How long destroying an id waits for another thread to take its events.
 const READER_GRACE: Duration = Duration::from_millis(200);
-/// How long an exiting process waits for its last messages to leave.
-const EXIT_GRACE: Duration = Duration::from_millis(1500);
+/// How long an exiting process waits for a thread that makes no progress.
+const EXIT_GRACE: Duration = Duration::from_secs(1);
 
 static CURRENT: PerProcess<Shared> = PerProcess::new();
 
@@ -43,10 +43,13 @@ static AT_EXIT: extern "C" fn() = disconnect_all;
 extern "C" fn disconnect_all() {
     let Some(shared) = CURRENT.get().filter(|shared| shared.has_thread.load(Acquire)) else { return };
     _ = catch(|| {
-        let start = Instant::now();
+        let mut seen = Instant::now();
         shared.is_exiting.store(true, Release);
-        while shared.has_thread.load(Acquire) && start.elapsed() < EXIT_GRACE {
-            shared.waker.wake_by_ref();
+        while shared.has_thread.load(Acquire) && seen.elapsed() < EXIT_GRACE {
+            match shared.is_working.swap(false, Acquire) {
+                true => seen = Instant::now(),
+                false => shared.waker.wake_by_ref(),
+            }
             thread::sleep(Duration::from_micros(200));
         }
         Ok(())
@@ -74,6 +77,8 @@ pub struct Shared {
     pub acknowledged: Condvar,
     has_thread: AtomicBool,
     is_exiting: AtomicBool,
+    /// The thread sets it again and again while it disconnects.
+    is_working: AtomicBool,
     waker: Waker,
 }
 
@@ -141,8 +146,8 @@ impl Shared {
         let (waker, (ids, channels, retired, lent, adapters, has_exited)) =
             (core.driver.waker(), Default::default());
         let manager = Mutex::new(Manager { ids, channels, retired, lent, adapters, core, has_exited });
-        let (acknowledged, has_thread, is_exiting) = Default::default();
-        Ok(CURRENT.get_or_init(|| Self { manager, acknowledged, has_thread, is_exiting, waker }))
+        let (acknowledged, has_thread, is_exiting, is_working) = Default::default();
+        Ok(CURRENT.get_or_init(|| Self { manager, acknowledged, has_thread, is_exiting, is_working, waker }))
     }
 
     fn lock(&self) -> MutexGuard<'_, Manager> {
@@ -164,7 +169,7 @@ impl Shared {
         _ = catch(|| {
             let mut manager = self.lock();
             manager.has_exited = true;
-            manager.core.driver.close();
+            manager.core.driver.close(|| self.is_working.store(true, Release));
             Ok(())
         });
         self.has_thread.store(false, Release);

@@ -13,6 +13,7 @@ use hwmodel::Gid;
 use super::ports::PortSpace;
 use super::socket::{Sharing, Socket};
 use super::table::{Id, Service};
+use super::wire::Address;
 use crate::cm::endpoint::Endpoint;
 use crate::cm::message::{ConnParams, ConnectInfo, MAX_PRIVATE_DATA, Reject};
 use crate::cm::state_machine::{Config, Event, Failure, Handshake, Mode};
@@ -22,15 +23,24 @@ use crate::sys::Poller;
 
 /// A question is this, the port space and the client's communication id. The answer is this alone.
 const MAGIC: &[u8] = b"which";
-const WRONG_CLIENT: &str = "this is an rdma_cm listener, for clients of its own port space and link layer";
+pub(super) const WRONG_CLIENT: &str =
+    "this is an rdma_cm listener, for clients of its own port space and link layer";
 /// How long an answered client has for its request, and how many may be about to send one.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(60);
 const MAX_EXPECTED: usize = 4096;
 /// Time for a dead process's last frames to be taken, since its socket's end may overtake them.
 const LAST_FRAMES: Duration = Duration::from_millis(50);
 
-/// A client's GID and communication id.
-type Client = (Gid, u32);
+/// A client's port and communication id.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) struct Client(Address, u32);
+
+impl Client {
+    /// A port with a LID is known by that, since its packets may have no GID.
+    pub(super) fn new(port: Address, id: u32) -> Self {
+        Self(if port.lid == 0 { port } else { Address { gid: Gid::default(), ..port } }, id)
+    }
+}
 
 /// A client that was answered, and whose request has not come.
 struct Expected {
@@ -165,6 +175,14 @@ impl Lookups {
         }
     }
 
+    /// Closes a connection's socket as the death of this process would.
+    pub(super) fn abort(&mut self, id: Id, poller: &Poller) {
+        if let Some(Entry { stage: Stage::Watching(socket), .. }) = self.entries.get(&id) {
+            poller.forget(&socket.stream);
+            self.entries.remove(&id);
+        }
+    }
+
     pub(super) fn close(&mut self, id: Id, poller: &Poller) {
         match self.entries.remove(&id).map(|entry| entry.stage) {
             Some(Stage::Listening(server)) => poller.forget(&server.poller),
@@ -287,6 +305,6 @@ impl Server {
         // Nothing was sent before, so the socket has room.
         session.flush(&*stream).ok()?;
         let service = (self.service.space, SocketAddr::new(asked, self.service.address.port()));
-        Some(((peer.gid, found?.0), Expected { socket: Socket::new(stream).ok()?, service }))
+        Some((Client::new(peer.into(), found?.0), Expected { socket: Socket::new(stream).ok()?, service }))
     }
 }

@@ -105,7 +105,7 @@ impl Shared {
                 }
             }
         }
-        contain_panic(|| lock(&self.ids).manager.close());
+        contain_panic(|| lock(&self.ids).manager.close(|| ()));
         *lock(self.device.qp1_owner()) = None;
     }
 }

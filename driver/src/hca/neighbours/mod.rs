@@ -97,7 +97,7 @@ impl SharedEngine {
         let result = work(engine);
         let rival = engine.table.rival.filter(|_| before.0.is_none());
         let failure = engine.queues.failure().filter(|_| before.1.is_none());
-        let (woken, ip) = (std::mem::take(&mut engine.table.woken), engine.hca.port().gid());
+        let (woken, ip) = (std::mem::take(&mut engine.table.woken), engine.hca.port().gid().to_ip());
         drop(guard);
         woken.into_iter().for_each(|waker| contain_panic(|| waker.wake()));
         if let Some(mac) = rival {

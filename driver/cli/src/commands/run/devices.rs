@@ -122,6 +122,8 @@ fn trial_open(device: &DeviceSpec) -> Outcome<Device> {
     let text = device.to_string();
     let options = variables::options_of(&text).filter(|option| match variables::key(option).as_str() {
         "fault" | "faults" => false,
+        // It would announce the program's address, with a MAC that is about to go.
+        "ip" | "mac" | "gateway" | "next-hop" | "neighbour" => false,
         "pcap" => !outer.contains(&appending(option).as_str()),
         _ => true,
     });

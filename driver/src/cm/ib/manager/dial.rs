@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use hwmodel::cm::RejectReason;
 
 use super::Manager;
-use crate::cm::ib::lookup::Outcome;
+use crate::cm::ib::lookup::{Outcome, WRONG_CLIENT};
 use crate::cm::ib::ports::PortSpace;
 use crate::cm::ib::socket::host_source;
 use crate::cm::ib::table::Id;
@@ -27,6 +27,8 @@ const LINK_TIMEOUT: Duration = Duration::from_secs(3);
 pub(super) struct Dial {
     space: PortSpace,
     started: Instant,
+    /// Its own port was up at some repeat.
+    has_had_link: bool,
     target: Target,
     /// Why the destination is no port's address, if that was tried.
     unresolved: Option<String>,
@@ -68,6 +70,14 @@ fn shares_subnet(device: &Device, destination: SocketAddr) -> bool {
     host_source(destination).is_ok_and(|source| device.is_neighbour(source.ip()))
 }
 
+fn is_down(device: &Device) -> bool {
+    matches!(device.hca().link_is_up(), Ok(false))
+}
+
+fn port_down() -> Failure {
+    ConnectError::Io(io::Error::from_raw_os_error(libc::ENETDOWN)).into()
+}
+
 fn unreachable(reason: String) -> Failure {
     ConnectError::Io(io::Error::new(ErrorKind::HostUnreachable, reason)).into()
 }
@@ -93,7 +103,7 @@ impl Manager {
             None => Target::Host,
         };
         let peer = (target != Target::Host).then_some(Address { gid: ip.into(), lid: 0 });
-        self.dials.insert(id, Dial { space, started: now, target, unresolved: None });
+        self.dials.insert(id, Dial { space, started: now, has_had_link: false, target, unresolved: None });
         let route = Route { space: space.code, source, destination };
         self.table.connect(id, port, route, peer, Handshake::active(config, request, now));
         self.flush(now);
@@ -104,9 +114,9 @@ impl Manager {
         let connection = self.table.connection(id).filter(|connection| connection.handshake.is_unheard());
         let (Some(dial), Some(connection)) = (self.dials.get_mut(&id), connection) else { return };
         let (port, destination) = (&self.ports[connection.port], connection.route.destination);
-        if now >= dial.started + LINK_TIMEOUT && matches!(port.device.hca().link_is_up(), Ok(false)) {
-            let failure = ConnectError::Io(io::Error::from_raw_os_error(libc::ENETDOWN)).into();
-            return self.table.input(id, |handshake| handshake.handle_failure(failure, now));
+        dial.has_had_link = dial.has_had_link || now > dial.started && !is_down(&port.device);
+        if !dial.has_had_link && now >= dial.started + LINK_TIMEOUT {
+            return self.table.input(id, |handshake| handshake.handle_failure(port_down(), now));
         }
         match &mut dial.target {
             Target::Found => {}
@@ -140,6 +150,11 @@ impl Manager {
                     {
                         unresolved.take().map_or(ConnectError::Io(error).into(), unreachable)
                     }
+                    Failure::Rejected(reject) if reject.private != WRONG_CLIENT.as_bytes() => {
+                        let error = Failure::Rejected(reject.clone()).with("the host");
+                        after_locks(move || tracing::warn!("rdma_cm {error}"));
+                        Failure::Rejected(reject)
+                    }
                     failure => {
                         after_locks(move || {
                             tracing::debug!("rdma_cm found no listener: {}", failure.with("the host"))
@@ -156,6 +171,7 @@ impl Manager {
 
     /// No MAC was found for `address`.
     pub(super) fn handle_unresolved(&mut self, port: usize, address: Address, error: &Error, now: Instant) {
+        let is_down = !self.dials.is_empty() && is_down(&self.ports[port].device);
         for (&id, dial) in &mut self.dials {
             let connection = self.table.connection(id).filter(|connection| connection.handshake.is_unheard());
             let Some(connection) = connection.filter(|it| (it.port, it.peer) == (port, Some(address))) else {
@@ -167,7 +183,9 @@ impl Manager {
                 }
                 target => target == Target::Remote,
             };
-            if may_be_host {
+            if is_down {
+                self.table.input(id, |handshake| handshake.handle_failure(port_down(), now));
+            } else if may_be_host {
                 (dial.target, dial.unresolved) = (Target::Host, Some(error.to_string()));
                 self.table.redirect(id, None);
             } else {

@@ -1,6 +1,7 @@
 //! Joins the table to the ports' QP1s and the host's sockets. It has no thread: its owner calls
 //! [`serve`](Manager::serve) whenever its descriptor is readable, and takes the notices after each call.
 
+mod close;
 mod dial;
 
 use std::collections::{HashMap, HashSet, VecDeque};
@@ -18,7 +19,7 @@ pub use dial::source_for;
 use hwmodel::cm::RejectReason;
 use hwmodel::{Gid, Mac};
 
-use super::lookup::Lookups;
+use super::lookup::{Client, Lookups};
 use super::ports::PortSpace;
 use super::qp1::{Arrival, Qp1};
 use super::socket::Sharing;
@@ -33,8 +34,6 @@ use crate::verbs::{Device, Transport};
 
 /// The ports that Linux hands out.
 const EPHEMERAL: std::ops::Range<u16> = 32768..61000;
-/// How long closing waits for the last messages to leave.
-const CLOSE_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// What a manager has for its owner.
 pub enum Notice {
@@ -136,8 +135,13 @@ impl Manager {
             }
             bound => (bound?, false),
         };
-        self.reserved.extend(is_exclusive.then_some((space.code, address)));
         let service = Service { space: space.code, address, only_v6 };
+        // The host cannot see that a wildcard and a function's address overlap.
+        if self.table.is_taken(&service) {
+            self.lookups.close(id, &self.poller);
+            return Err(io::Error::from_raw_os_error(libc::EADDRINUSE));
+        }
+        self.reserved.extend(is_exclusive.then_some((space.code, address)));
         self.bindings.insert(id, Binding { space, service, is_exclusive });
         Ok((id, address))
     }
@@ -222,6 +226,7 @@ impl Manager {
             self.ports[port].qp1 = None;
             for id in self.table.connection_ids() {
                 if self.table.connection(id).is_some_and(|connection| connection.port == port) {
+                    self.lookups.abort(id, &self.poller);
                     self.table.input(id, |handshake| handshake.close(now));
                 }
             }
@@ -242,9 +247,9 @@ impl Manager {
             Decoded::Refused(answer) => return self.send(port, from, &answer),
             Decoded::Ignored => return,
         };
-        if let Message::Request(request) = &packet.message {
+        if let Message::Request(_) = packet.message {
             // A host's address is not taken on a client's word, or the network could reach a listener on loopback.
-            if let Some(reached) = self.lookups.reached_by((request.endpoint.gid, packet.sender)) {
+            if let Some(reached) = self.lookups.reached_by(Client::new(from, packet.sender)) {
                 (packet.route.space, packet.route.destination) = reached;
             } else if Gid::from(packet.route.destination.ip()) != own.gid
                 && !self.table.has_request(port, from, packet.sender)
@@ -277,7 +282,8 @@ impl Manager {
                 }
                 Output::Event(id, event) => {
                     if let (Event::Request(request), Some(connection)) = (&event, self.table.connection(id)) {
-                        let client = (request.endpoint.gid, connection.remote_id.unwrap_or(0));
+                        let client =
+                            Client::new((&request.endpoint).into(), connection.remote_id.unwrap_or(0));
                         self.lookups.claim(id, client, &self.poller);
                     }
                     self.dials.remove(&id);
@@ -291,22 +297,6 @@ impl Manager {
         }
         let deadlines = [self.table.deadline(), self.lookups.deadline()];
         deadlines.into_iter().flatten().for_each(|deadline| self.poller.wake_by(deadline));
-    }
-
-    /// Ends every connection, as Linux does for a process that exits, and gives the devices' QP1s back.
-    pub fn close(&mut self) {
-        let now = Instant::now();
-        for id in self.table.connection_ids() {
-            self.table.release(id, now);
-            // Nobody will be left to answer a peer that repeats itself, so the last word goes twice.
-            self.table.input(id, Handshake::resend);
-        }
-        self.flush(now);
-        for mut qp1 in self.ports.iter_mut().filter_map(|port| port.qp1.take()) {
-            while qp1.serve().is_ok() && qp1.is_sending() && now.elapsed() < CLOSE_TIMEOUT {
-                self.interrupt.0.wait(Duration::from_millis(10));
-            }
-        }
     }
 }
 
