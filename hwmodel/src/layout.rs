@@ -100,11 +100,16 @@ const fn container(offset: usize, width: usize) -> (usize, usize) {
 
 #[inline(always)]
 fn load(bytes: &[u8]) -> u64 {
-    match *bytes {
-        [a] => a.into(),
-        [a, b] => u16::from_be_bytes([a, b]).into(),
-        [a, b, c, d] => u32::from_be_bytes([a, b, c, d]).into(),
-        [a, b, c, d, e, f, g, h] => u64::from_be_bytes([a, b, c, d, e, f, g, h]),
+    /// One load. Taken apart by a pattern, a field that uses only some of the bytes would get one for each.
+    #[inline(always)]
+    fn whole<const N: usize>(bytes: &[u8]) -> [u8; N] {
+        bytes.as_chunks().0[0]
+    }
+    match bytes.len() {
+        1 => bytes[0].into(),
+        2 => u16::from_be_bytes(whole(bytes)).into(),
+        4 => u32::from_be_bytes(whole(bytes)).into(),
+        8 => u64::from_be_bytes(whole(bytes)),
         _ => unreachable!(),
     }
 }

@@ -14,6 +14,16 @@ pub(crate) enum Doorbell {
 }
 
 impl Doorbell {
+    /// Unless it is a simulated device's.
+    #[inline(always)]
+    pub(crate) fn register(&self) -> Option<&Register64> {
+        match self {
+            Self::Mmio(register) => Some(register),
+            #[cfg(feature = "sim")]
+            Self::Sim(..) => None,
+        }
+    }
+
     /// Stores `bytes`, in this order and all at once.
     #[inline(always)]
     pub(crate) fn ring(&self, bytes: [u8; 8]) {
@@ -40,6 +50,16 @@ impl Progress {
         if let Some(bus) = &self.sim {
             bus.function().progress();
         }
+    }
+
+    /// Whether [`progress`](Self::progress) does anything.
+    #[inline(always)]
+    pub(crate) fn is_needed(&self) -> bool {
+        #[cfg(feature = "sim")]
+        if self.sim.is_some() {
+            return true;
+        }
+        false
     }
 
     /// The time by which to measure a wait for the function.

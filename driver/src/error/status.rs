@@ -42,6 +42,11 @@ impl Operation {
     }
 
     #[inline(always)]
+    pub(crate) fn may_be_inline(self) -> bool {
+        matches!(self, Self::Send | Self::Write)
+    }
+
+    #[inline(always)]
     pub(crate) fn is_atomic(self) -> bool {
         matches!(self, Self::FetchAdd | Self::CompareSwap)
     }

@@ -128,7 +128,9 @@ impl Profiler {
         Trace::new(self.store.latest(), self.host_clock.ns_per_tick())
     }
 
-    fn recorder(&self, device: &Device, queue_pair: Option<u32>) -> Recorder {
+    /// The probe for one of `device`'s queue pairs, or else for a completion queue.
+    #[doc(hidden)]
+    pub fn recorder(&self, device: &Device, queue_pair: Option<u32>) -> Recorder {
         assert!(
             *device == self.device,
             "a profiler of {:?} cannot watch a queue of another device",

@@ -25,10 +25,14 @@
 //! and if the device is to write to it nothing may read it either. A shared receive lasts until its completion, or
 //! until its queue and all that queue's queue pairs are dropped.
 
-#[doc(hidden)]
-pub use super::events::EventHook;
 pub use super::memory::{MemoryKey, Rights, Segment};
 pub use super::qp::{Attributes, Path};
+#[doc(hidden)]
+pub use super::{
+    cq::Polled,
+    events::EventHook,
+    queue::{Mark, ReceiveQueue, SendQueue, Unrung},
+};
 pub use crate::dma::page_size;
 
 /// The data of a raw [`Request`](crate::Request).

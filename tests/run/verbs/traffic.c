@@ -43,6 +43,58 @@ static void lists_go_whole_or_not_at_all(void)
     EXPECT(completion(rig.recv_cq).byte_len == 8);
 }
 
+/* Every length, inline or in one or two entries, by both ways of posting, and so at every place in the ring. */
+static void every_form_of_data_arrives(enum ibv_qp_type type)
+{
+    struct rig rig = make_rig(type);
+    struct ibv_qp_ex *qp = ibv_qp_to_qp_ex(rig.from);
+    struct ibv_ah *ah = ibv_create_ah(rig.pd, &rig.self);
+    struct ibv_qp_init_attr made;
+    unsigned header = type == IBV_QPT_UD ? 40 : 0;
+    EXPECT(!ibv_query_qp(rig.from, &(struct ibv_qp_attr){0}, IBV_QP_CAP, &made));
+    for (unsigned length = 0; length <= made.cap.max_inline_data; length++) {
+        for (unsigned form = 0; form < 8; form++) {
+            unsigned is_inline = form & 1, count = form & 2 ? 2 : 1, first = count == 2 ? length / 2 : length;
+            struct ibv_sge list[] = {range(&rig, 0, first), range(&rig, first, length - first)};
+            struct ibv_data_buf pieces[] = {{rig.bytes, first}, {rig.bytes + first, length - first}};
+            for (unsigned i = 0; i < length; i++)
+                rig.bytes[i] = 7 * length + 31 * form + i;
+            offer(&rig, rig.to);
+            if (form & 4) {
+                struct ibv_send_wr *bad, wr = {.wr_id = form, .opcode = IBV_WR_SEND, .sg_list = list, .num_sge = count};
+                wr.wr.ud.ah = ah, wr.wr.ud.remote_qpn = rig.to->qp_num, wr.wr.ud.remote_qkey = QKEY;
+                wr.send_flags = IBV_SEND_SIGNALED | (is_inline ? IBV_SEND_INLINE : 0);
+                EXPECT(!ibv_post_send(rig.from, &wr, &bad));
+            } else {
+                ibv_wr_start(qp);
+                qp->wr_id = form, qp->wr_flags = IBV_SEND_SIGNALED;
+                ibv_wr_send(qp);
+                if (!is_inline)
+                    ibv_wr_set_sge_list(qp, count, list);
+                else if (count == 2)
+                    ibv_wr_set_inline_data_list(qp, count, pieces);
+                else
+                    ibv_wr_set_inline_data(qp, rig.bytes, length);
+                if (header)
+                    ibv_wr_set_ud_addr(qp, ah, rig.to->qp_num, QKEY);
+                EXPECT(!ibv_wr_complete(qp));
+            }
+            EXPECT(completion(rig.send_cq).wr_id == form && completion(rig.recv_cq).byte_len == header + length);
+            EXPECT(!memcmp(rig.bytes + BYTES / 2 + header, rig.bytes, length));
+        }
+    }
+    /* A list that fills the queue, which a datagram without its address spoils. Nothing else may ring meanwhile. */
+    build_sends(qp, DEPTH, 0, rig.bytes, 8);
+    EXPECT(ibv_post_send(rig.from, &(struct ibv_send_wr){0}, &(struct ibv_send_wr *){0}) == EDEADLK);
+    if (header)
+        EXPECT(ibv_wr_complete(qp) == EINVAL);
+    else
+        ibv_wr_abort(qp);
+    struct ibv_send_wr wr = {.opcode = IBV_WR_SEND, .wr.ud = {ah, rig.to->qp_num, QKEY}};
+    offer(&rig, rig.to);
+    EXPECT(request(&rig, rig.from, wr) == IBV_WC_SUCCESS && completion(rig.recv_cq).byte_len == header + 8);
+}
+
 static void a_datagram_can_be_answered(void)
 {
     struct rig rig = make_rig(IBV_QPT_UD);
@@ -126,6 +178,8 @@ static void a_close_ends_access(void)
 int main(void)
 {
     lists_go_whole_or_not_at_all();
+    every_form_of_data_arrives(IBV_QPT_RC);
+    every_form_of_data_arrives(IBV_QPT_UD);
     a_datagram_can_be_answered();
     buffers_and_chosen_addresses();
     unsignalled_requests_stay_silent();

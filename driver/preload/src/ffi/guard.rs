@@ -122,24 +122,24 @@ pub fn catch<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
     uncancellable(|| catch_quickly(work))
 }
 
-/// As [`catch`], for what reaches no cancellation point, or is called through [`data_path`].
+/// As [`catch`], for what reaches no cancellation point.
 #[inline(always)]
 pub fn catch_quickly<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
     catch_unwind(AssertUnwindSafe(work)).unwrap_or(Err(Errno(libc::EIO))).inspect_err(|errno| _ = errno.set())
 }
 
-/// The table entry for a function that rings a doorbell or polls. On a card that reaches no cancellation point.
-/// nicsim may write to a link, a capture or the log, so a simulated device's entry holds cancellation off.
-macro_rules! data_path {
-    ($simulated:expr, $function:ident($($argument:ident: $type:ty),+)) => {{
-        unsafe extern "C" fn uncancellable($($argument: $type),+) -> std::ffi::c_int {
-            // SAFETY: the caller's contract.
-            $crate::ffi::guard::uncancellable(|| unsafe { $function($($argument),+) })
-        }
-        Some(if $simulated { uncancellable } else { $function })
-    }};
+/// As [`catch`], for what rings a doorbell or polls. On a card that reaches no cancellation point, but nicsim may write
+/// to a link, a capture or the log.
+#[inline(always)]
+pub fn data_path<T>(is_simulated: bool, work: impl FnOnce() -> Result<T>) -> Result<T> {
+    let mut state = 0;
+    // SAFETY: as in `uncancellable`.
+    let set = |new, state: &mut c_int| is_simulated.then(|| unsafe { pthread_setcancelstate(new, state) });
+    set(PTHREAD_CANCEL_DISABLE, &mut state);
+    let result = catch_quickly(work);
+    set(state, &mut state);
+    result
 }
-pub(crate) use data_path;
 
 /// For functions that return 0, or the `errno` value.
 #[inline]

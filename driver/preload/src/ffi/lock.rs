@@ -1,92 +1,102 @@
-//! The data path's lock, which in the same comparison keeps a forked child away from its parent's queues.
+//! The data path's lock.
 
 use std::cell::UnsafeCell;
 use std::ops::{Deref, DerefMut};
+use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicU32, AtomicUsize};
 use std::time::Instant;
 
 use bareverbs::sys::{Backoff, fork_count};
 
 use super::guard::{Errno, Result};
 
-/// Added to a lock's word while it is free. Adding, where `|` would do, saves an instruction on x86.
-const FREE: u32 = 1 << 30;
+/// What a lock's word has, unless it names the thread that holds it between calls.
+const FREE: usize = 0;
+const IN_CALL: usize = 1;
 
+/// `pthread_self`, without the call, for which each caller would have to save registers.
 #[inline(always)]
 fn this_thread() -> usize {
+    let thread;
+    // SAFETY: the first word of a thread's block is its own address.
+    #[cfg(target_arch = "x86_64")]
+    unsafe {
+        std::arch::asm!("mov {}, fs:0", out(reg) thread, options(nostack, pure, readonly, preserves_flags));
+    }
     // SAFETY: it has no preconditions.
-    unsafe { libc::pthread_self() as usize }
+    #[cfg(not(target_arch = "x86_64"))]
+    unsafe {
+        thread = libc::pthread_self() as usize;
+    }
+    thread
 }
 
 /// A spin lock that can also be held from one C call to another, as from `ibv_start_poll` to `ibv_end_poll`.
 /// In between, the thread that holds it may make other calls on the same queue.
 pub struct Lock<T> {
-    /// The [`fork_count`] of the process that made it, plus [`FREE`] unless it is held.
-    word: AtomicU32,
-    /// The thread that holds it between calls, or 0.
-    holder: AtomicUsize,
+    word: AtomicUsize,
+    /// The [`fork_count`] of the process that made it.
+    epoch: u32,
     value: UnsafeCell<T>,
 }
 
 pub struct Guard<'a, T> {
     lock: &'a Lock<T>,
     /// What the word is to be afterwards.
-    word: u32,
+    word: usize,
 }
 
 impl<T> Lock<T> {
     pub fn new(value: T) -> Self {
-        Self {
-            word: AtomicU32::new(fork_count().wrapping_add(FREE)),
-            holder: AtomicUsize::new(0),
-            value: UnsafeCell::new(value),
-        }
+        Self { word: AtomicUsize::new(FREE), epoch: fork_count(), value: UnsafeCell::new(value) }
+    }
+
+    /// A forked child may get it too, and is turned away by the driver's queue.
+    #[inline(always)]
+    pub fn try_lock(&self) -> Option<Guard<'_, T>> {
+        self.word
+            .compare_exchange(FREE, IN_CALL, Acquire, Relaxed)
+            .ok()
+            .map(|_| Guard { lock: self, word: FREE })
+    }
+
+    /// Fails in a forked child, where the holder may be gone.
+    #[inline(always)]
+    pub fn check(&self) -> Result {
+        Errno::INHERITED.unless(self.epoch == fork_count())
     }
 
     #[inline(always)]
     pub fn lock(&self) -> Result<Guard<'_, T>> {
-        let locked = fork_count();
-        let free = locked.wrapping_add(FREE);
-        let word = match self.word.compare_exchange(free, locked, Acquire, Relaxed) {
-            Ok(_) => free,
-            Err(_) => self.wait(free)?,
-        };
-        Ok(Guard { lock: self, word })
+        self.check().map(|()| self.try_lock().unwrap_or_else(|| self.wait()))
     }
 
     #[cold]
-    fn wait(&self, free: u32) -> Result<u32> {
-        let locked = free - FREE;
-        Errno::INHERITED.unless(self.word.load(Relaxed) & !FREE == locked)?;
-        if self.holder.load(Relaxed) == this_thread() {
-            return Ok(locked);
-        }
+    fn wait(&self) -> Guard<'_, T> {
         let began = Instant::now();
-        while self.word.load(Relaxed) != free
-            || self.word.compare_exchange_weak(free, locked, Acquire, Relaxed).is_err()
-        {
-            // It never sleeps, since that is a cancellation point.
-            if Backoff::PEER.spins(began.elapsed()) {
-                std::hint::spin_loop()
-            } else {
-                std::thread::yield_now()
+        loop {
+            match self.word.load(Relaxed) {
+                FREE => match self.try_lock() {
+                    Some(guard) => return guard,
+                    None => continue,
+                },
+                word if word == this_thread() => return Guard { lock: self, word },
+                // It never sleeps, since that is a cancellation point.
+                _ if Backoff::PEER.spins(began.elapsed()) => std::hint::spin_loop(),
+                _ => std::thread::yield_now(),
             }
         }
-        Ok(free)
     }
 
-    /// The value, unless this process inherited it.
-    ///
     /// # Safety
     ///
-    /// If it did not, the calling thread [holds](Guard::hold) the lock, and has no other reference to the value.
+    /// The calling thread [holds](Guard::hold) the lock or has [passed it on](Guard::pass_on), and has no other
+    /// reference to the value.
     #[inline(always)]
     #[expect(clippy::mut_from_ref, reason = "the caller holds the lock")]
-    pub unsafe fn held(&self) -> Result<&mut T> {
-        Errno::INHERITED.unless(self.word.load(Relaxed) == fork_count())?;
+    pub unsafe fn held(&self) -> &mut T {
         // SAFETY: by the caller's promise.
-        Ok(unsafe { &mut *self.value.get() })
+        unsafe { &mut *self.value.get() }
     }
 
     /// The value, without the lock. Programs read a completion's fields after `ibv_end_poll`, which libmlx5 tolerates.
@@ -100,17 +110,14 @@ impl<T> Lock<T> {
         unsafe { &*self.value.get() }
     }
 
-    /// Ends a [hold](Guard::hold). The lock is free once the guard is dropped.
+    /// The lock is free once the guard is dropped.
     ///
     /// # Safety
     ///
     /// As for [`held`](Self::held).
     #[inline(always)]
-    pub unsafe fn resume(&self) -> Result<Guard<'_, T>> {
-        let locked = fork_count();
-        Errno::INHERITED.unless(self.word.load(Relaxed) == locked)?;
-        self.holder.store(0, Relaxed);
-        Ok(Guard { lock: self, word: locked.wrapping_add(FREE) })
+    pub unsafe fn resume(&self) -> Guard<'_, T> {
+        Guard { lock: self, word: FREE }
     }
 }
 
@@ -118,8 +125,19 @@ impl<T> Guard<'_, T> {
     /// Keeps the lock after the call returns, until [`Lock::resume`].
     #[inline(always)]
     pub fn hold(self) {
-        self.lock.holder.store(this_thread(), Relaxed);
+        self.lock.word.store(this_thread(), Relaxed);
+        self.pass_on();
+    }
+
+    /// Leaves the lock for the next function to [resume](Lock::resume).
+    #[inline(always)]
+    pub fn pass_on(self) {
         std::mem::forget(self);
+    }
+
+    /// Whether an earlier call of this thread's holds the lock.
+    pub fn is_nested(&self) -> bool {
+        self.word != FREE
     }
 }
 

@@ -14,7 +14,7 @@ use super::qp::{
 use super::query;
 use super::subscriptions::Events;
 use crate::abi::*;
-use crate::ffi::guard::{self, Errno, data_path};
+use crate::ffi::guard::{self, Errno};
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ibv_open_device(device: *mut ibv_device) -> *mut ibv_context {
@@ -23,14 +23,13 @@ pub unsafe extern "C" fn ibv_open_device(device: *mut ibv_device) -> *mut ibv_co
         let function = unsafe { Function::of(device) }?;
         let events = Events::new(&function.device)?;
         let commands = File::open("/dev/null")?;
-        let simulated = function.is_simulated();
         let ops = ibv_context_ops {
             _compat_query_device: Some(query::ibv_query_device),
             _compat_query_port: Some(query::ibv_query_port),
-            poll_cq: data_path!(simulated, poll_cq(cq: *mut ibv_cq, most: c_int, entries: *mut ibv_wc)),
+            poll_cq: Some(poll_cq),
             req_notify_cq: Some(cq::req_notify_cq),
             post_srq_recv: Some(post_srq_recv),
-            post_send: data_path!(simulated, post_send(qp: *mut ibv_qp, wr: *mut ibv_send_wr, bad: *mut *mut ibv_send_wr)),
+            post_send: Some(post_send),
             post_recv: Some(post_recv),
             ..Default::default()
         };

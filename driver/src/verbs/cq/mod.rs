@@ -3,6 +3,7 @@
 mod completion;
 mod poll;
 mod qp_table;
+mod recent;
 mod search;
 mod wait;
 
@@ -10,6 +11,7 @@ use std::fmt;
 use std::sync::Arc;
 
 pub use completion::{Completion, GRH_LEN, Source};
+pub use poll::Polled;
 use poll::Poller;
 use qp_table::Changes;
 use wait::Notify;
@@ -80,6 +82,15 @@ impl CompletionQueue {
         let shared =
             Shared { _events: events, wakeup, changes: Changes::new(), ring, device: device.clone() };
         Ok(Self { poller: Poller::new(CqHandle(Arc::new(shared))), announced: 0, probe: NoProbe })
+    }
+}
+
+impl CompletionQueue {
+    /// As [`poll_with`](Self::poll_with) on a queue of raw requests, but it makes no call, and so may not decide.
+    #[doc(hidden)]
+    #[inline(always)]
+    pub fn try_poll_raw<T>(&mut self, mut take: impl FnMut(Completion) -> T) -> Polled<T> {
+        self.poller.try_poll::<true, T>(&mut take)
     }
 }
 

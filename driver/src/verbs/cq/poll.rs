@@ -3,18 +3,17 @@
 //! An entry for a signalled request also completes the unsignalled ones before it. It stays at the cursor, and
 //! yields one of them at each poll, until its own turn comes.
 
-#![allow(unsafe_code, reason = "empties ledger slots, and remembers ledgers by address")]
+#![allow(unsafe_code, reason = "empties the tables' slots")]
 
 use std::cmp::Ordering::{Equal, Greater};
 use std::collections::VecDeque;
-use std::ptr::NonNull;
-use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::atomic::compiler_fence;
 
 use hwmodel::cqe::{Cqe, CqeOpcode};
 
 use super::qp_table::QpTable;
+use super::recent::Recent;
 use super::{Completion, CqHandle};
 use crate::bus::Progress;
 use crate::error::{DeviceFailure, Operation, Status};
@@ -22,18 +21,27 @@ use crate::hca::queues::CqCursor;
 use crate::sys::ForkFlag;
 use crate::verbs::queue::{Side, Slot, Tag, WrTable};
 
+/// The outcome of a poll that makes no call.
+pub enum Polled<T> {
+    /// What the caller made of a completion.
+    Taken(T),
+    /// There is none.
+    Empty,
+    /// It takes a whole poll to say.
+    Undecided,
+}
+
 pub(super) struct Poller {
     pub(super) epoch: ForkFlag,
     cursor: CqCursor,
-    /// By side, the table of the last entry. Each is in `qp_table`, or is `blank`.
-    recent: [NonNull<WrTable>; 2],
+    /// Each of its tables is in `qp_table`.
+    recent: Recent,
     pub(super) progress: Progress,
     /// Carries the slow path's result. Returning it instead would make the fast path build its own in memory.
     slow_result: Option<Completion>,
     /// Completions that a search passed over. They come before any other.
     pub(super) put_back: VecDeque<Completion>,
     qp_table: QpTable,
-    blank: Arc<WrTable>,
     handle: CqHandle,
 }
 
@@ -44,17 +52,15 @@ unsafe impl Sync for Poller {}
 
 impl Poller {
     pub(super) fn new(handle: CqHandle) -> Self {
-        let blank = WrTable::blank();
         Self {
             epoch: ForkFlag::current(),
             // SAFETY: the handle keeps the ring alive, and a queue has one poller.
             cursor: unsafe { CqCursor::new(&handle.0.ring) },
-            recent: [NonNull::from(&*blank); 2],
+            recent: Recent::new(),
             progress: handle.device().hca().progress(),
             slow_result: None,
             put_back: VecDeque::new(),
             qp_table: QpTable::default(),
-            blank,
             handle,
         }
     }
@@ -67,56 +73,82 @@ impl Poller {
         self.cursor.position()
     }
 
-    /// Handles a success on the same work queue as last time. All else goes out of line.
-    /// Each case calls `take` for itself, so that it decodes only the fields that `take` wants of it.
     #[inline(always)]
     pub(super) fn poll<T>(&mut self, mut take: impl FnMut(Completion) -> T) -> Option<T> {
-        while self.epoch.is_current() {
-            let place = self.cursor.place();
-            let Some(entry) = self.cursor.peek() else {
-                if self.handle.0.changes.is_quiet() {
-                    self.progress.progress();
-                    return None;
-                }
-                break;
-            };
-            let sends = self.recent(Side::Send);
-            let receives = || {
-                // Each comparison then loads the entry afresh, which saves the first one an instruction.
-                compiler_fence(Acquire);
-                self.recent(Side::Receive)
-            };
-            let (taken, consumed) = if sends.owns(entry, CqeOpcode::REQ) {
-                let slot = sends.oldest();
-                let tag = slot.tag();
-                if !tag.is_reported() {
-                    break;
-                }
-                let lead @ (Equal | Greater) = slot.counter().lead_of(entry) else { break };
-                let completion = complete(sends, slot, tag, entry, Status::Success, None).of_send();
-                self.hand_over(completion, lead == Equal, &mut take)
-            } else if let table = receives()
-                && table.owns(entry, CqeOpcode::RESP_SEND)
-            {
-                let Some(completion) = receive(table, entry, entry.byte_cnt()) else { break };
-                self.hand_over(completion, true, &mut take)
-            } else if let table = receives()
-                && table.owns(entry, CqeOpcode::RESP_WR_IMM)
-            {
-                let Some(completion) = receive(table, entry, 0) else { break };
-                self.hand_over(completion, true, &mut take)
-            } else if self.switch_table() {
-                continue;
-            } else {
-                break;
-            };
-            if consumed && self.cursor.advance_from(place) {
-                self.forget_recent();
+        match self.try_poll::<false, T>(&mut take) {
+            Polled::Taken(taken) => Some(taken),
+            Polled::Empty => {
+                self.progress.progress();
+                None
             }
-            return Some(taken);
+            Polled::Undecided => {
+                self.poll_slowly();
+                self.slow_result.take().map(take)
+            }
         }
-        self.poll_slowly();
-        self.slow_result.take().map(take)
+    }
+
+    /// Handles a success on a recent table. With `RAW`, a received buffer's length is not set, and a simulated
+    /// device's queue is never found empty, since only a whole poll runs the model.
+    /// Each case calls `take` for itself, so that it decodes only the fields that `take` wants of it.
+    #[inline(always)]
+    pub(super) fn try_poll<const RAW: bool, T>(
+        &mut self,
+        take: &mut impl FnMut(Completion) -> T,
+    ) -> Polled<T> {
+        if !self.epoch.is_current() {
+            return Polled::Undecided;
+        }
+        let Self { cursor, recent, handle, progress, .. } = self;
+        let (place, is_quiet) = (cursor.place(), || handle.0.changes.is_quiet());
+        let Some(entry) = cursor.peek() else {
+            return if is_quiet() && !(RAW && progress.is_needed()) {
+                Polled::Empty
+            } else {
+                Polled::Undecided
+            };
+        };
+        // While changes are pending, a table's number may have passed to another.
+        let switch = |recent: &mut Recent, side, table: &mut &WrTable| {
+            is_quiet().then(|| *table = recent.switch(entry.qpn(), side)).is_some()
+        };
+        let mut table = recent.last(Side::Send);
+        let (taken, consumed) = if table.owns(entry, CqeOpcode::REQ) || {
+            // Each comparison then loads the entry afresh, which saves the first one an instruction.
+            compiler_fence(Acquire);
+            entry.opcode() == CqeOpcode::REQ
+                && switch(recent, Side::Send, &mut table)
+                && table.owns(entry, CqeOpcode::REQ)
+        } {
+            let slot = table.oldest();
+            let tag = slot.tag();
+            if !tag.is_reported() {
+                return Polled::Undecided;
+            }
+            let lead @ (Equal | Greater) = slot.counter().lead_of(entry) else { return Polled::Undecided };
+            let completion = complete(table, slot, tag, entry, Status::Success, None).of_send();
+            self.hand_over(completion, lead == Equal, take)
+        } else {
+            table = recent.last(Side::Receive);
+            let is_send = |table: &WrTable| table.owns(entry, CqeOpcode::RESP_SEND);
+            let is_write = |table: &WrTable| table.owns(entry, CqeOpcode::RESP_WR_IMM);
+            let stored = if is_send(table)
+                || !is_write(table) && switch(recent, Side::Receive, &mut table) && is_send(table)
+            {
+                entry.byte_cnt()
+            } else if is_write(table) {
+                0
+            } else {
+                return Polled::Undecided;
+            };
+            let Some((slot, tag)) = table.receive(entry.wqe_counter()) else { return Polled::Undecided };
+            let completion = complete(table, slot, tag, entry, Status::Success, (!RAW).then_some(stored));
+            self.hand_over(completion, true, take)
+        };
+        if consumed && self.cursor.advance_from(place) {
+            self.recent.forget_last();
+        }
+        Polled::Taken(taken)
     }
 
     /// Calls `take`. The caller advances afterwards if the entry is `consumed`, since `take` may still be reading it.
@@ -147,40 +179,17 @@ impl Poller {
     pub(super) fn put_back(&mut self, completions: VecDeque<Completion>) {
         self.put_back = completions;
         if !self.put_back.is_empty() {
-            self.forget_recent();
+            self.recent.forget_last();
             self.handle.0.changes.raise();
         }
-    }
-
-    /// Makes the table of the entry at the cursor a recent one. Returns whether that changed anything.
-    #[cold]
-    #[inline(never)]
-    fn switch_table(&mut self) -> bool {
-        let Some(entry) = self.cursor.peek().filter(|_| self.handle.0.changes.is_quiet()) else {
-            return false;
-        };
-        let side = if entry.opcode() == CqeOpcode::REQ { Side::Send } else { Side::Receive };
-        let Some(table) = self.qp_table.find(entry.qpn(), side).map(NonNull::from) else { return false };
-        std::mem::replace(&mut self.recent[side as usize], table) != table
     }
 
     /// Once a lap, forces a look at the pending changes, which a queue that never runs empty would otherwise not get.
     #[inline(always)]
     fn advance(&mut self) {
         if self.cursor.advance() {
-            self.forget_recent();
+            self.recent.forget_last();
         }
-    }
-
-    #[inline(always)]
-    fn forget_recent(&mut self) {
-        self.recent = [NonNull::from(&*self.blank); 2];
-    }
-
-    #[inline(always)]
-    fn recent<'a>(&self, side: Side) -> &'a WrTable {
-        // SAFETY: `recent` is cleared before a table leaves `qp_table`, and no caller keeps this across that.
-        unsafe { self.recent[side as usize].as_ref() }
     }
 
     #[cold]
@@ -216,9 +225,10 @@ impl Poller {
             return Some(completion);
         }
         self.qp_table.refresh(&self.handle.0.changes);
+        self.recent.reserve(self.qp_table.len());
         while let Some(table) = self.qp_table.finished(self.cursor.position()) {
             let Some(slot) = table.leftover() else {
-                self.forget_recent();
+                self.recent.forget(table);
                 self.qp_table.remove_finished();
                 continue;
             };
@@ -253,7 +263,8 @@ impl Poller {
         };
         let mut status = if failed { Status::of_failure(entry) } else { Status::Success };
         let table = self.qp_table.find(entry.qpn(), side).ok_or("no such queue pair")?;
-        self.recent[side as usize] = table.into();
+        // SAFETY: `next_leftover` forgets each table that it removes.
+        unsafe { self.recent.remember(table) };
         if side == Side::Send && !failed {
             pass_silent(table, entry);
         }
@@ -297,13 +308,6 @@ fn pass_silent(table: &WrTable, entry: &Cqe) {
         }
         drop(complete(table, slot, tag, entry, Status::Success, None));
     }
-}
-
-/// Completes the receive that succeeded with `entry`, unless the table has none such.
-#[inline(always)]
-fn receive(table: &WrTable, entry: &Cqe, stored: u32) -> Option<Completion> {
-    let (slot, tag) = table.receive(entry.wqe_counter())?;
-    Some(complete(table, slot, tag, entry, Status::Success, Some(stored)))
 }
 
 /// Empties `slot`, which holds `tag`, and whose request `entry` or a reset has ended. A receive has `stored` bytes.

@@ -99,6 +99,10 @@ impl QpTable {
         }
     }
 
+    pub(super) fn len(&self) -> usize {
+        self.tables.len()
+    }
+
     /// The table of the entry at the cursor, once [`finished`](Self::finished) has none left.
     #[inline]
     pub(super) fn find(&self, number: Qpn, side: Side) -> Option<&WrTable> {
@@ -116,7 +120,7 @@ impl QpTable {
         if let Some((table, _)) = self.retired.pop_front()
             && let Entry::Occupied(mut entry) = self.tables.entry(key(table.number, table.side))
         {
-            // Ledgers under one key retire in the order in which they came.
+            // Tables under one key retire in the order in which they came.
             entry.get_mut().pop_front_if(|oldest| Arc::ptr_eq(oldest, &table));
             if entry.get().is_empty() {
                 entry.remove();

@@ -185,6 +185,11 @@ impl AddressHandle {
         Ok(Self(vector))
     }
 
+    /// Keeps the place of one that is not known yet.
+    pub(in crate::verbs) fn nowhere() -> Self {
+        Self(AddressVector::new())
+    }
+
     #[inline(always)]
     pub(in crate::verbs) fn vector(&self) -> AddressVector {
         self.0

@@ -4,7 +4,7 @@
 
 use super::QueuePair;
 use crate::error::Refusal;
-use crate::verbs::queue::{Counter, RingWhen, Scatter, SendQueue};
+use crate::verbs::queue::{Counter, Mark, ReceiveQueue, RingWhen, Scatter, SendQueue};
 use crate::verbs::{Buffer, NoProbe, Payload, Posted, Probe, Refused, Remote, Request, raw};
 
 impl<P: Probe> QueuePair<P> {
@@ -66,14 +66,19 @@ impl<P: Probe> QueuePair<P> {
     /// Starts a batch of requests that share one doorbell.
     #[inline(always)]
     pub fn batch(&mut self) -> Batch<'_, P> {
-        Batch { start: self.send.counter(), queue: &mut self.send, probe: &mut self.probe }
+        Batch { start: self.send.mark().0, queue: &mut self.send, probe: &mut self.probe }
     }
 
-    /// Whether the send queue has room for this many more requests, for a batch that must go whole or not at all.
-    #[inline]
+    /// Its two halves, for a caller that locks each by itself. Neither tells the probe anything.
+    ///
+    /// # Safety
+    ///
+    /// `pair` points to a queue pair.
     #[doc(hidden)]
-    pub fn has_room_for(&self, requests: usize) -> bool {
-        self.send.has_room_for(requests)
+    #[inline(always)]
+    pub unsafe fn halves(pair: *mut Self) -> (*mut SendQueue, *mut ReceiveQueue) {
+        // SAFETY: by the caller's promise.
+        unsafe { (&raw mut (*pair).send, &raw mut (*pair).receive) }
     }
 
     /// Whether every request's completion has been polled.
@@ -99,7 +104,10 @@ impl<P: Probe> QueuePair<P> {
     /// As [`receive`](Self::receive), with a value for [`Completion::id`](crate::Completion::id).
     #[inline(always)]
     pub fn receive_with_id(&mut self, buffer: Buffer, id: u64) -> Result<(), Refused> {
-        self.post_receive(Scatter::Buffer(buffer), id)
+        self.probe.offering();
+        self.receive.post(Scatter::Buffer(buffer), id)?;
+        self.probe.posted(Posted::receive(id));
+        Ok(())
     }
 
     /// Posts a receive into memory that the caller manages.
@@ -109,15 +117,20 @@ impl<P: Probe> QueuePair<P> {
     /// See the [raw layer](crate::raw).
     #[inline]
     pub unsafe fn receive_raw(&mut self, id: u64, list: &[raw::Segment]) -> Result<(), Refusal> {
-        self.post_receive(Scatter::Raw(list), id).map_err(|refused| refused.reason)
+        // SAFETY: the caller's promise is the same.
+        unsafe { self.receive.post_raw(id, list, &mut self.probe) }
     }
+}
 
+impl SendQueue {
+    /// A batch that has begun with the requests after `start`.
+    ///
+    /// # Safety
+    ///
+    /// The mark is this queue's, and the doorbell has not rung since.
     #[inline(always)]
-    fn post_receive(&mut self, scatter: Scatter<'_>, id: u64) -> Result<(), Refused> {
-        self.probe.offering();
-        self.receive.post(scatter, id)?;
-        self.probe.posted(Posted::receive(id));
-        Ok(())
+    pub unsafe fn batch_since<'a, P: Probe>(&'a mut self, start: Mark, probe: &'a mut P) -> Batch<'a, P> {
+        Batch { start: start.0, queue: self, probe }
     }
 }
 

@@ -7,8 +7,10 @@ mod shared;
 mod wqe;
 mod wr_table;
 
-pub(super) use receive::{ReceiveQueue, ReceiveShape, Scatter};
-pub(super) use send::{RingWhen, SendQueue};
+pub use receive::ReceiveQueue;
+pub(super) use receive::{ReceiveShape, Scatter};
+pub(super) use send::RingWhen;
+pub use send::{Mark, SendQueue, Unrung};
 pub(super) use shape::SendShape;
 pub use shared::SharedReceiveQueue;
 pub(super) use shared::SharedReceives;

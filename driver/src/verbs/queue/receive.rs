@@ -13,7 +13,7 @@ use crate::error::{Operation, Refusal, Result};
 use crate::hca::queues::RqDbrec;
 use crate::sys::ForkFlag;
 use crate::verbs::memory::{Chain, Segment};
-use crate::verbs::{Buffer, DeviceInfo, Refused, at_least_one, within};
+use crate::verbs::{Buffer, DeviceInfo, Posted, Probe, Refused, at_least_one, within};
 
 /// The sizes of a receive ring, checked against the device's limits.
 #[derive(Clone, Copy, Debug)]
@@ -145,6 +145,11 @@ impl Scatter<'_> {
                         return Err(self.refuse(reason));
                     }
                 }
+                &Self::Raw(&[only]) if only.len != 0 => {
+                    wqe.write(only.encode());
+                    shape.terminate(wqe, 1);
+                    tag = Tag::raw(Operation::Receive, true);
+                }
                 Self::Raw(list) => {
                     shape
                         .write_list(wqe, list.iter().copied())
@@ -159,7 +164,8 @@ impl Scatter<'_> {
     }
 }
 
-pub(in crate::verbs) struct ReceiveQueue {
+/// The half of a queue pair that takes receives.
+pub struct ReceiveQueue {
     /// Current only while the queue takes receives.
     ready: ForkFlag,
     slot: NonNull<Slot>,
@@ -223,12 +229,52 @@ impl ReceiveQueue {
     }
 
     #[inline(always)]
+    fn vacancy<'a>(&self) -> Option<&'a Slot> {
+        // SAFETY: it points into the table, which only `restart` replaces, and no caller keeps it until then.
+        Some(unsafe { self.slot.as_ref() }).filter(|slot| slot.is_open(self.ready))
+    }
+
+    #[inline(always)]
     pub(in crate::verbs) fn post(&mut self, scatter: Scatter<'_>, id: u64) -> Result<(), Refused> {
-        // SAFETY: it points into the table.
-        let slot = unsafe { self.slot.as_ref() };
-        if !slot.is_open(self.ready) {
-            return Err(scatter.refuse(self.refusal()));
+        match self.vacancy() {
+            Some(slot) => self.fill(slot, scatter, id),
+            None => Err(scatter.refuse(self.refusal())),
         }
+    }
+
+    /// As [`QueuePair::receive_raw`](crate::QueuePair::receive_raw).
+    ///
+    /// # Safety
+    ///
+    /// See the [raw layer](crate::raw).
+    #[inline(always)]
+    pub unsafe fn post_raw(
+        &mut self,
+        id: u64,
+        list: &[Segment],
+        probe: &mut impl Probe,
+    ) -> Result<(), Refusal> {
+        probe.offering();
+        self.post(Scatter::Raw(list), id).map_err(|refused| refused.reason)?;
+        probe.posted(Posted::receive(id));
+        Ok(())
+    }
+
+    /// Posts a receive of one segment, if that needs no call. If not, [`post_raw`](Self::post_raw) says why.
+    ///
+    /// # Safety
+    ///
+    /// See the [raw layer](crate::raw).
+    #[inline(always)]
+    pub unsafe fn try_post(&mut self, id: u64, segment: Segment) -> bool {
+        let vacancy = self.vacancy().filter(|_| segment.len != 0);
+        vacancy.is_some_and(|slot| {
+            std::mem::ManuallyDrop::new(self.fill(slot, Scatter::Raw(&[segment]), id)).is_ok()
+        })
+    }
+
+    #[inline(always)]
+    fn fill(&mut self, slot: &Slot, scatter: Scatter<'_>, id: u64) -> Result<(), Refused> {
         let number = self.dbrec.posted;
         let (offset, counter) =
             (number.wrapping_mul(self.shape.stride) & self.mask, Counter::of_receive(number));

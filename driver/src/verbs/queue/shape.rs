@@ -40,6 +40,15 @@ impl SendShape {
         SEGMENT_BYTES * if transport == Transport::Ud { 4 } else { 2 }
     }
 
+    /// The bytes before the data of one request.
+    pub(super) fn header_for(&self, operation: Operation) -> usize {
+        match operation {
+            _ if self.transport == Transport::Ud => Self::header_bytes(Transport::Ud),
+            Operation::Send => SEGMENT_BYTES,
+            _ => SEGMENT_BYTES * if operation.is_atomic() { 3 } else { 2 },
+        }
+    }
+
     /// The most inline bytes and gather entries in a WQE of `wqe_bytes`.
     pub(in crate::verbs) fn data_limits(wqe_bytes: u32, transport: Transport) -> (u32, u32) {
         let wqe_bytes = (wqe_bytes as usize).min(MAX_SEGMENTS * SEGMENT_BYTES);

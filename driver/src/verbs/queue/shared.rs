@@ -56,50 +56,63 @@ struct SrqPoster {
     end: u16,
     /// Every other WQE. From `oldest` round, they are in nearly the order in which they will come free.
     others: Box<[u16]>,
+    /// Below the length of `others`.
     oldest: usize,
+    /// Both are `shared`'s, and have a place for each index in `end` and `others`.
+    ring: *mut u8,
+    slots: *const Slot,
     dbrec: RqDbrec,
     shape: ReceiveShape,
     shared: Arc<SharedReceives>,
 }
 
-// SAFETY: the record belongs to `shared`, and is written only through `&mut self`.
+// SAFETY: the ring and the record belong to `shared`, and are written only through `&mut self`.
 unsafe impl Send for SrqPoster {}
 // SAFETY: as for `Send`.
 unsafe impl Sync for SrqPoster {}
 
 impl SrqPoster {
     #[inline(always)]
-    fn is_free(&self, index: u16) -> bool {
-        self.shared.slot(index).is_some_and(|slot| slot.tag().is_vacant())
+    fn slot<'a>(&self, index: u16) -> &'a Slot {
+        // SAFETY: every index here has a slot, which `shared` keeps for as long as any caller does.
+        unsafe { &*self.slots.add(index.into()) }
     }
 
-    /// Swaps the nearest free WQE, if there is one, with the oldest.
+    #[inline(always)]
+    fn oldest(&mut self) -> &mut u16 {
+        // SAFETY: it is below the length.
+        unsafe { self.others.get_unchecked_mut(self.oldest) }
+    }
+
+    /// Swaps the nearest free WQE with the oldest.
     #[cold]
-    fn bring_forward(&mut self) -> bool {
+    fn bring_forward(&mut self) -> Result<u16, Refusal> {
+        if !self.epoch.is_current() {
+            return Err(Refusal::Inherited);
+        }
         let mut places = (self.oldest..self.others.len()).chain(0..self.oldest);
-        places
-            .find(|&place| self.is_free(self.others[place]))
-            .map(|place| self.others.swap(self.oldest, place))
-            .is_some()
+        let free = places.find(|&place| self.slot(self.others[place]).tag().is_vacant());
+        self.others.swap(self.oldest, free.ok_or(Refusal::QueueFull { depth: self.shape.depth })?);
+        Ok(*self.oldest())
     }
 
     #[inline(always)]
     fn post(&mut self, scatter: Scatter<'_>, id: u64) -> Result<(), Refused> {
-        if !self.epoch.is_current() {
-            return Err(scatter.refuse(Refusal::Inherited));
+        let mut next = *self.oldest();
+        if !self.slot(next).is_open(self.epoch) {
+            match self.bring_forward() {
+                Ok(free) => next = free,
+                Err(reason) => return Err(scatter.refuse(reason)),
+            }
         }
-        if !self.is_free(self.others[self.oldest]) && !self.bring_forward() {
-            return Err(scatter.refuse(Refusal::QueueFull { depth: self.shape.depth }));
-        }
-        let (index, next) = (usize::from(self.end), &mut self.others[self.oldest]);
+        let end = self.end;
         // SAFETY: `end` is a WQE of the ring whose slot was seen vacant, and the record has not reached it.
         unsafe {
-            let wqe =
-                self.shared.srq.memory.as_ptr().add(index * self.shape.stride as usize).cast::<NextSegment>();
-            wqe.write(*NextSegment::new().set_next_wqe_index(*next));
-            scatter.enter(&self.shape, wqe.add(1).cast(), &self.shared.slots.all()[index], None, id)?;
+            let wqe = self.ring.add((u32::from(end) * self.shape.stride) as usize).cast::<NextSegment>();
+            wqe.write(*NextSegment::new().set_next_wqe_index(next));
+            scatter.enter(&self.shape, wqe.add(1).cast(), self.slot(end), None, id)?;
         }
-        std::mem::swap(&mut self.end, next);
+        (self.end, *self.oldest()) = (next, end);
         self.oldest = if self.oldest + 1 == self.others.len() { 0 } else { self.oldest + 1 };
         self.dbrec.advance();
         Ok(())
@@ -117,7 +130,18 @@ impl ProtectionDomain {
         let slots = Slots::new(depth as usize + 1);
         let shared = Arc::new(SharedReceives { srq, slots, domain: self.clone() });
         let others = (1..=depth as u16).collect();
-        let list = SrqPoster { epoch: ForkFlag::current(), end: 0, others, oldest: 0, dbrec, shape, shared };
+        let (ring, slots) = (shared.srq.memory.as_ptr(), shared.slots.all().as_ptr());
+        let list = SrqPoster {
+            epoch: ForkFlag::current(),
+            end: 0,
+            others,
+            oldest: 0,
+            ring,
+            slots,
+            dbrec,
+            shape,
+            shared,
+        };
         Ok(SharedReceiveQueue { list, probe: NoProbe })
     }
 }

@@ -5,6 +5,7 @@
 #![allow(unsafe_code, reason = "writes to a ring that the device reads")]
 
 use std::cmp::Ordering;
+use std::ptr::NonNull;
 
 use hwmodel::Qpn;
 use hwmodel::cqe::Cqe;
@@ -14,7 +15,7 @@ use hwmodel::wqe::{
 };
 
 use crate::error::Operation;
-use crate::verbs::request::Work;
+use crate::verbs::request::{Destination, Work};
 
 /// Bytes of the count that precedes inline data.
 pub(super) const INLINE_HEADER: usize = 4;
@@ -23,6 +24,7 @@ pub(super) const INLINE_HEADER: usize = 4;
 /// It sits in the top half of a word, where it wraps by itself and is a
 /// swap and a shift away from each form in which the device wants it.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
+#[repr(transparent)]
 pub(in crate::verbs) struct Counter(u32);
 
 impl Counter {
@@ -95,11 +97,10 @@ impl Wqe {
     /// `ring` is `mask + 1` writable bytes, a power of two of blocks. Those that the WQE will take are not in use.
     #[inline(always)]
     pub(super) unsafe fn begin(ring: *mut u8, mask: usize, counter: Counter, work: &Work<'_>) -> Self {
-        let mut wqe = Self { ring, mask, counter, start: counter.bytes() & mask, len: SEGMENT_BYTES };
+        // SAFETY: the caller's promise is the same.
+        let mut wqe = unsafe { Self::resume(ring, mask, counter, SEGMENT_BYTES) };
         if let Some(to) = work.destination {
-            let mut vector = to.address.vector();
-            vector.set_qkey(to.qkey).set_dqp(Qpn(to.queue_pair));
-            vector.0.as_chunks().0.iter().for_each(|&segment| wqe.push(segment));
+            address_segments(to).into_iter().for_each(|segment| wqe.push(segment));
         } else if work.operation != Operation::Send {
             wqe.push(work.remote.segment.0);
             if work.operation.is_atomic() {
@@ -107,6 +108,41 @@ impl Wqe {
             }
         }
         wqe
+    }
+
+    /// Goes on with the WQE at block `counter`, after its first `len` bytes.
+    ///
+    /// # Safety
+    ///
+    /// As for [`begin`](Self::begin).
+    #[inline(always)]
+    pub(super) unsafe fn resume(ring: *mut u8, mask: usize, counter: Counter, len: usize) -> Self {
+        Self { ring, mask, counter, start: counter.bytes() & mask, len }
+    }
+
+    #[inline(always)]
+    pub(super) fn len(&self) -> usize {
+        self.len
+    }
+
+    #[inline(always)]
+    pub(super) fn control(&self) -> NonNull<ControlSegment> {
+        // SAFETY: `start` is an offset into the ring.
+        unsafe { NonNull::new_unchecked(self.ring.add(self.start).cast()) }
+    }
+
+    /// As [`push_inline`](Self::push_inline), with no call.
+    ///
+    /// # Safety
+    ///
+    /// There are some bytes, and they fit the first block.
+    #[inline(always)]
+    pub(super) unsafe fn push_short_inline(&mut self, bytes: &[u8]) {
+        // SAFETY: by the caller's promise.
+        unsafe {
+            self.len += write_short_inline(self.ring.add(self.start + self.len), bytes);
+            std::hint::assert_unchecked(self.len.wrapping_sub(1) < BLOCK_BYTES);
+        }
     }
 
     /// Where the next byte goes. A WQE's first block never wraps.
@@ -191,6 +227,45 @@ impl Wqe {
         unsafe { self.ring.add(self.start).cast::<[u64; 2]>().write([first, second]) };
         first
     }
+}
+
+#[inline(always)]
+pub(super) fn address_segments(to: Destination<'_>) -> [[u8; SEGMENT_BYTES]; 3] {
+    let mut vector = to.address.vector();
+    vector.set_qkey(to.qkey).set_dqp(Qpn(to.queue_pair));
+    *vector.0.as_chunks().0.first_chunk().expect("a vector is three segments")
+}
+
+/// Writes an inline segment of 1 to 48 bytes, and gives the room that it takes.
+///
+/// # Safety
+///
+/// `place` has that room.
+#[inline(always)]
+pub(super) unsafe fn write_short_inline(place: *mut u8, bytes: &[u8]) -> usize {
+    /// The two may overlap. A length that is not constant would make a call of one copy.
+    #[inline(always)]
+    unsafe fn copy_ends<const N: usize>(from: *const u8, to: *mut u8, len: usize) {
+        for offset in [0, len - N] {
+            // SAFETY: both have `len` bytes, which are at least `N`.
+            unsafe { to.add(offset).cast::<[u8; N]>().write(from.add(offset).cast::<[u8; N]>().read()) };
+        }
+    }
+    let (from, len) = (bytes.as_ptr(), bytes.len());
+    // SAFETY: by the caller's promise.
+    unsafe {
+        place.cast::<u32>().write((INLINE_SEG | len as u32).to_be());
+        let to = place.add(INLINE_HEADER);
+        match len {
+            8..=16 => copy_ends::<8>(from, to, len),
+            17..=32 => copy_ends::<16>(from, to, len),
+            33.. => copy_ends::<32>(from, to, len),
+            4.. => copy_ends::<4>(from, to, len),
+            2.. => copy_ends::<2>(from, to, len),
+            _ => to.write(from.read()),
+        }
+    }
+    (INLINE_HEADER + len + SEGMENT_BYTES - 1) & !(SEGMENT_BYTES - 1)
 }
 
 #[inline(always)]

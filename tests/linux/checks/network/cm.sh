@@ -23,7 +23,7 @@ link set wire0 address 52:54:00:00:00:64 up
 address add $(address wire0 4)/24 dev wire0
 address add $(address wire0 6)/64 dev wire0
 END
-    our_device=sim:tap=tap0,mtu=1024,pcap-append=$programs/cm.pcap
+    our_device=sim:tap=tap0,mtu=1024
 }
 
 # As in the manual: the function leaves Linux's driver, and its address comes along.
@@ -35,6 +35,12 @@ bind_to_vfio() {
 }
 
 unbind_from_vfio() { bareverbs unbind "$our_device"; }
+
+# A shared folder does not keep appends whole.
+captured() {
+    our_device=$our_device,pcap-append=/tmp/cm.pcap cm_ipv4 "$1" "$2"
+    cp /tmp/cm.pcap "$programs"
+}
 
 with_loss() { our_device+=,faults=$programs/loss.toml; }
 without_loss() { our_device=${our_device%,faults=*}; }

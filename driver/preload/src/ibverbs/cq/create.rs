@@ -42,12 +42,16 @@ unsafe fn create(context: &Context, init: &ibv_cq_init_attr_ex) -> Result<*mut i
         cq_context: init.cq_context,
         handle: queue.number(),
         cqe: ((init.cqe + 1).next_power_of_two() - 1) as c_int,
-        ..poll::operations(context.function.is_simulated())
+        ..poll::operations()
     };
     let (events, handle) = (context.events.subscribe(Subject::Cq(queue.number())), queue.handle());
     let poller =
         Lock::new(Poller { queue: Probed::new(queue, &context.function), current: Default::default() });
-    let cq = Cq::create(context, c, CqState { events, channel, poller, handle });
+    let cq = Cq::create(
+        context,
+        c,
+        CqState { events, channel, poller, handle, is_simulated: context.function.is_simulated() },
+    );
     cq.events.open(cq.as_c());
     cq.channel.iter().for_each(|(notices, _)| notices.0.open(cq.as_c()));
     Ok(cq.as_c())

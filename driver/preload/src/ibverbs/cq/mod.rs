@@ -24,12 +24,13 @@ pub struct CqState {
     pub channel: Option<(OwnedSource, Use)>,
     pub poller: Lock<Poller>,
     pub handle: CqHandle,
+    is_simulated: bool,
 }
 
 pub struct Poller {
     pub queue: Probed<CompletionQueue>,
-    /// The completion that the `ibv_wc_read_*` calls describe, and its timestamp.
-    current: (ibv_wc, u64),
+    /// The completion that the `ibv_wc_read_*` calls describe.
+    current: Option<poll::RawCompletion>,
 }
 
 pub unsafe extern "C" fn req_notify_cq(cq: *mut ibv_cq, solicited_only: c_int) -> c_int {

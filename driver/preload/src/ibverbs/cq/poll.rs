@@ -1,14 +1,17 @@
 //! Polling, into an array of `ibv_wc` or one completion at a time.
+//!
+//! Each entry point takes what it can without a call, and jumps to a function that does the rest.
 
 use std::ffi::c_int;
 use std::mem::ManuallyDrop;
 
+use bareverbs::raw::Polled;
 use bareverbs::{Completion, CompletionQueue, Operation, Probe, Status};
 
 use super::{Cq, Poller};
 use crate::abi::*;
-use crate::ffi::guard::{self, Errno, Result, data_path};
-use crate::ibverbs::probed::with_queue;
+use crate::ffi::guard::{self, Errno, Result};
+use crate::ibverbs::probed::{Probed, with_queue};
 
 /// `ibv_start_poll` and `ibv_next_poll` found nothing.
 const EMPTY: c_int = libc::ENOENT;
@@ -33,10 +36,15 @@ fn failure(status: Status) -> u32 {
 }
 
 #[inline(always)]
+fn status(completion: &Completion) -> u32 {
+    if completion.is_ok() { IBV_WC_SUCCESS } else { failure(completion.status()) }
+}
+
+#[inline(always)]
 fn translate(completion: &Completion) -> ibv_wc {
     let mut wc = ibv_wc {
         wr_id: completion.id(),
-        status: if completion.is_ok() { IBV_WC_SUCCESS } else { failure(completion.status()) },
+        status: status(completion),
         opcode: match completion.operation() {
             Operation::Send => IBV_WC_SEND,
             Operation::Read => IBV_WC_RDMA_READ,
@@ -62,84 +70,197 @@ fn translate(completion: &Completion) -> ibv_wc {
     wc
 }
 
+/// A raw request's completion owns nothing, so it needs no drop.
+pub type RawCompletion = ManuallyDrop<Completion>;
+
 /// Gives the next completion to `take`, if there is one.
 #[inline(always)]
-fn next<P: Probe>(queue: &mut CompletionQueue<P>, mut take: impl FnMut(&Completion)) -> bool {
-    // A raw request's completion owns nothing, so it needs no drop.
+fn next<P: Probe>(queue: &mut CompletionQueue<P>, mut take: impl FnMut(RawCompletion)) -> bool {
     queue
         .poll_with(
             #[inline(always)]
-            |completion| take(&ManuallyDrop::new(completion)),
+            |completion| take(ManuallyDrop::new(completion)),
         )
         .is_some()
 }
 
-impl Poller {
-    /// Makes the next completion the current one.
-    ///
-    /// # Safety
-    ///
-    /// `cq` is the queue whose lock guards this.
-    #[inline(always)]
-    unsafe fn advance(&mut self, cq: *mut ibv_cq_ex) -> bool {
-        with_queue!(&mut self.queue, |queue| next(
-            queue,
-            #[inline(always)]
-            |completion| {
-                self.current = (translate(completion), completion.timestamp().unwrap_or(0));
-                // SAFETY: the lock guards these fields too.
-                unsafe { ((*cq).wr_id, (*cq).status) = (self.current.0.wr_id, self.current.0.status) };
+#[inline(always)]
+fn try_next(queue: &mut Probed<CompletionQueue>, mut take: impl FnMut(RawCompletion)) -> Polled<()> {
+    let Probed::Plain(queue) = queue else { return Polled::Undecided };
+    queue.try_poll_raw(
+        #[inline(always)]
+        |completion| take(ManuallyDrop::new(completion)),
+    )
+}
+
+/// Most polls find one completion or none, and a loop would make those pay for its registers.
+pub unsafe extern "C" fn poll_cq(cq: *mut ibv_cq, most: c_int, entries: *mut ibv_wc) -> c_int {
+    // SAFETY: the caller's contract.
+    unsafe {
+        if most > 0
+            && let Some(mut poller) = Cq::at(cq.cast()).poller.try_lock()
+        {
+            match try_take(&mut poller, entries) {
+                Polled::Taken(()) if most == 1 => return 1,
+                Polled::Taken(()) => {
+                    poller.pass_on();
+                    return poll_more(cq, most, entries);
+                }
+                Polled::Empty => return 0,
+                Polled::Undecided => {}
             }
-        ))
+        }
+        poll_rest(cq, most, entries, 0)
     }
 }
 
 /// # Safety
 ///
-/// `entries` has room for `most`.
+/// `entry` is writable.
 #[inline(always)]
-unsafe fn fill<P: Probe>(queue: &mut CompletionQueue<P>, entries: *mut ibv_wc, most: c_int) -> c_int {
-    for count in 0..most {
-        if !next(
-            queue,
-            #[inline(always)]
-            // SAFETY: by the caller's promise.
-            |completion| unsafe { entries.add(count as usize).write(translate(completion)) },
-        ) {
-            return count;
+unsafe fn try_take(poller: &mut Poller, entry: *mut ibv_wc) -> Polled<()> {
+    try_next(
+        &mut poller.queue,
+        #[inline(always)]
+        // SAFETY: by the caller's promise.
+        |completion| unsafe { entry.write(translate(&completion)) },
+    )
+}
+
+/// Takes over the lock, and goes on after the first entry.
+#[inline(never)]
+unsafe extern "C" fn poll_more(cq: *mut ibv_cq, most: c_int, entries: *mut ibv_wc) -> c_int {
+    // SAFETY: as in `poll_cq`.
+    unsafe {
+        let mut poller = Cq::at(cq.cast()).poller.resume();
+        for count in 1..most {
+            match try_take(&mut poller, entries.add(count as usize)) {
+                Polled::Taken(()) => {}
+                Polled::Empty => return count,
+                Polled::Undecided => {
+                    drop(poller);
+                    return poll_rest(cq, most, entries, count);
+                }
+            }
+        }
+        most
+    }
+}
+
+/// Goes on after `count` entries.
+#[inline(never)]
+unsafe extern "C" fn poll_rest(
+    cq: *mut ibv_cq,
+    most: c_int,
+    entries: *mut ibv_wc,
+    mut count: c_int,
+) -> c_int {
+    // SAFETY: the caller's contract.
+    unsafe {
+        let cq = Cq::at(cq.cast());
+        let polled = guard::data_path(cq.is_simulated, || {
+            with_queue!(&mut cq.poller.lock()?.queue, |queue| {
+                while count < most
+                    && next(
+                        queue,
+                        #[inline(always)]
+                        |completion| entries.add(count as usize).write(translate(&completion)),
+                    )
+                {
+                    count += 1;
+                }
+            });
+            Ok(count)
+        });
+        polled.unwrap_or_else(|errno| -errno.0)
+    }
+}
+
+/// Gives what makes a completion the current one.
+///
+/// # Safety
+///
+/// `cq` is the queue whose lock guards `current`.
+#[inline(always)]
+unsafe fn show(cq: *mut ibv_cq_ex, current: &mut Option<RawCompletion>) -> impl FnMut(RawCompletion) {
+    #[inline(always)]
+    move |completion| {
+        // SAFETY: the lock guards these fields too.
+        unsafe { ((*cq).wr_id, (*cq).status) = (completion.id(), status(&completion)) };
+        *current = Some(completion);
+    }
+}
+
+impl Poller {
+    /// # Safety
+    ///
+    /// As for [`show`].
+    unsafe fn advance(&mut self, cq: *mut ibv_cq_ex) -> bool {
+        // SAFETY: the caller's promise is the same.
+        with_queue!(&mut self.queue, |queue| next(queue, unsafe { show(cq, &mut self.current) }))
+    }
+
+    /// # Safety
+    ///
+    /// As for [`show`].
+    #[inline(always)]
+    unsafe fn try_advance(&mut self, cq: *mut ibv_cq_ex) -> Polled<()> {
+        // SAFETY: the caller's promise is the same.
+        try_next(&mut self.queue, unsafe { show(cq, &mut self.current) })
+    }
+}
+
+#[inline(always)]
+fn found(cq: &Cq, poll: impl FnOnce() -> Result<bool>) -> c_int {
+    guard::data_path(cq.is_simulated, poll)
+        .map_or_else(|errno| errno.0, |found| if found { 0 } else { EMPTY })
+}
+
+/// Only a start that succeeds is followed by an end.
+unsafe extern "C" fn start_poll(c: *mut ibv_cq_ex, attributes: *mut ibv_poll_cq_attr) -> c_int {
+    #[inline(never)]
+    unsafe extern "C" fn any(c: *mut ibv_cq_ex, attributes: *mut ibv_poll_cq_attr) -> c_int {
+        // SAFETY: the caller's contract.
+        unsafe {
+            found(Cq::at(c), || {
+                Errno::INVALID.unless(attributes.is_null() || (*attributes).comp_mask == 0)?;
+                let mut poller = Cq::at(c).poller.lock()?;
+                Ok(poller.advance(c).then(|| poller.hold()).is_some())
+            })
         }
     }
-    most.max(0)
-}
-
-pub unsafe extern "C" fn poll_cq(cq: *mut ibv_cq, most: c_int, entries: *mut ibv_wc) -> c_int {
-    let polled = guard::catch_quickly(|| {
-        // SAFETY: the caller's contract.
-        let mut poller = unsafe { Cq::at(cq.cast()) }.poller.lock()?;
-        // SAFETY: likewise.
-        Ok(with_queue!(&mut poller.queue, |queue| unsafe { fill(queue, entries, most) }))
-    });
-    polled.unwrap_or_else(|errno| -errno.0)
-}
-
-#[inline(always)]
-fn found(poll: impl FnOnce() -> Result<bool>) -> c_int {
-    guard::catch_quickly(poll).map_or_else(|errno| errno.0, |found| if found { 0 } else { EMPTY })
-}
-
-unsafe extern "C" fn start_poll(cq: *mut ibv_cq_ex, attributes: *mut ibv_poll_cq_attr) -> c_int {
     // SAFETY: the caller's contract.
-    found(|| unsafe {
-        Errno::INVALID.unless(attributes.is_null() || (*attributes).comp_mask == 0)?;
-        let mut poller = Cq::at(cq).poller.lock()?;
-        // Only a start that succeeds is followed by an end.
-        Ok(poller.advance(cq).then(|| poller.hold()).is_some())
-    })
+    unsafe {
+        if (attributes.is_null() || (*attributes).comp_mask == 0)
+            && let Some(mut poller) = Cq::at(c).poller.try_lock()
+        {
+            match poller.try_advance(c) {
+                Polled::Taken(()) => {
+                    poller.hold();
+                    return 0;
+                }
+                Polled::Empty => return EMPTY,
+                Polled::Undecided => {}
+            }
+        }
+        any(c, attributes)
+    }
 }
 
-unsafe extern "C" fn next_poll(cq: *mut ibv_cq_ex) -> c_int {
-    // SAFETY: the caller's contract: it has started a poll.
-    found(|| unsafe { Ok(Cq::at(cq).poller.held()?.advance(cq)) })
+unsafe extern "C" fn next_poll(c: *mut ibv_cq_ex) -> c_int {
+    #[inline(never)]
+    unsafe extern "C" fn any(c: *mut ibv_cq_ex) -> c_int {
+        // SAFETY: the caller's contract: it has started a poll.
+        unsafe { found(Cq::at(c), || Cq::at(c).poller.check().map(|()| Cq::at(c).poller.held().advance(c))) }
+    }
+    // SAFETY: likewise.
+    unsafe {
+        match Cq::at(c).poller.held().try_advance(c) {
+            Polled::Taken(()) => 0,
+            Polled::Empty => EMPTY,
+            Polled::Undecided => any(c),
+        }
+    }
 }
 
 unsafe extern "C" fn end_poll(cq: *mut ibv_cq_ex) {
@@ -150,16 +271,17 @@ unsafe extern "C" fn end_poll(cq: *mut ibv_cq_ex) {
 macro_rules! operations {
     (|$wc:ident, $timestamp:ident| $($name:ident: $type:ty = $value:expr;)*) => {
         /// A queue's C struct with only its functions filled in.
-        pub fn operations(simulated: bool) -> ibv_cq_ex {
+        pub fn operations() -> ibv_cq_ex {
             $(unsafe extern "C" fn $name(cq: *mut ibv_cq_ex) -> $type {
                 // SAFETY: as for `next_poll`.
-                let ($wc, $timestamp) = unsafe { &Cq::at(cq).poller.peek().current };
+                let Some(current) = (unsafe { &Cq::at(cq).poller.peek().current }) else { return 0 };
+                let ($wc, $timestamp) = (translate(current), current.timestamp().unwrap_or(0));
                 _ = ($wc, $timestamp);
                 $value
             })*
             ibv_cq_ex {
-                start_poll: data_path!(simulated, start_poll(cq: *mut ibv_cq_ex, attributes: *mut ibv_poll_cq_attr)),
-                next_poll: data_path!(simulated, next_poll(cq: *mut ibv_cq_ex)),
+                start_poll: Some(start_poll),
+                next_poll: Some(next_poll),
                 end_poll: Some(end_poll),
                 $($name: Some($name),)*
                 ..Default::default()
@@ -179,5 +301,5 @@ operations! { |wc, timestamp|
     read_slid: u32 = wc.slid.into();
     read_sl: u8 = wc.sl;
     read_dlid_path_bits: u8 = wc.dlid_path_bits;
-    read_completion_ts: u64 = *timestamp;
+    read_completion_ts: u64 = timestamp;
 }

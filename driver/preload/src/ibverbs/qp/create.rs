@@ -4,16 +4,14 @@ use std::ptr;
 
 use bareverbs::{DeviceInfo, QpOptions, Transport};
 
-use super::builder::{self, Builder};
-use super::request::SendConfig;
+use super::request::{self, SendConfig};
 use super::{Qp, QpState, Queues, wr};
 use crate::abi::*;
 use crate::ffi::guard::{self, Errno, Result};
-use crate::ffi::lock::Lock;
 use crate::ibverbs::cq::Cq;
 use crate::ibverbs::memory::Pd;
 use crate::ibverbs::object::argument;
-use crate::ibverbs::probed::{Probed, with_queue};
+use crate::ibverbs::probed::with_queue;
 use crate::ibverbs::srq::Srq;
 use crate::ibverbs::subscriptions::Subject;
 
@@ -56,8 +54,8 @@ unsafe fn create(
         unsafe { (Pd::of(pd)?, Cq::of(init.send_cq.cast())?, Cq::of(init.recv_cq.cast())?) };
     let (context, info) = (domain.context(), domain.device().info());
     let cap = granted(init, info);
-    let send_config = SendConfig::new(init, &cap);
-    let supported = builder::supported(transport, info);
+    let send_config = SendConfig::new(init, &cap, &context.function);
+    let supported = request::supported(transport, info);
     Errno::UNSUPPORTED.unless(operations.unwrap_or(0) & !supported == 0)?;
 
     let mut uses = vec![domain.used(), send_cq.used(), receive_cq.used()];
@@ -94,17 +92,12 @@ unsafe fn create(
     let state = QpState {
         events: context.events.subscribe(Subject::Qp(pair.number())),
         send_config,
-        queues: Lock::new(Queues {
-            pair: Probed::new(pair, &context.function),
-            attributes: Default::default(),
-        }),
-        builder: Lock::new(Builder::new(&cap, operations.map_or(0, |_| supported))),
+        queues: Queues::new(pair, &context.function),
         init: *init,
         extended: operations.is_some(),
         _uses: uses,
     };
-    let qp =
-        Qp::create(context, ibv_qp_ex { qp_base, ..wr::operations(context.function.is_simulated()) }, state);
+    let qp = Qp::create(context, ibv_qp_ex { qp_base, ..wr::operations() }, state);
     qp.events.open(qp.as_c());
     Ok(qp.as_c().cast())
 }

@@ -1,43 +1,31 @@
 //! Queue pairs: their state and their destruction.
 
-mod builder;
 pub mod create;
 pub mod modify;
 pub mod post;
+mod queues;
 mod request;
 mod wr;
 
 use std::ffi::c_int;
 use std::ptr;
 
-use bareverbs::QueuePair;
-
-use self::builder::Builder;
+use self::queues::Queues;
 use self::request::SendConfig;
 use super::object::{Object, Use};
-use super::probed::Probed;
 use super::subscriptions::Subscriber;
 use crate::abi::*;
-use crate::ffi::lock::Lock;
 
 pub type Qp = Object<ibv_qp_ex, QpState>;
 
 pub struct QpState {
     pub events: Subscriber,
     send_config: SendConfig,
-    queues: Lock<Queues>,
-    /// Held from `ibv_wr_start` on. Its lock is its own, so that other threads can post receives meanwhile.
-    builder: Lock<Builder>,
+    queues: Queues,
     /// As it was made, with the sizes that it got.
     init: ibv_qp_init_attr,
     extended: bool,
     _uses: Vec<Use>,
-}
-
-struct Queues {
-    pair: Probed<QueuePair>,
-    /// All that `ibv_modify_qp` has set since the last reset.
-    attributes: ibv_qp_attr,
 }
 
 #[unsafe(no_mangle)]

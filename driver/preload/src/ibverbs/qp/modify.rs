@@ -12,7 +12,6 @@ use crate::ibverbs::address;
 use crate::ibverbs::function::{Function, PORT};
 use crate::ibverbs::memory::remote_access;
 use crate::ibverbs::object::{argument, input};
-use crate::ibverbs::probed::with_queue;
 
 /// Programs pass random words, of which the kernel keeps this much.
 const PSN_MASK: u32 = 0xff_ffff;
@@ -114,14 +113,15 @@ pub unsafe extern "C" fn ibv_modify_qp(c: *mut ibv_qp, given: *mut ibv_qp_attr, 
         // SAFETY: the caller's contract.
         let (qp, given) = unsafe { (Qp::of(c.cast())?, input(given)?) };
         let mut queues = qp.queues.lock()?;
+        queues.sends.refuse_if_building()?;
         let from = queues.attributes.qp_state;
         let to = if mask & IBV_QP_STATE == 0 { from } else { given.qp_state };
         check_change(qp.init.qp_type, from, to, mask)?;
         let (_, state) = STATES.into_iter().find(|&(code, _)| code == to).ok_or(Errno::INVALID)?;
-        let mut kept = if to == IBV_QPS_RESET { Default::default() } else { queues.attributes };
+        let mut kept = if to == IBV_QPS_RESET { Default::default() } else { *queues.attributes };
         let attributes = translate(&qp.context().function, given, mask, &mut kept)?;
-        with_queue!(&mut queues.pair, |pair| pair.modify(state, &attributes))?;
-        queues.attributes = ibv_qp_attr { qp_state: to, ..kept };
+        queues.pair().modify(state, &attributes)?;
+        *queues.attributes = ibv_qp_attr { qp_state: to, ..kept };
         // SAFETY: the lock guards the field.
         unsafe { (*c).state = to };
         Ok(())
@@ -140,7 +140,7 @@ pub unsafe extern "C" fn ibv_query_qp(
         // SAFETY: the caller's contract.
         let (qp, out, init) = unsafe { (Qp::of(c.cast())?, argument(out)?, argument(init)?) };
         let mut queues = qp.queues.lock()?;
-        let now = with_queue!(&queues.pair, |pair| pair.query())?;
+        let now = queues.pair().query()?;
         let (state, _) = STATES.into_iter().find(|&(_, state)| state == now.state).ok_or(Errno(libc::EIO))?;
         queues.attributes.qp_state = state;
         // SAFETY: the lock guards the field.
@@ -150,7 +150,7 @@ pub unsafe extern "C" fn ibv_query_qp(
             cap: qp.init.cap,
             rq_psn: now.attributes.receive_psn.unwrap_or(0),
             sq_psn: now.attributes.send_psn.unwrap_or(0),
-            ..queues.attributes
+            ..*queues.attributes
         };
         *init = qp.init;
         Ok(())

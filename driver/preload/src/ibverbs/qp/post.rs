@@ -1,14 +1,18 @@
 //! Posting lists of requests and receives.
+//!
+//! Each entry point posts what it can without a call, and so without a stack frame, and jumps to a function that does
+//! the rest. Those are `extern "C"` to say that they never unwind.
 
 use std::ffi::c_int;
 use std::mem::MaybeUninit;
-use std::slice;
+use std::{ptr, slice};
 
-use bareverbs::raw::{Data, Segment};
-use bareverbs::{Batch, Probe, QueuePair, Refusal, Remote, Request};
+use bareverbs::raw::{Data, Mark, Segment, SendQueue, Unrung};
+use bareverbs::{Batch, Probe, Refusal, Request};
 
 use super::Qp;
-use super::request::{MOST_PIECES, SendConfig, bytes_at};
+use super::queues::with_probe;
+use super::request::{MOST_PIECES, NOT_QUICK, SendConfig, bytes_at, flagged, remote};
 use crate::abi::*;
 use crate::ffi::guard::{self, Errno, Result};
 use crate::ibverbs::address::Ah;
@@ -30,47 +34,44 @@ unsafe fn segments<'a>(list: *const ibv_sge, count: c_int, most: usize) -> Resul
     }
 }
 
-/// Posts `wr` if it is a plain send or write of one entry on a connected queue pair, as most are. The driver's post
-/// is inlined, so each of the four kinds gets a copy with no branches on the kind and no loop.
+/// Writes `wr` if it has one entry and fits one block, as most do. The driver's post is inlined, so each kind gets a
+/// copy with no branches on the kind.
 ///
 /// # Safety
 ///
 /// `wr` is as `ibv_post_send` asks.
 #[inline(always)]
-unsafe fn post_plain(
-    config: SendConfig,
-    wr: &ibv_send_wr,
-    mut post: impl FnMut(Request<'_, Data<'_>>) -> Result<(), Refusal>,
-) -> Option<Result> {
+unsafe fn try_post(queue: &mut SendQueue, config: &SendConfig, wr: &ibv_send_wr) -> Option<Unrung> {
     let flags = wr.send_flags | config.flags;
-    if config.datagrams
-        || config.max_sge == 0
-        || wr.num_sge != 1
-        || flags & (IBV_SEND_FENCE | IBV_SEND_SOLICITED) != 0
-    {
+    if wr.num_sge != 1 || flags & NOT_QUICK != 0 {
         return None;
     }
     // SAFETY: by the caller's promise, which also makes the opcode choose the right member of the union.
     unsafe {
-        let segment = wr.sg_list.cast::<Segment>().read();
-        if segment.len.cast_signed() <= 0 {
-            return None;
-        }
-        let remote = || Remote::new(wr.wr.rdma.remote_addr, 0, wr.wr.rdma.rkey);
-        let inline = || [bytes_at(segment.address as usize, segment.len as usize)];
+        let segment = &*wr.sg_list.cast::<Segment>();
+        let rdma = || remote(wr.wr.rdma.remote_addr, wr.wr.rdma.rkey);
         macro_rules! post {
+            (|$data:ident| $request:expr) => {
+                if flags & IBV_SEND_INLINE == 0 {
+                    let $data = Data::Gather(slice::from_ref(segment));
+                    post!($request)
+                } else {
+                    let $data = Data::Inline(&[bytes_at(segment.address as usize, segment.len as usize)]);
+                    post!($request)
+                }
+            };
             ($request:expr) => {
-                Some(
-                    post($request.id(wr.wr_id).signalled(flags & IBV_SEND_SIGNALED != 0))
-                        .map_err(Errno::from),
-                )
+                queue.try_post($request.id(wr.wr_id).signalled(flags & IBV_SEND_SIGNALED != 0))
             };
         }
-        match (wr.opcode, flags & IBV_SEND_INLINE != 0) {
-            (IBV_WR_RDMA_WRITE, false) => post!(Request::write(Data::Gather(&[segment]), remote())),
-            (IBV_WR_RDMA_WRITE, true) => post!(Request::write(Data::Inline(&inline()), remote())),
-            (IBV_WR_SEND, false) => post!(Request::send(Data::Gather(&[segment]))),
-            (IBV_WR_SEND, true) => post!(Request::send(Data::Inline(&inline()))),
+        match wr.opcode {
+            IBV_WR_RDMA_WRITE => post!(|data| Request::write(data, rdma())),
+            IBV_WR_RDMA_WRITE_WITH_IMM => {
+                post!(|data| Request::write(data, rdma()).immediate(u32::from_be(wr.imm_data)))
+            }
+            IBV_WR_SEND => post!(|data| Request::send(data)),
+            IBV_WR_SEND_WITH_IMM => post!(|data| Request::send(data).immediate(u32::from_be(wr.imm_data))),
+            IBV_WR_RDMA_READ => post!(Request::read(Data::Gather(slice::from_ref(segment)), rdma())),
             _ => None,
         }
     }
@@ -79,7 +80,7 @@ unsafe fn post_plain(
 /// # Safety
 ///
 /// `wr` is as `ibv_post_send` asks.
-#[inline(never)]
+#[inline(always)]
 unsafe fn post_any<P: Probe>(batch: &mut Batch<'_, P>, config: SendConfig, wr: &ibv_send_wr) -> Result {
     // SAFETY: by the caller's promise, which also makes the opcode choose the right member of the union.
     unsafe {
@@ -94,9 +95,8 @@ unsafe fn post_any<P: Probe>(batch: &mut Batch<'_, P>, config: SendConfig, wr: &
         } else {
             Data::Gather(list)
         };
-        // The device judges lengths.
-        let rdma = || Remote::new(wr.wr.rdma.remote_addr, 0, wr.wr.rdma.rkey);
-        let word = || Remote::new(wr.wr.atomic.remote_addr, 0, wr.wr.atomic.rkey);
+        let rdma = || remote(wr.wr.rdma.remote_addr, wr.wr.rdma.rkey);
+        let word = || remote(wr.wr.atomic.remote_addr, wr.wr.atomic.rkey);
         let mut request = match wr.opcode {
             IBV_WR_RDMA_WRITE => Request::write(data, rdma()),
             IBV_WR_RDMA_WRITE_WITH_IMM => Request::write(data, rdma()).immediate(u32::from_be(wr.imm_data)),
@@ -113,76 +113,8 @@ unsafe fn post_any<P: Probe>(batch: &mut Batch<'_, P>, config: SendConfig, wr: &
             let DatagramTarget { ah, remote_qpn, remote_qkey } = wr.wr.ud;
             request = request.to(&Ah::of(ah)?.0, remote_qpn, remote_qkey);
         }
-        if flags & IBV_SEND_FENCE != 0 {
-            request = request.fence();
-        }
-        if flags & IBV_SEND_SOLICITED != 0
-            && (IBV_WR_RDMA_WRITE_WITH_IMM..=IBV_WR_SEND_WITH_IMM).contains(&wr.opcode)
-        {
-            request = request.solicited();
-        }
-        Ok(batch.post_raw(request.id(wr.wr_id).signalled(flags & IBV_SEND_SIGNALED != 0))?)
+        Ok(batch.post_raw(flagged(request, wr.opcode, wr.wr_id, flags))?)
     }
-}
-
-/// Posts the list with one doorbell. After a failure, `wr` is the first request that was not posted.
-///
-/// # Safety
-///
-/// The list is as `ibv_post_send` asks.
-#[inline(always)]
-pub unsafe fn post_list<P: Probe>(
-    pair: &mut QueuePair<P>,
-    config: SendConfig,
-    wr: &mut *mut ibv_send_wr,
-) -> Result {
-    // SAFETY: by the caller's promise.
-    unsafe {
-        if let Some(alone) = wr.as_ref()
-            && alone.next.is_null()
-            && let Some(outcome) = post_plain(
-                config,
-                alone,
-                #[inline(always)]
-                |request| pair.post_raw(request),
-            )
-        {
-            return outcome;
-        }
-        let outcome;
-        (outcome, *wr) = post_batch(pair, config, *wr);
-        outcome
-    }
-}
-
-/// Also gives the request at which it stopped.
-///
-/// # Safety
-///
-/// As for [`post_list`].
-#[inline(never)]
-unsafe fn post_batch<P: Probe>(
-    pair: &mut QueuePair<P>,
-    config: SendConfig,
-    mut wr: *mut ibv_send_wr,
-) -> (Result, *mut ibv_send_wr) {
-    let mut batch = pair.batch();
-    // SAFETY: by the caller's promise.
-    unsafe {
-        while let Some(request) = wr.as_ref() {
-            let plain = post_plain(
-                config,
-                request,
-                #[inline(always)]
-                |request| batch.post_raw(request),
-            );
-            if let Err(errno) = plain.unwrap_or_else(|| post_any(&mut batch, config, request)) {
-                return (Err(errno), wr);
-            }
-            wr = request.next;
-        }
-    }
-    (Ok(()), wr)
 }
 
 /// What a post returns, when it has stopped at `wr`.
@@ -200,16 +132,97 @@ unsafe fn report<W>(outcome: Result, wr: *mut W, bad: *mut *mut W) -> c_int {
     errno.0
 }
 
+/// Posts the list with one doorbell. Most have one request, which a loop would make pay for its registers.
 pub unsafe extern "C" fn post_send(
-    qp: *mut ibv_qp,
+    c: *mut ibv_qp,
+    wr: *mut ibv_send_wr,
+    bad: *mut *mut ibv_send_wr,
+) -> c_int {
+    // SAFETY: the caller's contract. The lock is that of the send queue.
+    unsafe {
+        let qp = Qp::at(c.cast());
+        let Some(sends) = qp.queues.sends.try_lock() else { return post_send_contended(c, wr, bad) };
+        let queue = qp.queues.send_queue();
+        if let Some(only) = wr.as_ref().filter(|first| first.next.is_null()) {
+            let start = queue.mark();
+            if let Some(written) = try_post(queue, &qp.send_config, only) {
+                if queue.try_ring(written) {
+                    return 0;
+                }
+                sends.pass_on();
+                return post_rest(c, ptr::null_mut(), ptr::null_mut(), start);
+            }
+        }
+        sends.pass_on();
+        post_list(c, wr, bad)
+    }
+}
+
+/// Takes over the lock.
+#[inline(never)]
+unsafe extern "C" fn post_list(
+    c: *mut ibv_qp,
     mut wr: *mut ibv_send_wr,
     bad: *mut *mut ibv_send_wr,
 ) -> c_int {
-    // SAFETY: the caller's contract.
+    // SAFETY: as in `post_send`.
     unsafe {
-        let qp = Qp::at(qp.cast());
-        let outcome = guard::catch_quickly(|| {
-            with_queue!(&mut qp.queues.lock()?.pair, |pair| post_list(pair, qp.send_config, &mut wr))
+        let qp = Qp::at(c.cast());
+        let queue = qp.queues.send_queue();
+        let start = queue.mark();
+        while let Some(request) = wr.as_ref()
+            && let Some(last) = try_post(queue, &qp.send_config, request)
+        {
+            wr = request.next;
+            if wr.is_null() && queue.try_ring(last) {
+                drop(qp.queues.sends.resume());
+                return 0;
+            }
+        }
+        post_rest(c, wr, bad, start)
+    }
+}
+
+#[cold]
+#[inline(never)]
+unsafe extern "C" fn post_send_contended(
+    c: *mut ibv_qp,
+    wr: *mut ibv_send_wr,
+    bad: *mut *mut ibv_send_wr,
+) -> c_int {
+    // SAFETY: as in `post_send`.
+    unsafe {
+        let queues = &Qp::at(c.cast()).queues;
+        match guard::catch_quickly(|| {
+            queues.sends.lock().and_then(|sends| sends.refuse_if_building().map(|()| sends.pass_on()))
+        }) {
+            Ok(()) => post_list(c, wr, bad),
+            Err(errno) => report(Err(errno), wr, bad),
+        }
+    }
+}
+
+/// Takes over the lock, posts from `wr` on, and rings for all since `start`.
+#[inline(never)]
+unsafe extern "C" fn post_rest(
+    c: *mut ibv_qp,
+    mut wr: *mut ibv_send_wr,
+    bad: *mut *mut ibv_send_wr,
+    start: Mark,
+) -> c_int {
+    // SAFETY: as in `post_send`.
+    unsafe {
+        let qp = Qp::at(c.cast());
+        let _sends = qp.queues.sends.resume();
+        let outcome = guard::data_path(qp.send_config.is_simulated, || {
+            with_probe!(qp.queues, |probe| {
+                let mut batch = qp.queues.send_queue().batch_since(start, probe);
+                while let Some(request) = wr.as_ref() {
+                    post_any(&mut batch, qp.send_config, request)?;
+                    wr = request.next;
+                }
+                Ok(())
+            })
         });
         report(outcome, wr, bad)
     }
@@ -233,16 +246,44 @@ unsafe fn post_receives(
 }
 
 pub unsafe extern "C" fn post_recv(
-    qp: *mut ibv_qp,
+    c: *mut ibv_qp,
     mut wr: *mut ibv_recv_wr,
     bad: *mut *mut ibv_recv_wr,
 ) -> c_int {
-    // SAFETY: the caller's contract.
+    // SAFETY: the caller's contract. The lock is that of the receive queue.
     unsafe {
+        let queues = &Qp::at(c.cast()).queues;
+        if queues.probe.is_none()
+            && let Some(_receives) = queues.receives.try_lock()
+        {
+            while let Some(receive) = wr.as_ref()
+                && receive.num_sge == 1
+                && queues.receive_queue().try_post(receive.wr_id, receive.sg_list.cast::<Segment>().read())
+            {
+                wr = receive.next;
+                if wr.is_null() {
+                    return 0;
+                }
+            }
+        }
+        post_other_receives(c, wr, bad)
+    }
+}
+
+#[inline(never)]
+unsafe extern "C" fn post_other_receives(
+    c: *mut ibv_qp,
+    mut wr: *mut ibv_recv_wr,
+    bad: *mut *mut ibv_recv_wr,
+) -> c_int {
+    // SAFETY: as in `post_recv`.
+    unsafe {
+        let queues = &Qp::at(c.cast()).queues;
         let outcome = guard::catch_quickly(|| {
-            let mut queues = Qp::at(qp.cast()).queues.lock()?;
-            with_queue!(&mut queues.pair, |pair| post_receives(&mut wr, |id, list| pair
-                .receive_raw(id, list)))
+            let _receives = queues.receives.lock()?;
+            with_probe!(queues, |probe| post_receives(&mut wr, |id, list| queues
+                .receive_queue()
+                .post_raw(id, list, probe)))
         });
         report(outcome, wr, bad)
     }

@@ -1,49 +1,116 @@
-//! The `ibv_wr_*` calls. They gather a classic list, which `ibv_wr_complete` posts whole or not at all.
+//! The `ibv_wr_*` calls. They write each request straight into the ring, and `ibv_wr_complete` rings for all or takes
+//! all back.
+//!
+//! As in [`post`](super::post), each does the usual case without a call, and jumps to a function that does any other.
 
 use std::ffi::{c_int, c_void};
-use std::{ptr, slice};
+use std::mem::MaybeUninit;
+use std::slice;
+
+use bareverbs::raw::{Data, Segment, SendQueue};
+use bareverbs::{Probe, Request};
 
 use super::Qp;
-use super::builder::Builder;
-use super::post::post_list;
-use super::request::SendConfig;
+use super::queues::{List, with_probe};
+use super::request::{MOST_PIECES, NOT_QUICK, bytes_at, flagged, remote};
 use crate::abi::*;
-use crate::ffi::guard::{self, Errno, Result, data_path};
-use crate::ibverbs::probed::with_queue;
+use crate::ffi::guard::{self, Errno, Result};
+use crate::ibverbs::address::Ah;
 
-/// Takes one step of building, unless an earlier one failed.
-///
+const NO_DATA: Data<'static> = Data::Gather(&[]);
+
 /// # Safety
 ///
-/// The calling thread is between `ibv_wr_start` and `ibv_wr_complete` on `qp`.
+/// The calling thread is between `ibv_wr_start` and `ibv_wr_complete` on `c`, and keeps the result for one call.
 #[inline(always)]
-unsafe fn step(qp: *mut ibv_qp_ex, step: impl FnOnce(&mut Builder, SendConfig) -> Result) {
+unsafe fn building<'a>(c: *mut ibv_qp_ex) -> (&'a Qp, &'a mut List, &'a mut SendQueue) {
     // SAFETY: by the caller's promise.
-    let qp = unsafe { Qp::at(qp) };
-    // SAFETY: likewise.
-    if let Ok(builder) = unsafe { qp.builder.held() }
-        && builder.outcome.is_ok()
-    {
-        builder.outcome = step(builder, qp.send_config);
+    unsafe {
+        let qp = Qp::at(c);
+        (qp, qp.queues.sends.held(), qp.queues.send_queue())
     }
 }
 
-/// Begins a request, with the id and the flags that the program has put in `qp`.
+/// Takes a step of any kind, unless an earlier one failed.
 ///
 /// # Safety
 ///
-/// As for [`step`].
+/// As for [`building`].
 #[inline(always)]
-unsafe fn begin(qp: *mut ibv_qp_ex, opcode: u32, imm_data: u32, wr: SendTarget) {
+unsafe fn step(c: *mut ibv_qp_ex, step: impl FnOnce(&Qp, &mut List, &mut SendQueue) -> Result) {
+    // SAFETY: by the caller's promise.
+    let (qp, list, queue) = unsafe { building(c) };
+    (list.last, list.empty) = (None, None);
+    if list.failure == 0 {
+        list.failure = guard::catch_quickly(|| step(qp, list, queue)).err().map_or(0, |errno| errno.0);
+    }
+}
+
+/// Declares the calls that begin a request, with the id and the flags that the program has put in the queue pair.
+macro_rules! beginnings {
+    ($($name:ident($($argument:ident: $type:ty),*): $opcode:ident => $request:expr;)*) => {$(
+        unsafe extern "C" fn $name(c: *mut ibv_qp_ex, $($argument: $type),*) {
+            #[inline(never)]
+            unsafe extern "C" fn any(c: *mut ibv_qp_ex, $($argument: $type),*) {
+                // SAFETY: the caller's contract.
+                unsafe { begin(c, $opcode, $request) }
+            }
+            // SAFETY: the caller's contract.
+            unsafe {
+                let (qp, list, queue) = building(c);
+                let flags = (*c).wr_flags | qp.send_config.flags;
+                let request = $request.id((*c).wr_id).signalled(flags & IBV_SEND_SIGNALED != 0);
+                if flags & NOT_QUICK == 0 && let written @ Some(_) = queue.try_post(request) {
+                    (list.last, list.empty) = (written, written);
+                } else {
+                    any(c, $($argument),*)
+                }
+            }
+        }
+    )*};
+}
+
+beginnings! {
+    wr_send(): IBV_WR_SEND => Request::send(NO_DATA);
+    wr_send_imm(immediate: u32): IBV_WR_SEND_WITH_IMM => Request::send(NO_DATA).immediate(u32::from_be(immediate));
+    wr_rdma_read(key: u32, address: u64): IBV_WR_RDMA_READ => Request::read(NO_DATA, remote(address, key));
+    wr_rdma_write(key: u32, address: u64): IBV_WR_RDMA_WRITE => Request::write(NO_DATA, remote(address, key));
+    wr_rdma_write_imm(key: u32, address: u64, immediate: u32): IBV_WR_RDMA_WRITE_WITH_IMM =>
+        Request::write(NO_DATA, remote(address, key)).immediate(u32::from_be(immediate));
+    wr_atomic_cmp_swp(key: u32, address: u64, expected: u64, new: u64): IBV_WR_ATOMIC_CMP_AND_SWP =>
+        Request::compare_swap(NO_DATA, remote(address, key), expected, new);
+    wr_atomic_fetch_add(key: u32, address: u64, addend: u64): IBV_WR_ATOMIC_FETCH_AND_ADD =>
+        Request::fetch_add(NO_DATA, remote(address, key), addend);
+}
+
+/// # Safety
+///
+/// As for [`building`].
+unsafe fn begin(c: *mut ibv_qp_ex, opcode: u32, request: Request<'_, Data<'_>>) {
     // SAFETY: by the caller's promise.
     unsafe {
-        step(qp, |builder, _| {
-            Errno::INVALID.unless(builder.operations >> opcode & 1 != 0)?;
-            let (wr_id, send_flags) = ((*qp).wr_id, (*qp).wr_flags & !IBV_SEND_INLINE);
-            // Built in place: a copy would load what has only just been stored, and stall.
-            let place = builder.requests.spare_capacity_mut().first_mut().ok_or(Errno::NO_ROOM)?;
-            place.write(ibv_send_wr { wr_id, opcode, send_flags, imm_data, wr, ..Default::default() });
-            builder.requests.set_len(builder.requests.len() + 1);
+        step(c, |qp, list, queue| {
+            let config = qp.send_config;
+            Errno::INVALID.unless(!std::mem::replace(&mut list.lacks_address, config.datagrams))?;
+            let request = flagged(request, opcode, (*c).wr_id, (*c).wr_flags | config.flags);
+            let posted = queue.begin_request(request, config.datagrams)?;
+            list.posted.extend(qp.queues.probe.as_ref().map(|_| posted));
+            Ok(())
+        });
+    }
+}
+
+/// # Safety
+///
+/// As for [`building`]. The data is as `ibv_post_send` would ask.
+unsafe fn fill(c: *mut ibv_qp_ex, data: Option<Data<'_>>) {
+    // SAFETY: by the caller's promise.
+    unsafe {
+        step(c, |_, list, queue| {
+            let len = queue.fill_last(list.start, data.ok_or(Errno::INVALID)?)?;
+            if let Some(posted) = list.posted.last_mut() {
+                (posted.len, posted.inline) = (len, matches!(data, Some(Data::Inline(_))));
+            }
             Ok(())
         });
     }
@@ -58,92 +125,169 @@ unsafe fn items<'a, T>(start: *const T, count: usize) -> &'a [T] {
     if count == 0 { &[] } else { unsafe { slice::from_raw_parts(start, count) } }
 }
 
-const NOWHERE: SendTarget =
-    SendTarget { ud: DatagramTarget { ah: ptr::null_mut(), remote_qpn: 0, remote_qkey: 0 } };
-
-fn rdma(rkey: u32, remote_addr: u64) -> SendTarget {
-    SendTarget { rdma: RdmaTarget { remote_addr, rkey } }
-}
-
-fn atomic(rkey: u32, remote_addr: u64, compare_add: u64, swap: u64) -> SendTarget {
-    SendTarget { atomic: AtomicTarget { remote_addr, compare_add, swap, rkey } }
-}
-
-unsafe extern "C" fn wr_complete(qp: *mut ibv_qp_ex) -> c_int {
-    // SAFETY: the caller's contract: it has started. The list is one that `ibv_post_send` would take.
-    let posted = guard::catch_quickly(|| unsafe {
-        let qp = Qp::at(qp);
-        let Builder { requests, outcome, .. } = &mut *qp.builder.resume()?;
-        (*outcome)?;
-        let pair = &mut qp.queues.lock()?.pair;
-        // Any other reason to refuse the list already applies to its first request.
-        if requests.len() > 1 {
-            Errno::INVALID
-                .unless(!qp.send_config.datagrams || requests.iter().all(|wr| !wr.wr.ud.ah.is_null()))?;
-            Errno::NO_ROOM.unless(with_queue!(&*pair, |pair| pair.has_room_for(requests.len())))?;
-        }
-        let mut first = if requests.is_empty() { ptr::null_mut() } else { requests.as_mut_ptr() };
-        for index in 1..requests.len() {
-            (*first.add(index - 1)).next = first.add(index);
-        }
-        with_queue!(pair, |pair| post_list(pair, qp.send_config, &mut first))
-    });
-    posted.err().map_or(0, |errno| errno.0)
-}
-
-macro_rules! operations {
-    ($($name:ident($qp:ident $(, $argument:ident: $type:ty)*) $body:block)*) => {
-        /// A queue pair's C struct with only its functions filled in. Nothing in them can panic.
-        pub fn operations(simulated: bool) -> ibv_qp_ex {
-            $(unsafe extern "C" fn $name($qp: *mut ibv_qp_ex $(, $argument: $type)*) {
-                // SAFETY: the caller's contract, by which all but `wr_start` come between it and `wr_complete`.
-                unsafe { $body }
-            })*
-            let wr_complete = data_path!(simulated, wr_complete(qp: *mut ibv_qp_ex));
-            ibv_qp_ex { wr_complete, $($name: Some($name),)* ..Default::default() }
-        }
-    };
-}
-
-operations! {
-    wr_start(qp) {
-        if let Ok(mut builder) = Qp::at(qp).builder.lock() {
-            builder.clear();
-            builder.hold();
+unsafe extern "C" fn wr_set_sge(c: *mut ibv_qp_ex, key: u32, address: u64, len: u32) {
+    #[inline(never)]
+    unsafe extern "C" fn any(c: *mut ibv_qp_ex, key: u32, address: u64, len: u32) {
+        // SAFETY: the caller's contract.
+        unsafe { fill(c, Some(Data::Gather(&[Segment { address, len, key }]))) }
+    }
+    // SAFETY: the caller's contract.
+    unsafe {
+        if !building(c)
+            .1
+            .empty
+            .take()
+            .is_some_and(|request| request.try_gather(Segment { address, len, key }))
+        {
+            any(c, key, address, len);
         }
     }
-    wr_abort(qp) { drop(Qp::at(qp).builder.resume()) }
+}
 
-    wr_send(qp) { begin(qp, IBV_WR_SEND, 0, NOWHERE) }
-    wr_send_imm(qp, immediate: u32) { begin(qp, IBV_WR_SEND_WITH_IMM, immediate, NOWHERE) }
-    wr_rdma_read(qp, key: u32, address: u64) { begin(qp, IBV_WR_RDMA_READ, 0, rdma(key, address)) }
-    wr_rdma_write(qp, key: u32, address: u64) { begin(qp, IBV_WR_RDMA_WRITE, 0, rdma(key, address)) }
-    wr_rdma_write_imm(qp, key: u32, address: u64, immediate: u32) {
-        begin(qp, IBV_WR_RDMA_WRITE_WITH_IMM, immediate, rdma(key, address))
+unsafe extern "C" fn wr_set_sge_list(c: *mut ibv_qp_ex, count: usize, list: *const ibv_sge) {
+    // SAFETY: the caller's contract; a `Segment` is laid out as an `ibv_sge` is.
+    unsafe {
+        match items(list.cast::<Segment>(), count) {
+            &[Segment { address, len, key }] => wr_set_sge(c, key, address, len),
+            list => fill(c, (count <= Qp::at(c).send_config.max_sge).then_some(Data::Gather(list))),
+        }
     }
-    wr_atomic_cmp_swp(qp, key: u32, address: u64, expected: u64, new: u64) {
-        begin(qp, IBV_WR_ATOMIC_CMP_AND_SWP, 0, atomic(key, address, expected, new))
-    }
-    wr_atomic_fetch_add(qp, key: u32, address: u64, addend: u64) {
-        begin(qp, IBV_WR_ATOMIC_FETCH_AND_ADD, 0, atomic(key, address, addend, 0))
-    }
+}
 
-    wr_set_ud_addr(qp, ah: *mut ibv_ah, remote_qpn: u32, remote_qkey: u32) {
-        step(qp, |builder, config| {
-            builder.current()?.wr.ud = DatagramTarget { ah, remote_qpn, remote_qkey };
-            Errno::INVALID.unless(config.datagrams)
-        })
+unsafe extern "C" fn wr_set_inline_data(c: *mut ibv_qp_ex, address: *mut c_void, len: usize) {
+    #[inline(never)]
+    unsafe extern "C" fn any(c: *mut ibv_qp_ex, address: *mut c_void, len: usize) {
+        // SAFETY: the caller's contract.
+        unsafe { fill(c, Some(Data::Inline(&[bytes_at(address.expose_provenance(), len)]))) }
     }
-    wr_set_sge(qp, lkey: u32, addr: u64, length: u32) {
-        step(qp, |builder, config| builder.set_list(&[ibv_sge { addr, length, lkey }], config))
+    // SAFETY: the caller's contract.
+    unsafe {
+        let (_, list, queue) = building(c);
+        if !list.empty.take().is_some_and(|request| queue.try_inline(request, items(address.cast(), len))) {
+            any(c, address, len);
+        }
     }
-    wr_set_sge_list(qp, count: usize, list: *const ibv_sge) {
-        step(qp, |builder, config| builder.set_list(items(list, count), config))
+}
+
+unsafe extern "C" fn wr_set_inline_data_list(c: *mut ibv_qp_ex, count: usize, list: *const ibv_data_buf) {
+    // SAFETY: the caller's contract.
+    unsafe {
+        let pieces =
+            items(list, count).iter().map(|piece| bytes_at(piece.addr.expose_provenance(), piece.length));
+        if count <= MOST_PIECES {
+            let mut room = [const { MaybeUninit::uninit() }; MOST_PIECES];
+            room.iter_mut().zip(pieces).for_each(|(place, piece)| _ = place.write(piece));
+            fill(c, Some(Data::Inline(room[..count].assume_init_ref())));
+        } else {
+            fill(c, Some(Data::Inline(&pieces.collect::<Vec<_>>())));
+        }
     }
-    wr_set_inline_data(qp, addr: *mut c_void, length: usize) {
-        step(qp, |builder, config| builder.set_inline(&[ibv_data_buf { addr, length }], config))
+}
+
+unsafe extern "C" fn wr_set_ud_addr(c: *mut ibv_qp_ex, ah: *mut ibv_ah, queue_pair: u32, qkey: u32) {
+    // SAFETY: the caller's contract.
+    unsafe {
+        step(c, |_, list, queue| {
+            list.lacks_address = false;
+            Ok(queue.address_last(list.start, &Ah::of(ah)?.0, queue_pair, qkey)?)
+        });
     }
-    wr_set_inline_data_list(qp, count: usize, list: *const ibv_data_buf) {
-        step(qp, |builder, config| builder.set_inline(items(list, count), config))
+}
+
+unsafe extern "C" fn wr_start(c: *mut ibv_qp_ex) {
+    #[cold]
+    #[inline(never)]
+    unsafe extern "C" fn contended(c: *mut ibv_qp_ex) {
+        // SAFETY: the caller's contract. A second start drops what the first began.
+        unsafe {
+            if let Ok(sends) = Qp::at(c).queues.sends.lock() {
+                let is_nested = sends.is_nested();
+                sends.hold();
+                let (_, list, queue) = building(c);
+                if is_nested {
+                    take_back(list, queue);
+                }
+                list.start = queue.mark();
+            }
+        }
+    }
+    // SAFETY: the caller's contract.
+    unsafe {
+        let queues = &Qp::at(c).queues;
+        let Some(mut list) = queues.sends.try_lock() else { return contended(c) };
+        list.start = queues.send_queue().mark();
+        list.hold();
+    }
+}
+
+/// # Safety
+///
+/// The list is being built on `queue`.
+unsafe fn take_back(list: &mut List, queue: &mut SendQueue) {
+    // SAFETY: nothing rings while a list is being built.
+    unsafe { queue.rewind(list.start) };
+    (list.last, list.empty, list.failure, list.lacks_address) = Default::default();
+    list.posted.clear();
+}
+
+unsafe extern "C" fn wr_abort(c: *mut ibv_qp_ex) {
+    // SAFETY: the caller's contract.
+    unsafe {
+        let queues = &Qp::at(c).queues;
+        take_back(&mut queues.sends.resume(), queues.send_queue());
+    }
+}
+
+unsafe extern "C" fn wr_complete(c: *mut ibv_qp_ex) -> c_int {
+    // SAFETY: the caller's contract.
+    unsafe {
+        let (qp, list, queue) = building(c);
+        let last = list.last;
+        (list.last, list.empty) = (None, None);
+        if list.failure == 0 && last.is_some_and(|last| queue.try_ring(last)) {
+            drop(qp.queues.sends.resume());
+            return 0;
+        }
+        complete_any(c)
+    }
+}
+
+#[inline(never)]
+unsafe extern "C" fn complete_any(c: *mut ibv_qp_ex) -> c_int {
+    // SAFETY: the caller's contract.
+    unsafe {
+        let qp = Qp::at(c);
+        let mut list = qp.queues.sends.resume();
+        let posted = guard::data_path(qp.send_config.is_simulated, || {
+            qp.queues.sends.check()?;
+            Errno(list.failure).unless(list.failure == 0)?;
+            Errno::INVALID.unless(!list.lacks_address)?;
+            let start = list.start;
+            with_probe!(qp.queues, |probe| {
+                for posted in list.posted.drain(..) {
+                    probe.posting();
+                    probe.posted(posted);
+                }
+                // From here on they are the device's, even if ringing panics.
+                list.start = qp.queues.send_queue().mark();
+                drop(qp.queues.send_queue().batch_since(start, probe));
+                Ok(())
+            })
+        });
+        if posted.is_err() {
+            take_back(&mut list, qp.queues.send_queue());
+        }
+        posted.err().map_or(0, |errno| errno.0)
+    }
+}
+
+/// A queue pair's C struct with only its functions filled in.
+pub fn operations() -> ibv_qp_ex {
+    macro_rules! table {
+        ($($name:ident)*) => { ibv_qp_ex { $($name: Some($name),)* ..Default::default() } };
+    }
+    table! {
+        wr_start wr_abort wr_complete wr_send wr_send_imm wr_rdma_read wr_rdma_write wr_rdma_write_imm wr_atomic_cmp_swp
+        wr_atomic_fetch_add wr_set_ud_addr wr_set_sge wr_set_sge_list wr_set_inline_data wr_set_inline_data_list
     }
 }

@@ -2,12 +2,15 @@
 
 #![allow(unsafe_code, reason = "writes to a ring and a doorbell record that the device reads")]
 
+mod steps;
+
 use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
 use hwmodel::wqe::{BLOCK_BYTES, CTRL_CQ_UPDATE, ControlSegment};
 
+pub use self::steps::{Mark, Unrung};
 use super::shape::Class;
 use super::wqe::{ControlWords, Counter, Wqe, words};
 use super::{SendShape, Slot, Tag, WrTable};
@@ -32,7 +35,8 @@ pub(in crate::verbs) enum RingWhen {
     Later,
 }
 
-pub(in crate::verbs) struct SendQueue {
+/// The half of a queue pair that takes requests.
+pub struct SendQueue {
     /// By class: current only while the queue takes such requests.
     ready_for: [ForkFlag; Class::ALL.len()],
     counter: Counter,
@@ -250,24 +254,27 @@ impl SendQueue {
     ) -> Result<Posted, Refusal> {
         let Some(slot) = self.vacancy(&work) else { return Err(self.refusal(Class::of(&work))) };
         let mut wqe = self.begin(&work, slot);
-        let (len, inline) = match data {
-            // Where the caller is known to pass this, the WQE's size is a constant.
-            raw::Data::Gather(&[only]) if only.len.cast_signed() > 0 => {
-                wqe.push_data(only.encode());
-                (only.len.into(), false)
-            }
-            raw::Data::Gather(list) => {
-                (self.push_list(&mut wqe, work.operation, list.iter().copied())?, false)
-            }
-            raw::Data::Inline(pieces) if matches!(work.operation, Operation::Send | Operation::Write) => {
-                (self.push_inline(&mut wqe, pieces)?, true)
-            }
-            raw::Data::Inline(_) => return Err(Refusal::Unsupported("only a send or a write can be inline")),
-        };
+        let (len, inline) =
+            (self.push_data(&mut wqe, work.operation, data)?, matches!(data, raw::Data::Inline(_)));
         let signalled = work.signalled.unwrap_or(true);
         let flags = if signalled { CTRL_CQ_UPDATE } else { 0 };
         self.commit(wqe, &work, flags, slot, (Tag::raw(work.operation, signalled), None), ring);
         Ok(Posted { silent: !signalled, ..posted(&work, len, inline, flags) })
+    }
+
+    /// Appends a raw request's data and returns its bytes.
+    #[inline(always)]
+    fn push_data(&self, wqe: &mut Wqe, operation: Operation, data: raw::Data<'_>) -> Result<u64, Refusal> {
+        match data {
+            // Where the caller is known to pass this, the WQE's size is a constant.
+            raw::Data::Gather(&[only]) if only.len.cast_signed() > 0 => {
+                wqe.push_data(only.encode());
+                Ok(only.len.into())
+            }
+            raw::Data::Gather(list) => self.push_list(wqe, operation, list.iter().copied()),
+            raw::Data::Inline(pieces) if operation.may_be_inline() => self.push_inline(wqe, pieces),
+            raw::Data::Inline(_) => Err(Refusal::Unsupported("only a send or a write can be inline")),
+        }
     }
 
     #[inline(always)]
@@ -306,26 +313,10 @@ impl SendQueue {
         Ok(len)
     }
 
-    /// Whether the next `requests` slots are vacant.
-    #[inline]
-    pub(in crate::verbs) fn has_room_for(&self, requests: usize) -> bool {
-        // SAFETY: the slots are the table's.
-        let slots = std::iter::successors(Some(unsafe { self.slot.as_ref() }), |slot| unsafe {
-            Some(slot.next().as_ref())
-        });
-        requests <= self.shape.depth as usize && slots.take(requests).all(|slot| slot.tag().is_vacant())
-    }
-
     /// Whether the last request, and so every other, has been handed back.
     pub(in crate::verbs) fn is_idle(&self) -> bool {
         // SAFETY: the slot is the table's.
         unsafe { self.table.before(self.slot) }.tag().is_vacant()
-    }
-
-    /// Where the next request will start.
-    #[inline(always)]
-    pub(in crate::verbs) fn counter(&self) -> Counter {
-        self.counter
     }
 
     /// Whether this process has posted since `start`.
