@@ -15,7 +15,7 @@ use crate::support::*;
 
 /// Documentation addresses, which the devices have and the host lacks.
 const OWN_ADDRESSES: [[&str; 2]; 2] =
-    [["192.0.2.1/24", "192.0.2.2/24"], ["2001:db8::1/64", "2001:db8::2/64"]];
+    [["203.0.113.1/24", "203.0.113.2/24"], ["2001:db8::1/64", "2001:db8::2/64"]];
 
 fn open(fabric: &Fabric, options: &str) -> ProtectionDomain {
     Device::open(&format!("{},{options}", fabric.spec())).unwrap().protection_domain().unwrap()
@@ -176,9 +176,9 @@ fn a_killed_client_is_lost() {
 fn a_request_that_nobody_answers_says_so() {
     let fabric = fabric();
     let [near, far] = OWN_ADDRESSES[0].map(|ip| open(&fabric, &format!("ip={ip}")));
-    let (connector, _listener) = (Connector::new(&near).rdma_cm(), listen(&far, "192.0.2.2:7174", small()));
+    let (connector, listener) = (Connector::new(&near).rdma_cm(), listen(&far, "203.0.113.2:0", small()));
     assert_says(
-        connector.timeout(Duration::from_millis(50)).connect("192.0.2.2:7174").unwrap_err(),
+        connector.timeout(Duration::from_millis(50)).connect(listener.local_addr()).unwrap_err(),
         "no answer",
     );
 }

@@ -18,7 +18,7 @@ use crate::Reached;
 use crate::input::Input;
 
 const PATIENCE: Duration = Duration::from_secs(60);
-const SERVER: (Ipv4Addr, u16) = (Ipv4Addr::new(192, 0, 2, 1), 7174);
+const SERVER: (Ipv4Addr, u16) = (Ipv4Addr::new(203, 0, 113, 1), 7174);
 const HONEST: &[u8] = b"an honest client";
 
 /// Devices take too long to open for each input.
@@ -62,7 +62,7 @@ impl Stage {
     fn new() -> bareverbs::Result<Self> {
         let fabric = Fabric::new();
         let open =
-            |host| Device::open(&format!("{},ip=192.0.2.{host}/24", fabric.spec()))?.protection_domain();
+            |host| Device::open(&format!("{},ip=203.0.113.{host}/24", fabric.spec()))?.protection_domain();
         let listen = |domain: &ProtectionDomain, address| {
             Listener::bind(
                 domain,
@@ -79,7 +79,7 @@ impl Stage {
         Ok(Self {
             listener: listen(&server, SERVER)?,
             server: AddressHandle::new(device, &device.path_to(server.device().port()?.gid, 0, None)?)?,
-            _keeper: listen(&client, (Ipv4Addr::new(192, 0, 2, 2), 1))?,
+            _keeper: listen(&client, (Ipv4Addr::new(203, 0, 113, 2), 1))?,
             stranger,
             cq,
             client,
