@@ -49,11 +49,14 @@ static void threads_share_queues(void)
 
 static void *offer_to_sender(void *unused)
 {
+    struct ibv_qp_attr attr;
     offer(&rig, rig.from);
+    EXPECT(!ibv_query_qp(rig.from, &attr, IBV_QP_STATE, &(struct ibv_qp_init_attr){0}));
+    EXPECT(!ibv_modify_qp(rig.from, &attr, IBV_QP_STATE));
     return unused;
 }
 
-/* A poller that reposts receives holds its completion queue, for which the builder may be waiting. */
+/* A poller that reposts receives, or asks after a failure, holds its completion queue, for which the builder may be waiting. */
 static void a_list_being_built_keeps_no_receive_out(void)
 {
     pthread_t thread;

@@ -60,6 +60,10 @@ impl<T> Lock<T> {
             .map(|_| Guard { lock: self, word: FREE })
     }
 
+    pub fn is_free(&self) -> bool {
+        self.word.load(Relaxed) == FREE
+    }
+
     /// Fails in a forked child, where the holder may be gone.
     #[inline(always)]
     pub fn check(&self) -> Result {

@@ -98,8 +98,11 @@ impl Qp1 {
         _ = self.post();
     }
 
+    /// A neighbour that has never answered is not worth a wait.
     pub(super) fn is_sending(&self) -> bool {
-        self.sends.available() < SENDS || !self.unsent.is_empty() || self.held_count > 0
+        self.sends.available() < SENDS
+            || !self.unsent.is_empty()
+            || self.held.keys().any(|peer| self.familiar.contains(peer))
     }
 
     pub(super) fn poll_arrival(&mut self) -> Option<Arrival> {

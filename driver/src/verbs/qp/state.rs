@@ -37,6 +37,12 @@ pub enum QpState {
     Error,
 }
 
+impl QpState {
+    fn takes_requests(self) -> bool {
+        matches!(self, Self::ReadyToSend | Self::Error)
+    }
+}
+
 /// What the device says of a queue pair.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
@@ -78,6 +84,14 @@ impl Control {
             rnr_retries: Some(context.rnr_retry()),
         };
         Ok(QpInfo { state, attributes })
+    }
+
+    /// Every change but that to the reset state.
+    fn change(&mut self, to: QpState, attributes: &Attributes) -> Result<()> {
+        self.domain.device().check()?;
+        if to == QpState::Error { self.qp.fail() } else { self.advance(to, attributes) }?;
+        self.state = to;
+        Ok(())
     }
 
     /// Every change but those to the reset and error states.
@@ -163,22 +177,19 @@ impl<P> QueuePair<P> {
     /// [`connect`](Self::connect), [`fail`](Self::fail) and [`reset`](Self::reset).
     pub fn modify(&mut self, to: QpState, attributes: &Attributes) -> Result<()> {
         let control = &mut self.control;
-        control.domain.device().check()?;
         let _stopped;
-        match to {
-            QpState::Reset => {
-                _stopped = control.stop();
-                control.connection = None;
-                control.reopen();
-                let [send, receive] = control.tables();
-                self.send.restart(send);
-                self.receive.restart(receive);
-            }
-            QpState::Error => control.qp.fail()?,
-            _ => control.advance(to, attributes)?,
+        if to == QpState::Reset {
+            control.domain.device().check()?;
+            _stopped = control.stop();
+            control.connection = None;
+            control.reopen();
+            let [send, receive] = control.tables();
+            self.send.restart(send);
+            self.receive.restart(receive);
+        } else {
+            control.change(to, attributes)?;
         }
-        control.state = to;
-        self.send.set_ready(matches!(to, QpState::ReadyToSend | QpState::Error));
+        self.send.set_ready(to.takes_requests());
         self.receive.set_ready(to != QpState::Reset);
         control.domain.device().check()
     }
@@ -218,5 +229,31 @@ impl<P> QueuePair<P> {
             self.modify(QpState::ReadyToReceive, &attributes)?;
         }
         self.modify(QpState::ReadyToSend, &attributes)
+    }
+}
+
+/// For a caller that locks each of the [halves](QueuePair::halves) by itself. None of these touches either.
+///
+/// # Safety
+///
+/// `pair` points to a queue pair, of which other threads are using only the halves.
+#[doc(hidden)]
+#[allow(clippy::missing_safety_doc, reason = "it is the same for all")]
+impl QueuePair {
+    pub unsafe fn query_beside_halves(pair: *mut Self) -> Result<QpInfo> {
+        // SAFETY: by the caller's promise.
+        unsafe { &(*pair).control }.query()
+    }
+
+    /// Whether the change to `to` leaves both halves as they are.
+    pub unsafe fn can_modify_beside_halves(pair: *mut Self, to: QpState) -> bool {
+        // SAFETY: by the caller's promise.
+        unsafe { (*pair).control.state }.takes_requests() && to.takes_requests()
+    }
+
+    pub unsafe fn modify_beside_halves(pair: *mut Self, to: QpState, attributes: &Attributes) -> Result<()> {
+        // SAFETY: by the caller's promise.
+        let control = unsafe { &mut (*pair).control };
+        control.change(to, attributes).and_then(|()| control.domain.device().check())
     }
 }

@@ -112,15 +112,16 @@ pub unsafe extern "C" fn ibv_modify_qp(c: *mut ibv_qp, given: *mut ibv_qp_attr, 
     guard::status(|| {
         // SAFETY: the caller's contract.
         let (qp, given) = unsafe { (Qp::of(c.cast())?, input(given)?) };
-        let mut queues = qp.queues.lock()?;
-        queues.sends.refuse_if_building()?;
+        let state_of = |code| STATES.into_iter().find(|&(known, _)| known == code).map(|(_, state)| state);
+        let mut queues =
+            qp.queues.lock_for((mask & IBV_QP_STATE != 0).then(|| state_of(given.qp_state)).flatten())?;
         let from = queues.attributes.qp_state;
         let to = if mask & IBV_QP_STATE == 0 { from } else { given.qp_state };
         check_change(qp.init.qp_type, from, to, mask)?;
-        let (_, state) = STATES.into_iter().find(|&(code, _)| code == to).ok_or(Errno::INVALID)?;
+        let state = state_of(to).ok_or(Errno::INVALID)?;
         let mut kept = if to == IBV_QPS_RESET { Default::default() } else { *queues.attributes };
         let attributes = translate(&qp.context().function, given, mask, &mut kept)?;
-        queues.pair().modify(state, &attributes)?;
+        queues.modify(state, &attributes)?;
         *queues.attributes = ibv_qp_attr { qp_state: to, ..kept };
         // SAFETY: the lock guards the field.
         unsafe { (*c).state = to };
@@ -140,7 +141,7 @@ pub unsafe extern "C" fn ibv_query_qp(
         // SAFETY: the caller's contract.
         let (qp, out, init) = unsafe { (Qp::of(c.cast())?, argument(out)?, argument(init)?) };
         let mut queues = qp.queues.lock()?;
-        let now = queues.pair().query()?;
+        let now = queues.query()?;
         let (state, _) = STATES.into_iter().find(|&(_, state)| state == now.state).ok_or(Errno(libc::EIO))?;
         queues.attributes.qp_state = state;
         // SAFETY: the lock guards the field.

@@ -3,8 +3,8 @@
 use std::cell::UnsafeCell;
 
 use bareverbs::profile::Recorder;
-use bareverbs::raw::{Mark, ReceiveQueue, SendQueue, Unrung};
-use bareverbs::{Posted, QueuePair};
+use bareverbs::raw::{Attributes, Mark, ReceiveQueue, SendQueue, Unrung};
+use bareverbs::{Posted, QpInfo, QpState, QueuePair};
 
 use crate::abi::*;
 use crate::ffi::guard::{Errno, Result};
@@ -35,10 +35,10 @@ pub struct Queues {
     pub probe: Option<Box<Lock<Recorder>>>,
 }
 
-/// Both halves.
-pub struct Whole<'a> {
+/// The right to query the queue pair and change its state.
+pub struct Control<'a> {
     pub attributes: Guard<'a, ibv_qp_attr>,
-    pub sends: Guard<'a, List>,
+    sends: Option<Guard<'a, List>>,
     queues: &'a Queues,
 }
 
@@ -53,9 +53,22 @@ impl Queues {
         }
     }
 
-    pub fn lock(&self) -> Result<Whole<'_>> {
+    /// It does not wait for a list that is being built, whose thread may be waiting for this one.
+    pub fn lock(&self) -> Result<Control<'_>> {
+        Ok(Control { attributes: self.receives.lock()?, sends: None, queues: self })
+    }
+
+    /// As [`lock`](Self::lock), unless a change to `to`, or to a state that is not known yet, alters the send queue.
+    pub fn lock_for(&self, to: Option<QpState>) -> Result<Control<'_>> {
+        let control = self.lock()?;
+        // SAFETY: the lock guards all but the send queue.
+        if to.is_some_and(|to| unsafe { QueuePair::can_modify_beside_halves(self.pair.get(), to) }) {
+            return Ok(control);
+        }
+        drop(control);
         let sends = self.sends.lock()?;
-        Ok(Whole { attributes: self.receives.lock()?, sends, queues: self })
+        sends.refuse_if_building()?;
+        Ok(Control { sends: Some(sends), ..self.lock()? })
     }
 
     /// # Safety
@@ -79,15 +92,27 @@ impl Queues {
     }
 }
 
-impl Whole<'_> {
-    pub fn pair(&mut self) -> &mut QueuePair {
-        // SAFETY: this has both locks.
-        unsafe { &mut *self.queues.pair.get() }
+impl Control<'_> {
+    pub fn query(&self) -> Result<QpInfo> {
+        // SAFETY: the lock guards all but the send queue.
+        Ok(unsafe { QueuePair::query_beside_halves(self.queues.pair.get()) }?)
+    }
+
+    /// `to` is what this was [locked for](Queues::lock_for).
+    pub fn modify(&mut self, to: QpState, attributes: &Attributes) -> Result {
+        let pair = self.queues.pair.get();
+        // SAFETY: with both locks, no other thread uses the queue pair.
+        Ok(unsafe {
+            match self.sends {
+                Some(_) => (*pair).modify(to, attributes),
+                None => QueuePair::modify_beside_halves(pair, to, attributes),
+            }
+        }?)
     }
 }
 
 impl Guard<'_, List> {
-    /// A list that is being built is in the ring already, so nothing else may ring or reset. libmlx5 would hang.
+    /// A list that is being built is in the ring already, so nothing else may ring or reset.
     pub fn refuse_if_building(&self) -> Result {
         Errno(libc::EDEADLK).unless(!self.is_nested())
     }

@@ -234,7 +234,10 @@ unsafe extern "C" fn wr_abort(c: *mut ibv_qp_ex) {
     // SAFETY: the caller's contract.
     unsafe {
         let queues = &Qp::at(c).queues;
-        take_back(&mut queues.sends.resume(), queues.send_queue());
+        // A program may abort after a complete, whose requests are the device's by now.
+        if !queues.sends.is_free() {
+            take_back(&mut queues.sends.resume(), queues.send_queue());
+        }
     }
 }
 
