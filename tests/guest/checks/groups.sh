@@ -8,7 +8,7 @@ rig=$(realpath "$(dirname "${BASH_SOURCE[0]}")/../run")
 # Runs the rig. The model's explanations, most of them provoked, are shown only after a failure.
 guest() {
     "$rig" --timeout 900 --kernel-log "$scratch/kernel" --nic-reports "$scratch/reports" "$@" 2>"$scratch/stderr" ||
-        fail "the guest exited $?: $(tail -n 40 "$scratch/stderr")"
+        fail "the guest exited $?: $(tail -n 80 "$scratch/stderr")"
     grep -q "DMAR: IOMMU enabled" "$scratch/kernel" || fail "the guest had no IOMMU"
     ! grep -E "DMAR:.*fault|WARNING:|BUG:|Oops" "$scratch/kernel" || fail "the guest's kernel complained"
 }

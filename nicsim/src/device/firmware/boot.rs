@@ -8,7 +8,6 @@ use hwmodel::cmd::{
 use super::error::{refuse, require};
 use super::{DONE, Executor, Firmware, Outcome, Stage};
 use crate::device::DiagnosticKind;
-use crate::device::ROCE_ADDRESSES;
 
 /// The only interface step that is modelled.
 const ISSI: u16 = 1;
@@ -80,9 +79,8 @@ impl Executor<'_> {
         self.nic.memory.keys.clear();
         self.nic.memory.device = Default::default();
         self.nic.memory.list_bytes = 0;
-        self.nic.vport.roce_addresses = [None; ROCE_ADDRESSES];
         self.nic.vport.capability_mask = 0;
-        self.nic.vport.filter = Default::default();
+        self.nic.vport.forget_addresses();
         self.nic.memory.pds.clear();
         self.firmware.xrcds.clear();
         self.firmware.uars.clear();

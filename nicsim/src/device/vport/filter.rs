@@ -56,6 +56,14 @@ impl Vport {
         self.update_receiving();
     }
 
+    /// Leaves the permanent MAC alone, as the next driver expects.
+    pub(crate) fn forget_addresses(&mut self) {
+        self.roce_addresses.fill(None);
+        let l2_table = self.filter.l2_table.is_some().then(BTreeMap::new);
+        self.filter = Filter { l2_table, ..Filter::default() };
+        self.addresses_changed();
+    }
+
     /// Follows a change to the port's state.
     pub(super) fn update_receiving(&mut self) {
         let all = self.roce_addresses.iter().flatten().all(|entry| self.is_switched_here(source_mac(entry)));

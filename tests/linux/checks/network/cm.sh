@@ -1,4 +1,4 @@
-# shellcheck shell=bash
+# shellcheck shell=bash disable=SC2154,SC2034 # The parts share their variables with the files beside this one.
 # Parts in which bareverbs meets Linux's rdma_cm, which is given no setting for it. bareverbs runs in A's namespace, on
 # what `sim_on_tap` or `bind_to_vfio` made. B is a function on Linux's driver, or the virtio-net with Soft-RoCE.
 

@@ -128,8 +128,7 @@ fn a_representor_is_not_taken_for_the_pfs_interface() {
     machine.tree.write(device(PF, "net/ens1/phys_port_name"), "p0");
     machine.bind("--vf --ip 192.0.2.20 3b:00.0").unwrap();
     assert!(machine.commands.take()[0].starts_with("ip link set dev ens1 vf 0 "));
-    let neighbours = machine.record(VF).unwrap().interface.unwrap().neighbours;
-    assert_eq!(neighbours[&"192.0.2.7".parse().unwrap()].to_string(), "0c:42:a1:00:00:01");
+    assert_eq!(machine.record(VF).unwrap().interface.unwrap().mtu, Some(4200));
 }
 
 #[test]
