@@ -5,8 +5,10 @@ use hwmodel::cmd::*;
 use hwmodel::cmdq::DeliveryStatus;
 use hwmodel::context::Eqc;
 use hwmodel::eqe::{Eqe, EventType};
+use hwmodel::wqe::SendOpcode;
 use hwmodel::{Iova, Layout, Qpn, pci};
 
+use crate::dialogues::settle;
 use crate::driver::{COMMANDS, Driver, FIRMWARE_PAGES, MEMORY_BYTES, SPARE};
 
 fn header(opcode: Opcode) -> [u8; 16] {
@@ -39,6 +41,20 @@ fn firmware_keeps_its_pages_until_tear_down_and_notices_a_changed_one() {
     assert_eq!(driver.run(&take, &[]).unwrap().output_num_entries() as usize, held);
     driver.assert_explained("page 0x10000 was changed");
     driver.run(&DisableHcaIn::new(), &[]).unwrap();
+}
+
+#[test]
+fn a_function_receives_for_its_next_driver() {
+    let (mut a, mut b) = (Driver::open(1), Driver::open(2));
+    b.run(&TeardownHcaIn::new(), &[]).unwrap();
+    b.run(ManagePagesIn::new().set_op_mod(PageOperation::TAKE.0).set_input_num_entries(32), &[]).unwrap();
+    let mut b = b.initialise();
+    a.connect(2, b.qpn);
+    b.connect(1, a.qpn);
+    b.receive(0, 8);
+    a.post(SendOpcode::SEND, &[a.segment(0, 8)]);
+    settle(&mut a, &mut b);
+    assert_eq!(b.completions(), [Ok(8)]);
 }
 
 #[test]

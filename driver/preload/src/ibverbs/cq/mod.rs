@@ -4,9 +4,10 @@ pub mod create;
 pub mod poll;
 
 use std::ffi::{c_int, c_uint, c_void};
+use std::mem::ManuallyDrop;
 use std::sync::Arc;
 
-use bareverbs::{CompletionQueue, CqHandle};
+use bareverbs::{Completion, CompletionQueue, CqHandle};
 
 use super::channel::Channel;
 use super::event_queue::{EventQueue, OwnedSource};
@@ -27,10 +28,13 @@ pub struct CqState {
     is_simulated: bool,
 }
 
+/// A raw request's completion owns nothing, so it needs no drop.
+type RawCompletion = ManuallyDrop<Completion>;
+
 pub struct Poller {
     pub queue: Probed<CompletionQueue>,
     /// The completion that the `ibv_wc_read_*` calls describe.
-    current: Option<poll::RawCompletion>,
+    current: Option<RawCompletion>,
 }
 
 pub unsafe extern "C" fn req_notify_cq(cq: *mut ibv_cq, solicited_only: c_int) -> c_int {

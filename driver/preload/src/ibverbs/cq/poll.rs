@@ -8,7 +8,7 @@ use std::mem::ManuallyDrop;
 use bareverbs::raw::Polled;
 use bareverbs::{Completion, CompletionQueue, Operation, Probe, Status};
 
-use super::{Cq, Poller};
+use super::{Cq, Poller, RawCompletion};
 use crate::abi::*;
 use crate::ffi::guard::{self, Errno, Result};
 use crate::ibverbs::probed::{Probed, with_queue};
@@ -69,9 +69,6 @@ fn translate(completion: &Completion) -> ibv_wc {
     }
     wc
 }
-
-/// A raw request's completion owns nothing, so it needs no drop.
-pub type RawCompletion = ManuallyDrop<Completion>;
 
 /// Gives the next completion to `take`, if there is one.
 #[inline(always)]
