@@ -16,23 +16,23 @@ const PAUSES_MS: [u64; 3] = [100, 1_000, 10_000];
 
 /// A loop of [`workload`], what it does, and its count on x86-64 when built with the `sim` feature and without it.
 const CASES: &[(&str, &str, [f64; 2])] = &[
-    ("stream_writes", "post and poll a signalled 8-byte write", [86.2, 80.1]),
+    ("stream_writes", "post and poll a signalled 8-byte write", [86.2, 79.2]),
     ("post_writes", "  post only", [49.1, 42.1]),
-    ("poll_writes", "  poll only", [50.1, 49.1]),
+    ("poll_writes", "  poll only", [50.1, 50.2]),
     ("poll_in_turn", "  poll only, two queue pairs in turn", [69.2, 69.2]),
-    ("stream_batches", "the same in batches of 16", [69.6, 69.1]),
+    ("stream_batches", "the same in batches of 16", [69.6, 69.3]),
     ("post_batches", "  post only", [42.0, 41.8]),
-    ("poll_batches", "  poll only", [38.9, 39.7]),
-    ("stream_sends", "post and poll an 8-byte inline send", [86.0, 79.1]),
+    ("poll_batches", "  poll only", [38.9, 38.9]),
+    ("stream_sends", "post and poll an 8-byte inline send", [86.0, 79.0]),
     ("post_sends", "  post only", [45.0, 37.0]),
-    ("poll_sends", "  poll only", [41.0, 42.0]),
+    ("poll_sends", "  poll only", [41.0, 41.0]),
     ("stream_receives", "post and poll a receive", [90.1, 90.1]),
     ("post_receives", "  post only", [33.1, 33.1]),
-    ("poll_receives", "  poll only", [68.2, 68.2]),
-    ("stream_shared", "the same on a shared receive queue", [117.2, 117.2]),
+    ("poll_receives", "  poll only", [68.2, 68.1]),
+    ("stream_shared", "the same on a shared receive queue", [117.2, 117.1]),
     ("post_shared", "  post only", [59.1, 59.1]),
     ("poll_shared", "  poll only", [68.1, 68.1]),
-    ("poll_nothing", "poll an empty queue", [22.0, 15.0]),
+    ("poll_nothing", "poll an empty queue", [22.0, 14.0]),
 ];
 
 fn main() -> ExitCode {
