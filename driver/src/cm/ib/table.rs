@@ -201,6 +201,11 @@ impl Table {
         self.connections.get(&id)
     }
 
+    /// The connection, while its request has had no answer.
+    pub(super) fn unheard(&self, id: Id) -> Option<&Connection> {
+        self.connection(id).filter(|connection| connection.handshake.is_unheard())
+    }
+
     pub(super) fn connection_ids(&self) -> Vec<Id> {
         self.connections.keys().copied().collect()
     }

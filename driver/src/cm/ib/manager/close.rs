@@ -29,10 +29,10 @@ impl Manager {
         let mut heard_at = start;
         while !(waiting.is_empty() && window.is_empty()) {
             let room =
-                if start.elapsed() < PACED_FOR { WINDOW - window.len().min(WINDOW) } else { usize::MAX };
+                if start.elapsed() < PACED_FOR { WINDOW.saturating_sub(window.len()) } else { usize::MAX };
             for id in waiting.drain(..room.min(waiting.len())) {
                 match self.connection(id).map(|connection| connection.handshake.state()) {
-                    Some(State::DisconnectSent) => self.input(id, |handshake, _| handshake.resend()),
+                    Some(State::DisconnectSent) => self.resend(id),
                     _ => self.input(id, Handshake::abandon),
                 }
                 window.push(id);
@@ -41,16 +41,16 @@ impl Manager {
             let (before, now) = (window.len(), Instant::now());
             for id in window.extract_if(.., |&mut id| !is_open(self, id)).collect::<Vec<_>>() {
                 // An answer of the peer's has left it nothing to repeat.
-                self.input(id, |handshake, _| handshake.resend());
+                self.resend(id);
             }
             if window.len() < before {
                 heard_at = now;
             } else if now >= heard_at + PATIENCE[usize::from(waiting.is_empty())] {
-                window.drain(..).for_each(|id| self.input(id, |handshake, _| handshake.resend()));
+                window.drain(..).for_each(|id| self.resend(id));
                 heard_at = now;
             }
         }
-        ended.into_iter().take(WINDOW).for_each(|id| self.input(id, |handshake, _| handshake.resend()));
+        ended.into_iter().take(WINDOW).for_each(|id| self.resend(id));
         let start = Instant::now();
         while self.ports.iter().flat_map(|port| &port.qp1).any(|qp1| qp1.is_sending())
             && start.elapsed() < SEND_TIMEOUT
@@ -58,6 +58,10 @@ impl Manager {
             self.pause(&beat);
         }
         self.ports.iter_mut().for_each(|port| port.qp1 = None);
+    }
+
+    fn resend(&mut self, id: Id) {
+        self.input(id, |handshake, _| handshake.resend());
     }
 
     fn pause(&mut self, beat: &impl Fn()) {

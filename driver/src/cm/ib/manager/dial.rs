@@ -111,7 +111,7 @@ impl Manager {
     }
 
     pub(super) fn handle_request_sent(&mut self, id: Id, now: Instant) {
-        let connection = self.table.connection(id).filter(|connection| connection.handshake.is_unheard());
+        let connection = self.table.unheard(id);
         let (Some(dial), Some(connection)) = (self.dials.get_mut(&id), connection) else { return };
         let (port, destination) = (&self.ports[connection.port], connection.route.destination);
         dial.has_had_link = dial.has_had_link || now > dial.started && !is_down(&port.device);
@@ -133,8 +133,7 @@ impl Manager {
     }
 
     pub(super) fn handle_lookup(&mut self, id: Id, outcome: Outcome, now: Instant) {
-        let is_unheard =
-            self.table.connection(id).is_some_and(|connection| connection.handshake.is_unheard());
+        let is_unheard = self.table.unheard(id).is_some();
         let failure = match (outcome, self.dials.get_mut(&id).filter(|_| is_unheard)) {
             (Outcome::Died, _) => ConnectError::Closed.into(),
             (Outcome::Found(endpoint), Some(dial)) => {
@@ -173,7 +172,7 @@ impl Manager {
     pub(super) fn handle_unresolved(&mut self, port: usize, address: Address, error: &Error, now: Instant) {
         let is_down = !self.dials.is_empty() && is_down(&self.ports[port].device);
         for (&id, dial) in &mut self.dials {
-            let connection = self.table.connection(id).filter(|connection| connection.handshake.is_unheard());
+            let connection = self.table.unheard(id);
             let Some(connection) = connection.filter(|it| (it.port, it.peer) == (port, Some(address))) else {
                 continue;
             };
