@@ -1,16 +1,20 @@
-//! Counts the driver's instructions for each post and each poll with callgrind, and fails if a count has risen.
+//! Counts the driver's instructions for each post and each poll with callgrind, then the model's for each message,
+//! and fails if a count has risen.
 //!
-//! The counts include the calling loop and leave out the device's work. `BAREVERBS_DEVICE` chooses the device.
+//! The driver's counts include the calling loop and leave out the device's work. `BAREVERBS_DEVICE` chooses the device.
 
 mod callgrind;
+mod model;
 mod workload;
 
 use std::error::Error;
-use std::process::{Command, ExitCode};
+use std::process::ExitCode;
 use std::time::Duration;
 
 /// Makes this program the one that callgrind runs. The pause between posting and polling follows, in ms.
 const WORKLOAD_FLAG: &str = "--workload";
+/// The same, for the model's loops.
+const MODEL_FLAG: &str = "--model";
 const TOLERANCE: f64 = 1.05;
 const PAUSES_MS: [u64; 3] = [100, 1_000, 10_000];
 
@@ -39,7 +43,8 @@ fn main() -> ExitCode {
     let pause = std::env::args().skip_while(|argument| argument != WORKLOAD_FLAG).nth(1);
     let outcome = match pause {
         Some(ms) => ms.parse().map_err(Box::from).and_then(|ms| workload::run(Duration::from_millis(ms))),
-        None => profile().and_then(|profile| report(&profile)),
+        None if std::env::args().any(|argument| argument == MODEL_FLAG) => model::run(),
+        None => count_driver().and(if cfg!(feature = "sim") { count_model() } else { Ok(()) }),
     };
     outcome.map_or_else(
         |error| {
@@ -55,44 +60,49 @@ fn profile() -> Result<String, Box<dyn Error>> {
     let folder = tempfile::tempdir()?;
     let file = folder.path().join("callgrind.out");
     for pause in PAUSES_MS {
-        let run = Command::new("valgrind")
-            .args([
-                "--tool=callgrind",
-                "--quiet",
-                "--compress-strings=no",
-                "--compress-pos=no",
-                "--fair-sched=yes",
-            ])
-            // Counting stops inside the two calls that lend the thread to the model. The order of these matters.
-            .args(
-                ["doorbell", "progress"]
-                    .map(|call| format!("--toggle-collect=nicsim::runtime::threaded::Embedded::{call}")),
-            )
-            .arg("--collect-atstart=yes")
-            .arg(format!("--callgrind-out-file={}", file.display()))
-            .arg(std::env::current_exe()?)
-            .args([WORKLOAD_FLAG, &pause.to_string()])
-            .output()
-            .map_err(|error| format!("cannot run valgrind, which this benchmark needs: {error}"))?;
-        let complaint = String::from_utf8_lossy(&run.stderr);
-        if run.status.success() {
-            return Ok(std::fs::read_to_string(file)?);
-        } else if !complaint.contains(workload::TOO_EARLY) {
-            return Err(format!("the workload failed ({}):\n{complaint}", run.status).into());
+        // Counting stops inside the model. The order of these options matters.
+        let toggles = callgrind::MODEL_CALLS.map(|call| format!("--toggle-collect={call}"));
+        let options = toggles.into_iter().chain(["--collect-atstart=yes".into()]);
+        match callgrind::run(options, &file, &[WORKLOAD_FLAG, &pause.to_string()]) {
+            Ok(()) => return Ok(std::fs::read_to_string(file)?),
+            Err(error) if error.to_string().contains(workload::TOO_EARLY) => {}
+            Err(error) => return Err(error),
         }
     }
     Err(workload::TOO_EARLY.into())
 }
 
-fn report(profile: &str) -> Result<(), Box<dyn Error>> {
-    let build = usize::from(!cfg!(feature = "sim"));
+fn count_driver() -> Result<(), Box<dyn Error>> {
+    let (profile, build) = (profile()?, usize::from(!cfg!(feature = "sim")));
     println!("Instructions for each request, {} the sim feature", ["with", "without"][build]);
+    report(CASES.iter().map(|&(function, title, recorded)| {
+        let total = callgrind::inclusive(&profile, &format!("instructions::workload::{function}"));
+        (function, title, total.map(|total| total as f64 / workload::REQUESTS as f64), recorded[build])
+    }))
+}
+
+fn count_model() -> Result<(), Box<dyn Error>> {
+    let folder = tempfile::tempdir()?;
+    let file = folder.path().join("callgrind.out");
+    // A numbered profile ends with the set-up, and one with each loop.
+    let ends = ["connect"].into_iter().chain(model::CASES.iter().map(|(name, ..)| *name));
+    let dumps = ends.map(|name| format!("--dump-after={}", model::function(name)));
+    callgrind::run(dumps, &file, &[MODEL_FLAG])?;
+    println!("\nThe model's instructions, at both ends together");
+    report(model::CASES.iter().zip(2..).map(|(&(name, title, recorded), number)| {
+        let profile = std::fs::read_to_string(file.with_added_extension(format!("{number}")));
+        (name, title, profile.ok().and_then(|profile| model::count(&profile, name)), recorded)
+    }))
+}
+
+/// Prints each function's title, count and record.
+fn report<'a>(
+    rows: impl Iterator<Item = (&'a str, &'a str, Option<f64>, f64)>,
+) -> Result<(), Box<dyn Error>> {
     println!("{:42}{:>8}{:>10}", "", "now", "recorded");
     let mut risen = Vec::new();
-    for &(function, title, recorded) in CASES {
-        let total = callgrind::inclusive(profile, &format!("instructions::workload::{function}"));
-        let total = total.ok_or_else(|| format!("callgrind saw no function {function}"))?;
-        let (count, recorded) = (total as f64 / workload::REQUESTS as f64, recorded[build]);
+    for (function, title, count, recorded) in rows {
+        let count = count.ok_or_else(|| format!("callgrind saw no function {function}"))?;
         println!("{title:42}{count:8.1}{recorded:10.1}");
         if cfg!(target_arch = "x86_64") && count > recorded * TOLERANCE {
             risen.push(function);
