@@ -73,6 +73,37 @@ fn every_test_verifies_on_several_threads_and_queue_pairs() {
 }
 
 #[test]
+fn every_test_verifies_on_a_shared_completion_queue() {
+    verify("--size 8,200 --threads 2 --qps 3 --shared-cq", 41);
+    // Only without --verify does `write-lat` wait on memory, and do the plainest posts run.
+    let run = Fabric::new().run("--size 8,200 --qps 3 --shared-cq --total-depth 4 --iters 300 --json");
+    assert!(run.expect(0, "").reports().iter().all(|report| report["iters"] == 300));
+}
+
+/// Unsignalled messages on idle queue pairs must not use up the total.
+#[test]
+fn any_total_depth_completes() {
+    for test in ["send-bw", "write-bw", "read-bw"] {
+        verify(&format!("{test} --size 8 --shared-cq --qps 1,3,20 --total-depth 1,7,64 --batch 1,3"), 301);
+    }
+}
+
+#[test]
+fn json_gives_the_depth_of_each_queue_pair_and_of_all() {
+    for (options, expected) in [
+        ("send-bw --qps 8 --depth 16", (16, 4, 128, false)),
+        ("send-bw --qps 8 --depth 16 --shared-cq", (16, 4, 128, true)),
+        ("send-bw --qps 8 --total-depth 16 --shared-cq", (4, 4, 16, true)),
+        ("send-lat --qps 8 --shared-cq", (1, 1, 1, true)),
+    ] {
+        let report = Fabric::new().run(&format!("{options} --size 8 --iters 9 --json")).report();
+        let [depth, batch, total] =
+            ["depth", "batch", "total_depth"].map(|key| report[key].as_u64().unwrap());
+        assert_eq!((depth, batch, total, report["shared_cq"] == true), expected, "{options}");
+    }
+}
+
+#[test]
 fn a_sweep_runs_each_combination_that_fits() {
     let reports =
         Fabric::new().run("send-bw --size 8..16 --depth 1,4 --batch 1,2 --iters 9 --json").reports();
@@ -165,6 +196,11 @@ fn wrong_usage_exits_2_and_says_what_would_do() {
         ("--rails rails.toml --device sim:ib", "leave out --device"),
         ("--cpus 1", "two CPU numbers"),
         ("--depth 4 --batch 5", "does not fit"),
+        ("--total-depth 4", "--shared-cq"),
+        ("--shared-cq --total-depth 4 --depth 4", "cannot be used with"),
+        ("--shared-cq --total-depth 4 --batch 5", "does not fit --total-depth 4"),
+        ("send-lat --shared-cq --total-depth 4", "leave --total-depth out"),
+        ("--shared-cq --rails 2", "cannot be used with"),
         ("--qps 8..2", "backwards"),
         ("--threads 4 --iters 3", "at least 4"),
         ("--size 1g --depth 2", "--depth 1"),
@@ -181,6 +217,7 @@ fn a_failure_exits_1_and_leaves_nothing() {
     let (fabric, taken) = (Fabric::new(), TcpListener::bind("127.0.0.1:0").unwrap());
     fabric.run(&format!("--listen {}", taken.local_addr().unwrap())).expect(1, "cannot listen");
     fabric.run("send-bw --size 8g").expect(1, "largest message");
+    fabric.run("send-bw --size 8 --qps 1024 --depth 4096 --shared-cq").expect(1, "lower --depth or --qps");
     let stderr = fabric.run("send-bw --cpus 8000,8000").expect(1, "CPU 8000").stderr;
     assert_eq!(stderr.matches("error:").count(), 1, "{stderr}");
     assert_eq!(fabric.files(), NO_FILES);

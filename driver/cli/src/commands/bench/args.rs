@@ -5,7 +5,7 @@ use std::time::Duration;
 use bareverbs::DeviceSpec;
 use clap::{ValueEnum, value_parser};
 
-use super::plan::{Limit, MAX_DEPTH, MAX_QPS, MAX_THREADS, Plan, Test, window};
+use super::plan::{Limit, MAX_DEPTH, MAX_QPS, MAX_THREADS, Plan, Test, depth_within, window};
 use super::sweep::{self, Values};
 use super::units;
 use crate::support::failure::{Failure, Outcome};
@@ -45,7 +45,7 @@ pub struct Args {
     /// Run against the `bench --listen` at this TCP address
     #[arg(long, value_name = "ADDR", value_parser = tcp::parse_address)]
     pub connect: Option<String>,
-    /// Messages in flight in a bandwidth test; several, as 1,16 or 1..64 [default: 256, fewer for large messages]
+    /// Messages in flight on each queue pair in a bandwidth test; several, as 1,16 or 1..64 [default: 256, fewer for large messages]
     #[arg(long, value_name = "N", value_parser = Values::counts::<MAX_DEPTH>)]
     depth: Option<Values>,
     /// Messages to a doorbell in a bandwidth test; several, as 1,16 or 1..64 [default: a quarter of the depth]
@@ -54,6 +54,13 @@ pub struct Args {
     /// Queue pairs on each thread; several likewise [default: 1]
     #[arg(long, value_name = "N", value_parser = Values::counts::<MAX_QPS>)]
     qps: Option<Values>,
+    /// Give all the queue pairs of a thread one completion queue, not one each
+    #[arg(long)]
+    shared_cq: bool,
+    /// With --shared-cq, in place of --depth: messages in flight on all the queue pairs of a thread; several likewise
+    #[arg(long, value_name = "N", value_parser = Values::counts::<MAX_DEPTH>)]
+    #[arg(requires = "shared_cq", conflicts_with = "depth")]
+    total_depth: Option<Values>,
     /// Threads on each side; several likewise [default: 1]
     #[arg(long, value_name = "N", value_parser = Values::counts::<MAX_THREADS>)]
     threads: Option<Values>,
@@ -61,7 +68,8 @@ pub struct Args {
     #[arg(long, value_name = "A,B", value_parser = units::parse_cpus)]
     cpus: Option<[usize; 2]>,
     /// Run the send tests through a bond: of N rails on `sim`, or of the rails in a TOML file
-    #[arg(long, value_name = "N|FILE", conflicts_with_all = ["depth", "batch", "qps", "threads"])]
+    #[arg(long, value_name = "N|FILE")]
+    #[arg(conflicts_with_all = ["depth", "batch", "qps", "shared_cq", "total_depth", "threads"])]
     pub rails: Option<String>,
     #[command(flatten)]
     pub fault_args: FaultArgs,
@@ -90,9 +98,13 @@ impl Args {
                 "an atomic operation is always {ATOMIC_SIZE} bytes; leave --size out"
             )));
         }
+        if let Some(test) = self.test.filter(|test| !test.is_bandwidth() && self.total_depth.is_some()) {
+            return Err(Failure::usage(format!("{test} has one message in flight; leave --total-depth out")));
+        }
         let sizes = if self.sweep { sweep::SIZES.map(Some).to_vec() } else { given };
         let tests = if self.test.is_some() { self.test.as_slice() } else { Test::value_variants() };
-        let (windows, shapes) = (pairs(&self.depth, &self.batch), pairs(&self.qps, &self.threads));
+        let depths = if self.total_depth.is_some() { &self.total_depth } else { &self.depth };
+        let (windows, shapes) = (pairs(depths, &self.batch), pairs(&self.qps, &self.threads));
         // A sweep passes over the batches that are longer than a depth, unless all are.
         let fits = |[depth, batch]: &[Option<u32>; 2]| depth.is_none() || batch <= depth;
         let windows: Vec<_> =
@@ -127,15 +139,20 @@ impl Args {
         [qps, threads]: [Option<u32>; 2],
     ) -> Plan {
         let (depth, batch) = window(test, size, asked);
+        let qps = qps.unwrap_or(1);
+        let total_depth = (self.total_depth.is_some() && test.is_bandwidth()).then_some(depth);
         Plan {
             test,
             size,
             limit: Limit { iters: self.iters, duration: None },
-            depth,
+            depth: total_depth.map_or(depth, |total| depth_within(total, batch, qps)),
             batch,
-            qps: qps.unwrap_or(1),
+            qps,
             threads: threads.unwrap_or(1),
-            chosen: [&self.depth, &self.batch, &self.qps, &self.threads].map(Option::is_some),
+            total_depth,
+            chosen: [&self.depth, &self.batch, &self.qps, &self.threads, &self.total_depth]
+                .map(Option::is_some),
+            shared_cq: self.shared_cq,
             verify: self.verify,
             corrupt: self.corrupt,
             cpus: self.cpus,

@@ -9,7 +9,6 @@ use super::loops;
 use super::meter::{Meter, Timing};
 use super::plan::{Limit, Plan, Role};
 use super::report::Report;
-use super::stream::Stream;
 use super::watcher::Watcher;
 use super::workers::Workers;
 use crate::support::failure::{Failure, Outcome};
@@ -45,21 +44,24 @@ impl<'a> Client<'a> {
         control.send(&Some(plan))?;
         let mut workers = Workers::connect(domain, control, plan, Role::Client, watcher)?;
         let mut measure = |limit: Limit| {
-            workers.run(|thread, streams| {
+            workers.run(|thread, worker| {
                 let mut meter = Meter::start(plan.test, limit.share(thread, plan.threads), thread == 0)?;
-                let iters = loops::measure(streams, &mut meter)?;
+                let iters = loops::measure(worker, &mut meter)?;
                 Ok(meter.finish(iters))
             })
         };
         // A verified run reports exactly the messages that it was asked for.
         if !plan.verify {
-            let iters = plan.limit.iters.map_or(WARM_UP_ITERS, |iters| iters.min(WARM_UP_ITERS));
+            // Enough to go round every queue.
+            let enough =
+                WARM_UP_ITERS.max(u64::from(plan.completions()) * u64::from(plan.queues() * plan.threads));
+            let iters = plan.limit.iters.map_or(enough, |iters| iters.min(enough));
             measure(Limit { iters: Some(iters), duration: Some(WARM_UP_TIME) })?;
         }
         watcher.begin();
         let timings = measure(plan.limit)?;
         let seen = watcher.end();
-        workers.run(|_, streams| streams.iter_mut().try_for_each(Stream::stop_server))?;
+        workers.run(|_, worker| worker.stop_server())?;
 
         let report = Report::new(plan, &Timing::merge(timings)?, [workers.tally(), control.receive()?]);
         control.send(&report)?;

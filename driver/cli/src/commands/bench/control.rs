@@ -12,7 +12,7 @@ use serde::de::DeserializeOwned;
 use crate::support::failure::{Failure, Outcome};
 use crate::support::tcp;
 
-const VERSION_LINE: &str = "bareverbs bench 2";
+const VERSION_LINE: &str = "bareverbs bench 3";
 /// How a failure that the other side reported begins.
 pub const PEER_FAILED: &str = "the peer failed";
 pub const GARBLED: &str = "the peer does not speak as `bareverbs bench` does";

@@ -19,6 +19,9 @@ pub const MAX_INLINE: usize = 128;
 const DEFAULT_DEPTH: usize = 256;
 /// By default, no more than this is in flight, so that it stays in the cache.
 const DEFAULT_WINDOW: usize = 512 << 10;
+/// The most requests of a ping-pong that await their completion, and the most that their buffers take on a thread.
+const PING_WINDOW: usize = 64;
+const PING_BYTES: usize = 64 << 10;
 /// From this size on, the gap between one message and the next is not worth a second buffer.
 const HUGE: usize = 16 << 20;
 /// No choice of depth puts more than this, or one message, in flight.
@@ -96,13 +99,18 @@ pub struct Plan {
     pub test: Test,
     pub size: usize,
     pub limit: Limit,
+    /// Of each queue pair.
     pub depth: u32,
     pub batch: u32,
     /// Queue pairs on each thread.
     pub qps: u32,
     pub threads: u32,
-    /// Whether the user chose each of those four, so that the table shows it.
-    pub chosen: [bool; 4],
+    /// A limit on all of a thread's queue pairs together.
+    pub total_depth: Option<u32>,
+    /// Whether the user chose each of those five, so that the table shows it.
+    pub chosen: [bool; 5],
+    /// Whether a thread's queue pairs share one completion queue.
+    pub shared_cq: bool,
     pub verify: bool,
     pub corrupt: Option<u64>,
     /// The client's, then the server's.
@@ -121,22 +129,30 @@ pub fn window(test: Test, size: usize, [depth, batch]: [Option<u32>; 2]) -> (u32
     (depth, batch.unwrap_or(depth.div_ceil(4)))
 }
 
+/// The depth that each of `qps` queue pairs needs, if they take turns to fill a `total` in batches.
+pub fn depth_within(total: u32, batch: u32, qps: u32) -> u32 {
+    total.div_ceil(qps).next_multiple_of(batch).min(total)
+}
+
 impl Plan {
     /// Another test on the same CPUs, with every other option at its default.
     pub fn plain(&self, test: Test, size: usize, limit: Limit) -> Self {
         let (depth, batch) = window(test, size, [None; 2]);
-        Self { test, size, limit, depth, batch, qps: 1, threads: 1, verify: false, corrupt: None, ..*self }
+        let (qps, threads, total_depth, shared_cq) = (1, 1, None, false);
+        let shape = Self { depth, batch, qps, threads, total_depth, shared_cq, ..*self };
+        Self { test, size, limit, verify: false, corrupt: None, ..shape }
     }
 
     /// The test, the size, and what else is more than one.
     pub fn title(&self) -> String {
-        let shape =
-            [("depth", self.depth), ("batch", self.batch), ("qps", self.qps), ("threads", self.threads)];
+        let depth = self.total_depth.map_or(("depth", self.depth), |total| ("total depth", total));
+        let shape = [depth, ("batch", self.batch), ("qps", self.qps), ("threads", self.threads)];
         let start = format!("{}, {}", self.test, units::size(self.size));
         shape
             .iter()
             .filter(|(_, count)| *count > 1)
             .fold(start, |title, (name, count)| format!("{title}, {name} {count}"))
+            + if self.shared_cq { ", shared CQ" } else { "" }
     }
 
     /// Keeps the caller, which is one side's thread number `thread`, on its CPU if it has one.
@@ -154,16 +170,21 @@ impl Plan {
         if self.limit.iters.is_some_and(|iters| iters < threads.into()) {
             return Err(format!("--iters counts for all threads, so it must be at least {threads}"));
         }
-        if depth > MAX_DEPTH || !(1..=depth).contains(&batch) {
+        let (option, asked) = self.total_depth.map_or(("--depth", depth), |total| ("--total-depth", total));
+        if asked > MAX_DEPTH || !(batch.max(1)..=asked).contains(&depth) || batch == 0 {
             return Err(format!(
-                "--batch {batch} does not fit --depth {depth}; lower the one or raise the other"
+                "--batch {batch} does not fit {option} {asked}; lower the one or raise the other"
             ));
+        }
+        if self.total_depth.is_some() && !(self.shared_cq && depth == depth_within(asked, batch, qps)) {
+            return Err("--total-depth needs --shared-cq, and sets the depth of each queue pair".into());
         }
         let (most, pairs) = ((MAX_WINDOW / size.max(1)).max(1), (qps * threads) as usize);
         if depth as usize * pairs > most {
             let (count, size, window) = (depth as usize * pairs, units::size(size), units::size(MAX_WINDOW));
             let remedy = match most / pairs {
                 0 => "fewer queue pairs".to_owned(),
+                _ if self.total_depth.is_some() => "a lower --total-depth or --batch".to_owned(),
                 depth => format!("--depth {depth}"),
             };
             return Err(format!(
@@ -183,6 +204,12 @@ impl Plan {
                 "--size {size} is more than the device's largest message, {most}"
             )));
         }
+        if self.completions() > device.max_completions {
+            let (needed, most) = (self.completions(), device.max_completions);
+            return Err(Failure::new(format!(
+                "the completion queue would need {needed} entries, and the device allows {most}; lower --depth or --qps"
+            )));
+        }
         Ok(())
     }
 
@@ -196,16 +223,32 @@ impl Plan {
         self.test.verb() == Verb::Write && (self.verify || self.size == 0 && self.test.is_ping_pong())
     }
 
-    /// How many requests may await their completion. Inline pings need no buffer back, so most can go unsignalled.
+    /// How many requests of a queue pair may await their completion. A ping-pong goes on without them, so most of its
+    /// requests can be unsignalled, unless the buffers that they hold would crowd the cache.
     pub fn window(&self) -> u32 {
-        if self.test.is_ping_pong() && self.is_inline() { 64 } else { self.depth }
+        match (self.test.is_ping_pong(), self.is_inline()) {
+            (false, _) => self.depth,
+            (true, true) => PING_WINDOW as u32,
+            (true, false) => (PING_BYTES / self.size / self.qps as usize).clamp(1, PING_WINDOW) as u32,
+        }
     }
 
-    /// How many receives the target keeps posted.
+    /// How many completion queues a thread has.
+    pub fn queues(&self) -> u32 {
+        if self.shared_cq { 1 } else { self.qps }
+    }
+
+    /// The depth of each. A ping takes an entry too.
+    pub fn completions(&self) -> u32 {
+        (self.window() + self.receives() + 1) * (self.qps / self.queues())
+    }
+
+    /// How many receives the target keeps posted on each queue pair.
     pub fn receives(&self) -> u32 {
         match self.size {
             ..=MAX_INLINE => (2 * self.depth).max(16),
-            _ if self.depth == 1 => 1,
+            // With a spare one, an answer need not wait for the repost.
+            _ if self.depth == 1 => self.window().min(2),
             _ => self.depth + self.depth.div_ceil(2),
         }
     }

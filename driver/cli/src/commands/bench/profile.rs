@@ -44,12 +44,12 @@ impl Watcher for Profiler {
     type Probe = Recorder;
     type Seen = profile::Report;
 
-    fn watch(
-        &self,
-        pair: QueuePair,
-        cq: CompletionQueue,
-    ) -> (QueuePair<Recorder>, CompletionQueue<Recorder>) {
-        (self.watch(pair), self.watch(cq))
+    fn watch_pair(&self, pair: QueuePair) -> QueuePair<Recorder> {
+        self.watch(pair)
+    }
+
+    fn watch_queue(&self, queue: CompletionQueue) -> CompletionQueue<Recorder> {
+        self.watch(queue)
     }
 
     fn begin(&self) {

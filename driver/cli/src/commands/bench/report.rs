@@ -32,6 +32,8 @@ pub struct Report {
     batch: u32,
     qps: u32,
     threads: u32,
+    total_depth: u32,
+    shared_cq: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
     verified: Option<u64>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -67,6 +69,11 @@ impl Report {
             batch: plan.batch,
             qps: plan.qps,
             threads: plan.threads,
+            total_depth: match plan.test.is_bandwidth() {
+                true => plan.total_depth.unwrap_or(plan.depth * plan.qps),
+                false => 1,
+            },
+            shared_cq: plan.shared_cq,
             verified: plan.verify.then_some(checked.saturating_sub(wrong)),
             mismatches: plan.verify.then_some(wrong),
             longest_pause_ns: None,
@@ -153,6 +160,7 @@ impl Printer {
             ("BATCH", report.batch),
             ("QPS", report.qps),
             ("THREADS", report.threads),
+            ("TOTAL-DEPTH", report.total_depth),
         ];
         let chosen = shape.into_iter().zip(plan.chosen).filter(|(_, chosen)| *chosen);
         cells.extend(chosen.map(|((title, value), _)| (title, value.to_string())));

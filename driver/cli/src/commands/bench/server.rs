@@ -29,7 +29,7 @@ pub fn serve(
 fn run(domain: &ProtectionDomain, control: &mut Control, plan: &Plan) -> Outcome<Report> {
     plan.check_for(domain.device().info())?;
     let mut workers = Workers::connect(domain, control, plan, Role::Server, &())?;
-    workers.run(|_, streams| loops::respond(streams))?;
+    workers.run(|_, worker| loops::respond(worker))?;
     control.send(&workers.tally())?;
     // The queue pairs live until the report comes, since the client may still be owed an acknowledgement.
     control.receive()

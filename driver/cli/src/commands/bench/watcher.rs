@@ -7,11 +7,8 @@ pub trait Watcher: Sync {
     type Probe: Probe + Send;
     type Seen;
 
-    fn watch(
-        &self,
-        pair: QueuePair,
-        cq: CompletionQueue,
-    ) -> (QueuePair<Self::Probe>, CompletionQueue<Self::Probe>);
+    fn watch_pair(&self, pair: QueuePair) -> QueuePair<Self::Probe>;
+    fn watch_queue(&self, queue: CompletionQueue) -> CompletionQueue<Self::Probe>;
     fn begin(&self);
     fn end(&self) -> Self::Seen;
 }
@@ -20,8 +17,12 @@ impl Watcher for () {
     type Probe = NoProbe;
     type Seen = ();
 
-    fn watch(&self, pair: QueuePair, cq: CompletionQueue) -> (QueuePair, CompletionQueue) {
-        (pair, cq)
+    fn watch_pair(&self, pair: QueuePair) -> QueuePair {
+        pair
+    }
+
+    fn watch_queue(&self, queue: CompletionQueue) -> CompletionQueue {
+        queue
     }
 
     fn begin(&self) {}

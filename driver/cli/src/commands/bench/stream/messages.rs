@@ -2,100 +2,145 @@
 
 use std::ops::Range;
 
-use bareverbs::{Batch, Buffer, Payload, Probe, QueuePair, Remote, Request};
+use bareverbs::{Buffer, Payload, Probe, Remote, Request};
 
+use super::{Pair, Shared};
 use crate::commands::bench::pattern::Pattern;
-use crate::commands::bench::plan::{MAX_INLINE, Plan, Test, Verb};
+use crate::commands::bench::plan::{Plan, Test, Verb};
 use crate::support::failure::{Failure, Outcome};
 
-pub struct Messages {
-    /// The peer's region.
-    pub remote: Remote,
-    /// The buffers that no request holds.
-    pub free: Vec<Buffer>,
-    pub inline: [u8; MAX_INLINE],
+/// The posts that decide the message rate are kept clear of every other case.
+#[derive(Clone, Copy)]
+pub enum Kind {
+    /// Always the same bytes.
+    InlineSend,
+    /// Always the same bytes, to the same place.
+    InlineWrite,
+    /// A buffer as it is.
+    BufferSend,
+    Other,
 }
 
-impl Messages {
-    /// Posts one inline message outside a batch, whose last request would be signalled whatever it asked.
-    #[inline]
-    pub fn post_inline(
-        &mut self,
-        plan: &Plan,
-        queue_pair: &mut QueuePair<impl Probe>,
-        number: u64,
-        signal: bool,
-    ) -> Outcome {
-        let payload = &mut self.inline[..plan.size];
-        compose(plan, number, payload);
-        Ok(match plan.test.verb() {
-            Verb::Send => queue_pair.post(Request::send(&*payload).signalled(signal)),
-            _ => queue_pair.post(carry(plan, number, &*payload, self.remote)?.signalled(signal)),
+impl Kind {
+    pub fn of(plan: &Plan) -> Self {
+        match (plan.test, plan.is_inline()) {
+            _ if plan.verify => Self::Other,
+            (Test::SendLat | Test::SendBw, true) => Self::InlineSend,
+            (Test::SendLat | Test::SendBw, false) => Self::BufferSend,
+            (Test::WriteBw, true) => Self::InlineWrite,
+            _ => Self::Other,
+        }
+    }
+}
+
+impl<P: Probe> Pair<P> {
+    /// Posts the next `count` messages with one doorbell. Only the last may be signalled.
+    #[inline(always)]
+    pub(super) fn post(&mut self, shared: &mut Shared, count: u64) -> Outcome {
+        let numbers = self.posted..self.posted + count;
+        self.posted = numbers.end;
+        if count > 1 {
+            return self.post_batch(shared, numbers);
+        }
+        // An acknowledgement for each quarter of the window keeps it moving.
+        self.unsignalled += 1;
+        let signal = 4 * self.unsignalled >= shared.share;
+        if signal {
+            self.unsignalled = 0;
+        }
+        match shared.kind {
+            Kind::InlineSend => {
+                let request = Request::send(&shared.inline[..shared.plan.size]);
+                Ok(self.queue_pair.post(request.id(self.id).signalled(signal))?)
+            }
+            Kind::BufferSend => {
+                let request = Request::send(take(&mut self.free)?);
+                Ok(self.queue_pair.post(request.id(self.id).signalled(signal))?)
+            }
+            Kind::InlineWrite | Kind::Other => self.post_any(shared, numbers.start, signal),
+        }
+    }
+
+    #[inline(never)]
+    fn post_any(&mut self, shared: &mut Shared, number: u64, signal: bool) -> Outcome {
+        let (Shared { plan, inline, .. }, Self { queue_pair, id, free, remote, .. }) = (shared, self);
+        Ok(if plan.is_inline() {
+            queue_pair.post(of_bytes(plan, number, inline, *remote)?.id(*id).signalled(signal))
+        } else {
+            queue_pair.post(of_buffer(plan, number, take(free)?, *remote)?.id(*id).signalled(signal))
         }?)
     }
 
-    /// Posts the messages `numbers`. `signal` says whether the last one is signalled; no other is.
-    #[inline]
-    pub fn post(
-        &mut self,
-        plan: &Plan,
-        mut batch: Batch<impl Probe>,
-        numbers: Range<u64>,
-        signal: bool,
-    ) -> Outcome {
-        let signalled = if signal { numbers.end - 1 } else { u64::MAX };
-        // The two loops that decide the message rate are kept clear of every other case.
-        let constant = self.inline.get(..plan.size).filter(|_| !plan.verify);
-        match (plan.test, constant) {
-            (Test::SendBw, Some(payload)) => {
-                for number in numbers {
-                    batch.post(Request::send(payload).signalled(number == signalled))?;
+    /// The driver signals the last request of every batch.
+    #[inline(never)]
+    fn post_batch(&mut self, shared: &mut Shared, numbers: Range<u64>) -> Outcome {
+        self.unsignalled = 0;
+        let Shared { plan, inline, kind, .. } = shared;
+        let (id, remote, mut batch) = (self.id, self.remote, self.queue_pair.batch());
+        match kind {
+            Kind::InlineSend => {
+                let payload = &inline[..plan.size];
+                for _ in numbers {
+                    batch.post(Request::send(payload).id(id))?;
                 }
             }
-            (Test::WriteBw, Some(payload)) => {
-                for number in numbers {
-                    batch.post(Request::write(payload, self.remote).signalled(number == signalled))?;
+            Kind::InlineWrite => {
+                let payload = &inline[..plan.size];
+                for _ in numbers {
+                    batch.post(Request::write(payload, remote).id(id))?;
                 }
             }
-            _ => {
+            Kind::Other if plan.is_inline() => {
                 for number in numbers {
-                    self.post_any(plan, &mut batch, number, number == signalled)?;
+                    batch.post(of_bytes(plan, number, inline, remote)?.id(id))?;
+                }
+            }
+            Kind::BufferSend | Kind::Other => {
+                for number in numbers {
+                    batch.post(of_buffer(plan, number, take(&mut self.free)?, remote)?.id(id))?;
                 }
             }
         }
         Ok(())
     }
+}
 
-    #[inline(never)]
-    fn post_any(
-        &mut self,
-        plan: &Plan,
-        batch: &mut Batch<impl Probe>,
-        number: u64,
-        signalled: bool,
-    ) -> Outcome {
-        let remote = self.remote;
-        if plan.is_inline() {
-            let payload = &mut self.inline[..plan.size];
-            compose(plan, number, payload);
-            return Ok(batch.post(carry(plan, number, &*payload, remote)?.signalled(signalled))?);
+#[inline(always)]
+fn take(free: &mut Vec<Buffer>) -> Outcome<Buffer> {
+    free.pop().ok_or_else(|| Failure::new("a completion came without its buffer"))
+}
+
+#[inline(always)]
+fn of_bytes<'a>(
+    plan: &Plan,
+    number: u64,
+    space: &'a mut [u8],
+    remote: Remote,
+) -> Outcome<Request<'static, &'a [u8]>> {
+    let payload = &mut space[..plan.size];
+    compose(plan, number, payload);
+    carry(plan, number, &*payload, remote)
+}
+
+#[inline(always)]
+fn of_buffer(
+    plan: &Plan,
+    number: u64,
+    mut buffer: Buffer,
+    remote: Remote,
+) -> Outcome<Request<'static, Buffer>> {
+    let contents = plan.contents_of(number);
+    Ok(match plan.test.verb() {
+        Verb::Send | Verb::Write => {
+            compose(plan, number, &mut buffer);
+            carry(plan, number, buffer, remote)?
         }
-        let mut buffer =
-            self.free.pop().ok_or_else(|| Failure::new("a completion came without its buffer"))?;
-        let contents = plan.contents_of(number);
-        let request = match plan.test.verb() {
-            Verb::Send | Verb::Write => {
-                compose(plan, number, &mut buffer);
-                carry(plan, number, buffer, remote)?
-            }
-            Verb::Read if plan.verify => {
-                Request::read(buffer, remote.slice(Pattern::of_read(contents).1 as u64..)?)
-            }
-            Verb::Read => Request::read(buffer, remote),
-            Verb::Atomic => Request::fetch_add(buffer, remote, plan.contents_of(number + 1) - contents),
-        };
-        Ok(batch.post(request.signalled(signalled))?)
-    }
+        Verb::Read if plan.verify => {
+            Request::read(buffer, remote.slice(Pattern::of_read(contents).1 as u64..)?)
+        }
+        Verb::Read => Request::read(buffer, remote),
+        Verb::Atomic => Request::fetch_add(buffer, remote, plan.contents_of(number + 1) - contents),
+    })
 }
 
 fn compose(plan: &Plan, number: u64, payload: &mut [u8]) {
@@ -107,6 +152,7 @@ fn compose(plan: &Plan, number: u64, payload: &mut [u8]) {
 }
 
 /// The send or write that carries `payload`.
+#[inline(always)]
 fn carry<D: Payload>(plan: &Plan, number: u64, payload: D, remote: Remote) -> Outcome<Request<'static, D>> {
     Ok(match plan.test.verb() {
         Verb::Send => Request::send(payload),

@@ -1,215 +1,256 @@
-//! One queue pair of a test: posts its messages, and accounts for each completion.
+//! The queue pairs of one thread: posts their messages, and accounts for each completion.
 
 mod messages;
+mod pair;
 mod setup;
 
-use std::sync::atomic::Ordering;
+use std::slice;
 
-use bareverbs::{
-    Buffer, Completion, CompletionQueue, Device, Export, Operation, Probe, QueuePair, Region, Request,
-};
+use bareverbs::{Completion, CompletionQueue, Device, Operation, Probe, Request};
 
-use self::messages::{Messages, marker, slot};
+use self::messages::Kind;
+pub use self::pair::Pair;
 use super::idle::Idle;
-use super::pattern::Pattern;
-use super::plan::{Plan, Test, Verb};
+use super::plan::{MAX_INLINE, Plan};
 use super::report::Tally;
 use crate::support::failure::Outcome;
 
-pub struct Stream<P> {
+/// Owns one thread's queues.
+pub struct Worker<P> {
+    shared: Shared,
+    pairs: Vec<Pair<P>>,
+    /// One for each pair, or one for all.
+    queues: Vec<CompletionQueue<P>>,
+}
+
+/// What a thread's queue pairs have in common.
+struct Shared {
     plan: Plan,
     device: Device,
-    queue_pair: QueuePair<P>,
-    completions: CompletionQueue<P>,
-    /// What the peer reads and writes, and its right to.
-    region: Region,
-    _export: Export,
-    messages: Messages,
-    /// A receive to repost once the answer to it is on its way.
-    spent: Option<Buffer>,
+    kind: Kind,
+    /// The payload of inline messages.
+    inline: [u8; MAX_INLINE],
+    /// How many requests one pair may have outstanding.
     window: u64,
-    /// Whether the peer's messages show only as a change in `region`.
+    /// Its part of the total depth. Unsignalled requests must not take more, or the other pairs would wait for ever.
+    share: u64,
+    /// How many more all the pairs together may post.
+    room: u64,
+    /// Whether the peer's messages show only as a change in memory.
     watches_memory: bool,
-    posted: u64,
-    /// How many of the latest requests no signalled one follows.
-    unsignalled: u64,
-    completed: u64,
-    received: u64,
-    stopped: bool,
+    /// Whether a receive is reposted only once the answer to it is on its way.
+    reposts_late: bool,
+    stopped: usize,
     tally: Tally,
     idle: Idle,
 }
 
-impl<P: Probe> Stream<P> {
-    pub fn plan(&self) -> &Plan {
-        &self.plan
-    }
+/// A worker, borrowed for a loop. Its methods take the index of the queue pair whose `turn` it is.
+pub struct Streams<'a, P> {
+    shared: &'a mut Shared,
+    pairs: &'a mut [Pair<P>],
+    queues: &'a mut [CompletionQueue<P>],
+}
 
-    pub fn posted(&self) -> u64 {
-        self.posted
-    }
-
-    pub fn completed(&self) -> u64 {
-        self.completed
-    }
-
-    /// How many messages may be posted now.
-    pub fn room(&self) -> u64 {
-        self.window - (self.posted - self.completed)
-    }
-
-    pub fn is_stopped(&self) -> bool {
-        self.stopped
+impl<P: Probe> Worker<P> {
+    /// An inlined `work` is compiled a second time for one queue pair, where all indexing folds away.
+    #[inline(always)]
+    pub fn with_streams<T>(&mut self, mut work: impl FnMut(Streams<'_, P>) -> T) -> T {
+        let shared = &mut self.shared;
+        match (&mut self.pairs[..], &mut self.queues[..]) {
+            ([pair], [queue]) => {
+                work(Streams { shared, pairs: slice::from_mut(pair), queues: slice::from_mut(queue) })
+            }
+            (pairs, queues) => work(Streams { shared, pairs, queues }),
+        }
     }
 
     pub fn tally(&self) -> Tally {
-        self.tally
+        self.shared.tally
+    }
+
+    /// Sends on each queue pair the one message that ends a test: an empty send with an immediate.
+    pub fn stop_server(&mut self) -> Outcome {
+        let mut streams =
+            Streams { shared: &mut self.shared, pairs: &mut self.pairs, queues: &mut self.queues };
+        (0..streams.count()).try_for_each(|turn| {
+            let pair = &mut streams.pairs[turn];
+            pair.queue_pair.post(Request::send(&[]).immediate(0).id(pair.id))?;
+            pair.posted += 1;
+            streams.shared.room -= 1;
+            streams.drain_one(turn)
+        })
+    }
+}
+
+impl<P: Probe> Streams<'_, P> {
+    /// For calls that are not inlined, which would otherwise keep `self` in memory.
+    #[inline(always)]
+    fn reborrow(&mut self) -> Streams<'_, P> {
+        Streams { shared: self.shared, pairs: self.pairs, queues: self.queues }
+    }
+
+    #[inline(always)]
+    pub fn plan(&self) -> &Plan {
+        &self.shared.plan
+    }
+
+    #[inline(always)]
+    pub fn count(&self) -> usize {
+        self.pairs.len()
+    }
+
+    #[inline(always)]
+    pub fn pair(&self, turn: usize) -> &Pair<P> {
+        &self.pairs[turn]
+    }
+
+    /// The turn that follows.
+    #[inline(always)]
+    pub fn after(&self, turn: usize) -> usize {
+        if turn + 1 < self.count() { turn + 1 } else { 0 }
+    }
+
+    /// Whether the polls of any one turn show every message of the peer's.
+    #[inline(always)]
+    pub fn polls_all_at_once(&self) -> bool {
+        self.queues.len() == 1 && !self.shared.watches_memory
+    }
+
+    #[inline(always)]
+    pub fn are_stopped(&self) -> bool {
+        self.shared.stopped == self.count()
     }
 
     /// Whether the peer's message `number` of a ping-pong is here.
-    #[inline]
-    pub fn has_arrived(&self, number: u64) -> bool {
-        if !self.watches_memory {
-            return self.received > number;
+    #[inline(always)]
+    pub fn has_arrived(&self, turn: usize, number: u64) -> bool {
+        let pair = self.pair(turn);
+        if self.shared.watches_memory {
+            pair.holds_write(self.plan(), number)
+        } else {
+            pair.received > number
         }
-        let last = self.plan.size - 1;
-        self.region.words()[last / 8].load(Ordering::Acquire).to_ne_bytes()[last % 8] == marker(number)
+    }
+
+    /// Whether `count` messages may be posted now.
+    #[inline(always)]
+    pub fn has_room(&self, turn: usize, count: u64) -> bool {
+        let pair = self.pair(turn);
+        self.shared.room >= count
+            && (self.count() == 1 || pair.posted - pair.completed + count <= self.shared.window)
     }
 
     /// Posts the next message, with a doorbell of its own, as soon as there is room.
-    #[inline]
-    pub fn post_one(&mut self) -> Outcome {
-        while self.room() == 0 {
-            self.step()?;
+    #[inline(always)]
+    pub fn post_one(&mut self, turn: usize) -> Outcome {
+        while !self.has_room(turn, 1) {
+            self.reborrow().step_slowly(turn)?;
         }
-        self.post_batch(1)?;
-        self.spent.take().map_or(Ok(()), |buffer| Ok(self.queue_pair.receive(buffer)?))
+        self.post(turn, 1)?;
+        self.pairs[turn].repost_spent()
     }
 
     /// Posts the next `count` messages, for which there must be room, with one doorbell.
-    #[inline]
-    pub fn post_batch(&mut self, count: u64) -> Outcome {
-        let numbers = self.posted..self.posted + count;
-        self.posted = numbers.end;
-        self.unsignalled += count;
-        // An acknowledgement for each quarter of the window keeps it moving; so does one for a window too full
-        // to take another batch.
-        let signal = 4 * self.unsignalled >= self.window || self.unsignalled + count > self.window;
-        if signal {
-            self.unsignalled = 0;
-        }
-        self.idle.reset();
-
-        if count == 1 && self.plan.is_inline() {
-            self.messages.post_inline(&self.plan, &mut self.queue_pair, numbers.start, signal)
-        } else {
-            self.messages.post(&self.plan, self.queue_pair.batch(), numbers, signal)
-        }
+    #[inline(always)]
+    pub fn post(&mut self, turn: usize, count: u64) -> Outcome {
+        self.shared.room -= count;
+        self.shared.idle.reset();
+        self.pairs[turn].post(self.shared, count)
     }
 
-    /// Polls once. On nicsim an empty poll also steps the device, so this is how to wait on memory too.
+    /// Polls the turn's completion queue once, and says which queue pair had a completion. On nicsim an empty poll
+    /// also steps the device, so this is how to wait on memory too.
     #[inline(always)]
-    pub fn step(&mut self) -> Outcome {
-        if self.plan.verify { self.step_and_verify() } else { self.poll::<false>() }
+    pub fn step(&mut self, turn: usize) -> Outcome<Option<usize>> {
+        if self.plan().verify { self.reborrow().step_slowly(turn) } else { self.poll(turn, false) }
     }
 
     /// Apart from the timed path, in which the fields of a completion that only checks need are never read.
     #[inline(never)]
-    fn step_and_verify(&mut self) -> Outcome {
-        self.poll::<true>()
+    fn step_slowly(mut self, turn: usize) -> Outcome<Option<usize>> {
+        self.poll(turn, self.plan().verify)
     }
 
     #[inline(always)]
-    fn poll<const VERIFY: bool>(&mut self) -> Outcome {
-        match self.completions.poll() {
-            Some(completion) => self.account::<VERIFY>(completion),
-            None if self.idle.tick() => self.ping(),
-            None => Ok(()),
+    fn poll(&mut self, turn: usize, verify: bool) -> Outcome<Option<usize>> {
+        let queue = if self.queues.len() == 1 { 0 } else { turn };
+        let Self { shared, pairs, queues } = self;
+        let taken = queues[queue].poll_with(
+            #[inline(always)]
+            |completion| {
+                completion.check()?;
+                let index = if pairs.len() == 1 { 0 } else { completion.id() as usize };
+                shared.account(&mut pairs[index], completion, verify).map(|()| Some(index))
+            },
+        );
+        match taken {
+            Some(outcome) => outcome,
+            None if shared.idle.tick() => shared.ping(&mut pairs[turn]).map(|()| None),
+            None => Ok(None),
         }
     }
 
-    /// Waits until every message has completed. A ping retires those that no signalled one follows.
+    /// Waits until every message has completed.
+    #[inline(always)]
     pub fn drain(&mut self) -> Outcome {
-        let unsignalled = std::mem::take(&mut self.unsignalled) > 0;
-        while self.completed < self.posted {
+        (0..self.count()).try_for_each(|turn| self.drain_one(turn))
+    }
+
+    /// A ping retires the messages that no signalled one follows.
+    #[inline(always)]
+    fn drain_one(&mut self, turn: usize) -> Outcome {
+        let unsignalled = std::mem::take(&mut self.pairs[turn].unsignalled) > 0;
+        while self.pair(turn).completed < self.pair(turn).posted {
             if unsignalled {
-                self.queue_pair.ping()?;
+                self.pairs[turn].queue_pair.ping()?;
             }
-            self.step()?;
+            self.reborrow().step_slowly(turn)?;
         }
         Ok(())
     }
+}
 
-    /// Sends the one message that ends a test: an empty send with an immediate.
-    pub fn stop_server(&mut self) -> Outcome {
-        self.queue_pair.post(Request::send(&[]).immediate(0))?;
-        self.posted += 1;
-        self.drain()
-    }
-
+impl Shared {
     /// Makes a dead peer show as a retry-exceeded error.
     #[cold]
-    fn ping(&mut self) -> Outcome {
+    fn ping(&self, pair: &mut Pair<impl Probe>) -> Outcome {
         self.device.check()?;
-        Ok(self.queue_pair.ping()?)
+        Ok(pair.queue_pair.ping()?)
     }
 
     #[inline(always)]
-    fn account<const VERIFY: bool>(&mut self, completion: Completion) -> Outcome {
-        completion.check()?;
+    fn account(&mut self, pair: &mut Pair<impl Probe>, completion: Completion, verify: bool) -> Outcome {
         self.idle.reset();
         match completion.operation() {
-            Operation::Receive if completion.immediate().is_some() => self.stopped = true,
+            Operation::Receive if completion.immediate().is_some() => self.stopped += 1,
             Operation::Receive | Operation::ReceiveWrite => {
-                if VERIFY {
-                    self.verify(&completion, self.received)?;
+                if verify {
+                    self.verify(pair, &completion, pair.received)?;
                 }
-                self.received += 1;
-                if let Some(buffer) = completion.into_buffer() {
-                    self.repost(buffer)?;
+                pair.received += 1;
+                let buffer = completion.into_buffer();
+                let due = if self.reposts_late { std::mem::replace(&mut pair.spent, buffer) } else { buffer };
+                if let Some(buffer) = due {
+                    pair.repost(buffer)?;
                 }
             }
             operation => {
-                if VERIFY && matches!(operation, Operation::Read | Operation::FetchAdd) {
-                    self.verify(&completion, self.completed)?;
+                if verify && matches!(operation, Operation::Read | Operation::FetchAdd) {
+                    self.verify(pair, &completion, pair.completed)?;
                 }
-                self.completed += 1;
+                pair.completed += 1;
+                self.room += 1;
                 if let Some(buffer) = completion.into_buffer() {
-                    self.messages.free.push(buffer);
+                    pair.free.push(buffer);
                 }
             }
         }
         Ok(())
     }
 
-    /// Small ping-pongs have receives to spare, so the repost can wait until the answer has left.
-    #[inline]
-    fn repost(&mut self, buffer: Buffer) -> Outcome {
-        let due = if self.plan.test == Test::SendLat && self.plan.is_inline() {
-            self.spent.replace(buffer)
-        } else {
-            Some(buffer)
-        };
-        due.map_or(Ok(()), |buffer| Ok(self.queue_pair.receive(buffer)?))
-    }
-
-    fn verify(&mut self, completion: &Completion, number: u64) -> Outcome {
-        let Plan { size, test, .. } = self.plan;
-        let holds = |pattern: Pattern| completion.data().len() == size && pattern.matches(completion.data());
-        let right = match test.verb() {
-            Verb::Send => holds(Pattern::of_message(number)),
-            Verb::Read => holds(Pattern::of_read(number).0),
-            Verb::Atomic => completion.fetched() == Some(number),
-            Verb::Write => {
-                completion.immediate() == Some(number as u32)
-                    && completion.byte_len() == size
-                    && Pattern::of_message(number).matches_region(
-                        &self.region,
-                        slot(&self.plan, number),
-                        size,
-                    )?
-            }
-        };
+    fn verify(&mut self, pair: &Pair<impl Probe>, completion: &Completion, number: u64) -> Outcome {
+        let (right, test) = (pair.is_right(&self.plan, completion, number)?, self.plan.test);
         if !right && self.tally.wrong == 0 {
             tracing::warn!(target: "bareverbs::bench::stream", "{test}: message {number} is the first with wrong contents");
         }

@@ -1,8 +1,8 @@
-//! Makes one end's queues and memory, and connects it to the other.
+//! Makes one thread's queues and memory, and connects them to the peer's.
 
-use bareverbs::{Access, Buffer, Probe, ProtectionDomain, QpOptions, Region};
+use bareverbs::{Access, Buffer, CompletionQueue, Probe, ProtectionDomain, QpOptions, Region};
 
-use super::{Messages, Stream};
+use super::{Kind, Pair, Shared, Worker};
 use crate::commands::bench::control::Control;
 use crate::commands::bench::idle::Idle;
 use crate::commands::bench::pattern::{Pattern, READ_STARTS};
@@ -14,7 +14,7 @@ use crate::support::failure::Outcome;
 /// 10 us, the shortest: a receiver that is out of buffers is only busy checking one.
 const RNR_DELAY: u8 = 1;
 
-impl<P: Probe> Stream<P> {
+impl<P: Probe> Worker<P> {
     /// Returns once both ends are ready.
     pub fn connect(
         domain: &ProtectionDomain,
@@ -26,21 +26,56 @@ impl<P: Probe> Stream<P> {
         let idle = Idle::new(plan.one_core);
         // Before any memory is touched, so that it comes from this CPU's node.
         plan.pin(role, thread)?;
+        let (mut pairs, mut queues) = (Vec::with_capacity(plan.qps as usize), Vec::new());
+        for id in 0..plan.qps.into() {
+            if id == 0 || !plan.shared_cq {
+                queues.push(watcher.watch_queue(domain.device().completion_queue(plan.completions())?));
+            }
+            pairs.push(Pair::connect(domain, control, plan, (role, id), &queues[queues.len() - 1], watcher)?);
+        }
+        control.exchange(&())?;
+
+        let total = plan.total_depth.unwrap_or(plan.window() * plan.qps);
+        let shared = Shared {
+            plan: *plan,
+            device: domain.device().clone(),
+            kind: Kind::of(plan),
+            inline: [0; MAX_INLINE],
+            window: plan.window().into(),
+            share: (total / plan.qps).into(),
+            room: total.into(),
+            watches_memory: plan.test == Test::WriteLat && !plan.announces_writes(),
+            reposts_late: plan.test == Test::SendLat && plan.receives() > 1,
+            stopped: 0,
+            tally: Tally::default(),
+            idle,
+        };
+        Ok(Self { shared, pairs, queues })
+    }
+}
+
+impl<P: Probe> Pair<P> {
+    fn connect(
+        domain: &ProtectionDomain,
+        control: &mut Control,
+        plan: &Plan,
+        (role, id): (Role, u64),
+        completions: &CompletionQueue<P>,
+        watcher: &impl Watcher<Probe = P>,
+    ) -> Outcome<Self> {
         let initiates = role == Role::Client || plan.test.is_ping_pong();
         let is_target = role == Role::Server || plan.test.is_ping_pong();
 
-        let (send_depth, receive_depth) = (plan.window(), plan.receives());
-        let completions = domain.device().completion_queue(send_depth + receive_depth)?;
         let options = QpOptions::default()
-            .send_depth(send_depth)
-            .receive_depth(receive_depth)
+            .send_depth(plan.window())
+            .receive_depth(plan.receives())
             .max_inline(if plan.is_inline() { plan.size as u32 } else { 0 })
             .rnr_delay(RNR_DELAY);
-        let mut queue_pair = domain.queue_pair(&completions, &options)?;
+        let mut queue_pair = domain.queue_pair(completions, &options)?;
 
         let receive_size = if plan.test.verb() == Verb::Send { plan.size } else { 0 };
-        for buffer in buffers(domain, if is_target { receive_depth } else { 0 }, receive_size)? {
-            queue_pair.receive(buffer)?;
+        for buffer in buffers(domain, if is_target { plan.receives() } else { 0 }, receive_size)? {
+            queue_pair.receive_with_id(buffer, id)?;
         }
         let free =
             buffers(domain, if initiates && !plan.is_inline() { plan.window() } else { 0 }, plan.size)?;
@@ -54,27 +89,18 @@ impl<P: Probe> Stream<P> {
 
         let (endpoint, remote) = control.exchange(&(queue_pair.endpoint(), export.remote()))?;
         queue_pair.connect(&endpoint)?;
-        control.exchange(&())?;
-        let (queue_pair, completions) = watcher.watch(queue_pair, completions);
-
         Ok(Self {
-            plan: *plan,
-            device: domain.device().clone(),
-            queue_pair,
-            completions,
-            region,
-            _export: export,
-            messages: Messages { remote, free, inline: [0; MAX_INLINE] },
-            spent: None,
-            window: plan.window().into(),
-            watches_memory: plan.test == Test::WriteLat && !plan.announces_writes(),
+            queue_pair: watcher.watch_pair(queue_pair),
+            id,
             posted: 0,
             unsignalled: 0,
             completed: 0,
             received: 0,
-            stopped: false,
-            tally: Tally::default(),
-            idle,
+            free,
+            spent: None,
+            remote,
+            region,
+            _export: export,
         })
     }
 }
