@@ -1,33 +1,54 @@
-//! Runs `bareverbs bench`, and Debian's perftest under `bareverbs run`, by turns. They should be within 1.3x.
+//! Runs Debian's perftest under `bareverbs run`, and `bareverbs bench`, by turns.
 //!
-//!     cargo bench -p bareverbs-benches --bench perftest [-- [SECONDS] [TEST]...]
+//!     cargo bench -p bareverbs-benches --bench perftest [-- [SECONDS] [ROW]...]
 
 use std::process::{Command, ExitCode};
 
 use bareverbs_benches::command::{Bareverbs, Result, main_of};
 use bareverbs_benches::pair::{free_port, run_pair};
-use bareverbs_benches::turns::{Case, Figure, Peer, compare};
+use bareverbs_benches::turns::{BENCH, Case, Figure, Program, Side, compare};
 
-const TOOL: (&str, &str) = ("ib_send_lat", "perftest");
-/// With the depth, the batches, the inlining and the signalling that `bareverbs bench` has for small messages.
-const ALIKE: Peer = Peer {
-    name: "perftest, alike",
-    tool: TOOL,
-    run: |bareverbs, case, cpus| {
-        let options = if case.figure == Figure::Latency { "-t 128 -Q 64" } else { "-t 256 -l 64 -Q 64 -I 8" };
-        run_perftest(bareverbs, case, cpus, options)
+const PERFTEST: Program = Program { tool: Some(("ib_send_lat", "perftest")), run: run_perftest };
+
+const fn perftest(options: &'static str, work: &'static str) -> Side {
+    Side { name: "perftest", program: PERFTEST, options, work }
+}
+
+const fn bench(options: &'static str, work: &'static str) -> Side {
+    Side { name: "bench", program: BENCH, options, work }
+}
+
+const LATENCY: Case = Case {
+    name: "send-lat/alike",
+    size: 8,
+    iters: 100_000,
+    figure: Figure::Latency,
+    ours: perftest("ib_send_lat -t 128 -Q 64", "ping-pong of sends; 1 in 64 is signalled"),
+    peers: &[bench("send-lat", "ping-pong of inline sends; 1 in 16 is signalled")],
+};
+const CASES: [Case; 4] = [
+    LATENCY,
+    Case {
+        name: "send-lat/plain",
+        ours: perftest("ib_send_lat", "ping-pong of sends; it waits for each acknowledgement"),
+        ..LATENCY
     },
-};
-const DEFAULTS: Peer = Peer {
-    name: "perftest",
-    tool: TOOL,
-    run: |bareverbs, case, cpus| run_perftest(bareverbs, case, cpus, ""),
-};
-
-const CASES: [Case; 3] = [
-    Case { test: "send-lat", size: 8, iters: 100_000, figure: Figure::Latency, peers: &[DEFAULTS, ALIKE] },
-    Case { test: "write-bw", size: 8, iters: 1_024_000, figure: Figure::MessageRate, peers: &[ALIKE] },
-    Case { test: "write-bw", size: 1 << 16, iters: 16_000, figure: Figure::Bandwidth, peers: &[DEFAULTS] },
+    Case {
+        name: "write-bw/8",
+        size: 8,
+        iters: 1_024_000,
+        figure: Figure::MessageRate,
+        ours: perftest("ib_write_bw --noPeak -t 256 -l 64 -Q 64 -I 8", "inline writes, 64 to a doorbell"),
+        peers: &[bench("write-bw", "the same")],
+    },
+    Case {
+        name: "write-bw/64k",
+        size: 1 << 16,
+        iters: 16_000,
+        figure: Figure::Bandwidth,
+        ours: perftest("ib_write_bw --noPeak", "writes from one buffer, a doorbell each"),
+        peers: &[bench("write-bw", "writes from 8 buffers, 2 to a doorbell")],
+    },
 ];
 
 fn main() -> ExitCode {
@@ -37,16 +58,14 @@ fn main() -> ExitCode {
 fn run_perftest(
     bareverbs: &Bareverbs,
     case: &Case,
-    [client_cpu, server_cpu]: [usize; 2],
     options: &str,
+    [client_cpu, server_cpu]: [usize; 2],
 ) -> Result<f64> {
     let (Case { size, iters, .. }, port) = (case, free_port()?);
-    let test = if case.figure == Figure::Latency { "ib_send_lat" } else { "ib_write_bw --noPeak" };
     let perftest = |cpu: usize| {
         let mut command = Command::new(bareverbs.path());
-        let arguments = format!(
-            "run --device sim -- taskset -c {cpu} {test} {options} -F -s {size} -n {iters} -p {port}"
-        );
+        let arguments =
+            format!("run --device sim -- taskset -c {cpu} {options} -F -s {size} -n {iters} -p {port}");
         command.args(arguments.split_whitespace());
         command
     };

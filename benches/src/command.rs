@@ -48,10 +48,10 @@ impl Bareverbs {
         &self.0
     }
 
-    /// Runs one test on `sim`, under a fault plan if its text is given.
+    /// Runs one test, on `sim` unless the arguments name a device, and under a fault plan if its text is given.
     pub fn bench(&self, arguments: &str, faults: Option<&str>) -> Result<Report> {
         let (mut command, mut plan) = (Command::new(&self.0), NamedTempFile::new()?);
-        command.args(["bench", "--device", "sim", "--json"]).args(arguments.split_whitespace());
+        command.env("BAREVERBS_DEVICE", "sim").args(["bench", "--json"]).args(arguments.split_whitespace());
         if let Some(text) = faults {
             plan.write_all(text.as_bytes())?;
             command.arg("--faults").arg(plan.path());
