@@ -4,11 +4,12 @@
 #![allow(unsafe_code, reason = "breaks the raw layer's rules on purpose")]
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use std::{fs, ptr, thread};
 
 use bareverbs::raw::{Data, MemoryKey, Rights, Segment};
-use bareverbs::{Connection, Device, ProtectionDomain, Request, Status};
+use bareverbs::testing::Fabric;
+use bareverbs::{Access, Connection, Device, ProtectionDomain, Request, Status};
 use bareverbs_tests::{DEADLINE, eventually};
 
 const LEN: usize = 64 << 10;
@@ -48,6 +49,43 @@ fn a_buffer_that_is_reused_too_soon_shows(pd: &ProtectionDomain) {
     assert!(late.count() > 0, "no send was read late");
 }
 
+/// Where the delays end early, they must still outlast what the program does between a post and its polls.
+fn it_shows_in_the_midst_of_a_stream_too() {
+    const ROUNDS: usize = 100;
+    let (mut near, mut far) = Fabric::new().options("strict").pair().unwrap();
+    let (start, key) = registered(near.domain(), libc::PROT_READ | libc::PROT_WRITE, Rights::LOCAL_WRITE);
+    // SAFETY: the byte is mapped.
+    let set = |value| unsafe { start.write_volatile(value) };
+    let region = far.domain().region(LEN).unwrap();
+    let export = region.export(.., Access::WRITE).unwrap();
+    let mut buffers = near.domain().buffers(8, LEN).unwrap();
+    let late = (0..ROUNDS).filter(|_| {
+        let buffer = far.domain().buffer(1).unwrap();
+        far.receive(buffer).unwrap();
+        set(1);
+        send_first_byte(&mut near, &key);
+        let posted = Instant::now();
+        while posted.elapsed() < Duration::from_micros(10) {
+            std::hint::spin_loop();
+        }
+        set(2);
+        buffers.drain(..).for_each(|buffer| near.write(buffer, export.remote()).unwrap());
+        let (began, mut sent, mut arrived) = (Instant::now(), 0, None);
+        while sent < 9 || arrived.is_none() {
+            assert!(began.elapsed() < DEADLINE);
+            if let Some(completion) = near.poll() {
+                sent += 1;
+                completion.check().unwrap();
+                buffers.extend(completion.into_buffer());
+            }
+            arrived = arrived.or_else(|| far.poll());
+        }
+        arrived.is_some_and(|message| message.data() == [2])
+    });
+    let late = late.count();
+    assert!(late > ROUNDS / 4, "only {late} of {ROUNDS} sends were read late");
+}
+
 /// Returns the words that the explanation must have.
 fn a_range_that_has_gone_fails_its_send(pd: &ProtectionDomain) -> [String; 3] {
     let (mut near, _far) = pd.loopback().unwrap();
@@ -72,6 +110,7 @@ fn wakes_of_the_model() -> String {
 fn misuse_shows_and_is_explained_and_then_the_model_sleeps() {
     let log = tempfile::NamedTempFile::new().unwrap();
     tracing_subscriber::fmt().with_writer(Arc::new(log.reopen().unwrap())).init();
+    it_shows_in_the_midst_of_a_stream_too();
     let spec = format!("sim:delay=50ms,fabric=strict{}", std::process::id());
     let pd = Device::open(spec.as_str()).unwrap().protection_domain().unwrap();
 

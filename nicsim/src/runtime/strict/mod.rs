@@ -14,7 +14,7 @@ mod tests;
 pub(crate) mod valgrind;
 
 pub use by_address::fault_in;
-pub(crate) use delays::Delays;
+pub(crate) use delays::{Delay, Delays};
 pub(crate) use options::Strictness;
 pub(crate) use pages::{Pages, Source};
 

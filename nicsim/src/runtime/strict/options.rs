@@ -58,7 +58,7 @@ impl Strictness {
     }
 
     pub(crate) fn delays(&self) -> Delays {
-        Delays::new(self.seed, self.delay.unwrap_or(USUAL_DELAY))
+        Delays::new(self.seed, self.delay.unwrap_or(USUAL_DELAY), self.delay.is_some())
     }
 
     pub(super) fn mapping_limit(&self) -> u64 {

@@ -68,6 +68,11 @@ impl<M: Model> Handoff<M> {
         self.waiting.fetch_add(1, Ordering::Relaxed);
     }
 
+    /// How many doorbells are waiting for the model.
+    pub(crate) fn deferred_doorbells(&self) -> usize {
+        self.deferred.len()
+    }
+
     #[inline(always)]
     fn acquire(&self) -> Option<Held<'_>> {
         self.locked
