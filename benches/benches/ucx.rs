@@ -198,9 +198,9 @@ const CASES: [Case; 13] = [
         bench(
             "two rails",
             "send-bw --rails 2",
-            "messages that the receiver pulls in stripes, by RDMA reads on two devices",
+            "one buffer, posted 64 deep and so registered once, that the receiver pulls by RDMA reads on two devices",
         ),
-        &[bench("one queue pair", "send-bw", "RC sends into posted receives")],
+        &[bench("one queue pair", "send-bw", "RC sends from registered buffers into posted receives")],
     ),
     case(
         "strict/64k",

@@ -42,7 +42,7 @@ impl Bond {
     pub(super) fn open(options: &BondOptions) -> Result<Self> {
         let BondOptions { limits, listen, ref host, ref rails } = *options;
         let reactor = Arc::new(Reactor::new().map_err(Error::system("make a bond's descriptors"))?);
-        let spares = SparePages::new(limits.window.saturating_mul(2).try_into().unwrap_or(usize::MAX));
+        let spares = SparePages::new(limits.spare_bytes());
         let net = Rails::new(Topology::of(host), spares, reactor.clone());
         let mut protocol = Protocol::new(net, RandomState::new().hash_one(std::process::id()), limits);
         let (listener, primary) = listen.map(|address| reactor.listener(address)).transpose()?.unzip();

@@ -71,7 +71,7 @@ impl Source {
         (Borrow(receiver), Self { keys: Keys::default(), storage: Storage::Borrowed(bytes, sender) })
     }
 
-    pub fn expose(&mut self, rail: &RdmaRail) -> Poll<Option<Remote>> {
+    pub fn expose(&mut self, rail: &mut RdmaRail) -> Poll<Option<Remote>> {
         let held = match std::mem::replace(&mut self.storage, Storage::Borrowed(&[], None)) {
             Storage::Exposed(held) => held,
             storage => Arc::new(storage),
@@ -82,7 +82,11 @@ impl Source {
         let bytes = std::ptr::from_ref(held.bytes()).cast_mut();
         let rights = Rights::LOCAL_READ.with_remote(Access::READ);
         // SAFETY: the key cannot write, and the bytes are behind shared references only.
-        unsafe { self.keys.request(rail, rights, owner, || Span { bytes, _owner: held }) };
+        unsafe { self.keys.request(rail, rights, owner, || Span { bytes, owner: held }) };
+        // Posts that share a key share its hold on the bytes too, so that it does not count as a further post.
+        if let Some(Ok(shared)) = self.keys.memory(rail.id).map(Arc::downcast) {
+            self.storage = Storage::Exposed(shared);
+        }
         self.keys.get(rail.id)
     }
 
@@ -181,9 +185,9 @@ pub struct Target {
 }
 
 impl Target {
-    pub fn prepare(&mut self, rail: &RdmaRail) -> Poll<bool> {
+    pub fn prepare(&mut self, rail: &mut RdmaRail) -> Poll<bool> {
         let Pages { start, len, map: Some(ref map), .. } = self.pages else { return Poll::Ready(false) };
-        let span = || Span { bytes: std::ptr::slice_from_raw_parts_mut(start, len), _owner: map.clone() };
+        let span = || Span { bytes: std::ptr::slice_from_raw_parts_mut(start, len), owner: map.clone() };
         // SAFETY: the key gives peers no rights.
         unsafe { self.keys.request(rail, Rights::LOCAL_WRITE, KeyOwner::Bond, span) };
         self.keys.get(rail.id).map(|key| key.is_some())

@@ -3,6 +3,7 @@
 mod call;
 
 use std::net::TcpListener;
+use std::ops::RangeInclusive;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU32};
@@ -21,8 +22,9 @@ use crate::sys::{CloseOnFork, ForkEpoch, contain_panic, lock};
 
 /// How often a busy caller looks at sockets and device events.
 const THOROUGH_EVERY: Duration = Duration::from_micros(200);
-/// How often the bond's thread checks that the application is still calling.
-const CHECK_EVERY: Duration = Duration::from_millis(1);
+/// How often the bond's thread checks that the application is still calling. Each check interrupts a caller, so they
+/// thin out to a sixteenth of the time for which it has been.
+const CHECK_EVERY: RangeInclusive<Duration> = Duration::from_millis(1)..=Duration::from_millis(4);
 /// How soon it tries again to accept clients, since nothing says when a descriptor is free.
 const ACCEPT_AGAIN: Duration = Duration::from_millis(20);
 
@@ -323,8 +325,9 @@ impl Engine {
 
     fn run(&self) {
         loop {
+            let since = Instant::now();
             while self.driven.swap(false, Relaxed) {
-                thread::park_timeout(CHECK_EVERY);
+                thread::park_timeout((since.elapsed() / 16).clamp(*CHECK_EVERY.start(), *CHECK_EVERY.end()));
             }
             let Some(mut state) = self.lock().ok().filter(|state| !state.stopping) else { return };
             state.parked = false;

@@ -45,6 +45,11 @@ impl Limits {
     pub fn probe_timeout(&self) -> Duration {
         4 * self.timeout
     }
+
+    /// How much memory of received messages is kept for the next.
+    pub fn spare_bytes(&self) -> usize {
+        self.window.saturating_mul(2).try_into().unwrap_or(usize::MAX)
+    }
 }
 
 /// What a sender says about its message.

@@ -43,7 +43,7 @@ pub enum PollMode {
 }
 
 /// What a rail does in its own way. A link goes by its serial number.
-trait Provider: Send {
+pub trait Provider: Send {
     /// What peers dial.
     fn address(&self) -> Vec<u8>;
     fn dial(&mut self, address: &[u8]) -> Result<LinkId>;

@@ -12,6 +12,7 @@ use super::setup::{Datagram, DatagramKind, LinkEnd, RECEIVES, Setup};
 use super::{OnFailure, PollMode, Provider, Reactor, SPIN_POLLS, Worker, most_links};
 use crate::Endpoint;
 use crate::error::{Operation, Result, Status};
+use crate::rails::keys::RecentKeys;
 use crate::rails::memory::Target;
 use crate::rails::protocol::Limits;
 use crate::rails::protocol::frame::{self, Bytes};
@@ -68,6 +69,7 @@ type Returned = (u64, Option<LinkEnd>);
 
 pub struct RdmaRail {
     pub id: RailId,
+    pub recent_keys: RecentKeys,
     links: SortedMap<u64, RdmaLink>,
     setups: BTreeMap<u64, Setup>,
     /// Where the worker returns the ends of those. None if it failed.
@@ -120,6 +122,7 @@ impl RdmaRail {
         let (worker, thread) = Worker::start(&device, limits, reactor)?;
         let rail = Self {
             id,
+            recent_keys: RecentKeys::new(limits.spare_bytes()),
             links: SortedMap::new(),
             setups: BTreeMap::new(),
             returns: mpsc::channel(),
@@ -436,6 +439,8 @@ impl Provider for RdmaRail {
     }
 
     fn close(&mut self, serial: u64) {
+        // A key may be what broke the link.
+        self.recent_keys.clear();
         if let Some(RdmaLink { end, buffers, reads, .. }) = self.links.remove(serial) {
             drop(buffers);
             end.close(&self.worker, reads > 0);

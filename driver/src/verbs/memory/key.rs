@@ -150,6 +150,11 @@ impl MemoryKey {
         Ok(Self { domain: domain.allocation(), key: Mkey::new(index, variant), address, pin: None })
     }
 
+    /// Makes the device tolerate an unmap of the memory.
+    fn watched(self) -> Result<Self> {
+        self.pin.iter().try_for_each(Pin::watch).map(|()| self)
+    }
+
     /// The value that names the registration, both locally and to peers.
     pub fn key(&self) -> u32 {
         self.key.0
@@ -211,7 +216,7 @@ impl ProtectionDomain {
             return Err(Error::invalid("key address", reason));
         }
         // SAFETY: the caller's promise is the same.
-        unsafe { self.register_through(None, start, len, address, rights) }
+        unsafe { self.register_through(None, start, len, address, rights) }?.watched()
     }
 
     /// As [`register`](Self::register), but the pin comes from the [cache](crate::cache) and returns to it. The
@@ -221,6 +226,21 @@ impl ProtectionDomain {
     ///
     /// As for [`register`](Self::register).
     pub unsafe fn register_cached(&self, start: *mut u8, len: usize, rights: Rights) -> Result<MemoryKey> {
+        // SAFETY: the caller's promise is the same.
+        unsafe { self.register_unwatched(start, len, rights) }?.watched()
+    }
+
+    /// As [`register_cached`](Self::register_cached), but nicsim is spared a check at each packet.
+    ///
+    /// # Safety
+    ///
+    /// As for [`register`](Self::register), and no breach is tolerated.
+    pub(crate) unsafe fn register_unwatched(
+        &self,
+        start: *mut u8,
+        len: usize,
+        rights: Rights,
+    ) -> Result<MemoryKey> {
         // SAFETY: the caller's promise is the same.
         unsafe { self.register_through(Some(self.partition()), start, len, start.addr() as u64, rights) }
     }
@@ -239,11 +259,10 @@ impl ProtectionDomain {
         // In a deterministic run, a mapping starts at the first byte that it is given, and this key needs its page.
         let deterministic = len > 0 && self.hca().progress().serial().is_some();
         let lead = if deterministic { start.addr() % hwmodel::PAGE_SIZE } else { 0 };
-        // SAFETY: the key owns the pin and keeps the device off the lead, and the watch tolerates an unmap.
+        // SAFETY: the key owns the pin and keeps the device off the lead, and the caller keeps the range mapped or watches it.
         let pin = unsafe {
             self.hca().pin(partition, start.wrapping_sub(lead), len.saturating_add(lead), rights.local_write)
         }?;
-        pin.watch()?;
         let mut key = MemoryKey::create(self, address, pin.iova().offset(lead as u64), len, rights)?;
         key.pin = Some(pin);
         Ok(key)
