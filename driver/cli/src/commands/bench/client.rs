@@ -1,7 +1,5 @@
 //! The side that chooses the tests and times them.
 
-use std::time::Duration;
-
 use bareverbs::ProtectionDomain;
 
 use super::control::Control;
@@ -12,9 +10,6 @@ use super::report::Report;
 use super::watcher::Watcher;
 use super::workers::Workers;
 use crate::support::failure::{Failure, Outcome};
-
-const WARM_UP_ITERS: u64 = 10_000;
-const WARM_UP_TIME: Duration = Duration::from_millis(20);
 
 pub struct Client<'a> {
     pub domain: &'a ProtectionDomain,
@@ -50,14 +45,7 @@ impl<'a> Client<'a> {
                 Ok(meter.finish(iters))
             })
         };
-        // A verified run reports exactly the messages that it was asked for.
-        if !plan.verify {
-            // Enough to go round every queue.
-            let enough =
-                WARM_UP_ITERS.max(u64::from(plan.completions()) * u64::from(plan.queues() * plan.threads));
-            let iters = plan.limit.iters.map_or(enough, |iters| iters.min(enough));
-            measure(Limit { iters: Some(iters), duration: Some(WARM_UP_TIME) })?;
-        }
+        plan.warm_up().map(&mut measure).transpose()?;
         watcher.begin();
         let timings = measure(plan.limit)?;
         let seen = watcher.end();

@@ -8,26 +8,31 @@ use super::meter::Meter;
 use super::stream::{Streams, Worker};
 use crate::support::failure::Outcome;
 
+/// A loop in a function of its own, so that it has the registers to itself.
+macro_rules! run {
+    ($worker:expr, |$streams:ident| $body:expr) => {
+        $worker.with_streams(
+            #[inline(always)]
+            |$streams| $body,
+        )
+    };
+}
+
 /// Runs the client's loop to the meter's limit, and returns how many messages completed.
 pub fn measure(worker: &mut Worker<impl Probe>, meter: &mut Meter) -> Outcome<u64> {
-    worker.with_streams(
-        #[inline(always)]
-        |streams| {
-            if streams.plan().test.is_bandwidth() {
-                fill_windows(streams, meter)
-            } else {
-                round_trips(streams, meter)
-            }
-        },
-    )
+    match (worker.plan().test.is_bandwidth(), worker.plan().batch.into()) {
+        (false, _) => run!(worker, |streams| round_trips(streams, meter)),
+        (true, 1) => run!(worker, |streams| fill_windows(streams, meter, 1)),
+        (true, batch) => run!(worker, |streams| fill_windows(streams, meter, batch)),
+    }
 }
 
 /// Runs the server's loop until the client says stop.
 pub fn respond(worker: &mut Worker<impl Probe>) -> Outcome {
-    worker.with_streams(
-        #[inline(always)]
-        |streams| if streams.plan().test.is_ping_pong() { answer(streams) } else { absorb(streams) },
-    )
+    match worker.plan().test.is_ping_pong() {
+        true => run!(worker, |streams| answer(streams)),
+        false => run!(worker, |streams| absorb(streams)),
+    }
 }
 
 /// Empties each completion queue in turn.
@@ -92,8 +97,7 @@ fn round_trips(mut streams: Streams<impl Probe>, meter: &mut Meter) -> Outcome<u
 /// Gives each queue pair a batch in turn, as soon as there is room. Only one message at a time is timed, from its
 /// post to its completion.
 #[inline(always)]
-fn fill_windows(mut streams: Streams<impl Probe>, meter: &mut Meter) -> Outcome<u64> {
-    let batch = u64::from(streams.plan().batch);
+fn fill_windows(mut streams: Streams<impl Probe>, meter: &mut Meter, batch: u64) -> Outcome<u64> {
     let (mut posted, mut turn) = (0, 0);
     let (mut timed_turn, mut timed_number, mut began) = (0, streams.pair(0).posted, Instant::now());
     loop {

@@ -26,6 +26,8 @@ const PING_BYTES: usize = 64 << 10;
 const HUGE: usize = 16 << 20;
 /// No choice of depth puts more than this, or one message, in flight.
 const MAX_WINDOW: usize = 256 << 20;
+const WARM_UP_ITERS: u64 = 10_000;
+const WARM_UP_TIME: Duration = Duration::from_millis(20);
 
 #[derive(Clone, Copy, Debug, PartialEq, ValueEnum, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
@@ -211,6 +213,15 @@ impl Plan {
             )));
         }
         Ok(())
+    }
+
+    /// The untimed run that comes first, and goes round every queue if it has the time. A verified run has none, so
+    /// that it reports exactly the messages that it was asked for.
+    pub fn warm_up(&self) -> Option<Limit> {
+        let enough =
+            WARM_UP_ITERS.max(u64::from(self.completions()) * u64::from(self.queues() * self.threads));
+        let iters = self.limit.iters.map_or(enough, |iters| iters.min(enough));
+        (!self.verify).then_some(Limit { iters: Some(iters), duration: Some(WARM_UP_TIME) })
     }
 
     pub fn is_inline(&self) -> bool {

@@ -176,6 +176,10 @@ fn drive(bond: &Bond, mut control: Control, plans: &[Plan], printer: &mut Printe
         }
         plan.pin(Role::Client, 0)?;
         let (mut sender, mut tally) = (Sender::new(bond, &peer, &plan), Tally::default());
+        if let Some(limit) = plan.warm_up() {
+            sender.measure(&mut Meter::start(plan.test, limit, false)?, &mut tally)?;
+            bond.flush(&peer)?;
+        }
         let mut meter = Meter::start(plan.test, plan.limit, true)?;
         let count = sender.measure(&mut meter, &mut tally)?;
         bond.flush(&peer)?;

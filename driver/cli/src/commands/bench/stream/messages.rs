@@ -10,7 +10,7 @@ use crate::commands::bench::plan::{Plan, Test, Verb};
 use crate::support::failure::{Failure, Outcome};
 
 /// The posts that decide the message rate are kept clear of every other case.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub enum Kind {
     /// Always the same bytes.
     InlineSend,
@@ -40,7 +40,8 @@ impl<P: Probe> Pair<P> {
         let numbers = self.posted..self.posted + count;
         self.posted = numbers.end;
         if count > 1 {
-            return self.post_batch(shared, numbers);
+            self.post_batch(shared, numbers)?;
+            return Ok(());
         }
         // An acknowledgement for each quarter of the window keeps it moving.
         self.unsignalled += 1;
@@ -48,17 +49,16 @@ impl<P: Probe> Pair<P> {
         if signal {
             self.unsignalled = 0;
         }
-        match shared.kind {
-            Kind::InlineSend => {
-                let request = Request::send(&shared.inline[..shared.plan.size]);
-                Ok(self.queue_pair.post(request.id(self.id).signalled(signal))?)
-            }
-            Kind::BufferSend => {
-                let request = Request::send(take(&mut self.free)?);
-                Ok(self.queue_pair.post(request.id(self.id).signalled(signal))?)
-            }
-            Kind::InlineWrite | Kind::Other => self.post_any(shared, numbers.start, signal),
+        if shared.kind == Kind::InlineSend {
+            let request = Request::send(&shared.inline[..shared.plan.size]);
+            self.queue_pair.post(request.id(self.id).signalled(signal))?;
+        } else if shared.kind == Kind::BufferSend {
+            let request = Request::send(take(&mut self.free)?);
+            self.queue_pair.post(request.id(self.id).signalled(signal))?;
+        } else {
+            self.post_any(shared, numbers.start, signal)?;
         }
+        Ok(())
     }
 
     #[inline(never)]

@@ -54,7 +54,7 @@ pub struct Streams<'a, P> {
 
 impl<P: Probe> Worker<P> {
     /// An inlined `work` is compiled a second time for one queue pair, where all indexing folds away.
-    #[inline(always)]
+    #[inline(never)]
     pub fn with_streams<T>(&mut self, mut work: impl FnMut(Streams<'_, P>) -> T) -> T {
         let shared = &mut self.shared;
         match (&mut self.pairs[..], &mut self.queues[..]) {
@@ -63,6 +63,10 @@ impl<P: Probe> Worker<P> {
             }
             (pairs, queues) => work(Streams { shared, pairs, queues }),
         }
+    }
+
+    pub fn plan(&self) -> &Plan {
+        &self.shared.plan
     }
 
     pub fn tally(&self) -> Tally {
@@ -148,6 +152,7 @@ impl<P: Probe> Streams<'_, P> {
             self.reborrow().step_slowly(turn)?;
         }
         self.post(turn, 1)?;
+        self.shared.idle.reset();
         self.pairs[turn].repost_spent()
     }
 
@@ -155,7 +160,6 @@ impl<P: Probe> Streams<'_, P> {
     #[inline(always)]
     pub fn post(&mut self, turn: usize, count: u64) -> Outcome {
         self.shared.room -= count;
-        self.shared.idle.reset();
         self.pairs[turn].post(self.shared, count)
     }
 
@@ -163,7 +167,13 @@ impl<P: Probe> Streams<'_, P> {
     /// also steps the device, so this is how to wait on memory too.
     #[inline(always)]
     pub fn step(&mut self, turn: usize) -> Outcome<Option<usize>> {
-        if self.plan().verify { self.reborrow().step_slowly(turn) } else { self.poll(turn, false) }
+        if self.plan().verify {
+            std::hint::cold_path();
+            // Taken apart, or the other case would build its result in memory too.
+            let index = self.reborrow().step_slowly(turn)?;
+            return Ok(index);
+        }
+        self.poll(turn, false)
     }
 
     /// Apart from the timed path, in which the fields of a completion that only checks need are never read.
@@ -176,19 +186,16 @@ impl<P: Probe> Streams<'_, P> {
     fn poll(&mut self, turn: usize, verify: bool) -> Outcome<Option<usize>> {
         let queue = if self.queues.len() == 1 { 0 } else { turn };
         let Self { shared, pairs, queues } = self;
-        let taken = queues[queue].poll_with(
-            #[inline(always)]
-            |completion| {
-                completion.check()?;
-                let index = if pairs.len() == 1 { 0 } else { completion.id() as usize };
-                shared.account(&mut pairs[index], completion, verify).map(|()| Some(index))
-            },
-        );
-        match taken {
-            Some(outcome) => outcome,
-            None if shared.idle.tick() => shared.ping(&mut pairs[turn]).map(|()| None),
-            None => Ok(None),
-        }
+        let Some(completion) = queues[queue].poll() else {
+            if shared.idle.tick() {
+                shared.ping(&mut pairs[turn])?;
+            }
+            return Ok(None);
+        };
+        completion.check()?;
+        let index = if pairs.len() == 1 { 0 } else { completion.id() as usize };
+        shared.account(&mut pairs[index], completion, verify)?;
+        Ok(Some(index))
     }
 
     /// Waits until every message has completed.

@@ -37,7 +37,10 @@ impl<P: Probe> Pair<P> {
 
     #[inline(always)]
     pub(super) fn repost_spent(&mut self) -> Outcome {
-        self.spent.take().map_or(Ok(()), |buffer| self.repost(buffer))
+        if let Some(buffer) = self.spent.take() {
+            self.repost(buffer)?;
+        }
+        Ok(())
     }
 
     /// Whether the last byte of the peer's write `number` has landed.
