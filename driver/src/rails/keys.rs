@@ -22,6 +22,9 @@ use crate::verbs::{ProtectionDomain, Remote};
 /// The most keys of each kind that a rail remembers.
 const REMEMBERED: usize = 2 * CREDITS as usize;
 
+/// How many [ticks](RecentKeys::tick) the keys of a stream's targets outlast a pause.
+const PAUSE_TICKS: u32 = 16;
+
 /// Whose the memory is, which says who waits for a key to go.
 #[derive(Clone, Copy)]
 pub enum KeyOwner {
@@ -113,18 +116,33 @@ pub struct RecentKeys {
     sources: VecDeque<Weak<RailKey>>,
     /// These give peers no rights, so they last until the rail has nothing to pull.
     targets: Weak<Kept>,
+    /// Holds those over a short pause in a stream, with the ticks that are left.
+    pause: Option<(Arc<Kept>, u32)>,
     most_target_bytes: usize,
 }
 
 impl RecentKeys {
     pub fn new(most_target_bytes: usize) -> Self {
-        Self { sources: VecDeque::new(), targets: Weak::new(), most_target_bytes }
+        Self { sources: VecDeque::new(), targets: Weak::new(), pause: None, most_target_bytes }
     }
 
     /// Has later messages get new keys.
     pub fn clear(&mut self) {
         self.sources.clear();
         self.targets.upgrade().inspect(|kept| lock(kept).clear());
+    }
+
+    /// Marks the time while the bond is busy.
+    pub fn tick(&mut self) {
+        self.pause.take_if(|(_, left)| {
+            *left -= 1;
+            *left == 0
+        });
+    }
+
+    /// The bond is going to sleep, and no tick may come for long.
+    pub fn rest(&mut self) {
+        self.pause = None;
     }
 
     fn for_source(&mut self, range: &Range<usize>, make: impl FnOnce() -> Arc<RailKey>) -> Arc<RailKey> {
@@ -145,6 +163,10 @@ impl RecentKeys {
     ) -> (Arc<RailKey>, Arc<Kept>) {
         let kept = self.targets.upgrade().unwrap_or_default();
         self.targets = Arc::downgrade(&kept);
+        // Targets that overlap make a stream.
+        if Arc::strong_count(&kept) > 1 + usize::from(self.pause.is_some()) {
+            self.pause = Some((kept.clone(), PAUSE_TICKS));
+        }
         let mut keys = lock(&kept);
         // A key that has failed holds no pages, so others may have its addresses by now.
         keys.retain(|key| !key.has_failed());
@@ -339,6 +361,14 @@ mod tests {
         drop(hidden);
         assert_eq!(holders(rail), [2, 0, 0], "a child must be able to read the message");
         drop(pulling);
+        assert_eq!(holders(rail), [1, 0, 0], "the stream may go on");
+        (0..PAUSE_TICKS).for_each(|_| rail.recent_keys.tick());
         assert_eq!(holders(rail), [0; 3]);
+
+        let stream = [0, 1].map(|index| request(rail, KeyOwner::Bond, &memory[index], LEN));
+        rail.arm();
+        drop(stream);
+        request(rail, KeyOwner::Bond, &memory[2], LEN);
+        assert_eq!(holders(rail), [0; 3], "nothing outlasts a sleep, or a lone message");
     }
 }

@@ -35,6 +35,8 @@ const SPIN_POLLS: usize = 64;
 /// How much work a poll does.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum PollMode {
+    /// A part of a quick poll, which steps a simulated device only once.
+    Single,
     /// It may skip system calls, and stop at the first frame.
     Quick,
     /// The same, but it polls for a moment if there is nothing.
@@ -205,11 +207,17 @@ impl Rails {
     /// No rail may spin at the others' cost.
     #[inline(never)]
     fn poll_each(&mut self, mode: PollMode, events: &mut Vec<Event>) -> bool {
-        let (rounds, mode) = match mode {
-            PollMode::Spinning => (SPIN_POLLS / (2 * self.open.len()).max(1), PollMode::Quick),
-            mode => (1, mode),
+        let rounds = if mode == PollMode::Spinning { SPIN_POLLS / (2 * self.open.len()).max(1) } else { 1 };
+        let mut each = |mode, only_rdma: bool| {
+            let rails =
+                self.open.iter_mut().filter_map(|rail| (!only_rdma || rail.rdma().is_some()).then_some(rail));
+            rails.fold(false, |busy, rail| rail.poll(mode, events) | busy)
         };
-        (0..rounds).any(|_| self.open.iter_mut().fold(false, |busy, rail| rail.poll(mode, events) | busy))
+        // A simulated device that is left alone while another takes two steps has its thread woken by its peer.
+        match mode {
+            PollMode::Thorough => each(mode, false),
+            _ => (0..rounds).any(|_| each(PollMode::Single, false) || each(PollMode::Single, true)),
+        }
     }
 
     /// Has the next completion on any rail wake the [`Reactor`].

@@ -157,6 +157,7 @@ impl RdmaRail {
     }
 
     pub fn arm(&mut self) {
+        self.recent_keys.rest();
         // A device that has failed has said so in an event.
         _ = self.cq.arm();
     }
@@ -452,9 +453,14 @@ impl Provider for RdmaRail {
     fn poll(&mut self, mode: PollMode, events: &mut Vec<Event>) -> bool {
         if mode == PollMode::Thorough {
             self.take_notices(events);
+            self.recent_keys.tick();
         }
-        let (mut completions, mut misses) =
-            (0, if mode == PollMode::Spinning { SPIN_POLLS } else { MISSES_A_POLL });
+        let mut misses = match mode {
+            PollMode::Spinning => SPIN_POLLS,
+            PollMode::Single => 1,
+            PollMode::Quick | PollMode::Thorough => MISSES_A_POLL,
+        };
+        let mut completions = 0;
         while completions < COMPLETIONS_A_POLL {
             if self.spent.is_some() {
                 self.restock(events);
