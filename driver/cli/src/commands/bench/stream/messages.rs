@@ -1,13 +1,10 @@
 //! Turns a message's number into its work request.
 
-use std::ops::Range;
+use bareverbs::{Buffer, Payload, Remote, Request};
 
-use bareverbs::{Buffer, Payload, Probe, Remote, Request};
-
-use super::{Pair, Shared};
 use crate::commands::bench::pattern::Pattern;
-use crate::commands::bench::plan::{Plan, Test, Verb};
-use crate::support::failure::{Failure, Outcome};
+use crate::commands::bench::plan::{MAX_INLINE, Plan, Test, Verb};
+use crate::support::failure::Outcome;
 
 /// The posts that decide the message rate are kept clear of every other case.
 #[derive(Clone, Copy, PartialEq)]
@@ -33,85 +30,19 @@ impl Kind {
     }
 }
 
-impl<P: Probe> Pair<P> {
-    /// Posts the next `count` messages with one doorbell. Only the last may be signalled.
-    #[inline(always)]
-    pub(super) fn post(&mut self, shared: &mut Shared, count: u64) -> Outcome {
-        let numbers = self.posted..self.posted + count;
-        self.posted = numbers.end;
-        if count > 1 {
-            self.post_batch(shared, numbers)?;
-            return Ok(());
-        }
-        // An acknowledgement for each quarter of the window keeps it moving.
-        self.unsignalled += 1;
-        let signal = 4 * self.unsignalled >= shared.share;
-        if signal {
-            self.unsignalled = 0;
-        }
-        if shared.kind == Kind::InlineSend {
-            let request = Request::send(&shared.inline[..shared.plan.size]);
-            self.queue_pair.post(request.id(self.id).signalled(signal))?;
-        } else if shared.kind == Kind::BufferSend {
-            let request = Request::send(take(&mut self.free)?);
-            self.queue_pair.post(request.id(self.id).signalled(signal))?;
-        } else {
-            self.post_any(shared, numbers.start, signal)?;
-        }
-        Ok(())
-    }
-
-    #[inline(never)]
-    fn post_any(&mut self, shared: &mut Shared, number: u64, signal: bool) -> Outcome {
-        let (Shared { plan, inline, .. }, Self { queue_pair, id, free, remote, .. }) = (shared, self);
-        Ok(if plan.is_inline() {
-            queue_pair.post(of_bytes(plan, number, inline, *remote)?.id(*id).signalled(signal))
-        } else {
-            queue_pair.post(of_buffer(plan, number, take(free)?, *remote)?.id(*id).signalled(signal))
-        }?)
-    }
-
-    /// The driver signals the last request of every batch.
-    #[inline(never)]
-    fn post_batch(&mut self, shared: &mut Shared, numbers: Range<u64>) -> Outcome {
-        self.unsignalled = 0;
-        let Shared { plan, inline, kind, .. } = shared;
-        let (id, remote, mut batch) = (self.id, self.remote, self.queue_pair.batch());
-        match kind {
-            Kind::InlineSend => {
-                let payload = &inline[..plan.size];
-                for _ in numbers {
-                    batch.post(Request::send(payload).id(id))?;
-                }
-            }
-            Kind::InlineWrite => {
-                let payload = &inline[..plan.size];
-                for _ in numbers {
-                    batch.post(Request::write(payload, remote).id(id))?;
-                }
-            }
-            Kind::Other if plan.is_inline() => {
-                for number in numbers {
-                    batch.post(of_bytes(plan, number, inline, remote)?.id(id))?;
-                }
-            }
-            Kind::BufferSend | Kind::Other => {
-                for number in numbers {
-                    batch.post(of_buffer(plan, number, take(&mut self.free)?, remote)?.id(id))?;
-                }
-            }
-        }
-        Ok(())
-    }
+/// What a thread's queue pairs make their requests of.
+pub struct Messages {
+    pub plan: Plan,
+    pub kind: Kind,
+    /// The payload of inline messages.
+    pub inline: [u8; MAX_INLINE],
+    /// A queue pair's part of the total depth. Its unsignalled requests must not take more, or the other pairs would
+    /// wait for ever.
+    pub share: u64,
 }
 
 #[inline(always)]
-fn take(free: &mut Vec<Buffer>) -> Outcome<Buffer> {
-    free.pop().ok_or_else(|| Failure::new("a completion came without its buffer"))
-}
-
-#[inline(always)]
-fn of_bytes<'a>(
+pub fn of_bytes<'a>(
     plan: &Plan,
     number: u64,
     space: &'a mut [u8],
@@ -123,7 +54,7 @@ fn of_bytes<'a>(
 }
 
 #[inline(always)]
-fn of_buffer(
+pub fn of_buffer(
     plan: &Plan,
     number: u64,
     mut buffer: Buffer,

@@ -8,10 +8,10 @@ use std::slice;
 
 use bareverbs::{Completion, CompletionQueue, Device, Operation, Probe, Request};
 
-use self::messages::Kind;
+use self::messages::Messages;
 pub use self::pair::Pair;
 use super::idle::Idle;
-use super::plan::{MAX_INLINE, Plan};
+use super::plan::Plan;
 use super::report::Tally;
 use crate::support::failure::Outcome;
 
@@ -25,15 +25,10 @@ pub struct Worker<P> {
 
 /// What a thread's queue pairs have in common.
 struct Shared {
-    plan: Plan,
+    messages: Messages,
     device: Device,
-    kind: Kind,
-    /// The payload of inline messages.
-    inline: [u8; MAX_INLINE],
     /// How many requests one pair may have outstanding.
     window: u64,
-    /// Its part of the total depth. Unsignalled requests must not take more, or the other pairs would wait for ever.
-    share: u64,
     /// How many more all the pairs together may post.
     room: u64,
     /// Whether the peer's messages show only as a change in memory.
@@ -66,7 +61,7 @@ impl<P: Probe> Worker<P> {
     }
 
     pub fn plan(&self) -> &Plan {
-        &self.shared.plan
+        &self.shared.messages.plan
     }
 
     pub fn tally(&self) -> Tally {
@@ -96,7 +91,7 @@ impl<P: Probe> Streams<'_, P> {
 
     #[inline(always)]
     pub fn plan(&self) -> &Plan {
-        &self.shared.plan
+        &self.shared.messages.plan
     }
 
     #[inline(always)]
@@ -160,7 +155,7 @@ impl<P: Probe> Streams<'_, P> {
     #[inline(always)]
     pub fn post(&mut self, turn: usize, count: u64) -> Outcome {
         self.shared.room -= count;
-        self.pairs[turn].post(self.shared, count)
+        self.pairs[turn].post(&mut self.shared.messages, count)
     }
 
     /// Polls the turn's completion queue once, and says which queue pair had a completion. On nicsim an empty poll
@@ -257,7 +252,8 @@ impl Shared {
     }
 
     fn verify(&mut self, pair: &Pair<impl Probe>, completion: &Completion, number: u64) -> Outcome {
-        let (right, test) = (pair.is_right(&self.plan, completion, number)?, self.plan.test);
+        let (right, test) =
+            (pair.is_right(&self.messages.plan, completion, number)?, self.messages.plan.test);
         if !right && self.tally.wrong == 0 {
             tracing::warn!(target: "bareverbs::bench::stream", "{test}: message {number} is the first with wrong contents");
         }

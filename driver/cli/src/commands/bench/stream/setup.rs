@@ -2,7 +2,8 @@
 
 use bareverbs::{Access, Buffer, CompletionQueue, Probe, ProtectionDomain, QpOptions, Region};
 
-use super::{Kind, Pair, Shared, Worker};
+use super::messages::{Kind, Messages};
+use super::{Pair, Shared, Worker};
 use crate::commands::bench::control::Control;
 use crate::commands::bench::idle::Idle;
 use crate::commands::bench::pattern::{Pattern, READ_STARTS};
@@ -37,12 +38,14 @@ impl<P: Probe> Worker<P> {
 
         let total = plan.total_depth.unwrap_or(plan.window() * plan.qps);
         let shared = Shared {
-            plan: *plan,
+            messages: Messages {
+                plan: *plan,
+                kind: Kind::of(plan),
+                inline: [0; MAX_INLINE],
+                share: (total / plan.qps).into(),
+            },
             device: domain.device().clone(),
-            kind: Kind::of(plan),
-            inline: [0; MAX_INLINE],
             window: plan.window().into(),
-            share: (total / plan.qps).into(),
             room: total.into(),
             watches_memory: plan.test == Test::WriteLat && !plan.announces_writes(),
             reposts_late: plan.test == Test::SendLat && plan.receives() > 1,
