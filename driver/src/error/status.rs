@@ -7,6 +7,7 @@ use hwmodel::cqe::{Cqe, ErrorCqe, Syndrome};
 /// The kind of request that completed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
+#[repr(u8)]
 pub enum Operation {
     /// A send.
     Send = 1,
@@ -27,20 +28,6 @@ pub enum Operation {
 }
 
 impl Operation {
-    #[inline(always)]
-    pub(crate) fn from_code(code: u8) -> Self {
-        match code {
-            1 => Self::Send,
-            2 => Self::Write,
-            3 => Self::Read,
-            4 => Self::FetchAdd,
-            5 => Self::CompareSwap,
-            6 => Self::Receive,
-            7 => Self::ReceiveWrite,
-            _ => Self::Ping,
-        }
-    }
-
     #[inline(always)]
     pub(crate) fn may_be_inline(self) -> bool {
         matches!(self, Self::Send | Self::Write)

@@ -271,9 +271,8 @@ fn bare_queues_take_a_receive_and_complete_it() {
 
     qp.fail().unwrap();
     assert!(hca.function().wait(DEADLINE, || Ok(cursor.peek().is_some())).unwrap());
-    let entry = cursor.peek().unwrap();
+    let entry = cursor.take().unwrap();
     assert_eq!((entry.opcode(), entry.qpn()), (CqeOpcode::RESP_ERR, qp.number));
-    cursor.advance();
     drop((qp, cq));
     hca.check_alive().unwrap();
 }

@@ -125,6 +125,7 @@ impl ForkEpoch {
         // SAFETY: no other thread reads the flag.
         FLAGS.0.get(fork_count() as usize).inspect(|flag| unsafe { *flag.0.get() = 1 });
         FORKS.0.fetch_add(1, Ordering::Relaxed);
+        super::Attention::raise_all();
     }
 
     /// Whether this process is a descendant of that one, made by the C library's `fork`. One load.

@@ -2,6 +2,7 @@
 //!
 //! The public items are shared with the C library, and may change in any release.
 
+mod attention;
 mod backoff;
 pub(crate) mod clock;
 mod close_on_fork;
@@ -12,6 +13,7 @@ mod poller;
 mod sync;
 pub mod thread;
 
+pub(crate) use attention::{Attention, AttentionFlag};
 pub use backoff::Backoff;
 pub use close_on_fork::CloseOnFork;
 pub(crate) use close_on_fork::{ForkGuard, without_fork};

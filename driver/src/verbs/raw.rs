@@ -31,7 +31,7 @@ pub use super::qp::{Attributes, Path};
 pub use super::{
     cq::Polled,
     events::EventHook,
-    queue::{Mark, ReceiveQueue, SendQueue, Unrung},
+    queue::{Flags, Mark, NextSlot, ReceiveQueue, SendQueue, Unrung},
 };
 pub use crate::dma::page_size;
 

@@ -4,6 +4,8 @@ use bareverbs::profile::Watch;
 
 use super::function::Function;
 
+/// Its tag is a byte of its own, which takes one instruction to test.
+#[repr(u8)]
 pub enum Probed<Q: Watch> {
     Plain(Q),
     Watched(Box<Q::Watched>),

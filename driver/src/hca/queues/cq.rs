@@ -111,21 +111,66 @@ impl Drop for Cq {
     }
 }
 
+/// The last four bytes of an entry that has been written, as they lie, but with one in place of the owner bit.
+#[derive(Clone, Copy)]
+pub(crate) struct Ending(pub(crate) u32);
+
+impl Ending {
+    const AT: usize = Cqe::SIZE - size_of::<u32>();
+    const OWNER: u32 = (OWNER_BIT as u32).to_be();
+
+    #[inline(always)]
+    pub(crate) fn of(entry: &Cqe) -> Self {
+        Self(u32::from_ne_bytes(*entry.0.last_chunk().expect("an entry is longer")) | Self::OWNER)
+    }
+
+    #[inline(always)]
+    pub(crate) fn opcode(self) -> CqeOpcode {
+        CqeOpcode(self.0.to_ne_bytes()[3] >> 4)
+    }
+
+    #[inline(always)]
+    pub(crate) fn counter(self) -> u16 {
+        (u32::from_be(self.0) >> 16) as u16
+    }
+}
+
 /// The reader's place in a ring.
 pub(crate) struct CqCursor {
     next: *const Cqe,
-    /// The owner bit of this lap's entries.
-    lap: u8,
-    /// Entries consumed, modulo 2^24.
-    position: u32,
+    /// What turns the owner bit of this lap's entries into one.
+    lap: u32,
+    /// What turns `next` into the bytes consumed, modulo those of 2^24 entries.
+    bias: u32,
     dbrec: *const AtomicU32,
     start: *const Cqe,
     end: *const Cqe,
 }
 
-/// Where a [`CqCursor`] stands.
+/// An entry that the device has written, and leaves alone until the cursor [passes](CqCursor::pass) it.
 #[derive(Clone, Copy)]
-pub(crate) struct Place(*const Cqe);
+pub(crate) struct Written {
+    entry: *const Cqe,
+    pub(crate) ending: Ending,
+}
+
+impl Written {
+    /// Loads the ending again, which spares the first comparison a copy of it.
+    #[inline(always)]
+    pub(crate) fn ending_again(self) -> Ending {
+        // SAFETY: it is an entry of the ring.
+        Ending(unsafe { self.entry.byte_add(Ending::AT).cast::<u32>().read_volatile() } | Ending::OWNER)
+    }
+
+    /// # Safety
+    ///
+    /// The result is not used once the cursor has passed it.
+    #[inline(always)]
+    pub(crate) unsafe fn entry<'a>(self) -> &'a Cqe {
+        // SAFETY: by the caller's promise.
+        unsafe { &*self.entry }
+    }
+}
 
 impl CqCursor {
     /// # Safety
@@ -133,54 +178,70 @@ impl CqCursor {
     /// The ring outlives the cursor, and has no other.
     pub(crate) unsafe fn new(ring: &Cq) -> Self {
         let start = ring.memory.as_ptr().cast::<Cqe>().cast_const();
-        let end = start.wrapping_add(ring.entries as usize);
-        Self { next: start, lap: 0, position: 0, dbrec: ring.dbrec(RECORD_CQ_CONSUMER), start, end }
+        let (end, bias) = (start.wrapping_add(ring.entries as usize), (start.addr() as u32).wrapping_neg());
+        Self { next: start, lap: Ending::OWNER, bias, dbrec: ring.dbrec(RECORD_CQ_CONSUMER), start, end }
     }
 
+    /// Entries consumed, modulo 2^24.
+    #[inline(always)]
     pub(crate) fn position(&self) -> u32 {
-        self.position
+        self.position_of(self.next)
+    }
+
+    #[inline(always)]
+    fn position_of(&self, entry: *const Cqe) -> u32 {
+        (entry.addr() as u32).wrapping_add(self.bias) / Cqe::SIZE as u32
     }
 
     /// The next entry, if the device has written it.
     #[inline(always)]
-    pub(crate) fn peek(&self) -> Option<&Cqe> {
-        let next = self.next;
-        // SAFETY: `next` is an entry of the ring.
-        let last_byte = unsafe { next.cast::<u8>().add(OP_OWN).read_volatile() };
-        if (last_byte ^ self.lap) & OWNER_BIT != 0 {
+    pub(crate) fn peek(&self) -> Option<Written> {
+        let entry = self.next;
+        // SAFETY: it is an entry of the ring. One load sees the other three bytes, which the device writes first.
+        let ending = unsafe { entry.byte_add(Ending::AT).cast::<u32>().read_volatile() } ^ self.lap;
+        if ending & Ending::OWNER == 0 {
             return None;
         }
         barrier::dma_read();
-        // SAFETY: the device leaves the entry alone until `advance` passes it.
-        Some(unsafe { &*next })
+        Some(Written { entry, ending: Ending(ending) })
     }
 
-    /// Hands the entry that `peek` found back to the device. Returns whether that ends a lap.
+    /// The next entry.
+    ///
+    /// # Safety
+    ///
+    /// [`peek`](Self::peek) has found it, and the result is not used once the cursor has passed it.
     #[inline(always)]
-    pub(crate) fn advance(&mut self) -> bool {
-        self.advance_from(self.place())
+    pub(crate) unsafe fn found<'a>(&self) -> &'a Cqe {
+        // SAFETY: by the caller's promise.
+        unsafe { &*self.next }
     }
 
-    #[inline(always)]
-    pub(crate) fn place(&self) -> Place {
-        Place(self.next)
+    /// Copies the next entry, if the device has written it, and passes it.
+    pub(crate) fn take(&mut self) -> Option<Cqe> {
+        let written = self.peek()?;
+        // SAFETY: it has not been passed.
+        let entry = *unsafe { written.entry() };
+        self.pass(written);
+        Some(entry)
     }
 
-    /// As [`advance`](Self::advance), for a caller that has the place in a register already.
+    /// Hands the entry that [`peek`](Self::peek) has just found back to the device.
     #[inline(always)]
-    pub(crate) fn advance_from(&mut self, place: Place) -> bool {
-        let (dbrec, mut position) = (self.dbrec, self.position + 1);
-        self.next = place.0.wrapping_add(1);
-        let lapped = self.next == self.end;
-        if lapped {
+    pub(crate) fn pass(&mut self, written: Written) {
+        let mut next = written.entry.wrapping_add(1);
+        self.next = next;
+        if next == self.end {
             std::hint::cold_path();
-            (self.next, self.lap, position) = (self.start, self.lap ^ OWNER_BIT, position & INDEX_MASK);
+            let bytes = (self.position() & INDEX_MASK) * Cqe::SIZE as u32;
+            next = self.start;
+            (self.next, self.bias) = (next, bytes.wrapping_sub(next.addr() as u32));
+            self.lap ^= Ending::OWNER;
         }
-        self.position = position;
         barrier::dma_release();
+        let position = self.position_of(next);
         // SAFETY: the record lives as long as the ring.
-        unsafe { &*dbrec }.store(position.to_be(), Relaxed);
-        lapped
+        unsafe { &*self.dbrec }.store(position.to_be(), Relaxed);
     }
 }
 
@@ -193,6 +254,22 @@ mod tests {
         pub(crate) fn forge(&self, position: u32, mut entry: Cqe) {
             entry.set_owner(position & self.entries != 0);
             self.memory.write((position % self.entries) as usize * Cqe::SIZE, &entry.0);
+        }
+    }
+
+    #[test]
+    fn the_position_wraps_with_the_record() {
+        let ring = Cq::create(&crate::hca::tests::open("").unwrap(), 3).unwrap();
+        // SAFETY: the ring outlives it.
+        let mut cursor = unsafe { CqCursor::new(&ring) };
+        let start = INDEX_MASK + 1 - 2 * ring.entries;
+        cursor.bias = cursor.bias.wrapping_add(start * Cqe::SIZE as u32);
+        for position in start..start + 5 * ring.entries {
+            assert!(cursor.peek().is_none());
+            ring.forge(position, Cqe::new());
+            cursor.pass(cursor.peek().unwrap());
+            let recorded = u32::from_be(ring.dbrec(RECORD_CQ_CONSUMER).load(Relaxed));
+            assert_eq!([cursor.position(), recorded], [(position + 1) & INDEX_MASK; 2]);
         }
     }
 

@@ -271,9 +271,8 @@ impl FrameQueues {
     /// Hands over the frames that have come. It stops after a ringful, so that a flood cannot keep its caller.
     pub(in crate::hca) fn poll(&mut self, mut deliver: impl FnMut(&[u8])) {
         while self.failure.is_none()
-            && let Some(entry) = self.cursor.peek().copied()
+            && let Some(entry) = self.cursor.take()
         {
-            self.cursor.advance();
             let syndrome = ErrorCqe(entry.0).syndrome();
             match entry.opcode() {
                 CqeOpcode::REQ => self.sends_pending = self.sends_pending.saturating_sub(1),

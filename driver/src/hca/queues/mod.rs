@@ -8,7 +8,7 @@ mod frames;
 mod qp;
 mod srq;
 
-pub(crate) use cq::{Cq, CqCursor};
+pub(crate) use cq::{Cq, CqCursor, Ending, Written};
 pub(super) use eq::EventQueue;
 pub(super) use frames::{FrameKind, FrameQueues};
 pub(crate) use qp::{Qp, QpLayout, ReceiveRing, RqDbrec, SqMapping, Transition};

@@ -166,6 +166,7 @@ pub(crate) struct SqMapping {
 /// A receive queue's doorbell record: the count of receives posted. The device polls it, so no register is written.
 pub(crate) struct RqDbrec {
     pub(crate) place: *mut u32,
+    /// Receives so far, modulo 2^16. They are in the top half, where they wrap by themselves.
     pub(crate) posted: u32,
 }
 
@@ -187,10 +188,10 @@ impl RqDbrec {
     /// For a caller that has the count in a register already.
     #[inline(always)]
     pub(crate) fn advance_from(&mut self, posted: u32) {
-        let (place, posted) = (self.place, posted.wrapping_add(1));
+        let (place, posted) = (self.place, posted.wrapping_add(1 << 16));
         self.posted = posted;
         barrier::dma_write();
         // SAFETY: by the promise given to `new`.
-        unsafe { place.write_volatile((posted & 0xffff).to_be()) };
+        unsafe { place.write_volatile((posted >> 16).to_be()) };
     }
 }

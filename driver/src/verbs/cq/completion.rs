@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use hwmodel::Qpn;
 use hwmodel::cqe::{Cqe, CqeOpcode, ErrorCqe};
 
 use crate::error::{Error, Operation, Result, Status};
@@ -10,6 +11,9 @@ use crate::verbs::queue::Tag;
 
 /// The bytes that precede a datagram's payload in its receive buffer. They hold its network header, if it had one.
 pub const GRH_LEN: usize = 40;
+
+/// Where an entry has the eight bytes that hold a [`Source`].
+const SOURCE_AT: usize = 0x14;
 
 /// Who sent a datagram.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -26,20 +30,20 @@ pub struct Source {
 }
 
 /// The outcome of one request or receive. Dropping it drops its buffer.
+// In this order, what is zero for a send takes few stores.
+#[repr(C)]
 pub struct Completion {
     id: u64,
-    buffer: Option<Buffer>,
+    /// The entry's fields stay as the device wrote them, so that only what is read gets decoded.
     timestamp: u64,
     byte_count: u32,
-    immediate: u32,
     queue_pair: u32,
-    source_queue_pair: u32,
-    source_lid: u16,
-    service_level: u8,
-    grh: u8,
+    buffer: Option<Buffer>,
+    source: u64,
+    immediate: u32,
     opcode: CqeOpcode,
-    tag: Tag,
     status: Status,
+    tag: Tag,
 }
 
 impl Completion {
@@ -48,14 +52,11 @@ impl Completion {
         Self {
             id,
             buffer,
-            timestamp: entry.timestamp(),
-            byte_count: entry.byte_cnt(),
-            immediate: entry.immediate(),
+            timestamp: entry.timestamp().to_be(),
+            byte_count: entry.byte_cnt().to_be(),
+            immediate: entry.immediate().to_be(),
             queue_pair: entry.qpn().0,
-            source_queue_pair: entry.source_qpn().0,
-            source_lid: entry.slid(),
-            service_level: entry.sl(),
-            grh: entry.grh(),
+            source: u64::from_ne_bytes(entry.0[SOURCE_AT..].as_chunks().0[0]),
             opcode: entry.opcode(),
             tag,
             status,
@@ -64,16 +65,28 @@ impl Completion {
 
     /// For a success on a send queue: fixes the fields that only a receive has, so that they are never decoded.
     #[inline(always)]
-    pub(super) fn of_send(self) -> Self {
-        Self {
-            opcode: CqeOpcode::REQ,
-            immediate: 0,
-            source_queue_pair: 0,
-            source_lid: 0,
-            service_level: 0,
-            grh: 0,
-            ..self
-        }
+    pub(super) fn of_send(self, queue_pair: Qpn) -> Self {
+        Self { queue_pair: queue_pair.0, opcode: CqeOpcode::REQ, immediate: 0, source: 0, ..self }
+    }
+
+    /// For a receive's success: takes what the poller has decoded already.
+    #[inline(always)]
+    pub(super) fn of_receive(self, queue_pair: Qpn, opcode: CqeOpcode) -> Self {
+        Self { queue_pair: queue_pair.0, opcode, ..self }
+    }
+
+    /// For a raw request, which has none to lose.
+    #[inline(always)]
+    pub(super) fn without_buffer(mut self) -> Self {
+        std::mem::forget(self.buffer.take());
+        self
+    }
+
+    /// Whether it is the success of a receive of either kind.
+    #[doc(hidden)]
+    #[inline(always)]
+    pub fn is_received(&self) -> bool {
+        (CqeOpcode::RESP_WR_IMM.0..=CqeOpcode::RESP_SEND_INV.0).contains(&self.opcode.0) && self.is_ok()
     }
 
     pub(super) fn mark_seen(&mut self) {
@@ -106,7 +119,11 @@ impl Completion {
     #[inline]
     pub fn vendor_syndrome(&self) -> u8 {
         // A failure's entry has it in the place of the timestamp.
-        if self.is_ok() { 0 } else { ErrorCqe(Cqe::new().set_timestamp(self.timestamp).0).vendor_err_synd() }
+        if self.is_ok() {
+            0
+        } else {
+            ErrorCqe(Cqe::new().set_timestamp(u64::from_be(self.timestamp)).0).vendor_err_synd()
+        }
     }
 
     /// Whether it succeeded.
@@ -144,21 +161,23 @@ impl Completion {
     /// The bytes that were moved, or 0 after a failure. A raw send or write does not record them.
     #[inline(always)]
     pub fn byte_len(&self) -> usize {
-        match (self.operation(), &self.buffer) {
+        let operation = self.operation();
+        match &self.buffer {
             _ if !self.is_ok() => 0,
-            (Operation::Receive | Operation::ReceiveWrite, _) | (Operation::Read, None) => {
-                self.byte_count as usize
+            None if operation.may_be_inline() => 0,
+            _ if operation.is_atomic() => size_of::<u64>(),
+            Some(buffer) if !self.is_received() => {
+                buffer.as_chain().contents().map(|part| part.len as usize).sum()
             }
-            (Operation::FetchAdd | Operation::CompareSwap, _) => size_of::<u64>(),
-            (_, Some(buffer)) => buffer.as_chain().contents().map(|part| part.len as usize).sum(),
-            (_, None) => 0,
+            _ => u32::from_be(self.byte_count) as usize,
         }
     }
 
     /// The immediate value of the peer's send or write, if it had one.
     #[inline]
     pub fn immediate(&self) -> Option<u32> {
-        matches!(self.opcode, CqeOpcode::RESP_WR_IMM | CqeOpcode::RESP_SEND_IMM).then_some(self.immediate)
+        matches!(self.opcode, CqeOpcode::RESP_WR_IMM | CqeOpcode::RESP_SEND_IMM)
+            .then_some(u32::from_be(self.immediate))
     }
 
     /// The value that a successful atomic found. If it went to a [loan](crate::Loan), read it from there.
@@ -172,14 +191,16 @@ impl Completion {
     /// time of the signalled one that follows it.
     #[inline]
     pub fn timestamp(&self) -> Option<u64> {
-        (self.opcode.0 <= CqeOpcode::RESP_SEND_INV.0 && self.is_ok()).then_some(self.timestamp)
+        (self.opcode.0 <= CqeOpcode::RESP_SEND_INV.0 && self.is_ok()).then_some(u64::from_be(self.timestamp))
     }
 
     /// The sender. It has meaning only for a receive on a UD queue pair.
     #[inline]
     pub fn source(&self) -> Source {
-        let (queue_pair, lid, service_level) = (self.source_queue_pair, self.source_lid, self.service_level);
-        Source { queue_pair, lid, service_level, has_grh: self.grh != 0 }
+        let mut entry = Cqe::new();
+        entry.0[SOURCE_AT..].as_chunks_mut().0[0] = self.source.to_ne_bytes();
+        let (queue_pair, lid) = (entry.source_qpn().0, entry.slid());
+        Source { queue_pair, lid, service_level: entry.sl(), has_grh: entry.grh() != 0 }
     }
 
     /// The contents of the buffer, or of the first in a chain. Empty if the request had none.

@@ -1,7 +1,7 @@
 //! Turns the device's entries into completions, one for each request.
 //!
-//! An entry for a signalled request also completes the unsignalled ones before it. It stays at the cursor, and
-//! yields one of them at each poll, until its own turn comes.
+//! An entry for a signalled request also completes the burst of unsignalled ones before it. It is checked once, and
+//! then stays at the cursor and yields one of them at each poll, until its own turn comes.
 
 #![allow(unsafe_code, reason = "empties the tables' slots")]
 
@@ -17,9 +17,9 @@ use super::recent::Recent;
 use super::{Completion, CqHandle};
 use crate::bus::Progress;
 use crate::error::{DeviceFailure, Operation, Status};
-use crate::hca::queues::CqCursor;
-use crate::sys::ForkFlag;
-use crate::verbs::queue::{Side, Slot, Tag, WrTable};
+use crate::hca::queues::{CqCursor, Ending, Written};
+use crate::sys::{AttentionFlag, ForkFlag};
+use crate::verbs::queue::{Burst, Side, Slot, Tag, WrTable};
 
 /// The outcome of a poll that makes no call.
 pub enum Polled<T> {
@@ -33,6 +33,12 @@ pub enum Polled<T> {
 
 pub(super) struct Poller {
     pub(super) epoch: ForkFlag,
+    /// That of the handle's changes. While it is raised, every poll is a slow one.
+    attention: AttentionFlag,
+    /// The same, but always raised during a burst, so that one test lets a poll go on to a new entry.
+    gate: AttentionFlag,
+    /// During one, that of the entry at the cursor. Its table is the last send table.
+    burst: Burst,
     cursor: CqCursor,
     /// Each of its tables is in `qp_table`.
     recent: Recent,
@@ -54,6 +60,9 @@ impl Poller {
     pub(super) fn new(handle: CqHandle) -> Self {
         Self {
             epoch: ForkFlag::current(),
+            attention: handle.0.changes.pending.flag(),
+            gate: handle.0.changes.pending.flag(),
+            burst: Burst::default(),
             // SAFETY: the handle keeps the ring alive, and a queue has one poller.
             cursor: unsafe { CqCursor::new(&handle.0.ring) },
             recent: Recent::new(),
@@ -88,7 +97,7 @@ impl Poller {
         }
     }
 
-    /// Handles a success on a recent table. With `RAW`, a received buffer's length is not set, and a simulated
+    /// Handles a success on a recent table. With `RAW`, no request is taken to have a buffer, and a simulated
     /// device's queue is never found empty, since only a whole poll runs the model.
     /// Each case calls `take` for itself, so that it decodes only the fields that `take` wants of it.
     #[inline(always)]
@@ -96,99 +105,89 @@ impl Poller {
         &mut self,
         take: &mut impl FnMut(Completion) -> T,
     ) -> Polled<T> {
-        if !self.epoch.is_current() {
-            return Polled::Undecided;
-        }
-        let Self { cursor, recent, handle, progress, .. } = self;
-        let (place, is_quiet) = (cursor.place(), || handle.0.changes.is_quiet());
-        let Some(entry) = cursor.peek() else {
-            return if is_quiet() && !(RAW && progress.is_needed()) {
-                Polled::Empty
-            } else {
-                Polled::Undecided
-            };
-        };
-        // While changes are pending, a table's number may have passed to another.
-        let switch = |recent: &mut Recent, side, table: &mut &WrTable| {
-            is_quiet().then(|| *table = recent.switch(entry.qpn(), side)).is_some()
-        };
-        let mut table = recent.last(Side::Send);
-        let (taken, consumed) = if table.owns(entry, CqeOpcode::REQ) || {
-            // Each comparison then loads the entry afresh, which saves the first one an instruction.
-            compiler_fence(Acquire);
-            entry.opcode() == CqeOpcode::REQ
-                && switch(recent, Side::Send, &mut table)
-                && table.owns(entry, CqeOpcode::REQ)
-        } {
+        if self.gate.looks_raised() {
+            // A raw request is reported only by an entry of its own. Only this thread lowers `attention`, so if that is
+            // not what raised the gate, a burst did.
+            if RAW || self.attention.looks_raised() {
+                return undecided();
+            }
+            let table = self.recent.last(Side::Send);
             let slot = table.oldest();
             let tag = slot.tag();
-            if !tag.is_reported() {
-                return Polled::Undecided;
+            if tag.is_within(self.burst) {
+                // SAFETY: the cursor has not moved since the burst began.
+                return Polled::Taken(take(sent::<RAW>(table, slot, tag, unsafe { self.cursor.found() })));
             }
-            let lead @ (Equal | Greater) = slot.counter().lead_of(entry) else { return Polled::Undecided };
-            let completion = complete(table, slot, tag, entry, Status::Success, None).of_send();
-            self.hand_over(completion, lead == Equal, take)
-        } else {
-            table = recent.last(Side::Receive);
-            let is_send = |table: &WrTable| table.owns(entry, CqeOpcode::RESP_SEND);
-            let is_write = |table: &WrTable| table.owns(entry, CqeOpcode::RESP_WR_IMM);
-            let stored = if is_send(table)
-                || !is_write(table) && switch(recent, Side::Receive, &mut table) && is_send(table)
-            {
-                entry.byte_cnt()
-            } else if is_write(table) {
-                0
-            } else {
-                return Polled::Undecided;
-            };
-            let Some((slot, tag)) = table.receive(entry.wqe_counter()) else { return Polled::Undecided };
-            let completion = complete(table, slot, tag, entry, Status::Success, (!RAW).then_some(stored));
-            self.hand_over(completion, true, take)
-        };
-        if consumed && self.cursor.advance_from(place) {
-            self.recent.forget_last();
+            self.gate = self.attention;
         }
-        Polled::Taken(taken)
+        let Some(written) = self.cursor.peek() else {
+            return if RAW && self.progress.is_needed() { undecided() } else { Polled::Empty };
+        };
+        // SAFETY: each case passes it last.
+        let (entry, mut ending) = (unsafe { written.entry() }, written.ending);
+        if let Some(table) = self.recent.find(entry, ending, Side::Send) {
+            let slot = table.oldest();
+            let tag = slot.tag();
+            if tag.succeeds_with(ending) {
+                return self.hand_over(written, sent::<RAW>(table, slot, tag, entry), take);
+            }
+            // Not rare, but the case above should be the one without a jump.
+            std::hint::cold_path();
+            if !RAW
+                && let burst = Burst::before(written.ending_again())
+                && tag.is_within(burst)
+            {
+                (self.gate, self.burst) = (AttentionFlag::RAISED, burst);
+                return Polled::Taken(take(sent::<RAW>(table, slot, tag, entry)));
+            }
+            ending = written.ending_again();
+        }
+        // So that a send keeps nothing in a register for what follows.
+        compiler_fence(Acquire);
+        let Some(table) = self.recent.find(entry, ending, Side::Receive) else { return undecided() };
+        let slot = table.oldest();
+        if slot.tag().succeeds_with(ending) {
+            return self.hand_over(written, received::<RAW>(table, slot, entry, CqeOpcode::RESP_SEND), take);
+        }
+        let ending = written.ending_again();
+        match (ending.opcode(), table.receive(ending)) {
+            (
+                opcode @ (CqeOpcode::RESP_WR_IMM | CqeOpcode::RESP_SEND | CqeOpcode::RESP_SEND_IMM),
+                Some((slot, _)),
+            ) => self.hand_over(written, received::<RAW>(table, slot, entry, opcode), take),
+            _ => undecided(),
+        }
     }
 
-    /// Calls `take`. The caller advances afterwards if the entry is `consumed`, since `take` may still be reading it.
-    /// If `take` panics, this does, or the entry would complete a second request.
+    /// Calls `take`, and then passes the entry. If `take` panics it still must, or the entry would complete a second
+    /// request.
     #[inline(always)]
     fn hand_over<T>(
         &mut self,
+        written: Written,
         completion: Completion,
-        consumed: bool,
         take: &mut impl FnMut(Completion) -> T,
-    ) -> (T, bool) {
-        struct Unwinding<'a>(&'a mut Poller, bool);
+    ) -> Polled<T> {
+        struct Unwinding<'a>(&'a mut CqCursor, Written);
         impl Drop for Unwinding<'_> {
             #[inline(always)]
             fn drop(&mut self) {
-                if self.1 {
-                    self.0.advance();
-                }
+                self.0.pass(self.1);
             }
         }
-        let unwinding = Unwinding(self, consumed);
+        let unwinding = Unwinding(&mut self.cursor, written);
         let taken = take(completion);
+        // A drop is not always inlined.
         std::mem::forget(unwinding);
-        (taken, consumed)
+        self.cursor.pass(written);
+        Polled::Taken(taken)
     }
 
     /// Has the next polls give `completions`. They take the slow path until none is left.
     pub(super) fn put_back(&mut self, completions: VecDeque<Completion>) {
         self.put_back = completions;
         if !self.put_back.is_empty() {
-            self.recent.forget_last();
-            self.handle.0.changes.raise();
-        }
-    }
-
-    /// Once a lap, forces a look at the pending changes, which a queue that never runs empty would otherwise not get.
-    #[inline(always)]
-    fn advance(&mut self) {
-        if self.cursor.advance() {
-            self.recent.forget_last();
+            self.handle.0.changes.pending.raise();
         }
     }
 
@@ -196,22 +195,25 @@ impl Poller {
     #[inline(never)]
     fn poll_slowly(&mut self) {
         self.epoch.assert_current("completion queue");
+        self.gate = self.attention;
         while self.slow_result.is_none() {
             // In this order: whoever posted the entry's request sent its table first.
-            let entry = self.cursor.peek().copied();
-            if !self.handle.0.changes.is_quiet() {
+            let written = self.cursor.peek();
+            if self.attention.is_raised() {
                 self.slow_result = self.next_leftover();
                 if self.slow_result.is_some() {
                     return;
                 }
             }
-            let Some(entry) = entry else { return self.progress.progress() };
-            match self.interpret(&entry) {
+            let Some(written) = written else { return self.progress.progress() };
+            // SAFETY: it is copied at once.
+            let entry = *unsafe { written.entry() };
+            match self.interpret(&entry, written) {
                 Ok(completion) => self.slow_result = completion,
                 Err(problem) => {
                     let detail = format!("{problem}: {entry:?}");
                     self.handle.device().hca().fail(DeviceFailure::BadCompletion { detail });
-                    return self.advance();
+                    return self.cursor.pass(written);
                 }
             }
         }
@@ -250,7 +252,8 @@ impl Poller {
 
     /// Takes one step with the entry at the cursor, which may yield nothing to report.
     #[inline(always)]
-    fn interpret(&mut self, entry: &Cqe) -> Result<Option<Completion>, &'static str> {
+    fn interpret(&mut self, entry: &Cqe, written: Written) -> Result<Option<Completion>, &'static str> {
+        let ending = Ending::of(entry);
         let (side, failed) = match entry.opcode() {
             CqeOpcode::REQ => (Side::Send, false),
             CqeOpcode::REQ_ERR => (Side::Send, true),
@@ -270,15 +273,15 @@ impl Poller {
         }
         // Nothing says that a card numbers the receives that it flushes.
         let in_order = side == Side::Send || (status == Status::Flushed && table.shared.is_none());
-        let request = if in_order { table.oldest().filled() } else { table.receive(entry.wqe_counter()) };
-        let lead = |slot: &Slot| if side == Side::Send { slot.counter().lead_of(entry) } else { Equal };
-        let Some((slot, tag, lead @ (Equal | Greater))) = request.map(|(slot, tag)| (slot, tag, lead(slot)))
+        let request = if in_order { table.oldest().filled() } else { table.receive(ending) };
+        let lead = |tag: Tag| if side == Side::Send { tag.lead_of(ending) } else { Equal };
+        let Some((slot, tag, lead @ (Equal | Greater))) = request.map(|(slot, tag)| (slot, tag, lead(tag)))
         else {
             if side == Side::Receive || !table.pinging.load(Acquire) {
                 return Err("no such request");
             }
             table.pinging.store(false, Release);
-            self.cursor.advance();
+            self.cursor.pass(written);
             let ping = Completion::new(Tag::new(Operation::Ping), 0, None, entry, status);
             return Ok(Some(ping).filter(|_| failed && !table.is_retired()));
         };
@@ -290,11 +293,17 @@ impl Poller {
         let stored = if failed || entry.opcode() == CqeOpcode::RESP_WR_IMM { 0 } else { entry.byte_cnt() };
         let completion = complete(table, slot, tag, entry, status, (side == Side::Receive).then_some(stored));
         if lead == Equal {
-            self.cursor.advance();
+            self.cursor.pass(written);
         }
         let discarded = tag.is_raw() && table.is_retired();
         Ok(Some(completion).filter(|_| !discarded && (tag.is_reported() || status != Status::Success)))
     }
+}
+
+#[inline(always)]
+fn undecided<T>() -> Polled<T> {
+    std::hint::cold_path();
+    Polled::Undecided
 }
 
 /// Empties the slots of the unsignalled raw requests that come first and that the success in `entry` completes.
@@ -303,11 +312,25 @@ fn pass_silent(table: &WrTable, entry: &Cqe) {
     loop {
         let slot = table.oldest();
         let tag = slot.tag();
-        if tag.is_vacant() || tag.is_reported() || slot.counter().lead_of(entry) != Greater {
+        if tag.is_vacant() || tag.is_reported() || tag.lead_of(Ending::of(entry)) != Greater {
             return;
         }
         drop(complete(table, slot, tag, entry, Status::Success, None));
     }
+}
+
+#[inline(always)]
+fn sent<const RAW: bool>(table: &WrTable, slot: &Slot, tag: Tag, entry: &Cqe) -> Completion {
+    let completion = complete(table, slot, tag, entry, Status::Success, None).of_send(table.number);
+    if RAW { completion.without_buffer() } else { completion }
+}
+
+#[inline(always)]
+fn received<const RAW: bool>(table: &WrTable, slot: &Slot, entry: &Cqe, opcode: CqeOpcode) -> Completion {
+    let stored = (!RAW).then(|| if opcode == CqeOpcode::RESP_WR_IMM { 0 } else { entry.byte_cnt() });
+    let completion = complete(table, slot, Tag::new(Operation::Receive), entry, Status::Success, stored)
+        .of_receive(table.number, opcode);
+    if RAW { completion.without_buffer() } else { completion }
 }
 
 /// Empties `slot`, which holds `tag`, and whose request `entry` or a reset has ended. A receive has `stored` bytes.
@@ -344,7 +367,7 @@ mod tests {
     use super::*;
     use crate::error::Error;
     use crate::testing::Fabric;
-    use crate::verbs::QpOptions;
+    use crate::verbs::{QpOptions, QueuePair, Request};
 
     #[test]
     fn a_send_with_invalidate_completes_a_receive() {
@@ -359,6 +382,39 @@ mod tests {
             (received.status(), received.data().len(), received.immediate()),
             (Status::Success, 5, None)
         );
+    }
+
+    /// What an entry for `counter` gives of requests 1 to 5, with `then` after two, and whether the device lives.
+    fn burst_until(counter: u16, then: impl FnOnce(&mut QueuePair)) -> (Vec<(u64, Status)>, bool) {
+        let domain = Fabric::virtual_time().domain().unwrap();
+        let mut cq = domain.device().completion_queue(8).unwrap();
+        let mut pair = domain.queue_pair(&cq, &QpOptions::default()).unwrap();
+        pair.connect(&pair.endpoint()).unwrap();
+        // The device never hears of them.
+        let mut batch = pair.batch();
+        (0..6).for_each(|id| batch.post(Request::send(b"x").id(id)).unwrap());
+        std::mem::forget(batch);
+        let mut entry = *Cqe::new().set_opcode(CqeOpcode::REQ).set_qpn(Qpn(pair.number()));
+        cq.as_ref().0.ring.forge(0, *entry.set_wqe_counter(0));
+        assert_eq!(cq.poll().unwrap().id(), 0);
+        cq.as_ref().0.ring.forge(1, *entry.set_wqe_counter(counter));
+        let mut polls = std::iter::from_fn(|| cq.poll().map(|it| (it.id(), it.status())));
+        let mut ended: Vec<_> = polls.by_ref().take(2).collect();
+        then(&mut pair);
+        ended.extend(polls);
+        (ended, domain.device().check().is_ok())
+    }
+
+    #[test]
+    fn a_burst_ends_at_its_entry_whatever_comes_between() {
+        let ended = |last, flushed: &[u64]| {
+            let flushed = flushed.iter().map(|&id| (id, Status::Flushed));
+            (1..=last).map(|id| (id, Status::Success)).chain(flushed).collect::<Vec<_>>()
+        };
+        assert_eq!(burst_until(4, |_| ()), (ended(4, &[]), true));
+        assert_eq!(burst_until(4, |pair| pair.reset().unwrap()), (ended(4, &[5]), true));
+        assert_eq!(burst_until(0, |_| ()), (ended(0, &[]), false));
+        assert_eq!(burst_until(6, |_| ()), (ended(5, &[]), false));
     }
 
     #[test]

@@ -6,14 +6,12 @@
 use std::collections::hash_map::Entry;
 use std::collections::{HashMap, VecDeque};
 use std::hash::{BuildHasherDefault, Hasher};
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::{Arc, Mutex};
 
 use hwmodel::Qpn;
 use hwmodel::uar::INDEX_MASK;
 
-use crate::sys::lock;
+use crate::sys::{Attention, lock};
 use crate::verbs::queue::{Side, WrTable};
 
 enum Change {
@@ -24,31 +22,21 @@ enum Change {
 
 /// Carries changes from queue pairs to the poller.
 pub(super) struct Changes {
-    /// Whether the poller has changes to deal with.
-    pending: AtomicBool,
+    /// Raised while the poller has changes to deal with, and in a forked child.
+    pub(super) pending: Attention,
     /// `None` once there is no poller.
     list: Mutex<Option<Vec<Change>>>,
 }
 
 impl Changes {
     pub(super) fn new() -> Self {
-        Self { pending: AtomicBool::new(false), list: Mutex::new(Some(Vec::new())) }
-    }
-
-    #[inline(always)]
-    pub(super) fn is_quiet(&self) -> bool {
-        !self.pending.load(Acquire)
-    }
-
-    /// Makes the poller look, though there is no change.
-    pub(super) fn raise(&self) {
-        self.pending.store(true, Release);
+        Self { pending: Attention::new(), list: Mutex::new(Some(Vec::new())) }
     }
 
     fn send(&self, change: impl FnOnce() -> Change) {
         if let Some(list) = &mut *lock(&self.list) {
             list.push(change());
-            self.pending.store(true, Release);
+            self.pending.raise();
         }
     }
 
@@ -95,7 +83,7 @@ impl QpTable {
             }
         }
         if self.retired.is_empty() {
-            changes.pending.store(false, Release);
+            changes.pending.lower();
         }
     }
 

@@ -1,14 +1,15 @@
 //! The tables that a poller has used lately, so that most entries need no search for theirs.
-//!
-//! What it gives is a guess, which the caller checks against the entry.
 
 #![allow(unsafe_code, reason = "remembers tables by address")]
 
 use std::ptr::NonNull;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Acquire;
+use std::sync::atomic::compiler_fence;
 
-use hwmodel::Qpn;
+use hwmodel::cqe::{Cqe, CqeOpcode};
 
+use crate::hca::queues::Ending;
 use crate::verbs::queue::{Side, WrTable};
 
 type Sides = [NonNull<WrTable>; 2];
@@ -31,19 +32,28 @@ impl Recent {
         Self { last, by_number: Box::new([last]), mask: 0, blank }
     }
 
+    /// The table that was last found on this side.
     #[inline(always)]
     pub(super) fn last<'a>(&self, side: Side) -> &'a WrTable {
-        // SAFETY: a table is forgotten before it is dropped, and no caller keeps this across that.
+        // SAFETY: a table is forgotten before it is dropped, and no caller keeps one across that.
         unsafe { self.last[side as usize].as_ref() }
     }
 
-    /// Makes the guess for `number` the last table.
+    /// The table for `entry` on this side, if it is a recent one.
     #[inline(always)]
-    pub(super) fn switch<'a>(&mut self, number: Qpn, side: Side) -> &'a WrTable {
+    pub(super) fn find<'a>(&mut self, entry: &Cqe, ending: Ending, side: Side) -> Option<&'a WrTable> {
+        if self.last(side).is_named_by(entry) {
+            return Some(self.last(side));
+        }
+        if side == Side::Send && ending.opcode() != CqeOpcode::REQ {
+            return None;
+        }
+        // The entry is loaded afresh, which saves the first comparison a copy.
+        compiler_fence(Acquire);
         // SAFETY: the mask keeps the index within the length.
         self.last[side as usize] =
-            unsafe { self.by_number.get_unchecked((number.0 & self.mask) as usize) }[side as usize];
-        self.last(side)
+            unsafe { self.by_number.get_unchecked((entry.qpn().0 & self.mask) as usize) }[side as usize];
+        Some(self.last(side)).filter(|table| table.is_named_by(entry))
     }
 
     /// # Safety
@@ -55,13 +65,8 @@ impl Recent {
     }
 
     pub(super) fn forget(&mut self, table: &WrTable) {
-        self.forget_last();
-        *self.place(table) = self.last[0];
-    }
-
-    #[inline(always)]
-    pub(super) fn forget_last(&mut self) {
         self.last = [NonNull::from(&*self.blank); 2];
+        *self.place(table) = self.last[0];
     }
 
     fn place(&mut self, table: &WrTable) -> &mut NonNull<WrTable> {

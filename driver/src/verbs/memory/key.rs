@@ -68,6 +68,14 @@ impl Segment {
     pub(in crate::verbs) fn encode(self) -> DataSegment {
         *DataSegment::new().set_byte_count(self.len).set_lkey(Mkey(self.key)).set_addr(self.address)
     }
+
+    /// As [`encode`](Self::encode), a field at a time, which takes one register.
+    #[inline(always)]
+    pub(in crate::verbs) fn encode_into(&self, place: &mut DataSegment) {
+        place.set_byte_count(self.len);
+        place.set_lkey(Mkey(self.key));
+        place.set_addr(self.address);
+    }
 }
 
 /// Takes fresh addresses for `len` bytes, which line up with their IOVAs.

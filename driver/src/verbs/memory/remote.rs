@@ -3,7 +3,6 @@
 use std::fmt;
 use std::ops::{Bound, Range, RangeBounds};
 
-use hwmodel::Mkey;
 use hwmodel::wqe::RemoteSegment;
 use serde::{Deserialize, Serialize};
 
@@ -63,7 +62,11 @@ impl Remote {
     /// Describes memory that the peer registered by other means, such as `ibv_reg_mr`.
     #[inline]
     pub fn new(address: u64, len: u64, key: u32) -> Self {
-        Self { segment: *RemoteSegment::new().set_raddr(address).set_rkey(Mkey(key)), len }
+        // As one number, it takes two stores. The key and the reserved word after it would take one each.
+        Self {
+            segment: RemoteSegment((u128::from(address) << 64 | u128::from(key) << 32).to_be_bytes()),
+            len,
+        }
     }
 
     /// The address of the first byte.

@@ -8,8 +8,8 @@ use std::sync::Arc;
 use hwmodel::Mkey;
 use hwmodel::wqe::{BLOCK_BYTES, DataSegment, SEGMENT_BYTES};
 
-use super::{Counter, Slot, Tag, WrTable};
-use crate::error::{Operation, Refusal, Result};
+use super::{Slot, Tag, WrTable};
+use crate::error::{Refusal, Result};
 use crate::hca::queues::RqDbrec;
 use crate::sys::ForkFlag;
 use crate::verbs::memory::{Chain, Segment};
@@ -105,10 +105,20 @@ impl ReceiveShape {
 /// Where a receive puts its data.
 pub(in crate::verbs) enum Scatter<'a> {
     Buffer(Buffer),
+    /// A raw list of one segment, which is not empty.
+    One(&'a Segment),
     Raw(&'a [Segment]),
 }
 
-impl Scatter<'_> {
+impl<'a> Scatter<'a> {
+    #[inline(always)]
+    pub(super) fn raw(list: &'a [Segment]) -> Self {
+        match list {
+            [only] if only.len != 0 => Self::One(only),
+            _ => Self::Raw(list),
+        }
+    }
+
     #[inline(always)]
     fn into_buffer(self) -> Option<Buffer> {
         if let Self::Buffer(buffer) = self { Some(buffer) } else { None }
@@ -130,12 +140,13 @@ impl Scatter<'_> {
         shape: &ReceiveShape,
         wqe: *mut DataSegment,
         slot: &Slot,
-        counter: Option<Counter>,
+        tag: Tag,
         id: u64,
     ) -> Result<(), Refused> {
-        let mut tag = Tag::new(Operation::Receive);
+        let raw = if matches!(self, Self::Buffer(_)) { 0 } else { Tag::raw(true) };
         // SAFETY: a vacant slot's WQE is not the device's.
         unsafe {
+            slot.set_id(id);
             match &self {
                 Self::Buffer(buffer) => {
                     if let Some(&segment) = buffer.plain_room() {
@@ -145,21 +156,19 @@ impl Scatter<'_> {
                         return Err(self.refuse(reason));
                     }
                 }
-                &Self::Raw(&[only]) if only.len != 0 => {
-                    wqe.write(only.encode());
+                Self::One(only) => {
+                    only.encode_into(&mut *wqe);
                     shape.terminate(wqe, 1);
-                    tag = Tag::raw(Operation::Receive, true);
                 }
                 Self::Raw(list) => {
                     shape
                         .write_list(wqe, list.iter().copied())
                         .map_err(|reason| Refused { reason, buffer: None })?;
-                    tag = Tag::raw(Operation::Receive, true);
                 }
             }
         }
         // SAFETY: the caller's promise is the same.
-        unsafe { slot.fill(tag, counter, id, self.into_buffer()) };
+        unsafe { slot.fill(tag.flipped(raw), self.into_buffer()) };
         Ok(())
     }
 }
@@ -231,7 +240,13 @@ impl ReceiveQueue {
     #[inline(always)]
     fn vacancy<'a>(&self) -> Option<&'a Slot> {
         // SAFETY: it points into the table, which only `restart` replaces, and no caller keeps it until then.
-        Some(unsafe { self.slot.as_ref() }).filter(|slot| slot.is_open(self.ready))
+        let slot = unsafe { self.slot.as_ref() };
+        if slot.tag().is_open(self.ready) {
+            Some(slot)
+        } else {
+            std::hint::cold_path();
+            None
+        }
     }
 
     #[inline(always)]
@@ -255,7 +270,7 @@ impl ReceiveQueue {
         probe: &mut impl Probe,
     ) -> Result<(), Refusal> {
         probe.offering();
-        self.post(Scatter::Raw(list), id).map_err(|refused| refused.reason)?;
+        self.post(Scatter::raw(list), id).map_err(|refused| refused.reason)?;
         probe.posted(Posted::receive(id));
         Ok(())
     }
@@ -266,22 +281,18 @@ impl ReceiveQueue {
     ///
     /// See the [raw layer](crate::raw).
     #[inline(always)]
-    pub unsafe fn try_post(&mut self, id: u64, segment: Segment) -> bool {
-        let vacancy = self.vacancy().filter(|_| segment.len != 0);
-        vacancy.is_some_and(|slot| {
-            std::mem::ManuallyDrop::new(self.fill(slot, Scatter::Raw(&[segment]), id)).is_ok()
-        })
+    pub unsafe fn try_post(&mut self, id: u64, segment: &Segment) -> bool {
+        let Some(slot) = self.vacancy() else { return false };
+        segment.len != 0 && std::mem::ManuallyDrop::new(self.fill(slot, Scatter::One(segment), id)).is_ok()
     }
 
     #[inline(always)]
     fn fill(&mut self, slot: &Slot, scatter: Scatter<'_>, id: u64) -> Result<(), Refused> {
         let number = self.dbrec.posted;
-        let (offset, counter) =
-            (number.wrapping_mul(self.shape.stride) & self.mask, Counter::of_receive(number));
+        let (tag, offset) =
+            (Tag::of_receive(number), (number >> 16).wrapping_mul(self.shape.stride) & self.mask);
         // SAFETY: the ring has at least as many WQEs as there are slots, and both are used in order.
-        unsafe {
-            scatter.enter(&self.shape, self.ring.add(offset as usize).cast(), slot, Some(counter), id)
-        }?;
+        unsafe { scatter.enter(&self.shape, self.ring.add(offset as usize).cast(), slot, tag, id) }?;
         self.slot = slot.next();
         self.dbrec.advance_from(number);
         Ok(())

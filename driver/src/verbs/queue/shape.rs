@@ -42,8 +42,16 @@ impl SendShape {
 
     /// The bytes before the data of one request.
     pub(super) fn header_for(&self, operation: Operation) -> usize {
+        if self.transport == Transport::Ud {
+            Self::header_bytes(Transport::Ud)
+        } else {
+            Self::connected_header(operation)
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn connected_header(operation: Operation) -> usize {
         match operation {
-            _ if self.transport == Transport::Ud => Self::header_bytes(Transport::Ud),
             Operation::Send => SEGMENT_BYTES,
             _ => SEGMENT_BYTES * if operation.is_atomic() { 3 } else { 2 },
         }

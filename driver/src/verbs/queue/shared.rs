@@ -2,13 +2,15 @@
 
 #![allow(unsafe_code, reason = "writes to a ring that the device reads")]
 
+use std::cell::Cell;
 use std::fmt;
+use std::ptr::{self, NonNull};
 use std::sync::Arc;
 
 use hwmodel::wqe::NextSegment;
 
 use super::wr_table::Slots;
-use super::{ReceiveShape, Scatter, Slot};
+use super::{ReceiveShape, Scatter, Slot, Tag};
 use crate::error::{Refusal, Result};
 use crate::hca::queues::{RqDbrec, Srq};
 use crate::sys::ForkFlag;
@@ -50,70 +52,106 @@ pub struct SharedReceiveQueue<P = NoProbe> {
     probe: P,
 }
 
+/// What a post needs of one WQE.
+struct Node {
+    wqe: *mut NextSegment,
+    slot: NonNull<Slot>,
+    tag: Tag,
+    /// The start of a segment that links to this WQE. The rest of one is zero, as the ring starts.
+    link: [u8; 4],
+    next: Cell<NonNull<Node>>,
+}
+
+impl Node {
+    #[inline(always)]
+    fn next(&self) -> &Self {
+        // SAFETY: the nodes live and die together.
+        unsafe { self.next.get().as_ref() }
+    }
+
+    #[inline(always)]
+    fn slot(&self) -> &Slot {
+        // SAFETY: the poster that has the nodes keeps the slots.
+        unsafe { self.slot.as_ref() }
+    }
+}
+
 struct SrqPoster {
     epoch: ForkFlag,
-    /// The WQE that the next receive goes in; the previous one already links to it.
-    end: u16,
-    /// Every other WQE. From `oldest` round, they are in nearly the order in which they will come free.
-    others: Box<[u16]>,
-    /// Below the length of `others`.
-    oldest: usize,
-    /// Both are `shared`'s, and have a place for each index in `end` and `others`.
-    ring: *mut u8,
-    slots: *const Slot,
+    /// The WQE that the next receive goes in; the previous one already links to it. The nodes form a circle, in which
+    /// those that follow this one are in nearly the order in which they will come free.
+    end: NonNull<Node>,
+    _nodes: Vec<Node>,
     dbrec: RqDbrec,
     shape: ReceiveShape,
     shared: Arc<SharedReceives>,
 }
 
-// SAFETY: the ring and the record belong to `shared`, and are written only through `&mut self`.
+// SAFETY: the ring and the record belong to `shared`. They and the nodes are written only through `&mut self`.
 unsafe impl Send for SrqPoster {}
 // SAFETY: as for `Send`.
 unsafe impl Sync for SrqPoster {}
 
 impl SrqPoster {
-    #[inline(always)]
-    fn slot<'a>(&self, index: u16) -> &'a Slot {
-        // SAFETY: every index here has a slot, which `shared` keeps for as long as any caller does.
-        unsafe { &*self.slots.add(index.into()) }
+    fn new(shared: Arc<SharedReceives>, shape: ReceiveShape) -> Self {
+        let node = |(index, slot): (u32, &Slot)| Node {
+            wqe: shared.srq.memory.as_ptr().wrapping_add((index * shape.stride) as usize).cast(),
+            slot: slot.into(),
+            tag: Tag::of_receive(index << 16),
+            link: NextSegment::new().set_next_wqe_index(index as u16).0.as_chunks().0[0],
+            next: Cell::new(NonNull::dangling()),
+        };
+        let nodes: Vec<Node> = (0..).zip(shared.slots.all()).map(node).collect();
+        for (node, next) in nodes.iter().zip(nodes.iter().cycle().skip(1)) {
+            node.next.set(next.into());
+        }
+        // SAFETY: the poster keeps `shared`, and so the record, alive.
+        let dbrec = unsafe { RqDbrec::new(shared.srq.dbrec()) };
+        Self { epoch: ForkFlag::current(), end: (&nodes[0]).into(), _nodes: nodes, dbrec, shape, shared }
     }
 
     #[inline(always)]
-    fn oldest(&mut self) -> &mut u16 {
-        // SAFETY: it is below the length.
-        unsafe { self.others.get_unchecked_mut(self.oldest) }
+    fn end<'a>(&self) -> &'a Node {
+        // SAFETY: it is one of the nodes, and no caller keeps it beyond the poster.
+        unsafe { self.end.as_ref() }
     }
 
-    /// Swaps the nearest free WQE with the oldest.
+    /// Moves the nearest free WQE to follow `end`.
     #[cold]
-    fn bring_forward(&mut self) -> Result<u16, Refusal> {
+    fn bring_forward(&mut self) -> Result<(), Refusal> {
         if !self.epoch.is_current() {
             return Err(Refusal::Inherited);
         }
-        let mut places = (self.oldest..self.others.len()).chain(0..self.oldest);
-        let free = places.find(|&place| self.slot(self.others[place]).tag().is_vacant());
-        self.others.swap(self.oldest, free.ok_or(Refusal::QueueFull { depth: self.shape.depth })?);
-        Ok(*self.oldest())
+        let (end, mut before) = (self.end(), self.end());
+        // It stops at `end` at the latest, whose slot is vacant.
+        while !before.next().slot().tag().is_vacant() {
+            before = before.next();
+        }
+        let free = before.next();
+        if ptr::eq(free, end) {
+            return Err(Refusal::QueueFull { depth: self.shape.depth });
+        }
+        before.next.set(free.next.get());
+        free.next.set(end.next.replace(free.into()));
+        Ok(())
     }
 
     #[inline(always)]
     fn post(&mut self, scatter: Scatter<'_>, id: u64) -> Result<(), Refused> {
-        let mut next = *self.oldest();
-        if !self.slot(next).is_open(self.epoch) {
-            match self.bring_forward() {
-                Ok(free) => next = free,
-                Err(reason) => return Err(scatter.refuse(reason)),
+        let end = self.end();
+        let mut next = end.next();
+        if !next.slot().tag().is_open(self.epoch) {
+            if let Err(reason) = self.bring_forward() {
+                return Err(scatter.refuse(reason));
             }
+            next = end.next();
         }
-        let end = self.end;
         // SAFETY: `end` is a WQE of the ring whose slot was seen vacant, and the record has not reached it.
         unsafe {
-            let wqe = self.ring.add((u32::from(end) * self.shape.stride) as usize).cast::<NextSegment>();
-            wqe.write(*NextSegment::new().set_next_wqe_index(next));
-            scatter.enter(&self.shape, wqe.add(1).cast(), self.slot(end), None, id)?;
+            end.wqe.cast::<[u8; 4]>().write(next.link);
+            scatter.enter(&self.shape, end.wqe.add(1).cast(), end.slot(), end.tag, id)?;
         }
-        (self.end, *self.oldest()) = (next, end);
-        self.oldest = if self.oldest + 1 == self.others.len() { 0 } else { self.oldest + 1 };
+        self.end = next.into();
         self.dbrec.advance();
         Ok(())
     }
@@ -125,24 +163,8 @@ impl ProtectionDomain {
         at_least_one("receive depth", depth as usize)?;
         let shape = ReceiveShape::new(depth, max_scatter, true, self.device().info())?;
         let srq = Srq::create(self.hca(), self.number(), shape.entries, shape.stride)?;
-        // SAFETY: the list keeps `shared`, and so the record, alive.
-        let dbrec = unsafe { RqDbrec::new(srq.dbrec()) };
-        let slots = Slots::new(depth as usize + 1);
-        let shared = Arc::new(SharedReceives { srq, slots, domain: self.clone() });
-        let others = (1..=depth as u16).collect();
-        let (ring, slots) = (shared.srq.memory.as_ptr(), shared.slots.all().as_ptr());
-        let list = SrqPoster {
-            epoch: ForkFlag::current(),
-            end: 0,
-            others,
-            oldest: 0,
-            ring,
-            slots,
-            dbrec,
-            shape,
-            shared,
-        };
-        Ok(SharedReceiveQueue { list, probe: NoProbe })
+        let shared = SharedReceives { srq, slots: Slots::new(depth as usize + 1), domain: self.clone() };
+        Ok(SharedReceiveQueue { list: SrqPoster::new(Arc::new(shared), shape), probe: NoProbe })
     }
 }
 
@@ -166,7 +188,7 @@ impl<P: Probe> SharedReceiveQueue<P> {
     /// See the [raw layer](crate::raw).
     #[inline]
     pub unsafe fn receive_raw(&mut self, id: u64, list: &[Segment]) -> Result<(), Refusal> {
-        self.post(Scatter::Raw(list), id).map_err(|refused| refused.reason)
+        self.post(Scatter::raw(list), id).map_err(|refused| refused.reason)
     }
 
     #[inline(always)]

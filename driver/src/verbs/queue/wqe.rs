@@ -4,76 +4,54 @@
 
 #![allow(unsafe_code, reason = "writes to a ring that the device reads")]
 
-use std::cmp::Ordering;
 use std::ptr::NonNull;
 
 use hwmodel::Qpn;
-use hwmodel::cqe::Cqe;
 use hwmodel::wqe::{
-    AtomicSegment, BLOCK_BYTES, CTRL_FENCE, CTRL_SOLICITED, ControlSegment, DataSegment, INLINE_SEG,
-    SEGMENT_BYTES, SendOpcode,
+    AtomicSegment, BLOCK_BYTES, CTRL_CQ_UPDATE, CTRL_FENCE, CTRL_SOLICITED, ControlSegment, DataSegment,
+    INLINE_SEG, SEGMENT_BYTES, SendOpcode,
 };
 
+use super::{Counter, Tag};
 use crate::error::Operation;
-use crate::verbs::request::{Destination, Work};
+use crate::verbs::memory::Segment;
+use crate::verbs::request::{Destination, Request, Work};
 
 /// Bytes of the count that precedes inline data.
 pub(super) const INLINE_HEADER: usize = 4;
 
-/// Blocks posted to a send queue, modulo 2^16.
-/// It sits in the top half of a word, where it wraps by itself and is a
-/// swap and a shift away from each form in which the device wants it.
-#[derive(Clone, Copy, Default, PartialEq, Eq)]
-#[repr(transparent)]
-pub(in crate::verbs) struct Counter(u32);
+/// How a request is signalled and ordered, encoded. The C library looks these up, in place of working them out.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct Flags {
+    /// The control segment's third four bytes.
+    control: u32,
+    /// The bits to flip in its tag.
+    pub(super) raw: u32,
+}
 
-impl Counter {
-    /// What a receive's slot holds instead: the number by which the device names it. It is only ever compared.
+impl Flags {
     #[inline(always)]
-    pub(super) fn of_receive(number: u32) -> Self {
-        Self(number)
-    }
-
-    #[inline(always)]
-    pub(super) fn is_receive(self, number: u16) -> bool {
-        self.0 as u16 == number
-    }
-
-    #[inline(always)]
-    pub(super) fn after(self, count: u32) -> Self {
-        Self(self.0.wrapping_add(count << 16))
-    }
-
-    /// The offset in bytes, before it is wrapped to the ring.
-    #[inline(always)]
-    pub(super) fn bytes(self) -> usize {
-        (self.0 >> (16 - BLOCK_BYTES.ilog2())) as usize
-    }
-
-    /// A control segment's first word, with the counter and the opcode in it.
-    #[inline(always)]
-    fn in_control_word(self, opcode: SendOpcode) -> u64 {
-        let [a, b, c, d] = (self.0.wrapping_add(u32::from(opcode.0) << 8) >> 8).to_be_bytes();
-        u64::from_ne_bytes([a, b, c, d, 0, 0, 0, 0])
-    }
-
-    #[inline(always)]
-    pub(super) fn in_dbrec(self) -> u32 {
-        (self.0 >> 16).to_be()
-    }
-
-    /// Compares the request that a completion names with the one that starts here: `Greater` if it is later.
-    #[inline(always)]
-    pub(in crate::verbs) fn lead_of(self, entry: &Cqe) -> Ordering {
-        // The counter is the top half of the entry's last four bytes.
-        let lead = u32::from_be_bytes(entry.0.as_chunks().0[15]).wrapping_sub(self.0) as i32;
-        if lead < 0 {
-            Ordering::Less
-        } else if lead >> 16 == 0 {
-            Ordering::Equal
-        } else {
-            Ordering::Greater
+    pub(super) fn safe(work: &Work<'_>, signalled: bool) -> Self {
+        let bit = |wanted, bit| if wanted { bit } else { 0 };
+        let bits = bit(signalled, CTRL_CQ_UPDATE)
+            | bit(work.fence, CTRL_FENCE)
+            | bit(work.solicited, CTRL_SOLICITED);
+        Self {
+            control: u32::from_ne_bytes(ControlSegment::new().set_fm_ce_se(bits).0.as_chunks().0[2]),
+            raw: 0,
         }
+    }
+
+    #[inline(always)]
+    pub(super) fn raw(work: &Work<'_>) -> Self {
+        let signalled = work.signalled.unwrap_or(true);
+        Self { raw: Tag::raw(signalled), ..Self::safe(work, signalled) }
+    }
+
+    /// Those of a raw request.
+    pub fn of<D>(request: &Request<'_, D>) -> Self {
+        Self::raw(&request.work)
     }
 }
 
@@ -83,10 +61,14 @@ pub(super) struct Wqe {
     ring: *mut u8,
     /// The ring's size in bytes, less one.
     mask: usize,
-    counter: Counter,
+    tag: Tag,
+    /// The send counter after its first block.
+    second: Counter,
     start: usize,
     /// Bytes so far, with the control segment.
     len: usize,
+    /// Whether it is known to take one block.
+    is_short: bool,
 }
 
 impl Wqe {
@@ -97,8 +79,16 @@ impl Wqe {
     /// `ring` is `mask + 1` writable bytes, a power of two of blocks. Those that the WQE will take are not in use.
     #[inline(always)]
     pub(super) unsafe fn begin(ring: *mut u8, mask: usize, counter: Counter, work: &Work<'_>) -> Self {
-        // SAFETY: the caller's promise is the same.
-        let mut wqe = unsafe { Self::resume(ring, mask, counter, SEGMENT_BYTES) };
+        let (tag, second) = (Tag::of_request(work.operation, opcode(work), counter), counter.after(1));
+        let mut wqe = Self {
+            ring,
+            mask,
+            tag,
+            second,
+            start: counter.bytes() & mask,
+            len: SEGMENT_BYTES,
+            is_short: false,
+        };
         if let Some(to) = work.destination {
             address_segments(to).into_iter().for_each(|segment| wqe.push(segment));
         } else if work.operation != Operation::Send {
@@ -110,14 +100,15 @@ impl Wqe {
         wqe
     }
 
-    /// Goes on with the WQE at block `counter`, after its first `len` bytes.
+    /// Goes on with the WQE of `tag`, after its first `len` bytes.
     ///
     /// # Safety
     ///
     /// As for [`begin`](Self::begin).
     #[inline(always)]
-    pub(super) unsafe fn resume(ring: *mut u8, mask: usize, counter: Counter, len: usize) -> Self {
-        Self { ring, mask, counter, start: counter.bytes() & mask, len }
+    pub(super) unsafe fn resume(ring: *mut u8, mask: usize, tag: Tag, len: usize) -> Self {
+        let (second, start) = (tag.counter().after(1), tag.counter().bytes() & mask);
+        Self { ring, mask, tag, second, start, len, is_short: false }
     }
 
     #[inline(always)]
@@ -141,8 +132,9 @@ impl Wqe {
         // SAFETY: by the caller's promise.
         unsafe {
             self.len += write_short_inline(self.ring.add(self.start + self.len), bytes);
-            std::hint::assert_unchecked(self.len.wrapping_sub(1) < BLOCK_BYTES);
+            std::hint::assert_unchecked(self.len <= BLOCK_BYTES);
         }
+        self.is_short = true;
     }
 
     /// Where the next byte goes. A WQE's first block never wraps.
@@ -161,6 +153,13 @@ impl Wqe {
     #[inline(always)]
     pub(super) fn push_data(&mut self, segment: DataSegment) {
         self.push(segment.0);
+    }
+
+    #[inline(always)]
+    pub(super) fn push_segment(&mut self, segment: &Segment) {
+        // SAFETY: as in `push`.
+        segment.encode_into(unsafe { &mut *self.ring.add(self.offset()).cast() });
+        self.len += SEGMENT_BYTES;
     }
 
     /// Copies `pieces`, which total `len` bytes and fit the ring, as the last part of the WQE.
@@ -194,38 +193,40 @@ impl Wqe {
         self.len += bytes.len();
     }
 
-    /// The send counter at its first block.
-    #[inline(always)]
-    pub(super) fn counter(&self) -> Counter {
-        self.counter
-    }
-
     /// The send counter after its last block.
     #[inline(always)]
     pub(super) fn end(&self) -> Counter {
-        self.counter.after(self.len.div_ceil(BLOCK_BYTES) as u32)
+        self.second.after(if self.is_short { 0 } else { ((self.len - 1) / BLOCK_BYTES) as u32 })
+    }
+
+    #[inline(always)]
+    pub(super) fn tag(&self) -> Tag {
+        self.tag
     }
 
     /// Writes the control segment and returns its first word, which rings the doorbell.
     #[inline(always)]
-    pub(super) fn finish(&self, work: &Work<'_>, control_words: &ControlWords, flags: u8) -> u64 {
-        let opcode = match (work.operation, work.immediate) {
-            (Operation::Send, None) => SendOpcode::SEND,
-            (Operation::Send, Some(_)) => SendOpcode::SEND_IMM,
-            (Operation::Read, _) => SendOpcode::RDMA_READ,
-            (Operation::FetchAdd, _) => SendOpcode::ATOMIC_FA,
-            (Operation::CompareSwap, _) => SendOpcode::ATOMIC_CS,
-            (_, None) => SendOpcode::RDMA_WRITE,
-            (_, Some(_)) => SendOpcode::RDMA_WRITE_IMM,
-        };
-        let asked = if work.fence { CTRL_FENCE } else { 0 } | if work.solicited { CTRL_SOLICITED } else { 0 };
-        let mut control = ControlSegment::new();
-        control.set_fm_ce_se(flags | asked).set_imm(work.immediate.unwrap_or(0));
+    pub(super) fn finish(&self, work: &Work<'_>, control_words: &ControlWords, flags: Flags) -> u64 {
+        let mut control = *ControlSegment::new().set_imm(work.immediate.unwrap_or(0));
+        control.0.as_chunks_mut().0[2] = flags.control.to_ne_bytes();
         let [_, second] = words(control.0);
-        let first = self.counter.in_control_word(opcode) | control_words.with_size(self.len / SEGMENT_BYTES);
+        let first = self.tag.in_control_word() | control_words.with_size(self.len / SEGMENT_BYTES);
         // SAFETY: `start` is the offset of a block of the ring, and blocks are aligned.
         unsafe { self.ring.add(self.start).cast::<[u64; 2]>().write([first, second]) };
         first
+    }
+}
+
+#[inline(always)]
+fn opcode(work: &Work<'_>) -> SendOpcode {
+    match (work.operation, work.immediate) {
+        (Operation::Send, None) => SendOpcode::SEND,
+        (Operation::Send, Some(_)) => SendOpcode::SEND_IMM,
+        (Operation::Read, _) => SendOpcode::RDMA_READ,
+        (Operation::FetchAdd, _) => SendOpcode::ATOMIC_FA,
+        (Operation::CompareSwap, _) => SendOpcode::ATOMIC_CS,
+        (_, None) => SendOpcode::RDMA_WRITE,
+        (_, Some(_)) => SendOpcode::RDMA_WRITE_IMM,
     }
 }
 

@@ -10,74 +10,19 @@ use std::mem::MaybeUninit;
 use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicU32};
 
 use hwmodel::Qpn;
-use hwmodel::cqe::{Cqe, CqeOpcode};
+use hwmodel::cqe::Cqe;
 
-use super::SharedReceives;
-use super::wqe::Counter;
-use crate::error::Operation;
-use crate::sys::ForkFlag;
+use super::{SharedReceives, Tag};
+use crate::hca::queues::Ending;
 use crate::verbs::Buffer;
-
-/// What a slot holds: zero for nothing, otherwise an [`Operation`] and flags.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(in crate::verbs) struct Tag(i32);
-
-impl Tag {
-    const RAW: i32 = 0x40;
-    const SEEN: i32 = 0x80;
-    const SILENT: i32 = i32::MIN;
-
-    #[inline(always)]
-    pub(in crate::verbs) fn new(operation: Operation) -> Self {
-        Self(operation as i32)
-    }
-
-    /// A request of the raw layer: a reset discards it, and its success is reported only if it is `signalled`.
-    #[inline(always)]
-    pub(in crate::verbs) fn raw(operation: Operation, signalled: bool) -> Self {
-        Self(operation as i32 | Self::RAW | if signalled { 0 } else { Self::SILENT })
-    }
-
-    #[inline(always)]
-    pub(in crate::verbs) fn is_vacant(self) -> bool {
-        self.0 == 0
-    }
-
-    /// Whether the slot is filled, and its success is to be reported.
-    #[inline(always)]
-    pub(in crate::verbs) fn is_reported(self) -> bool {
-        self.0 > 0
-    }
-
-    #[inline(always)]
-    pub(in crate::verbs) fn is_raw(self) -> bool {
-        self.0 & Self::RAW != 0
-    }
-
-    /// For a completion that is put back: the probe has been shown it.
-    pub(in crate::verbs) fn seen(self) -> Self {
-        Self(self.0 | Self::SEEN)
-    }
-
-    #[inline(always)]
-    pub(in crate::verbs) fn is_seen(self) -> bool {
-        self.0 & Self::SEEN != 0
-    }
-
-    #[inline(always)]
-    pub(in crate::verbs) fn operation(self) -> Operation {
-        Operation::from_code(self.0 as u8 & 0xf)
-    }
-}
 
 /// One outstanding request. While the tag is zero, the other cells are the poster's; otherwise the poller's.
 #[repr(align(32))]
 pub(in crate::verbs) struct Slot {
-    tag: AtomicI32,
-    counter: Cell<Counter>,
+    tag: AtomicU32,
     id: Cell<u64>,
     buffer: UnsafeCell<MaybeUninit<Option<Buffer>>>,
     next: Cell<NonNull<Slot>>,
@@ -96,32 +41,26 @@ impl Slot {
         if tag.is_vacant() { None } else { Some((self, tag)) }
     }
 
-    /// Whether the slot is vacant and `flag` is current, with one branch.
-    #[inline(always)]
-    pub(super) fn is_open(&self, flag: ForkFlag) -> bool {
-        flag.staleness() | self.tag().0 as u32 == 0
-    }
-
-    /// The send counter at the request's first block, or the receive's number. The poller must have seen the slot filled.
-    #[inline(always)]
-    pub(in crate::verbs) fn counter(&self) -> Counter {
-        self.counter.get()
-    }
-
     #[inline(always)]
     pub(super) fn next(&self) -> NonNull<Slot> {
         self.next.get()
     }
 
+    /// Comes before [`fill`](Self::fill), and early, to free a register.
+    ///
     /// # Safety
     ///
     /// The caller is the only poster, and has seen the slot vacant.
     #[inline(always)]
-    pub(super) unsafe fn fill(&self, tag: Tag, counter: Option<Counter>, id: u64, buffer: Option<Buffer>) {
-        if let Some(counter) = counter {
-            self.counter.set(counter);
-        }
+    pub(super) unsafe fn set_id(&self, id: u64) {
         self.id.set(id);
+    }
+
+    /// # Safety
+    ///
+    /// As for [`set_id`](Self::set_id).
+    #[inline(always)]
+    pub(super) unsafe fn fill(&self, tag: Tag, buffer: Option<Buffer>) {
         // SAFETY: a vacant slot is the poster's.
         unsafe { self.buffer.get().write(MaybeUninit::new(buffer)) };
         self.tag.store(tag.0, Release);
@@ -150,15 +89,13 @@ unsafe impl Sync for Slots {}
 
 impl Slots {
     pub(super) fn new(count: usize) -> Self {
-        let slot = |index| Slot {
-            tag: AtomicI32::new(0),
-            // A shared receive goes by its index, so its slot keeps this.
-            counter: Cell::new(Counter::of_receive(index as u32)),
+        let slot = || Slot {
+            tag: AtomicU32::new(0),
             id: Cell::new(0),
             buffer: UnsafeCell::new(MaybeUninit::uninit()),
             next: Cell::new(NonNull::dangling()),
         };
-        let slots: Vec<Slot> = (0..count).map(slot).collect();
+        let slots: Vec<Slot> = std::iter::repeat_with(slot).take(count).collect();
         for (slot, next) in slots.iter().zip(slots.iter().cycle().skip(1)) {
             slot.next.set(next.into());
         }
@@ -187,25 +124,19 @@ pub(in crate::verbs) enum Side {
     Receive,
 }
 
-impl Side {
-    #[inline(always)]
-    fn usual_opcode(self) -> CqeOpcode {
-        if self == Self::Send { CqeOpcode::REQ } else { CqeOpcode::RESP_SEND }
-    }
-}
+/// No queue pair is given the number that this matches.
+const RETIRED: u32 = u32::MAX;
 
-/// Matches only failures, and only for a number that no queue pair is given.
-const RETIRED: u64 = u64::MAX;
-
+/// The four bytes that hold the queue pair's number, as they lie.
 #[inline(always)]
-fn last_word(entry: &Cqe) -> u64 {
-    u64::from_ne_bytes(entry.0.as_chunks().0[7])
+fn number_word(entry: &Cqe) -> u32 {
+    u32::from_ne_bytes(entry.0.as_chunks().0[14])
 }
 
 /// The requests of one work queue between two resets, oldest first.
 pub(in crate::verbs) struct WrTable {
-    /// The queue pair's number and the side's usual opcode, placed as in the last word of an entry. After a reset, [`RETIRED`].
-    live_identity: AtomicU64,
+    /// The queue pair's number as a [`number_word`]. After a reset, [`RETIRED`].
+    live_identity: AtomicU32,
     /// The poller's alone.
     oldest: Cell<NonNull<Slot>>,
     /// Where the receives are instead, if the queue pair has none of its own.
@@ -231,8 +162,7 @@ impl WrTable {
     ) -> Arc<Self> {
         let slots = Slots::new(depth.max(1) as usize);
         let oldest = Cell::new(NonNull::from(&slots.all()[0]));
-        let live_identity =
-            AtomicU64::new(last_word(Cqe::new().set_qpn(number).set_opcode(side.usual_opcode())));
+        let live_identity = AtomicU32::new(number_word(Cqe::new().set_qpn(number)));
         Arc::new(Self { live_identity, oldest, shared, pinging: AtomicBool::new(false), number, side, slots })
     }
 
@@ -268,15 +198,13 @@ impl WrTable {
         NonNull::from(&self.slots.all()[0])
     }
 
-    /// Whether `entry` has this opcode, which is one of this table's side, and is certainly this table's. A received send may have an immediate or
-    /// not. Ask only after seeing the entry's owner bit.
+    /// Whether `entry` names this table's queue pair, which has not been reset since. Ask only after seeing the entry's
+    /// owner bit.
     #[inline(always)]
-    pub(in crate::verbs) fn owns(&self, entry: &Cqe, opcode: CqeOpcode) -> bool {
-        let opcode_bits = CqeOpcode(if opcode == CqeOpcode::RESP_SEND { 0b1110 } else { 0b1111 });
-        let mask = last_word(Cqe::new().set_qpn(Qpn(u32::MAX)).set_opcode(opcode_bits));
-        let usual = if opcode == CqeOpcode::REQ { Side::Send } else { Side::Receive }.usual_opcode();
-        (self.live_identity.load(Relaxed) ^ last_word(entry)) & mask
-            == last_word(Cqe::new().set_opcode(CqeOpcode(opcode.0 ^ usual.0)))
+    pub(in crate::verbs) fn is_named_by(&self, entry: &Cqe) -> bool {
+        (self.live_identity.load(Relaxed) ^ number_word(entry))
+            & number_word(Cqe::new().set_qpn(Qpn(u32::MAX)))
+            == 0
     }
 
     /// Whether any request that a reset would hand back is outstanding.
@@ -299,14 +227,12 @@ impl WrTable {
         unsafe { self.oldest.get().as_ref() }
     }
 
-    /// For the poller: the outstanding receive that a completion with this counter means, with its tag.
+    /// For the poller: the outstanding receive that an entry names, with its tag.
     /// A queue pair's own must be the oldest. A shared one mostly is too.
     #[inline(always)]
-    pub(in crate::verbs) fn receive(&self, counter: u16) -> Option<(&Slot, Tag)> {
-        match self.oldest().filled() {
-            Some((slot, tag)) if slot.counter().is_receive(counter) => Some((slot, tag)),
-            _ => self.shared.as_ref()?.slot(counter)?.filled(),
-        }
+    pub(in crate::verbs) fn receive(&self, ending: Ending) -> Option<(&Slot, Tag)> {
+        let oldest = self.oldest().filled().filter(|(_, tag)| tag.is_receive_of(ending));
+        oldest.or_else(|| self.shared.as_ref()?.slot(ending.counter())?.filled())
     }
 
     /// For the poller, after a reset: the slot to hand back next. Shared receives stay with their queue.

@@ -3,7 +3,7 @@
 //! Each entry point takes what it can without a call, and jumps to a function that does the rest.
 
 use std::ffi::c_int;
-use std::mem::ManuallyDrop;
+use std::mem::{ManuallyDrop, MaybeUninit};
 
 use bareverbs::raw::Polled;
 use bareverbs::{Completion, CompletionQueue, Operation, Probe, Status};
@@ -40,32 +40,44 @@ fn status(completion: &Completion) -> u32 {
     if completion.is_ok() { IBV_WC_SUCCESS } else { failure(completion.status()) }
 }
 
+/// Each field is stored as soon as it is known, which takes the fewest registers.
 #[inline(always)]
-fn translate(completion: &Completion) -> ibv_wc {
-    let mut wc = ibv_wc {
-        wr_id: completion.id(),
-        status: status(completion),
-        opcode: match completion.operation() {
-            Operation::Send => IBV_WC_SEND,
-            Operation::Read => IBV_WC_RDMA_READ,
-            Operation::FetchAdd => IBV_WC_FETCH_ADD,
-            Operation::CompareSwap => IBV_WC_COMP_SWAP,
-            Operation::Receive => IBV_WC_RECV,
-            Operation::ReceiveWrite => IBV_WC_RECV_RDMA_WITH_IMM,
-            _ => IBV_WC_RDMA_WRITE,
-        },
-        vendor_err: completion.vendor_syndrome().into(),
-        byte_len: completion.byte_len() as u32,
-        qp_num: completion.queue_pair(),
-        ..Default::default()
+fn translate<'a>(completion: &Completion, wc: &'a mut MaybeUninit<ibv_wc>) -> &'a ibv_wc {
+    *wc = MaybeUninit::zeroed();
+    // SAFETY: it is all numbers.
+    let wc = unsafe { wc.assume_init_mut() };
+    (wc.wr_id, wc.qp_num) = (completion.id(), completion.queue_pair());
+    if !completion.is_ok() {
+        (wc.status, wc.vendor_err) = (status(completion), completion.vendor_syndrome().into());
+    }
+    let operation = completion.operation();
+    // These have no length. In the `match` they would go through a jump table.
+    if operation as u32 <= Operation::Write as u32 {
+        const {
+            assert!(
+                Operation::Send as u32 - 1 == IBV_WC_SEND && Operation::Write as u32 - 1 == IBV_WC_RDMA_WRITE
+            )
+        };
+        wc.opcode = operation as u32 - 1;
+        return wc;
+    }
+    wc.byte_len = completion.byte_len() as u32;
+    wc.opcode = match operation {
+        Operation::Read => IBV_WC_RDMA_READ,
+        Operation::FetchAdd => IBV_WC_FETCH_ADD,
+        Operation::CompareSwap => IBV_WC_COMP_SWAP,
+        Operation::Receive => IBV_WC_RECV,
+        Operation::ReceiveWrite => IBV_WC_RECV_RDMA_WITH_IMM,
+        _ => IBV_WC_RDMA_WRITE,
     };
-    if wc.opcode & IBV_WC_RECV != 0 && completion.is_ok() {
-        let source = completion.source();
-        (wc.src_qp, wc.slid, wc.sl) = (source.queue_pair, source.lid, source.service_level);
-        wc.wc_flags = if source.has_grh { IBV_WC_GRH } else { 0 };
+    if completion.is_received() {
         if let Some(immediate) = completion.immediate() {
-            (wc.imm_data, wc.wc_flags) = (immediate.to_be(), wc.wc_flags | IBV_WC_WITH_IMM);
+            (wc.imm_data, wc.wc_flags) = (immediate.to_be(), IBV_WC_WITH_IMM);
         }
+        wc.src_qp = completion.source().queue_pair;
+        wc.slid = completion.source().lid;
+        wc.sl = completion.source().service_level;
+        wc.wc_flags |= if completion.source().has_grh { IBV_WC_GRH } else { 0 };
     }
     wc
 }
@@ -90,24 +102,21 @@ fn try_next(queue: &mut Probed<CompletionQueue>, mut take: impl FnMut(RawComplet
     )
 }
 
-/// Most polls find one completion or none, and a loop would make those pay for its registers.
+/// A loop would make a poll for one completion pay for its registers.
 pub unsafe extern "C" fn poll_cq(cq: *mut ibv_cq, most: c_int, entries: *mut ibv_wc) -> c_int {
     // SAFETY: the caller's contract.
     unsafe {
-        if most > 0
-            && let Some(mut poller) = Cq::at(cq.cast()).poller.try_lock()
-        {
+        if most != 1 {
+            return poll_many(cq, most, entries);
+        }
+        if let Some(mut poller) = Cq::at(cq.cast()).poller.try_lock() {
             match try_take(&mut poller, entries) {
-                Polled::Taken(()) if most == 1 => return 1,
-                Polled::Taken(()) => {
-                    poller.pass_on();
-                    return poll_more(cq, most, entries);
-                }
+                Polled::Taken(()) => return 1,
                 Polled::Empty => return 0,
                 Polled::Undecided => {}
             }
         }
-        poll_rest(cq, most, entries, 0)
+        poll_rest(cq, 1, entries, 0)
     }
 }
 
@@ -120,27 +129,30 @@ unsafe fn try_take(poller: &mut Poller, entry: *mut ibv_wc) -> Polled<()> {
         &mut poller.queue,
         #[inline(always)]
         // SAFETY: by the caller's promise.
-        |completion| unsafe { entry.write(translate(&completion)) },
+        |completion| _ = translate(&completion, unsafe { &mut *entry.cast() }),
     )
 }
 
-/// Takes over the lock, and goes on after the first entry.
 #[inline(never)]
-unsafe extern "C" fn poll_more(cq: *mut ibv_cq, most: c_int, entries: *mut ibv_wc) -> c_int {
+unsafe extern "C" fn poll_many(cq: *mut ibv_cq, most: c_int, entries: *mut ibv_wc) -> c_int {
+    let mut count = 0;
     // SAFETY: as in `poll_cq`.
     unsafe {
-        let mut poller = Cq::at(cq.cast()).poller.resume();
-        for count in 1..most {
-            match try_take(&mut poller, entries.add(count as usize)) {
-                Polled::Taken(()) => {}
-                Polled::Empty => return count,
-                Polled::Undecided => {
-                    drop(poller);
-                    return poll_rest(cq, most, entries, count);
+        if most > 0
+            && let Some(mut poller) = Cq::at(cq.cast()).poller.try_lock()
+        {
+            loop {
+                match try_take(&mut poller, entries.add(count)) {
+                    Polled::Taken(()) => count += 1,
+                    Polled::Empty => return count as c_int,
+                    Polled::Undecided => break,
+                }
+                if count == most as usize {
+                    return count as c_int;
                 }
             }
         }
-        most
+        poll_rest(cq, most, entries, count as c_int)
     }
 }
 
@@ -161,7 +173,7 @@ unsafe extern "C" fn poll_rest(
                     && next(
                         queue,
                         #[inline(always)]
-                        |completion| entries.add(count as usize).write(translate(&completion)),
+                        |completion| _ = translate(&completion, &mut *entries.add(count as usize).cast()),
                     )
                 {
                     count += 1;
@@ -272,7 +284,8 @@ macro_rules! operations {
             $(unsafe extern "C" fn $name(cq: *mut ibv_cq_ex) -> $type {
                 // SAFETY: as for `next_poll`.
                 let Some(current) = (unsafe { &Cq::at(cq).poller.peek().current }) else { return 0 };
-                let ($wc, $timestamp) = (translate(current), current.timestamp().unwrap_or(0));
+                let mut room = MaybeUninit::uninit();
+                let ($wc, $timestamp) = (translate(current, &mut room), current.timestamp().unwrap_or(0));
                 _ = ($wc, $timestamp);
                 $value
             })*

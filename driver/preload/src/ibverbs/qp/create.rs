@@ -97,7 +97,11 @@ unsafe fn create(
         extended: operations.is_some(),
         _uses: uses,
     };
-    let qp = Qp::create(context, ibv_qp_ex { qp_base, ..wr::operations() }, state);
+    let qp = Qp::create(
+        context,
+        ibv_qp_ex { qp_base, ..wr::operations(context.function.profile.is_some()) },
+        state,
+    );
     qp.events.open(qp.as_c());
     Ok(qp.as_c().cast())
 }

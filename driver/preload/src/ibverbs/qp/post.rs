@@ -8,11 +8,11 @@ use std::mem::MaybeUninit;
 use std::{ptr, slice};
 
 use bareverbs::raw::{Data, Mark, Segment, SendQueue, Unrung};
-use bareverbs::{Batch, Probe, Refusal, Request};
+use bareverbs::{Batch, Probe, Refusal};
 
 use super::Qp;
 use super::queues::with_probe;
-use super::request::{MOST_PIECES, NOT_QUICK, SendConfig, bytes_at, flagged, remote};
+use super::request::{MOST_PIECES, SendConfig, bytes_at, with_request};
 use crate::abi::*;
 use crate::ffi::guard::{self, Errno, Result};
 use crate::ibverbs::address::Ah;
@@ -34,46 +34,36 @@ unsafe fn segments<'a>(list: *const ibv_sge, count: c_int, most: usize) -> Resul
     }
 }
 
-/// Writes `wr` if it has one entry and fits one block, as most do. The driver's post is inlined, so each kind gets a
-/// copy with no branches on the kind.
+/// Writes `wr` if it has one entry and fits one block, as most do. `INLINE` is its flag. No profiler hears of it.
 ///
 /// # Safety
 ///
 /// `wr` is as `ibv_post_send` asks.
 #[inline(always)]
-unsafe fn try_post(queue: &mut SendQueue, config: &SendConfig, wr: &ibv_send_wr) -> Option<Unrung> {
-    let flags = wr.send_flags | config.flags;
-    if wr.num_sge != 1 || flags & NOT_QUICK != 0 {
+unsafe fn try_post<const INLINE: bool>(
+    queue: &mut SendQueue,
+    config: &SendConfig,
+    wr: &ibv_send_wr,
+) -> Option<Unrung> {
+    if wr.num_sge != 1 {
+        std::hint::cold_path();
         return None;
     }
-    // SAFETY: by the caller's promise, which also makes the opcode choose the right member of the union.
+    // SAFETY: by the caller's promise.
     unsafe {
-        let segment = &*wr.sg_list.cast::<Segment>();
-        let rdma = || remote(wr.wr.rdma.remote_addr, wr.wr.rdma.rkey);
-        macro_rules! post {
-            (|$data:ident| $request:expr) => {
-                if flags & IBV_SEND_INLINE == 0 {
-                    let $data = Data::Gather(slice::from_ref(segment));
-                    post!($request)
-                } else {
-                    let $data = Data::Inline(&[bytes_at(segment.address as usize, segment.len as usize)]);
-                    post!($request)
-                }
-            };
-            ($request:expr) => {
-                queue.try_post($request.id(wr.wr_id).signalled(flags & IBV_SEND_SIGNALED != 0))
-            };
-        }
-        match wr.opcode {
-            IBV_WR_RDMA_WRITE => post!(|data| Request::write(data, rdma())),
-            IBV_WR_RDMA_WRITE_WITH_IMM => {
-                post!(|data| Request::write(data, rdma()).immediate(u32::from_be(wr.imm_data)))
-            }
-            IBV_WR_SEND => post!(|data| Request::send(data)),
-            IBV_WR_SEND_WITH_IMM => post!(|data| Request::send(data).immediate(u32::from_be(wr.imm_data))),
-            IBV_WR_RDMA_READ => post!(Request::read(Data::Gather(slice::from_ref(segment)), rdma())),
-            _ => None,
-        }
+        let next = queue.next_slot();
+        let (segment, flags) = (&*wr.sg_list.cast::<Segment>(), wr.send_flags);
+        let data = match INLINE {
+            false => Data::Gather(slice::from_ref(segment)),
+            true if segment.len == 0 => return None,
+            true => Data::Inline(&[bytes_at(segment.address as usize, segment.len as usize)]),
+        };
+        with_request(
+            wr,
+            data,
+            #[inline(always)]
+            |request, opcode| queue.try_post(next, request, config.encoded_flags(opcode, flags)),
+        )?
     }
 }
 
@@ -81,13 +71,13 @@ unsafe fn try_post(queue: &mut SendQueue, config: &SendConfig, wr: &ibv_send_wr)
 ///
 /// `wr` is as `ibv_post_send` asks.
 #[inline(always)]
-unsafe fn post_any<P: Probe>(batch: &mut Batch<'_, P>, config: SendConfig, wr: &ibv_send_wr) -> Result {
+unsafe fn post_any<P: Probe>(batch: &mut Batch<'_, P>, config: &SendConfig, wr: &ibv_send_wr) -> Result {
     // SAFETY: by the caller's promise, which also makes the opcode choose the right member of the union.
     unsafe {
-        let (list, flags) = (segments(wr.sg_list, wr.num_sge, config.max_sge)?, wr.send_flags | config.flags);
+        let list = segments(wr.sg_list, wr.num_sge, config.max_sge)?;
         let mut pieces = [const { MaybeUninit::uninit() }; MOST_PIECES];
         // Only sends and writes can be inline, and on the others the flag means nothing.
-        let data = if flags & IBV_SEND_INLINE != 0 && wr.opcode <= IBV_WR_SEND_WITH_IMM {
+        let data = if wr.send_flags & IBV_SEND_INLINE != 0 && wr.opcode <= IBV_WR_SEND_WITH_IMM {
             for (piece, segment) in pieces.iter_mut().zip(list) {
                 piece.write(bytes_at(segment.address as usize, segment.len as usize));
             }
@@ -95,25 +85,13 @@ unsafe fn post_any<P: Probe>(batch: &mut Batch<'_, P>, config: SendConfig, wr: &
         } else {
             Data::Gather(list)
         };
-        let rdma = || remote(wr.wr.rdma.remote_addr, wr.wr.rdma.rkey);
-        let word = || remote(wr.wr.atomic.remote_addr, wr.wr.atomic.rkey);
-        let mut request = match wr.opcode {
-            IBV_WR_RDMA_WRITE => Request::write(data, rdma()),
-            IBV_WR_RDMA_WRITE_WITH_IMM => Request::write(data, rdma()).immediate(u32::from_be(wr.imm_data)),
-            IBV_WR_SEND => Request::send(data),
-            IBV_WR_SEND_WITH_IMM => Request::send(data).immediate(u32::from_be(wr.imm_data)),
-            IBV_WR_RDMA_READ => Request::read(data, rdma()),
-            IBV_WR_ATOMIC_CMP_AND_SWP => {
-                Request::compare_swap(data, word(), wr.wr.atomic.compare_add, wr.wr.atomic.swap)
-            }
-            IBV_WR_ATOMIC_FETCH_AND_ADD => Request::fetch_add(data, word(), wr.wr.atomic.compare_add),
-            opcode => return Err(Errno::invalid(format_args!("opcode {opcode} is not supported"))),
-        };
+        let mut request = with_request(wr, data, |request, _| request)
+            .ok_or_else(|| Errno::invalid(format_args!("opcode {} is not supported", wr.opcode)))?;
         if config.datagrams && matches!(wr.opcode, IBV_WR_SEND | IBV_WR_SEND_WITH_IMM) {
             let DatagramTarget { ah, remote_qpn, remote_qkey } = wr.wr.ud;
             request = request.to(&Ah::of(ah)?.0, remote_qpn, remote_qkey);
         }
-        Ok(batch.post_raw(flagged(request, wr.opcode, wr.wr_id, flags))?)
+        Ok(batch.post_raw(config.flagged(request, wr))?)
     }
 }
 
@@ -132,29 +110,46 @@ unsafe fn report<W>(outcome: Result, wr: *mut W, bad: *mut *mut W) -> c_int {
     errno.0
 }
 
-/// Posts the list with one doorbell. Most have one request, which a loop would make pay for its registers.
+/// Posts the list with one doorbell. Most have one request, which should not pay for the registers of a loop or a copy.
 pub unsafe extern "C" fn post_send(
     c: *mut ibv_qp,
     wr: *mut ibv_send_wr,
     bad: *mut *mut ibv_send_wr,
 ) -> c_int {
-    // SAFETY: the caller's contract. The lock is that of the send queue.
+    // SAFETY: the caller's contract.
+    unsafe {
+        let queues = &Qp::at(c.cast()).queues;
+        let Some(sends) = queues.sends.try_lock() else { return post_send_contended(c, wr, bad) };
+        sends.pass_on();
+        if wr.is_null() || !(*wr).next.is_null() || queues.probe.is_some() {
+            post_list(c, wr, bad)
+        } else if (*wr).send_flags & IBV_SEND_INLINE == 0 {
+            post_one::<false>(c, wr, bad)
+        } else {
+            post_one::<true>(c, wr, bad)
+        }
+    }
+}
+
+/// Takes over the lock, which is that of the send queue.
+#[inline(never)]
+unsafe extern "C" fn post_one<const INLINE: bool>(
+    c: *mut ibv_qp,
+    wr: *mut ibv_send_wr,
+    bad: *mut *mut ibv_send_wr,
+) -> c_int {
+    // SAFETY: as in `post_send`.
     unsafe {
         let qp = Qp::at(c.cast());
-        let Some(sends) = qp.queues.sends.try_lock() else { return post_send_contended(c, wr, bad) };
         let queue = qp.queues.send_queue();
-        if let Some(only) = wr.as_ref().filter(|first| first.next.is_null()) {
-            let start = queue.mark();
-            if let Some(written) = try_post(queue, &qp.send_config, only) {
-                if queue.try_ring(written) {
-                    return 0;
-                }
-                sends.pass_on();
-                return post_rest(c, ptr::null_mut(), ptr::null_mut(), start);
-            }
+        let Some(written) = try_post::<INLINE>(queue, &qp.send_config, &*wr) else {
+            return post_rest(c, wr, bad, queue.mark());
+        };
+        if !queue.try_ring(written) {
+            return post_rest(c, ptr::null_mut(), ptr::null_mut(), written.start());
         }
-        sends.pass_on();
-        post_list(c, wr, bad)
+        drop(qp.queues.sends.resume());
+        0
     }
 }
 
@@ -170,13 +165,19 @@ unsafe extern "C" fn post_list(
         let qp = Qp::at(c.cast());
         let queue = qp.queues.send_queue();
         let start = queue.mark();
-        while let Some(request) = wr.as_ref()
-            && let Some(last) = try_post(queue, &qp.send_config, request)
-        {
-            wr = request.next;
-            if wr.is_null() && queue.try_ring(last) {
-                drop(qp.queues.sends.resume());
-                return 0;
+        if qp.queues.probe.is_none() && !wr.is_null() {
+            while let Some(last) = match (*wr).send_flags & IBV_SEND_INLINE {
+                0 => try_post::<false>(queue, &qp.send_config, &*wr),
+                _ => try_post::<true>(queue, &qp.send_config, &*wr),
+            } {
+                wr = (*wr).next;
+                if wr.is_null() {
+                    if !queue.try_ring(last) {
+                        break;
+                    }
+                    drop(qp.queues.sends.resume());
+                    return 0;
+                }
             }
         }
         post_rest(c, wr, bad, start)
@@ -218,7 +219,7 @@ unsafe extern "C" fn post_rest(
             with_probe!(qp.queues, |probe| {
                 let mut batch = qp.queues.send_queue().batch_since(start, probe);
                 while let Some(request) = wr.as_ref() {
-                    post_any(&mut batch, qp.send_config, request)?;
+                    post_any(&mut batch, &qp.send_config, request)?;
                     wr = request.next;
                 }
                 Ok(())
@@ -254,13 +255,11 @@ pub unsafe extern "C" fn post_recv(
     unsafe {
         let queues = &Qp::at(c.cast()).queues;
         if queues.probe.is_none()
+            && !wr.is_null()
             && let Some(_receives) = queues.receives.try_lock()
         {
-            while let Some(receive) = wr.as_ref()
-                && receive.num_sge == 1
-                && queues.receive_queue().try_post(receive.wr_id, receive.sg_list.cast::<Segment>().read())
-            {
-                wr = receive.next;
+            while (*wr).num_sge == 1 && queues.receive_queue().try_post((*wr).wr_id, &*(*wr).sg_list.cast()) {
+                wr = (*wr).next;
                 if wr.is_null() {
                     return 0;
                 }

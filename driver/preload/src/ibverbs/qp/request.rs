@@ -1,7 +1,8 @@
 //! What both ways of posting share.
 
-use std::{ptr, slice};
+use std::{array, ptr, slice};
 
+use bareverbs::raw::{Data, Flags};
 use bareverbs::{DeviceInfo, Remote, Request, Transport};
 
 use crate::abi::*;
@@ -10,32 +11,61 @@ use crate::ibverbs::function::Function;
 /// More than any queue pair's `max_send_sge`.
 pub const MOST_PIECES: usize = 32;
 
-/// No program's flag. It keeps a request from the quick way, which knows no address and tells no profiler.
-const UNUSUAL: u32 = 1 << 31;
-/// The flags with which a request cannot go the quick way.
-pub const NOT_QUICK: u32 = UNUSUAL | IBV_SEND_FENCE | IBV_SEND_SOLICITED;
+/// The flags that go into a WQE's control segment.
+const CONTROL_FLAGS: u32 = IBV_SEND_FENCE | IBV_SEND_SIGNALED | IBV_SEND_SOLICITED;
 
 /// The properties of a queue pair that decide how a request is posted.
-#[derive(Clone, Copy)]
 pub struct SendConfig {
     pub datagrams: bool,
     pub is_simulated: bool,
     pub max_sge: usize,
-    /// Added to every request's.
-    pub flags: u32,
+    signals_all: bool,
+    /// What [`flagged`](Self::flagged) makes of each set of [`CONTROL_FLAGS`].
+    encoded: [Flags; CONTROL_FLAGS as usize + 1],
 }
 
 impl SendConfig {
     pub fn new(init: &ibv_qp_init_attr, cap: &ibv_qp_cap, function: &Function) -> Self {
-        let datagrams = init.qp_type == IBV_QPT_UD;
-        let unusual = if datagrams || function.profile.is_some() { UNUSUAL } else { 0 };
+        let signals_all = init.sq_sig_all != 0;
         Self {
-            datagrams,
+            datagrams: init.qp_type == IBV_QPT_UD,
             is_simulated: function.is_simulated(),
             max_sge: (cap.max_send_sge as usize).min(MOST_PIECES),
-            flags: unusual | if init.sq_sig_all == 0 { 0 } else { IBV_SEND_SIGNALED },
+            signals_all,
+            encoded: array::from_fn(|flags| {
+                Flags::of(&flagged(Request::send(()), flags as u32, signals_all))
+            }),
         }
     }
+
+    /// Gives `request` the flags of `wr`.
+    #[inline(always)]
+    pub fn flagged<'a, D>(&self, request: Request<'a, D>, wr: &ibv_send_wr) -> Request<'a, D> {
+        flagged(request, control_flags(wr.opcode, wr.send_flags), self.signals_all)
+    }
+
+    #[inline(always)]
+    pub fn encoded_flags(&self, opcode: u32, flags: u32) -> &Flags {
+        &self.encoded[control_flags(opcode, flags) as usize]
+    }
+}
+
+/// Only what takes a receive can be solicited.
+#[inline(always)]
+fn control_flags(opcode: u32, flags: u32) -> u32 {
+    let takes_receive = (IBV_WR_RDMA_WRITE_WITH_IMM..=IBV_WR_SEND_WITH_IMM).contains(&opcode);
+    flags & if takes_receive { CONTROL_FLAGS } else { CONTROL_FLAGS & !IBV_SEND_SOLICITED }
+}
+
+#[inline(always)]
+fn flagged<D>(mut request: Request<'_, D>, flags: u32, signals_all: bool) -> Request<'_, D> {
+    if flags & IBV_SEND_FENCE != 0 {
+        request = request.fence();
+    }
+    if flags & IBV_SEND_SOLICITED != 0 {
+        request = request.solicited();
+    }
+    request.signalled(signals_all || flags & IBV_SEND_SIGNALED != 0)
 }
 
 /// The `send_ops_flags` that a queue pair can have. Each flag is the bit that its opcode numbers.
@@ -49,24 +79,43 @@ pub fn supported(transport: Transport, info: &DeviceInfo) -> u64 {
     }
 }
 
-/// The device judges lengths.
+/// Calls `then` with the request that `wr` describes, without its flags or a datagram's address, and with the opcode.
+/// `None` if that is not supported. An inlined `then` is compiled for each opcode, and so has no branch on it.
+///
+/// # Safety
+///
+/// The member of the union that the opcode calls for is set.
 #[inline(always)]
-pub fn remote(address: u64, key: u32) -> Remote {
-    Remote::new(address, 0, key)
-}
-
-/// Gives `request` its id, and all flags but the one for inline data.
-#[inline(always)]
-pub fn flagged<D>(mut request: Request<'_, D>, opcode: u32, id: u64, flags: u32) -> Request<'_, D> {
-    if flags & IBV_SEND_FENCE != 0 {
-        request = request.fence();
+pub unsafe fn with_request<'a, T>(
+    wr: &ibv_send_wr,
+    data: Data<'a>,
+    then: impl FnOnce(Request<'a, Data<'a>>, u32) -> T,
+) -> Option<T> {
+    // SAFETY: by the caller's promise.
+    unsafe {
+        // The device judges lengths.
+        let rdma = || Remote::new(wr.wr.rdma.remote_addr, 0, wr.wr.rdma.rkey);
+        let word = || Remote::new(wr.wr.atomic.remote_addr, 0, wr.wr.atomic.rkey);
+        let immediate = || u32::from_be(wr.imm_data);
+        let opcode = wr.opcode;
+        Some(match opcode {
+            IBV_WR_RDMA_WRITE => then(Request::write(data, rdma()).id(wr.wr_id), opcode),
+            IBV_WR_RDMA_WRITE_WITH_IMM => {
+                then(Request::write(data, rdma()).immediate(immediate()).id(wr.wr_id), opcode)
+            }
+            IBV_WR_SEND => then(Request::send(data).id(wr.wr_id), opcode),
+            IBV_WR_SEND_WITH_IMM => then(Request::send(data).immediate(immediate()).id(wr.wr_id), opcode),
+            IBV_WR_RDMA_READ => then(Request::read(data, rdma()).id(wr.wr_id), opcode),
+            IBV_WR_ATOMIC_CMP_AND_SWP => then(
+                Request::compare_swap(data, word(), wr.wr.atomic.compare_add, wr.wr.atomic.swap).id(wr.wr_id),
+                opcode,
+            ),
+            IBV_WR_ATOMIC_FETCH_AND_ADD => {
+                then(Request::fetch_add(data, word(), wr.wr.atomic.compare_add).id(wr.wr_id), opcode)
+            }
+            _ => return None,
+        })
     }
-    if flags & IBV_SEND_SOLICITED != 0
-        && (IBV_WR_RDMA_WRITE_WITH_IMM..=IBV_WR_SEND_WITH_IMM).contains(&opcode)
-    {
-        request = request.solicited();
-    }
-    request.id(id).signalled(flags & IBV_SEND_SIGNALED != 0)
 }
 
 /// The bytes that an entry of an inline request names.

@@ -7,12 +7,12 @@ use std::ffi::{c_int, c_void};
 use std::mem::MaybeUninit;
 use std::slice;
 
-use bareverbs::raw::{Data, Segment, SendQueue};
-use bareverbs::{Probe, Request};
+use bareverbs::Probe;
+use bareverbs::raw::{Data, NextSlot, Segment, SendQueue};
 
 use super::Qp;
 use super::queues::{List, with_probe};
-use super::request::{MOST_PIECES, NOT_QUICK, bytes_at, flagged, remote};
+use super::request::{MOST_PIECES, bytes_at, with_request};
 use crate::abi::*;
 use crate::ffi::guard::{self, Errno, Result};
 use crate::ibverbs::address::Ah;
@@ -46,54 +46,81 @@ unsafe fn step(c: *mut ibv_qp_ex, step: impl FnOnce(&Qp, &mut List, &mut SendQue
     }
 }
 
-/// Declares the calls that begin a request, with the id and the flags that the program has put in the queue pair.
+/// Declares the calls that begin a request. Each names the fields of `ibv_send_wr` that its arguments stand for, and
+/// takes the id and the flags that the program has put in the queue pair. No profiler hears of a `QUICK` one.
 macro_rules! beginnings {
-    ($($name:ident($($argument:ident: $type:ty),*): $opcode:ident => $request:expr;)*) => {$(
-        unsafe extern "C" fn $name(c: *mut ibv_qp_ex, $($argument: $type),*) {
-            #[inline(never)]
-            unsafe extern "C" fn any(c: *mut ibv_qp_ex, $($argument: $type),*) {
-                // SAFETY: the caller's contract.
-                unsafe { begin(c, $opcode, $request) }
-            }
+    ($($name:ident($($argument:ident: $type:ty => $($field:ident).+),*) = $opcode:ident;)*) => {
+        $(#[inline(never)]
+        unsafe extern "C" fn $name<const QUICK: bool>(c: *mut ibv_qp_ex, $($argument: $type),*) {
             // SAFETY: the caller's contract.
             unsafe {
-                let (qp, list, queue) = building(c);
-                let flags = (*c).wr_flags | qp.send_config.flags;
-                let request = $request.id((*c).wr_id).signalled(flags & IBV_SEND_SIGNALED != 0);
-                if flags & NOT_QUICK == 0 && let written @ Some(_) = queue.try_post(request) {
-                    (list.last, list.empty) = (written, written);
-                } else {
-                    any(c, $($argument),*)
+                let (next, mut wr) = (building(c).2.next_slot(), ibv_send_wr::default());
+                (wr.opcode, wr.wr_id, wr.send_flags) = ($opcode, (*c).wr_id, (*c).wr_flags);
+                $(wr.$($field).+ = $argument;)*
+                if !QUICK {
+                    begin(c, &wr);
+                } else if !try_begin(c, next, &wr) {
+                    std::hint::cold_path();
+                    $name::<false>(c, $($argument),*);
                 }
             }
+        })*
+
+        fn beginnings<const QUICK: bool>() -> ibv_qp_ex {
+            ibv_qp_ex { $($name: Some($name::<QUICK>),)* ..Default::default() }
         }
-    )*};
+    };
 }
 
 beginnings! {
-    wr_send(): IBV_WR_SEND => Request::send(NO_DATA);
-    wr_send_imm(immediate: u32): IBV_WR_SEND_WITH_IMM => Request::send(NO_DATA).immediate(u32::from_be(immediate));
-    wr_rdma_read(key: u32, address: u64): IBV_WR_RDMA_READ => Request::read(NO_DATA, remote(address, key));
-    wr_rdma_write(key: u32, address: u64): IBV_WR_RDMA_WRITE => Request::write(NO_DATA, remote(address, key));
-    wr_rdma_write_imm(key: u32, address: u64, immediate: u32): IBV_WR_RDMA_WRITE_WITH_IMM =>
-        Request::write(NO_DATA, remote(address, key)).immediate(u32::from_be(immediate));
-    wr_atomic_cmp_swp(key: u32, address: u64, expected: u64, new: u64): IBV_WR_ATOMIC_CMP_AND_SWP =>
-        Request::compare_swap(NO_DATA, remote(address, key), expected, new);
-    wr_atomic_fetch_add(key: u32, address: u64, addend: u64): IBV_WR_ATOMIC_FETCH_AND_ADD =>
-        Request::fetch_add(NO_DATA, remote(address, key), addend);
+    wr_send() = IBV_WR_SEND;
+    wr_send_imm(immediate: u32 => imm_data) = IBV_WR_SEND_WITH_IMM;
+    wr_rdma_read(key: u32 => wr.rdma.rkey, address: u64 => wr.rdma.remote_addr) = IBV_WR_RDMA_READ;
+    wr_rdma_write(key: u32 => wr.rdma.rkey, address: u64 => wr.rdma.remote_addr) = IBV_WR_RDMA_WRITE;
+    wr_rdma_write_imm(key: u32 => wr.rdma.rkey, address: u64 => wr.rdma.remote_addr, immediate: u32 => imm_data) =
+        IBV_WR_RDMA_WRITE_WITH_IMM;
+    wr_atomic_cmp_swp(
+        key: u32 => wr.atomic.rkey, address: u64 => wr.atomic.remote_addr,
+        expected: u64 => wr.atomic.compare_add, new: u64 => wr.atomic.swap
+    ) = IBV_WR_ATOMIC_CMP_AND_SWP;
+    wr_atomic_fetch_add(
+        key: u32 => wr.atomic.rkey, address: u64 => wr.atomic.remote_addr, addend: u64 => wr.atomic.compare_add
+    ) = IBV_WR_ATOMIC_FETCH_AND_ADD;
 }
 
 /// # Safety
 ///
-/// As for [`building`].
-unsafe fn begin(c: *mut ibv_qp_ex, opcode: u32, request: Request<'_, Data<'_>>) {
+/// As for [`building`] and [`with_request`].
+#[inline(always)]
+unsafe fn try_begin(c: *mut ibv_qp_ex, next: NextSlot, wr: &ibv_send_wr) -> bool {
+    // SAFETY: by the caller's promise.
+    unsafe {
+        let (qp, list, queue) = building(c);
+        let flags = qp.send_config.encoded_flags(wr.opcode, wr.send_flags);
+        let written = with_request(
+            wr,
+            NO_DATA,
+            #[inline(always)]
+            |request, _| queue.try_post(next, request, flags),
+        );
+        written
+            .flatten()
+            .inspect(|&written| (list.last, list.empty) = (Some(written), Some(written)))
+            .is_some()
+    }
+}
+
+/// # Safety
+///
+/// As for [`try_begin`].
+unsafe fn begin(c: *mut ibv_qp_ex, wr: &ibv_send_wr) {
     // SAFETY: by the caller's promise.
     unsafe {
         step(c, |qp, list, queue| {
-            let config = qp.send_config;
+            let config = &qp.send_config;
             Errno::INVALID.unless(!std::mem::replace(&mut list.lacks_address, config.datagrams))?;
-            let request = flagged(request, opcode, (*c).wr_id, (*c).wr_flags | config.flags);
-            let posted = queue.begin_request(request, config.datagrams)?;
+            let request = with_request(wr, NO_DATA, |request, _| request).ok_or(Errno::INVALID)?;
+            let posted = queue.begin_request(config.flagged(request, wr), config.datagrams)?;
             list.posted.extend(qp.queues.probe.as_ref().map(|_| posted));
             Ok(())
         });
@@ -126,6 +153,7 @@ unsafe fn items<'a, T>(start: *const T, count: usize) -> &'a [T] {
 }
 
 unsafe extern "C" fn wr_set_sge(c: *mut ibv_qp_ex, key: u32, address: u64, len: u32) {
+    #[cold]
     #[inline(never)]
     unsafe extern "C" fn any(c: *mut ibv_qp_ex, key: u32, address: u64, len: u32) {
         // SAFETY: the caller's contract.
@@ -133,12 +161,10 @@ unsafe extern "C" fn wr_set_sge(c: *mut ibv_qp_ex, key: u32, address: u64, len: 
     }
     // SAFETY: the caller's contract.
     unsafe {
-        if !building(c)
-            .1
-            .empty
-            .take()
-            .is_some_and(|request| request.try_gather(Segment { address, len, key }))
-        {
+        let list = building(c).1;
+        if list.empty.is_some_and(|request| request.try_gather(Segment { address, len, key })) {
+            list.empty = None;
+        } else {
             any(c, key, address, len);
         }
     }
@@ -285,12 +311,13 @@ unsafe extern "C" fn complete_any(c: *mut ibv_qp_ex) -> c_int {
 }
 
 /// A queue pair's C struct with only its functions filled in.
-pub fn operations() -> ibv_qp_ex {
+pub fn operations(is_profiled: bool) -> ibv_qp_ex {
+    let beginnings = if is_profiled { beginnings::<false>() } else { beginnings::<true>() };
     macro_rules! table {
-        ($($name:ident)*) => { ibv_qp_ex { $($name: Some($name),)* ..Default::default() } };
+        ($($name:ident)*) => { ibv_qp_ex { $($name: Some($name),)* ..beginnings } };
     }
     table! {
-        wr_start wr_abort wr_complete wr_send wr_send_imm wr_rdma_read wr_rdma_write wr_rdma_write_imm wr_atomic_cmp_swp
-        wr_atomic_fetch_add wr_set_ud_addr wr_set_sge wr_set_sge_list wr_set_inline_data wr_set_inline_data_list
+        wr_start wr_abort wr_complete wr_set_ud_addr wr_set_sge wr_set_sge_list wr_set_inline_data
+        wr_set_inline_data_list
     }
 }

@@ -10,10 +10,10 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 
 use hwmodel::wqe::{BLOCK_BYTES, CTRL_CQ_UPDATE, ControlSegment};
 
-pub use self::steps::{Mark, Unrung};
+pub use self::steps::{Mark, NextSlot, Unrung};
 use super::shape::Class;
-use super::wqe::{ControlWords, Counter, Wqe, words};
-use super::{SendShape, Slot, Tag, WrTable};
+use super::wqe::{ControlWords, Flags, Wqe, words};
+use super::{Counter, SendShape, Slot, WrTable};
 use crate::bus::barrier;
 use crate::error::{Operation, Refusal};
 use crate::hca::queues::SqMapping;
@@ -103,14 +103,18 @@ impl SendQueue {
     fn vacancy<'a>(&self, work: &Work<'_>) -> Option<&'a Slot> {
         // SAFETY: it points into the table, which only `restart` replaces, and no caller keeps it until then.
         let slot = unsafe { self.slot.as_ref() };
-        slot.is_open(self.ready_for[Class::of(work) as usize]).then_some(slot)
+        slot.tag().is_open(self.ready_for[Class::of(work) as usize]).then_some(slot)
     }
 
     /// Starts the WQE for a vacant slot.
     #[inline(always)]
-    fn begin(&mut self, work: &Work<'_>, _vacant: &Slot) -> Wqe {
-        // SAFETY: a vacant slot implies room for the largest WQE that the shape allows.
-        unsafe { Wqe::begin(self.mapping.ring, self.mask, self.counter, work) }
+    fn begin(&mut self, work: &Work<'_>, vacant: &Slot) -> Wqe {
+        // SAFETY: `&mut self` makes this the only poster. A vacant slot implies room for the largest WQE that the shape
+        // allows.
+        unsafe {
+            vacant.set_id(work.id);
+            Wqe::begin(self.mapping.ring, self.mask, self.counter, work)
+        }
     }
 
     /// Completes the WQE, enters it in the vacant slot and perhaps rings.
@@ -119,15 +123,16 @@ impl SendQueue {
         &mut self,
         wqe: Wqe,
         work: &Work<'_>,
-        flags: u8,
+        flags: Flags,
         slot: &Slot,
-        entry: (Tag, Option<Buffer>),
+        buffer: Option<Buffer>,
         ring: RingWhen,
     ) {
-        let (first_word, end) = (wqe.finish(work, &self.control_words, flags), wqe.end());
+        let end = wqe.end();
         (self.counter, self.slot) = (end, slot.next());
         // SAFETY: `&mut self` makes this the only poster.
-        unsafe { slot.fill(entry.0, Some(wqe.counter()), work.id, entry.1) };
+        unsafe { slot.fill(wqe.tag().flipped(flags.raw), buffer) };
+        let first_word = wqe.finish(work, &self.control_words, flags);
         if ring == RingWhen::Now {
             self.ring(first_word, end);
         }
@@ -152,16 +157,15 @@ impl SendQueue {
         }
     }
 
-    /// The control flags for a request of the safe API in the next slot.
+    /// Whether a request of the safe API in the next slot is signalled.
     #[inline(always)]
-    fn flags(&self, work: &Work<'_>, ring: RingWhen) -> u8 {
-        let signalled = match (work.signalled, ring) {
+    fn signals(&self, work: &Work<'_>, ring: RingWhen) -> bool {
+        match (work.signalled, ring) {
             (Some(true), _) | (None, RingWhen::Now | RingWhen::Next) => true,
             (Some(false), RingWhen::Now | RingWhen::Next) => self.slot == self.signalled_slot,
             // The batch's last request is signalled anyway.
             (_, RingWhen::Later) => false,
-        };
-        if signalled { CTRL_CQ_UPDATE } else { 0 }
+        }
     }
 
     /// Posts a request of the safe API. Refusals, chains and empty buffers go out of line.
@@ -172,9 +176,9 @@ impl SendQueue {
         body: Body<'_>,
         ring: RingWhen,
     ) -> Result<Posted, Refused> {
-        let tag = Tag::new(work.operation);
         if let Some(slot) = self.vacancy(&work) {
-            let flags = self.flags(&work, ring);
+            let signalled = self.signals(&work, ring);
+            let flags = Flags::safe(&work, signalled);
             match body {
                 Body::Buffer(buffer) => {
                     if let Some(segment) = buffer.plain_contents(self.limit(&work))
@@ -183,8 +187,8 @@ impl SendQueue {
                     {
                         let mut wqe = self.begin(&work, slot);
                         wqe.push_data(*segment);
-                        self.commit(wqe, &work, flags, slot, (tag, Some(buffer)), ring);
-                        return Ok(posted(&work, len.into(), false, flags));
+                        self.commit(wqe, &work, flags, slot, Some(buffer), ring);
+                        return Ok(posted(&work, len.into(), false, signalled));
                     }
                     return self.post_other(work, Body::Buffer(buffer), ring);
                 }
@@ -193,8 +197,8 @@ impl SendQueue {
                     if len <= self.shape.max_inline.into() && len <= self.limit(&work) {
                         let mut wqe = self.begin(&work, slot);
                         wqe.push_inline(&[bytes], bytes.len());
-                        self.commit(wqe, &work, flags, slot, (tag, None), ring);
-                        return Ok(posted(&work, len, true, flags));
+                        self.commit(wqe, &work, flags, slot, None, ring);
+                        return Ok(posted(&work, len, true, signalled));
                     }
                 }
             }
@@ -205,8 +209,8 @@ impl SendQueue {
     /// Takes the out-of-line result apart. Passed on whole, it would make the plain case build its own in memory.
     #[inline(always)]
     fn post_other(&mut self, work: Work<'_>, body: Body<'_>, ring: RingWhen) -> Result<Posted, Refused> {
-        let (flags, inline) = (self.flags(&work, ring), matches!(body, Body::Inline(_)));
-        self.post_slowly(work, body, flags, ring).map(|len| posted(&work, len, inline, flags))
+        let (signalled, inline) = (self.signals(&work, ring), matches!(body, Body::Inline(_)));
+        self.post_slowly(work, body, signalled, ring).map(|len| posted(&work, len, inline, signalled))
     }
 
     #[cold]
@@ -215,7 +219,7 @@ impl SendQueue {
         &mut self,
         work: Work<'_>,
         body: Body<'_>,
-        flags: u8,
+        signalled: bool,
         ring: RingWhen,
     ) -> Result<u64, Refused> {
         let (buffer, bytes) = match body {
@@ -240,7 +244,7 @@ impl SendQueue {
             Ok(written) => written,
             Err(reason) => return Err(Refused { reason, buffer }),
         };
-        self.commit(wqe, &work, flags, slot, (Tag::new(work.operation), buffer), ring);
+        self.commit(wqe, &work, Flags::safe(&work, signalled), slot, buffer, ring);
         Ok(len)
     }
 
@@ -257,9 +261,8 @@ impl SendQueue {
         let (len, inline) =
             (self.push_data(&mut wqe, work.operation, data)?, matches!(data, raw::Data::Inline(_)));
         let signalled = work.signalled.unwrap_or(true);
-        let flags = if signalled { CTRL_CQ_UPDATE } else { 0 };
-        self.commit(wqe, &work, flags, slot, (Tag::raw(work.operation, signalled), None), ring);
-        Ok(Posted { silent: !signalled, ..posted(&work, len, inline, flags) })
+        self.commit(wqe, &work, Flags::raw(&work), slot, None, ring);
+        Ok(Posted { silent: !signalled, ..posted(&work, len, inline, signalled) })
     }
 
     /// Appends a raw request's data and returns its bytes.
@@ -267,8 +270,8 @@ impl SendQueue {
     fn push_data(&self, wqe: &mut Wqe, operation: Operation, data: raw::Data<'_>) -> Result<u64, Refusal> {
         match data {
             // Where the caller is known to pass this, the WQE's size is a constant.
-            raw::Data::Gather(&[only]) if only.len.cast_signed() > 0 => {
-                wqe.push_data(only.encode());
+            raw::Data::Gather([only]) if only.len.cast_signed() > 0 => {
+                wqe.push_segment(only);
                 Ok(only.len.into())
             }
             raw::Data::Gather(list) => self.push_list(wqe, operation, list.iter().copied()),
@@ -333,8 +336,8 @@ impl SendQueue {
     #[inline(always)]
     pub(in crate::verbs) unsafe fn ring_for_last(&mut self, ends_batch: bool) {
         // SAFETY: the slot is the table's.
-        let last = unsafe { self.table.before(self.slot) };
-        let (offset, signal) = (last.counter().bytes() & self.mask, ends_batch && !last.tag().is_raw());
+        let last = unsafe { self.table.before(self.slot) }.tag();
+        let (offset, signal) = (last.counter().bytes() & self.mask, ends_batch && !last.is_raw());
         // SAFETY: until the doorbell, the WQE is still the driver's.
         let control = unsafe { &mut *self.mapping.ring.add(offset).cast::<ControlSegment>() };
         if signal {
@@ -352,7 +355,7 @@ impl SendQueue {
             let work = Request::write((), Remote::default()).work;
             // SAFETY: the ring has a block for one ping beyond its slots' needs.
             let wqe = unsafe { Wqe::begin(self.mapping.ring, self.mask, self.counter, &work) };
-            let first_word = wqe.finish(&work, &self.control_words, CTRL_CQ_UPDATE);
+            let first_word = wqe.finish(&work, &self.control_words, Flags::safe(&work, true));
             self.counter = wqe.end();
             self.table.pinging.store(true, Release);
             self.ring(first_word, self.counter);
@@ -362,6 +365,6 @@ impl SendQueue {
 }
 
 #[inline(always)]
-fn posted(work: &Work<'_>, len: u64, inline: bool, flags: u8) -> Posted {
-    Posted { id: work.id, operation: work.operation, len, inline, signalled: flags != 0, silent: false }
+fn posted(work: &Work<'_>, len: u64, inline: bool, signalled: bool) -> Posted {
+    Posted { id: work.id, operation: work.operation, len, inline, signalled, silent: false }
 }

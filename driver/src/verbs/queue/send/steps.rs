@@ -5,14 +5,15 @@
 
 use std::ptr::NonNull;
 
-use hwmodel::wqe::{BLOCK_BYTES, CTRL_CQ_UPDATE, ControlSegment, SEGMENT_BYTES, SendOpcode};
+use hwmodel::wqe::{BLOCK_BYTES, ControlSegment, SEGMENT_BYTES, SendOpcode};
 
 use super::{RingWhen, SendQueue};
 use crate::bus::barrier;
 use crate::error::{Operation, Refusal};
 use crate::verbs::memory::Segment;
-use crate::verbs::queue::wqe::{Counter, INLINE_HEADER, Wqe, address_segments, words, write_short_inline};
-use crate::verbs::queue::{Slot, Tag};
+use crate::verbs::queue::shape::Class;
+use crate::verbs::queue::wqe::{Flags, INLINE_HEADER, Wqe, address_segments, words, write_short_inline};
+use crate::verbs::queue::{Counter, SendShape, Slot, Tag};
 use crate::verbs::raw::Data;
 use crate::verbs::request::Destination;
 use crate::verbs::{AddressHandle, Posted, Request};
@@ -36,6 +37,17 @@ impl Unrung {
         unsafe { self.0.as_mut() }
     }
 
+    /// Where the request starts.
+    ///
+    /// # Safety
+    ///
+    /// The doorbell has still not rung.
+    #[inline(always)]
+    pub unsafe fn start(self) -> Mark {
+        // SAFETY: by the caller's promise.
+        Mark(Counter::default().after(unsafe { self.control() }.wqe_index().into()))
+    }
+
     /// Gives the request its one segment.
     ///
     /// # Safety
@@ -51,13 +63,27 @@ impl Unrung {
                 let segments = self.control().ds();
                 self.0.add(segments.into()).cast().write(segment.encode());
                 self.control().set_ds(segments + 1);
+            } else {
+                std::hint::cold_path();
             }
             fits
         }
     }
 }
 
+/// What the next slot holds. A caller that reads it first leaves the compiler free to load each field of a request only
+/// when it is needed.
+#[derive(Clone, Copy)]
+pub struct NextSlot(NonNull<Slot>, Tag);
+
 impl SendQueue {
+    /// For [`try_post`](Self::try_post).
+    #[inline(always)]
+    pub fn next_slot(&self) -> NextSlot {
+        // SAFETY: it points into the table.
+        NextSlot(self.slot, unsafe { self.slot.as_ref() }.tag())
+    }
+
     /// Where the next request will start.
     #[inline(always)]
     pub fn mark(&self) -> Mark {
@@ -70,29 +96,45 @@ impl SendQueue {
         len.wrapping_sub(1) < BLOCK_BYTES - INLINE_HEADER - header && len <= self.shape.max_inline as usize
     }
 
-    /// Writes a request for a connected queue pair, and does not ring.
+    /// Writes a request for a connected queue pair, with `flags` in place of its own, and does not ring.
     ///
     /// # Safety
     ///
-    /// See the [raw layer](crate::raw).
+    /// `next` is this queue's, with no post or reset since. See also the [raw layer](crate::raw).
     #[inline(always)]
-    pub unsafe fn try_post(&mut self, Request { work, data }: Request<'_, Data<'_>>) -> Option<Unrung> {
-        let slot = self.vacancy(&work).filter(|_| work.destination.is_none())?;
+    pub unsafe fn try_post(
+        &mut self,
+        next: NextSlot,
+        Request { work, data }: Request<'_, Data<'_>>,
+        flags: &Flags,
+    ) -> Option<Unrung> {
+        let fits = match data {
+            Data::Gather([]) => true,
+            Data::Gather([only]) => only.len.cast_signed() > 0,
+            Data::Inline([bytes]) => {
+                work.operation.may_be_inline()
+                    && self.is_short(SendShape::connected_header(work.operation), bytes.len())
+            }
+            _ => false,
+        };
+        if !fits || work.destination.is_some() {
+            std::hint::cold_path();
+            return None;
+        }
+        if !next.1.is_open(self.ready_for[Class::of(&work) as usize]) {
+            std::hint::cold_path();
+            return None;
+        }
+        // SAFETY: by the caller's promise.
+        let slot = unsafe { next.0.as_ref() };
         let mut wqe = self.begin(&work, slot);
         match data {
-            Data::Gather([]) => {}
-            Data::Gather(&[only]) if only.len.cast_signed() > 0 => wqe.push_data(only.encode()),
-            Data::Inline(&[bytes])
-                if work.operation.may_be_inline() && self.is_short(wqe.len(), bytes.len()) =>
-            {
-                // SAFETY: they fit the block.
-                unsafe { wqe.push_short_inline(bytes) };
-            }
-            _ => return None,
+            Data::Gather([only]) => wqe.push_segment(only),
+            // SAFETY: they fit the block.
+            Data::Inline([bytes]) => unsafe { wqe.push_short_inline(bytes) },
+            _ => {}
         }
-        let signalled = work.signalled.unwrap_or(true);
-        let flags = if signalled { CTRL_CQ_UPDATE } else { 0 };
-        self.commit(wqe, &work, flags, slot, (Tag::raw(work.operation, signalled), None), RingWhen::Later);
+        self.commit(wqe, &work, *flags, slot, None, RingWhen::Later);
         Some(Unrung(wqe.control()))
     }
 
@@ -149,13 +191,14 @@ impl SendQueue {
         self.post_raw(request.work, Data::Gather(&[]), RingWhen::Later)
     }
 
-    fn last(&self, since: Mark) -> Result<&Slot, Refusal> {
-        match self.has_posted_since(since.0) {
-            // SAFETY: the slot is the table's.
-            true => Ok(unsafe { self.table.before(self.slot) }),
-            false if !self.epoch.is_current() => Err(Refusal::Inherited),
-            false => Err(Refusal::Unsupported("no request has been begun")),
+    fn last(&self, since: Mark) -> Result<(&Slot, Tag), Refusal> {
+        if !self.epoch.is_current() {
+            return Err(Refusal::Inherited);
         }
+        // SAFETY: the slot is the table's.
+        let last = unsafe { self.table.before(self.slot) }.filled();
+        last.filter(|_| self.has_posted_since(since.0))
+            .ok_or(Refusal::Unsupported("no request has been begun"))
     }
 
     /// Sets or replaces the data of the last request after `since`, and gives its length.
@@ -164,10 +207,10 @@ impl SendQueue {
     ///
     /// The doorbell has not rung since that mark, and the [raw layer's rules](crate::raw) hold.
     pub unsafe fn fill_last(&mut self, since: Mark, data: Data<'_>) -> Result<u64, Refusal> {
-        let last = self.last(since)?;
-        let (operation, header) = (last.tag().operation(), self.shape.header_for(last.tag().operation()));
+        let (_, last) = self.last(since)?;
+        let (operation, header) = (last.operation(), self.shape.header_for(last.operation()));
         // SAFETY: its slot was vacant, which implies room for the largest WQE.
-        let mut wqe = unsafe { Wqe::resume(self.mapping.ring, self.mask, last.counter(), header) };
+        let mut wqe = unsafe { Wqe::resume(self.mapping.ring, self.mask, last, header) };
         let len = self.push_data(&mut wqe, operation, data)?;
         // SAFETY: by the caller's promise.
         unsafe { Unrung(wqe.control()).control() }.set_ds((wqe.len() / SEGMENT_BYTES) as u8);
@@ -187,13 +230,13 @@ impl SendQueue {
         queue_pair: u32,
         qkey: u32,
     ) -> Result<(), Refusal> {
-        let counter = self.last(since)?.counter();
+        let (_, last) = self.last(since)?;
         if self.shape.header_for(Operation::Send) != BLOCK_BYTES {
             return Err(Refusal::Unsupported("only a UD queue pair takes an address with a request"));
         }
         // SAFETY: by the caller's promise. The address is the rest of a datagram's first block.
         unsafe {
-            let control = Wqe::resume(self.mapping.ring, self.mask, counter, 0).control();
+            let control = Wqe::resume(self.mapping.ring, self.mask, last, 0).control();
             control.add(1).cast().write(address_segments(Destination { address, queue_pair, qkey }));
         }
         Ok(())
@@ -205,8 +248,8 @@ impl SendQueue {
     ///
     /// The doorbell has not rung since that mark, and all of them are raw.
     pub unsafe fn rewind(&mut self, mark: Mark) {
-        while let Ok(last) = self.last(mark) {
-            let (counter, slot) = (last.counter(), NonNull::from(last));
+        while let Ok((last, tag)) = self.last(mark) {
+            let (counter, slot) = (tag.counter(), NonNull::from(last));
             // SAFETY: no completion can lead the poller to a request that the device does not know.
             drop(unsafe { last.empty() });
             (self.counter, self.slot) = (counter, slot);
