@@ -3,16 +3,11 @@
 // Each handles REQUESTS requests and checks every result. A `stream_` loop polls one completion and posts one
 // request in its place. The device finishes before each loop starts, and an empty poll is an error.
 
-#include <errno.h>
 #include <infiniband/verbs.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
-#include <unistd.h>
 
-enum { REQUESTS = 2048, BATCH = 16, PORT = 1 };
-#define COUNTED __attribute__((noipa)) static void
-#define REQUIRE(condition) (__builtin_expect(!!(condition), 1) ? (void)0 : fail(__LINE__, #condition))
+#include "counted.h"
+
+enum { BATCH = 16, PORT = 1 };
 
 // Two connected queue pairs, with what they need. `extended` ones take the ibv_wr_* and ibv_start_poll calls.
 struct pair {
@@ -23,14 +18,6 @@ struct pair {
     uint32_t lkey, rkey;
     uint64_t *words, *target;
 };
-
-static const uint64_t MESSAGE = 0x0123456789abcdef;
-static unsigned pause_ms;
-
-__attribute__((noreturn, cold)) static void fail(int line, const char *condition) {
-    fprintf(stderr, "line %d: %s is false (errno: %s)\n", line, condition, strerror(errno));
-    exit(1);
-}
 
 // Gives the request's id, which is how a C program finds its buffer.
 static inline uint64_t next(struct ibv_cq *cq) {
@@ -92,6 +79,20 @@ static inline void add_write(struct pair pair, uint64_t address) {
 COUNTED stream_writes(struct pair pair) { writes(pair, 1); }
 COUNTED stream_sends(struct pair pair) { sends(pair, 1); }
 COUNTED stream_receives(struct pair pair) { receives(pair, 1); }
+
+// These three are only for the comparison with ucx.c.
+COUNTED post_sends(struct pair pair) { sends(pair, 0); }
+
+COUNTED post_inline_writes(struct pair pair) {
+    struct ibv_sge data;
+    struct ibv_send_wr *refused, request = write_of(&pair, &data);
+    request.send_flags |= IBV_SEND_INLINE, data.addr = (uintptr_t)&MESSAGE;
+    for (int index = 0; index < REQUESTS; index++) REQUIRE(!ibv_post_send(pair.qp, &request, &refused));
+}
+
+COUNTED poll_writes(struct pair pair) {
+    for (int index = 0; index < REQUESTS; index++) next(pair.cq);
+}
 
 COUNTED stream_batches(struct pair pair) {
     struct ibv_sge data[BATCH];
@@ -204,8 +205,6 @@ static struct pair make_pair(struct ibv_pd *pd, int extended) {
     return pair;
 }
 
-static void settle(void) { usleep(pause_ms * 1000); }
-
 static void drain(struct ibv_cq *cq) {
     settle();
     for (int index = 0; index < REQUESTS; index++) next(cq);
@@ -224,8 +223,16 @@ static void run(struct ibv_pd *pd, int extended) {
     drain(pair.cq);
     REQUIRE(*pair.target == REQUESTS - 1);
 
+    if (!extended) {
+        post_inline_writes(pair);
+        settle();
+        poll_writes(pair);
+        REQUIRE(*pair.target == MESSAGE);
+    }
+
     receives(pair, 0);
-    sends(pair, 0);
+    if (extended) sends(pair, 0);
+    else post_sends(pair);
     settle();
     if (extended) receives(pair, 1);
     else stream_receives(pair);
@@ -238,7 +245,7 @@ static void run(struct ibv_pd *pd, int extended) {
 }
 
 int main(int count, char **arguments) {
-    REQUIRE(count == 2 && sscanf(arguments[1], "%u", &pause_ms) == 1);
+    read_pause(count, arguments);
     struct ibv_device **devices = ibv_get_device_list(NULL);
     REQUIRE(devices && devices[0]);
     struct ibv_context *device = ibv_open_device(devices[0]);
