@@ -29,7 +29,7 @@ pub use error::{Error, FaultFileError};
 pub use fault::{DeviceFault, FaultKind, FaultTrigger, ParseFaultError};
 pub use net::impair::{Action, Direction, FaultPlan, Rule};
 pub use net::shm::{FabricOptions, RunningFunction, ShmPort};
-pub use port::{FrameQueue, LinkLayer, Port, Presence, Stats};
+pub use port::{FrameQueue, LinkLayer, Port, Presence, Stats, TxRing};
 pub use runtime::host::Host;
 pub use runtime::options::Config;
 pub use runtime::strict::fault_in;

@@ -19,7 +19,7 @@ const MESSAGE: [u8; 8] = *b"nicsim's";
 pub const CASES: &[(&str, &str, f64)] = &[
     ("batched", "an 8-byte send, 64 to a doorbell", 998.0),
     ("single", "  with a doorbell of its own", 1329.0),
-    ("lone", "  and received by a poll of its own", 1492.0),
+    ("lone", "  as half of a round trip", 1492.0),
     ("idle", "an empty poll", 79.0),
 ];
 
@@ -55,7 +55,11 @@ impl End {
     }
 
     fn receive(&mut self) -> Outcome {
-        let buffer = self.wait()?.into_buffer().filter(|buffer| **buffer == MESSAGE);
+        let buffer = loop {
+            if let Some(buffer) = self.wait()?.into_buffer() {
+                break Some(buffer).filter(|buffer| **buffer == MESSAGE);
+            }
+        };
         Ok(self.pair.receive(buffer.ok_or("a message arrived changed")?)?)
     }
 }
@@ -89,10 +93,17 @@ fn single(ends: &mut [End; 2]) -> Outcome {
 }
 
 #[inline(never)]
-fn lone(ends: &mut [End; 2]) -> Outcome {
-    rounds(ends, |sender, receiver| {
-        (1..=BATCH).try_for_each(|number| sender.send(number).and_then(|()| receiver.receive()))
-    })
+fn lone([near, far]: &mut [End; 2]) -> Outcome {
+    for _ in 0..MESSAGES / BATCH / 2 {
+        for number in 1..=BATCH {
+            near.send(number)?;
+            far.receive()?;
+            far.send(number)?;
+            near.receive()?;
+        }
+    }
+    // Only `far` still has sends to complete.
+    (0..BATCH).try_for_each(|_| far.wait().map(drop))
 }
 
 #[inline(never)]

@@ -4,6 +4,7 @@ mod diagnostic;
 pub(crate) mod dma;
 mod ethernet;
 mod faults;
+mod fifo;
 mod firmware;
 mod mkey;
 mod nic;
@@ -37,10 +38,10 @@ use self::queues::{
 };
 pub(crate) use self::quirks::Quirks;
 use self::roce::Engine;
-use self::table::{Table, TableError};
+use self::table::{Handle, Table, TableError};
 use self::vport::{LinkStage, QueueCounters, ROCE_ADDRESSES, Vport, mac_of_lid};
 use crate::fault::DeviceFault;
-use crate::port::{LinkLayer, Listening, Port, Stats};
+use crate::port::{LinkLayer, Listening, Port, Receiver, RxBurst, Stats};
 
 /// What kind of function to model. A [`Config`](crate::Config) holds one.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -240,9 +241,8 @@ impl Function {
     }
 
     /// Takes a frame from the network. If it ends with an invariant CRC, that must be right.
-    #[inline(always)]
     pub fn receive(&mut self, frame: &[u8]) {
-        self.engine.receive(&mut self.nic, frame);
+        self.receive_burst(&mut Some(frame));
     }
 
     /// Whether [`transmit`](Self::transmit) has anything to do.
@@ -276,7 +276,7 @@ impl Function {
     /// When [`tick`](Self::tick) next has something to do. It may be in the past.
     pub fn next_deadline(&self) -> Option<Duration> {
         self.engine
-            .next_deadline()
+            .next_deadline(&self.nic)
             .into_iter()
             .chain(self.nic.faults.next_deadline())
             .min()
@@ -309,5 +309,12 @@ impl Function {
             dma_faults: self.nic.memory.iommu.faults(),
             unpinned: self.nic.memory.iommu.unpinned(),
         }
+    }
+}
+
+impl Receiver for Function {
+    #[inline(always)]
+    fn receive_burst(&mut self, frames: &mut impl RxBurst) {
+        self.engine.receive(&mut self.nic, frames);
     }
 }

@@ -1,8 +1,10 @@
-//! Everything in the device that queue pairs share: memory keys, completion and event queues, and the port.
+//! Everything in the device that queue pairs share: memory keys, completion and event queues, the scheduler
+//! and the port.
 
 use std::net::Ipv4Addr;
 
 use super::faults::Injector;
+use super::scheduler::Scheduler;
 use super::{
     CompletionQueue, DeviceOptions, EventQueue, Memory, QueueCounters, Quirks, SharedReceiveQueue, Signals,
     Table, Vport,
@@ -34,6 +36,7 @@ pub(super) struct Nic {
     pub(super) eqs: Table<EventQueue>,
     pub(super) srqs: Table<SharedReceiveQueue>,
     pub(super) vport: Vport,
+    pub(super) scheduler: Scheduler,
     pub(super) signals: Signals,
     pub(super) faults: Injector,
     /// One set for each `counter_set_id`.
@@ -63,6 +66,7 @@ impl Nic {
             eqs: Table::new(8, log_limit::EQS, salt),
             srqs: Table::new(24, log_limit::SRQS, salt ^ 0xc1_7e28),
             vport: Vport::new(options, address),
+            scheduler: Scheduler::default(),
             signals: Signals::default(),
             faults: Injector::new(&options.faults),
             counters: Box::new([QueueCounters::default(); 256]),

@@ -4,11 +4,12 @@ use std::collections::VecDeque;
 
 use hwmodel::Mac;
 
+use super::fifo::Fifo;
 use super::timers::Timers;
 use crate::port::FrameQueue;
 
 /// The number by which a doorbell names a send queue. Queue pairs and Ethernet send queues share one range.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) struct QueueId(pub(super) u32);
 
 /// How a queue's turn to send ended.
@@ -58,7 +59,7 @@ pub(super) struct Blocked {
 #[derive(Debug, Default)]
 pub(super) struct Scheduler {
     /// Queues that have something to send.
-    pub(super) runnable: VecDeque<QueueId>,
+    pub(super) runnable: Fifo<QueueId>,
     pub(super) blocked: VecDeque<Blocked>,
     pub(super) timers: Timers,
 }

@@ -19,6 +19,13 @@ pub(crate) enum TableError {
     InUse(u32),
 }
 
+/// An id, with its place in a table worked out.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Handle {
+    pub(crate) id: u32,
+    slot: u32,
+}
+
 struct Entry<T> {
     value: T,
     users: u32,
@@ -125,6 +132,16 @@ impl<T> Table<T> {
     #[inline(always)]
     pub(crate) fn get_mut(&mut self, id: u32) -> Option<&mut T> {
         Some(&mut self.entry(id)?.value)
+    }
+
+    #[inline(always)]
+    pub(crate) fn handle(&self, id: u32) -> Handle {
+        Handle { id, slot: self.slot(id) as u32 }
+    }
+
+    #[inline(always)]
+    pub(crate) fn at(&mut self, handle: Handle) -> Option<&mut T> {
+        Some(&mut self.slots.get_mut(handle.slot as usize)?.as_mut()?.value)
     }
 
     /// Counts one more object that refers to `id`, which cannot be removed until that is released.

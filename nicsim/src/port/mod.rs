@@ -6,6 +6,7 @@ pub(crate) mod proxy;
 mod stats;
 
 use std::collections::{BTreeSet, VecDeque};
+use std::convert::Infallible;
 
 use hwmodel::Mac;
 use hwmodel::neighbour::Frame;
@@ -50,6 +51,49 @@ pub(crate) struct Listening {
     pub(crate) proxied: Option<(VlanAddress, Mac)>,
 }
 
+/// Carries frames to one function. See [`Port::reserve`] and [`Port::send`].
+pub trait TxRing {
+    /// Gives room for a frame of just `len` bytes.
+    fn reserve(&mut self, len: usize) -> Option<&mut [u8]>;
+
+    /// Sends the frame that was reserved last.
+    fn send(&mut self);
+}
+
+/// The ring of a port that has none.
+impl TxRing for Infallible {
+    fn reserve(&mut self, _: usize) -> Option<&mut [u8]> {
+        match *self {}
+    }
+
+    fn send(&mut self) {}
+}
+
+/// Frames that have arrived. Each is good until the next is asked for.
+pub(crate) trait RxBurst {
+    fn next(&mut self) -> Option<&[u8]>;
+}
+
+impl RxBurst for Option<&[u8]> {
+    #[inline(always)]
+    fn next(&mut self) -> Option<&[u8]> {
+        self.take()
+    }
+}
+
+/// Takes frames a burst at a time.
+pub(crate) trait Receiver {
+    fn receive_burst(&mut self, frames: &mut impl RxBurst);
+}
+
+impl<F: FnMut(&[u8])> Receiver for F {
+    fn receive_burst(&mut self, frames: &mut impl RxBurst) {
+        while let Some(frame) = frames.next() {
+            self(frame);
+        }
+    }
+}
+
 /// Carries Ethernet frames of any kind to any MAC, a broadcast or multicast one included.
 ///
 /// The sender builds each frame in the port's own memory. A RoCE frame's lengths count the invariant CRC, but the frame
@@ -61,6 +105,14 @@ pub trait Port {
 
     /// Sends the frame that was reserved last.
     fn send(&mut self);
+
+    /// The way to one MAC, for a burst of frames, if that is all there is to sending them.
+    fn ring_to(&mut self, _to: Mac) -> Option<&mut impl TxRing>
+    where
+        Self: Sized,
+    {
+        None::<&mut Infallible>
+    }
 
     /// Sends a whole frame that cannot wait for room. The port keeps it until there is some.
     fn enqueue(&mut self, frame: &[u8]);

@@ -14,7 +14,7 @@ use std::os::unix::net::UnixDatagram;
 use std::path::Path;
 use std::sync::atomic::{AtomicU32, Ordering};
 
-use memmap2::{Advice, MmapOptions, MmapRaw};
+use memmap2::{Advice, MmapOptions, MmapRaw, UncheckedAdvice};
 use rustix::fs::{MemfdFlags, SealFlags};
 use rustix::io::Errno;
 use rustix::net::{
@@ -67,6 +67,15 @@ impl<T: Shareable> SharedMemory<T> {
             return Err(io::ErrorKind::InvalidData.into());
         }
         Self::map(file)
+    }
+
+    /// Frees the whole pages from `offset` on, which then read as zeroes in every process.
+    pub(crate) fn discard_from(&self, offset: usize) {
+        let start = offset.next_multiple_of(rustix::param::page_size()).min(self.map.len());
+        // SAFETY: to a reference into the mapping, this is another process's write. If it fails, the pages stay.
+        let _ = unsafe {
+            self.map.unchecked_advise_range(UncheckedAdvice::Remove, start, self.map.len() - start)
+        };
     }
 
     /// Moves another mapping to this one's address, in its place.

@@ -9,7 +9,7 @@ use hwmodel::wqe::{AtomicSegment, CTRL_CQ_UPDATE, CTRL_FENCE, RemoteSegment, Sen
 
 use crate::driver::{DATA, Driver, FIRST_PSN, MTU};
 
-const BTH_AT: usize = 42;
+pub const BTH_AT: usize = 42;
 
 /// Takes the frames that a function has sent.
 pub fn sent(driver: &mut Driver) -> Vec<Vec<u8>> {

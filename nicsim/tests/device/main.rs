@@ -9,4 +9,5 @@ mod fidelity;
 mod keys;
 mod multicast;
 mod queues;
+mod runs;
 mod transports;

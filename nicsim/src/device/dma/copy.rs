@@ -90,7 +90,6 @@ pub(super) unsafe fn copy<const TO_HOST: bool>(host: *mut u8, own: *mut u8, len:
     // SAFETY: each arm copies `len` bytes.
     unsafe {
         match len {
-            0 => {}
             _ if !host.addr().is_multiple_of(WORD) => copy_any::<TO_HOST>(host, own, len),
             8 => _ = step::<u64, TO_HOST>(host, own, 0),
             16 => _ = step::<TwoWords, TO_HOST>(host, own, 0),

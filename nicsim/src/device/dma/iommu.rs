@@ -56,21 +56,22 @@ impl Mapping {
 
 /// A remembered translation, good until the IOMMU that made it next loses a mapping.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Translation {
+pub(crate) struct Translation {
     mapping: Mapping,
-    epoch: u64,
+    /// For reading and for writing. No IOMMU has the epoch zero.
+    epochs: [u64; 2],
 }
 
 impl Translation {
-    pub(super) const NONE: Self = Self {
+    pub(crate) const NONE: Self = Self {
         mapping: Mapping { host: std::ptr::null_mut(), len: 0, writable: false, watched: None },
-        epoch: 0,
+        epochs: [0; 2],
     };
 }
 
 /// Host memory that stays mapped for as long as the IOMMU is borrowed.
 #[derive(Clone, Copy)]
-pub(super) struct HostSlice<'a> {
+pub(crate) struct HostSlice<'a> {
     host: *mut u8,
     len: usize,
     /// The program manages it, so it is copied by the C library, where a sanitizer sees a use after free.
@@ -79,8 +80,14 @@ pub(super) struct HostSlice<'a> {
 }
 
 impl HostSlice<'_> {
+    /// The first `len` bytes, or all if there are fewer.
     #[inline(always)]
-    pub(super) fn read(self, into: &mut [u8]) {
+    pub(crate) fn first(self, len: usize) -> Self {
+        Self { len: len.min(self.len), ..self }
+    }
+
+    #[inline(always)]
+    pub(crate) fn read(self, into: &mut [u8]) {
         assert!(into.len() == self.len);
         // SAFETY: the window is mapped, and `into` is the model's own memory, of the same length.
         unsafe { self.copy::<false>(into.as_mut_ptr(), 0..self.len) }
@@ -88,7 +95,7 @@ impl HostSlice<'_> {
 
     /// Writes the last eight bytes after the rest, as programs that poll a buffer's end expect of a card.
     #[inline(always)]
-    pub(super) fn write(self, from: &[u8]) {
+    pub(crate) fn write(self, from: &[u8]) {
         assert!(from.len() == self.len);
         // x86 keeps stores in order.
         if cfg!(target_arch = "x86_64") && !self.by_libc {
@@ -105,7 +112,7 @@ impl HostSlice<'_> {
 
     /// Like `write`, for bulk data whose order nobody watches.
     #[inline(always)]
-    pub(super) fn write_unordered(self, from: &[u8]) {
+    pub(crate) fn write_unordered(self, from: &[u8]) {
         assert!(from.len() == self.len);
         // SAFETY: as in `write`.
         unsafe { self.copy::<true>(from.as_ptr().cast_mut(), 0..self.len) }
@@ -113,7 +120,7 @@ impl HostSlice<'_> {
 
     /// Like `write`, for a queue entry, which nobody reads before its last word has come.
     #[inline(always)]
-    pub(super) fn write_entry(self, entry: &[u8; 64]) {
+    pub(crate) fn write_entry(self, entry: &[u8; 64]) {
         assert!(entry.len() == self.len);
         let (head, last) = entry.split_last_chunk::<8>().expect("an entry has a last word");
         // SAFETY: as in `write`.
@@ -281,24 +288,24 @@ impl Iommu {
 
     /// Translates as much of the range as one mapping holds, for use with [`recall`](Self::recall).
     pub(super) fn remember(&self, iova: Iova, len: u64) -> Translation {
-        self.find(iova, len).map_or(Translation::NONE, |mapping| Translation {
-            mapping,
-            epoch: if mapping.watched.is_some() { self.epoch | WATCHED } else { self.epoch },
+        self.find(iova, len).map_or(Translation::NONE, |mapping| {
+            let epoch = if mapping.watched.is_some() { self.epoch | WATCHED } else { self.epoch };
+            Translation { mapping, epochs: [epoch, if mapping.writable { epoch } else { 0 }] }
         })
     }
 
     /// A window into a remembered translation, if that is still good and holds all of it.
     #[inline(always)]
-    pub(super) fn recall(
+    pub(crate) fn recall(
         &self,
         known: Translation,
         offset: u64,
         len: usize,
         write: bool,
     ) -> Option<HostSlice<'_>> {
-        let Mapping { host, len: mapped, writable, .. } = known.mapping;
-        let fits = (mapped as u64).checked_sub(offset).is_some_and(|room| len as u64 <= room);
-        (known.epoch == self.epoch && fits && (writable || !write)).then(|| HostSlice {
+        let Mapping { host, len: mapped, .. } = known.mapping;
+        let fits = offset.checked_add(len as u64).is_some_and(|end| end <= mapped as u64);
+        (known.epochs[usize::from(write)] == self.epoch && fits).then(|| HostSlice {
             host: host.wrapping_add(offset as usize),
             len,
             by_libc: false,
@@ -315,8 +322,8 @@ impl Iommu {
         len: usize,
         write: bool,
     ) -> Option<(HostSlice<'_>, WatchGuard<'_>)> {
-        let window =
-            self.recall(Translation { epoch: known.epoch ^ WATCHED, ..known }, offset, len, write)?;
+        let epochs = known.epochs.map(|epoch| epoch ^ WATCHED);
+        let window = self.recall(Translation { epochs, ..known }, offset, len, write)?;
         let backend = self.backend.as_deref()?;
         let entered = backend.enter(known.mapping.watched?, window.host.addr(), len, write);
         entered.then(|| (HostSlice { by_libc: true, ..window }, WatchGuard(backend)))

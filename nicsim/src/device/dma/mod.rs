@@ -8,5 +8,5 @@ mod region;
 pub(crate) use backend::{Cause, DmaBackend, DmaFault, Transfer};
 pub(crate) use copy::before_last_word;
 pub use iommu::BadMapping;
-pub(crate) use iommu::Iommu;
+pub(crate) use iommu::{HostSlice, Iommu, Translation};
 pub(crate) use region::DmaRegion;

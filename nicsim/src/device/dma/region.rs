@@ -58,6 +58,12 @@ impl DmaRegion {
         Self { known: Cell::new(Translation::NONE), extents }
     }
 
+    /// What it remembers of its start.
+    #[inline(always)]
+    pub(crate) fn translation(&self) -> Translation {
+        self.known.get()
+    }
+
     #[inline(always)]
     pub(crate) fn read(&self, iommu: &Iommu, offset: u64, into: &mut [u8]) -> Result<(), DmaFault> {
         match iommu.recall(self.known.get(), offset, into.len(), false) {
@@ -73,16 +79,6 @@ impl DmaRegion {
         match iommu.recall(self.known.get(), offset, from.len(), true) {
             Some(window) => window.write(from),
             None => self.write_slowly::<true>(iommu, offset, from)?,
-        }
-        Ok(())
-    }
-
-    /// Like [`write`](Self::write), for a queue entry that is best built in registers.
-    #[inline(always)]
-    pub(crate) fn write_entry(&self, iommu: &Iommu, offset: u64, entry: [u8; 64]) -> Result<(), DmaFault> {
-        match iommu.recall(self.known.get(), offset, entry.len(), true) {
-            Some(window) => window.write_entry(&entry),
-            None => self.write_slowly::<true>(iommu, offset, &{ entry })?,
         }
         Ok(())
     }

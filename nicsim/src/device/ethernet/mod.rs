@@ -19,7 +19,7 @@ use self::headers::{Headers, destination};
 pub(super) use self::receive_queue::ReceiveQueue;
 pub(super) use self::send_queue::{LOG_MAX_LSO, SendQueue};
 pub(super) use self::steering::{Entry, FlowTable, Group, Key, Steering};
-use super::scheduler::{Egress, Listed, QueueId, Scheduler};
+use super::scheduler::{Egress, Listed, QueueId};
 use super::{Diagnostic, DiagnosticKind, Nic, Queue, Table, log_limit};
 use crate::port::frame::{RoceFrame, is_group, seal};
 use crate::port::{Port, proxy};
@@ -74,9 +74,9 @@ impl Ethernet {
 
     /// Takes a send doorbell that is for no queue pair.
     #[cold]
-    pub(super) fn ring(&mut self, nic: &mut Nic, scheduler: &mut Scheduler, uar: u32, number: u32, wqe: u16) {
+    pub(super) fn ring(&mut self, nic: &mut Nic, uar: u32, number: u32, wqe: u16) {
         match self.sqs.get_mut(number).filter(|sq| sq.context.wq().uar_page() == uar) {
-            Some(sq) => sq.ring(nic, scheduler, wqe),
+            Some(sq) => sq.ring(nic, wqe),
             None => nic.signals.explain(
                 DiagnosticKind::IgnoredWrite,
                 format_args!("UAR {uar:#x} has no QP {number:#x} to ring, nor such an SQ"),
@@ -89,7 +89,6 @@ impl Ethernet {
     pub(super) fn take_turn<P: Port>(
         &mut self,
         nic: &mut Nic,
-        scheduler: &mut Scheduler,
         QueueId(sqn): QueueId,
         egress: &mut Egress<'_, P>,
     ) -> Option<&mut Listed> {
@@ -127,10 +126,10 @@ impl Ethernet {
             }
             let (frame, domain) = (sq.take_frame(nic), sq.domain);
             if passes && (looped || is_group(to)) {
-                self.steer(nic, scheduler, &frame, domain);
+                self.steer(nic, &frame, domain);
             }
             if let Some(answer) = answer.filter(|answer| nic.vport.takes_frames_for(destination(answer))) {
-                self.receive(nic, scheduler, &answer);
+                self.receive(nic, &answer);
             }
         }
         Some(&mut self.sqs.get_mut(sqn)?.listed)
@@ -138,7 +137,7 @@ impl Ethernet {
 
     /// Takes a frame from the port.
     #[inline(never)]
-    pub(super) fn receive(&mut self, nic: &mut Nic, scheduler: &mut Scheduler, frame: &[u8]) {
+    pub(super) fn receive(&mut self, nic: &mut Nic, frame: &[u8]) {
         let mut frame = Cow::from(frame);
         // A port leaves the invariant CRC off, and the host's IP stack would find the packet cut short.
         if RoceFrame::parse(&frame).is_some() {
@@ -148,12 +147,12 @@ impl Ethernet {
             nic.vport.counters.too_long += 1;
         } else {
             nic.vport.counters.ethernet_received.count(destination(&frame), frame.len());
-            self.steer(nic, scheduler, &frame, None);
+            self.steer(nic, &frame, None);
         }
     }
 
     /// `sender` is the transport domain of a frame that has looped back.
-    fn steer(&mut self, nic: &mut Nic, scheduler: &mut Scheduler, frame: &[u8], sender: Option<u32>) {
+    fn steer(&mut self, nic: &mut Nic, frame: &[u8], sender: Option<u32>) {
         let headers = Headers::parse(frame);
         let own = if is_group(destination(frame)) { SELF_LOOPBACK_MULTICAST } else { SELF_LOOPBACK_UNICAST };
         for (tirn, flow_tag) in self.steering.tirs_for(&headers) {
@@ -170,32 +169,32 @@ impl Ethernet {
                 _ => tir.inline_rqn(),
             };
             if let Some(rq) = self.rqs.get_mut(rqn) {
-                rq.take_frame(nic, scheduler, &headers, cqe);
+                rq.take_frame(nic, &headers, cqe);
             }
         }
     }
 
     /// Fails the queues that complete to a failed queue.
-    pub(super) fn fail_with_cq(&mut self, nic: &mut Nic, scheduler: &mut Scheduler, cqn: u32) {
+    pub(super) fn fail_with_cq(&mut self, nic: &mut Nic, cqn: u32) {
         for sq in self.sqs.values_mut().filter(|sq| sq.is_ready() && sq.context.cqn() == cqn) {
             sq.fail_with_event(nic, format_args!("its CQ {cqn:#x} has failed"));
         }
         for rq in self.rqs.values_mut().filter(|rq| rq.is_ready() && rq.context.cqn() == cqn) {
-            rq.fail_with_event(nic, scheduler, format_args!("its CQ {cqn:#x} has failed"));
+            rq.fail_with_event(nic, format_args!("its CQ {cqn:#x} has failed"));
         }
     }
 
     /// Flushes what has been posted to a receive queue since it failed.
-    pub(super) fn flush_failed(&mut self, nic: &mut Nic, scheduler: &mut Scheduler, QueueId(rqn): QueueId) {
+    pub(super) fn flush_failed(&mut self, nic: &mut Nic, QueueId(rqn): QueueId) {
         if let Some(rq) = self.rqs.get_mut(rqn) {
             rq.listed.failed = false;
-            rq.flush(nic, scheduler);
+            rq.flush(nic);
         }
     }
 }
 
 fn complete(nic: &mut Nic, cqn: u32, cqe: Cqe, frame: &[u8]) {
-    if is_discovery(frame) { nic.complete_uncounted(cqn, cqe) } else { nic.complete(cqn, cqe) }
+    if is_discovery(frame) { nic.complete_uncounted(cqn, cqe) } else { nic.complete_with_checks(cqn, &cqe) }
 }
 
 /// Reports a queue's failure that no completion can carry.

@@ -13,7 +13,7 @@ use hwmodel::wqe::{DataSegment, START_PADDING};
 use super::headers::{Headers, Ip, Transport, sum};
 use super::offload::TAG_AT;
 use super::{complete, raise_failure};
-use crate::device::scheduler::{Listed, QueueId, Scheduler};
+use crate::device::scheduler::{Listed, QueueId};
 use crate::device::{Diagnostic, DiagnosticKind, Memory, Nic, Queue, ReceiveError, ReceiveRing};
 
 pub(in crate::device) struct ReceiveQueue {
@@ -40,27 +40,22 @@ impl ReceiveQueue {
         *{ self.context }.set_wq(*self.context.wq().set_hw_counter(self.ring.taken().into()))
     }
 
-    pub(in crate::device) fn set_state(&mut self, nic: &mut Nic, scheduler: &mut Scheduler, state: WqState) {
+    pub(in crate::device) fn set_state(&mut self, nic: &mut Nic, state: WqState) {
         self.context.set_state(state);
         if state == WqState::RST {
             self.ring.reset();
             self.held = None;
         }
-        self.flush(nic, scheduler);
+        self.flush(nic);
     }
 
-    pub(super) fn fail_with_event(
-        &mut self,
-        nic: &mut Nic,
-        scheduler: &mut Scheduler,
-        why: fmt::Arguments<'_>,
-    ) {
+    pub(super) fn fail_with_event(&mut self, nic: &mut Nic, why: fmt::Arguments<'_>) {
         raise_failure(nic, QueueType::RQ, self.rqn, why);
-        self.set_state(nic, scheduler, WqState::ERR);
+        self.set_state(nic, WqState::ERR);
     }
 
     /// If it has failed, completes every WQE with an error, and asks to be looked at again for later ones.
-    pub(super) fn flush(&mut self, nic: &mut Nic, scheduler: &mut Scheduler) {
+    pub(super) fn flush(&mut self, nic: &mut Nic) {
         if self.context.state() != WqState::ERR || !self.context.flush_in_error_en() {
             return;
         }
@@ -68,24 +63,21 @@ impl ReceiveQueue {
             self.complete_with_error(nic, counter, Syndrome::WR_FLUSH_ERR);
         }
         if !std::mem::replace(&mut self.listed.failed, true) {
-            scheduler.timers.failed.push_back(QueueId(self.rqn));
+            nic.scheduler.timers.failed.push_back(QueueId(self.rqn));
         }
     }
 
     fn complete_with_error(&self, nic: &mut Nic, counter: u16, syndrome: Syndrome) {
         let mut cqe = Cqe(ErrorCqe::new().set_syndrome(syndrome).0);
         cqe.set_opcode(CqeOpcode::RESP_ERR).set_srqn_uidx(self.context.user_index());
-        nic.complete(self.context.cqn(), *cqe.set_qpn(hwmodel::Qpn(self.rqn)).set_wqe_counter(counter));
+        nic.complete_with_checks(
+            self.context.cqn(),
+            cqe.set_qpn(hwmodel::Qpn(self.rqn)).set_wqe_counter(counter),
+        );
     }
 
     /// `cqe` holds what steering has found.
-    pub(super) fn take_frame(
-        &mut self,
-        nic: &mut Nic,
-        scheduler: &mut Scheduler,
-        headers: &Headers<'_>,
-        mut cqe: FrameCqe,
-    ) {
+    pub(super) fn take_frame(&mut self, nic: &mut Nic, headers: &Headers<'_>, mut cqe: FrameCqe) {
         if !self.is_ready() {
             return;
         }
@@ -97,7 +89,7 @@ impl ReceiveQueue {
                     nic.counters[usize::from(self.context.counter_set_id())].out_of_buffer += 1;
                     return;
                 }
-                Err(error) => return self.fail_with_event(nic, scheduler, format_args!("{error}")),
+                Err(error) => return self.fail_with_event(nic, format_args!("{error}")),
             };
         for bytes in self.list.as_chunks_mut().0 {
             let mut segment = DataSegment(*bytes);
@@ -123,7 +115,7 @@ impl ReceiveQueue {
             let why = format_args!("receive WQE {counter} failed with {syndrome}: {error}");
             nic.signals.report(Diagnostic::new(DiagnosticKind::ReceiveFailed(syndrome), why).on(queue));
             self.complete_with_error(nic, counter, syndrome);
-            return self.set_state(nic, scheduler, WqState::ERR);
+            return self.set_state(nic, WqState::ERR);
         }
         describe(headers, cqe.set_check_sum(sum(0, &frame[EthernetHeader::SIZE..])));
         let mut cqe = *Cqe(cqe.0).set_opcode(CqeOpcode::RESP_SEND).set_byte_cnt(frame.len() as u32);

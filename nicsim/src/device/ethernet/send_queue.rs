@@ -15,7 +15,7 @@ use hwmodel::{Layout, Qpn};
 use super::offload::Message;
 use super::{complete, raise_failure};
 use crate::device::queues::{SendRing, WqeBuffer, WqeError, blocks};
-use crate::device::scheduler::{Listed, QueueId, Scheduler};
+use crate::device::scheduler::{Listed, QueueId};
 use crate::device::{Diagnostic, DiagnosticKind, Memory, Nic, Queue};
 
 /// The longest payload that can be segmented, as a logarithm.
@@ -86,13 +86,13 @@ impl SendQueue {
         Ok(())
     }
 
-    pub(super) fn ring(&mut self, nic: &mut Nic, scheduler: &mut Scheduler, wqe: u16) {
+    pub(super) fn ring(&mut self, nic: &mut Nic, wqe: u16) {
         let before = self.posted;
         match self.context.state() {
             WqState::RDY => match self.read_record(nic) {
                 Ok(()) => {
                     self.posted = self.ring.rung(&nic.memory, wqe, before..self.posted);
-                    scheduler.wake(QueueId(self.sqn), &mut self.listed);
+                    nic.scheduler.wake(QueueId(self.sqn), &mut self.listed);
                 }
                 Err(why) => self.fail_with_event(nic, format_args!("{why}")),
             },

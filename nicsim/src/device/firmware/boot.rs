@@ -76,7 +76,7 @@ impl Executor<'_> {
         self.nic.srqs.clear();
         self.nic.cqs.clear();
         self.nic.eqs.clear();
-        self.nic.memory.keys.clear();
+        self.nic.memory.keys.table_mut().clear();
         self.nic.memory.device = Default::default();
         self.nic.memory.list_bytes = 0;
         self.nic.vport.capability_mask = 0;

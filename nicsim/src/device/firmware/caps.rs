@@ -12,13 +12,13 @@ use super::error::{at_most, refuse, require};
 use super::{DONE, Executor, Outcome, Reply};
 use crate::device::ethernet::LOG_MAX_LSO;
 use crate::device::mkey::{LOG_MAX_KLMS, MAX_INDIRECTION};
+pub(super) use crate::device::queues::LOG_MAX_RECEIVE_WQE;
 use crate::device::roce::{LOG_MAX_FETCHES, LOG_MAX_MESSAGE};
 use crate::device::{Nic, Quirks, ROCE_ADDRESSES, log_limit};
 
 pub(super) const LOG_MAX_QUEUE: u8 = 15;
 pub(super) const LOG_MAX_CQ: u8 = 22;
 pub(super) const LOG_MAX_EQ: u8 = 22;
-pub(super) const LOG_MAX_RECEIVE_WQE: u8 = 9;
 pub(super) const LOG_MAX_RQT_SIZE: u8 = 8;
 pub(super) const LOG_MAX_FLOW_TABLE: u8 = 16;
 pub(super) const LOG_MAX_DESTINATIONS: u8 = 6;

@@ -269,7 +269,7 @@ impl Executor<'_> {
         if mask & MODIFY_RQ_VSD != 0 {
             rq.context.set_vsd(given.vsd());
         }
-        rq.set_state(self.nic, &mut self.engine.scheduler, given.state());
+        rq.set_state(self.nic, given.state());
         DONE
     }
 

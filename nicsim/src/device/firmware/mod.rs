@@ -84,7 +84,7 @@ impl Firmware {
         let Nic { memory, cqs, eqs, srqs, .. } = nic;
         let own = self.xrcds.len() + self.uars.len() + self.counter_sets.len() + self.umems.len();
         own + memory.pds.len()
-            + memory.keys.len()
+            + memory.keys.table().len()
             + memory.device.len()
             + cqs.len()
             + eqs.len()

@@ -143,19 +143,19 @@ impl Executor<'_> {
         if let Err(why) = memory.check_list_space(list.len()) {
             refuse!(Status::LIM_ERR, "{why}");
         }
-        let index = add(&mut memory.keys, "key", |_| MkeyContext::new(context, list))?;
+        let index = add(memory.keys.table_mut(), "key", |_| MkeyContext::new(context, list))?;
         memory.list_bytes += list.len();
         self.nic.memory.pds.retain(context.pd());
         Ok(*CreateMkeyOut::new().set_mkey_index(index))
     }
 
     pub(super) fn query_key(&mut self, command: QueryMkeyIn, _: &[u8]) -> Outcome<QueryMkeyOut> {
-        let key = find(&mut self.nic.memory.keys, "key", command.mkey_index())?;
+        let key = find(self.nic.memory.keys.table_mut(), "key", command.mkey_index())?;
         Ok(*QueryMkeyOut::new().set_memory_key_mkey_entry(key.context()))
     }
 
     pub(super) fn destroy_key(&mut self, command: DestroyMkeyIn, _: &[u8]) -> Outcome {
-        let key = remove(&mut self.nic.memory.keys, "key", command.mkey_index())?;
+        let key = remove(self.nic.memory.keys.table_mut(), "key", command.mkey_index())?;
         self.nic.memory.pds.release(key.pd);
         self.nic.memory.list_bytes -= key.list_bytes();
         DONE

@@ -1,6 +1,7 @@
 //! Memory keys: access checks and translation, for single ranges and for gather and scatter lists.
 
 mod device_memory;
+mod recent;
 mod translations;
 mod umr;
 
@@ -14,6 +15,7 @@ use hwmodel::{Iova, LOG_PAGE_SIZE, Mkey};
 
 pub(super) use self::device_memory::DEVICE_MEMORY;
 use self::device_memory::DeviceMemory;
+use self::recent::Keys;
 use self::translations::Translations;
 pub(super) use self::translations::{LOG_MAX_KLMS, MAX_INDIRECTION, MAX_LIST_BYTES, missing_pages};
 pub(super) use self::umr::Umr;
@@ -245,7 +247,7 @@ enum Place<'a> {
 pub(crate) struct Memory {
     pub(crate) iommu: Iommu,
     pub(crate) device: DeviceMemory,
-    pub(crate) keys: Table<MkeyContext>,
+    pub(crate) keys: Keys,
     pub(crate) pds: Table<()>,
     /// What the keys' lists hold together.
     pub(crate) list_bytes: usize,
@@ -269,7 +271,7 @@ impl Memory {
         Self {
             iommu: Iommu::default(),
             device: DeviceMemory::default(),
-            keys: Table::new(24, log_limit::KEYS, salt ^ 0x5a_a5c3),
+            keys: Keys::new(Table::new(24, log_limit::KEYS, salt ^ 0x5a_a5c3)),
             pds: Table::new(24, log_limit::PDS, salt ^ 0x6d_21f4),
             list_bytes: 0,
         }
@@ -284,12 +286,14 @@ impl Memory {
 
     /// The key's memory and the offset of the address in it, if the key is ordinary and allows the access.
     #[inline(always)]
-    fn translate(&self, Access { pd, key, address, len, rights }: Access) -> Option<(&DmaRegion, u64)> {
-        if let Some(found) = self.keys.get(key.index())
+    fn translate(&self, access: Access) -> Option<(&DmaRegion, u64)> {
+        let Access { pd, key, address, len, rights } = access;
+        if let Some(found) = self.keys.table().get(key.index())
             && (found.variant == key.variant()) & (found.pd == pd) & found.rights.contains(rights)
             && let offset = address.wrapping_sub(found.start)
             && found.len.checked_sub(offset).is_some_and(|room| len <= room)
         {
+            self.keys.remember(access, found);
             return Some((&found.region, offset));
         }
         None
@@ -307,15 +311,53 @@ impl Memory {
     /// Reads all of an access, whose length is that of `into`.
     #[inline(always)]
     pub(crate) fn read(&self, access: Access, into: &mut [u8]) -> Result<(), AccessError> {
+        match self.keys.recall(&self.iommu, access, false) {
+            Some(window) => window.read(into),
+            None => self.look_up_and_read(access.pd, access.key, access.address, access.rights, into)?,
+        }
+        Ok(())
+    }
+
+    /// The fields come apart, or the common path would store them all for this call's sake.
+    #[inline(never)]
+    fn look_up_and_read(
+        &self,
+        pd: u32,
+        key: Mkey,
+        address: u64,
+        rights: Rights,
+        into: &mut [u8],
+    ) -> Result<(), AccessError> {
+        let access = Access { pd, key, address, len: into.len() as u64, rights };
         match self.translate(access) {
             Some((region, offset)) => Ok(region.read(&self.iommu, offset, into)?),
-            None => self.read_pieces(access.pd, access.key, access.address, access.rights, into),
+            None => self.read_pieces(access, into),
         }
     }
 
     /// Writes the start of an access. If `ordered`, the last eight bytes become visible after the rest.
     #[inline(always)]
     pub(crate) fn write(&self, access: Access, from: &[u8], ordered: bool) -> Result<(), AccessError> {
+        match self.keys.recall(&self.iommu, access, true).map(|window| window.first(from.len())) {
+            Some(window) if ordered => window.write(from),
+            Some(window) => window.write_unordered(from),
+            None => {
+                let Access { pd, key, address, len, rights } = access;
+                self.look_up_and_write((pd, key), (address, len), (rights, ordered), from)?;
+            }
+        }
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn look_up_and_write(
+        &self,
+        (pd, key): (u32, Mkey),
+        (address, len): (u64, u64),
+        (rights, ordered): (Rights, bool),
+        from: &[u8],
+    ) -> Result<(), AccessError> {
+        let access = Access { pd, key, address, len, rights };
         match self.translate(access) {
             Some((region, offset)) if ordered => Ok(region.write(&self.iommu, offset, from)?),
             Some((region, offset)) => Ok(region.write_unordered(&self.iommu, offset, from)?),
@@ -345,18 +387,8 @@ impl Memory {
         }
     }
 
-    /// The fields come apart, or the common path would store them all for this call's sake.
     #[cold]
-    #[inline(never)]
-    fn read_pieces(
-        &self,
-        pd: u32,
-        key: Mkey,
-        address: u64,
-        rights: Rights,
-        into: &mut [u8],
-    ) -> Result<(), AccessError> {
-        let access = Access { pd, key, address, len: into.len() as u64, rights };
+    fn read_pieces(&self, access: Access, into: &mut [u8]) -> Result<(), AccessError> {
         self.in_pieces(access, into.len(), |place, part| match place {
             Place::Host(region, at) => Ok(region.read(&self.iommu, at, &mut into[part])?),
             Place::Device(key, at) => {
@@ -438,7 +470,7 @@ impl Memory {
         &self,
         Access { pd, key, address, len, rights }: Access,
     ) -> Result<(&MkeyContext, u64), AccessCause> {
-        let found = self.keys.get(key.index()).filter(|found| found.variant == key.variant());
+        let found = self.keys.table().get(key.index()).filter(|found| found.variant == key.variant());
         let found = found.ok_or(AccessCause::NoSuchKey(key))?;
         let (context, offset) = (&found.details.context, address.wrapping_sub(found.start));
         Err(match () {
@@ -472,6 +504,7 @@ impl Memory {
     }
 
     /// Calls `copy` for each entry's part of the `len` bytes that start `skip` bytes into the list.
+    #[cold]
     #[inline(never)]
     fn walk(
         (pd, rights): (u32, Rights),
@@ -504,24 +537,32 @@ impl Memory {
     #[inline(always)]
     pub(crate) fn gather(&self, pd: u32, list: &[u8], skip: u64, into: &mut [u8]) -> Result<(), ListError> {
         let wanted = (pd, Rights::LOCAL_READ);
-        match Self::within_first(wanted, list, skip, into.len()).and_then(|access| self.translate(access)) {
-            Some((region, offset)) => {
-                Ok(region.read(&self.iommu, offset, into).map_err(AccessError::from)?)
-            }
+        match Self::within_first(wanted, list, skip, into.len()) {
+            Some(access) => Ok(self.read(access, into)?),
             None => {
                 Self::walk(wanted, list, skip, into.len(), |access, part| self.read(access, &mut into[part]))
             }
         }
     }
 
+    /// Scatters if that takes only this entry and the key that was last used so, and says whether it did.
+    #[inline(always)]
+    pub(crate) fn scatter_recent(&self, pd: u32, entry: DataSegment, skip: u32, from: &[u8]) -> bool {
+        let (address, len) = (entry.addr().wrapping_add(skip.into()), from.len() as u64);
+        let access = Access { pd, key: entry.lkey(), address, len, rights: Rights::LOCAL_WRITE };
+        u64::from(skip) + len <= entry.byte_count().into()
+            && self
+                .keys
+                .recall(&self.iommu, access, true)
+                .map(|window| window.write_unordered(from))
+                .is_some()
+    }
+
     #[inline(always)]
     pub(crate) fn scatter(&self, pd: u32, list: &[u8], skip: u64, from: &[u8]) -> Result<(), ListError> {
-        let wanted = (pd, Rights::LOCAL_WRITE);
-        match Self::within_first(wanted, list, skip, from.len()).and_then(|access| self.translate(access)) {
-            Some((region, offset)) => {
-                Ok(region.write_unordered(&self.iommu, offset, from).map_err(AccessError::from)?)
-            }
-            None => Self::walk(wanted, list, skip, from.len(), |access, part| {
+        match Self::within_first((pd, Rights::LOCAL_WRITE), list, skip, from.len()) {
+            Some(access) => Ok(self.write(access, from, false)?),
+            None => Self::walk((pd, Rights::LOCAL_WRITE), list, skip, from.len(), |access, part| {
                 self.write(access, &from[part], false)
             }),
         }

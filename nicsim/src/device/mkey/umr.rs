@@ -77,11 +77,11 @@ impl Memory {
     pub(crate) fn apply_umr(&mut self, qp: &Qpc, change: &Umr<'_>) -> Result<(), AccessError> {
         // The variant is not compared: it is among the things that change.
         let missing = || AccessCause::NoSuchKey(change.key);
-        let key = self.keys.get(change.key.index()).ok_or_else(missing)?;
+        let key = self.keys.table().get(change.key.index()).ok_or_else(missing)?;
         let (old, new) = (key.context(), change.applied_to(key.context()));
         let (at, growth) =
             self.check_umr(qp, change, key).map_err(|why| AccessCause::Unchangeable(change.key, why))?;
-        let key = self.keys.get_mut(change.key.index()).ok_or_else(missing)?;
+        let key = self.keys.table_mut().get_mut(change.key.index()).ok_or_else(missing)?;
         if !change.translations.is_empty() {
             key.details.list.load(&new, at, &change.translations);
         }
@@ -132,7 +132,7 @@ impl Memory {
     /// Frees a key, because a peer's send has named it.
     #[cold]
     pub(crate) fn invalidate(&mut self, pd: u32, key: Mkey) -> Result<(), AccessError> {
-        let found = self.keys.get_mut(key.index());
+        let found = self.keys.table_mut().get_mut(key.index());
         let found = found.filter(|found| found.context().mkey_7_0() == key.variant());
         let found = found.ok_or(AccessCause::NoSuchKey(key))?;
         let mut context = found.context();

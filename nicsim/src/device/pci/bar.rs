@@ -8,6 +8,7 @@ use crate::device::faults::{Halt, Task};
 use crate::device::firmware::{LOG_ENTRY_BYTES, LOG_SLOTS};
 use crate::device::scheduler::QueueId;
 use crate::device::{DiagnosticKind, Function};
+use crate::port::{FrameQueue, Port};
 
 /// The size of BAR0: room for every UAR when they are 64 KiB apart.
 pub const BAR_BYTES: u64 = 128 << 20;
@@ -114,14 +115,19 @@ impl Function {
     }
 
     /// Takes one 64-bit store to a doorbell page.
-    #[inline(always)]
     pub fn doorbell(&mut self, offset: u64, value: [u8; 8]) {
+        self.ring(offset, value, None::<&mut FrameQueue>);
+    }
+
+    /// The same. Given a port, it may send there at once what [`transmit`](Self::transmit) otherwise would.
+    #[inline(always)]
+    pub(crate) fn ring(&mut self, offset: u64, value: [u8; 8], port: Option<&mut impl Port>) {
         let (index, register) = self.uar_register(offset);
         if !self.config_space.decodes_memory() {
             self.ignore_write(offset, value.len());
         } else if register & !SEND_REGISTER_BITS == uar::SEND_DOORBELL {
             let control = ControlSegment::from_prefix(&value);
-            self.engine.ring(&mut self.nic, index, QueueId(control.qpn().0), control.wqe_index());
+            self.engine.ring(&mut self.nic, index, (QueueId(control.qpn().0), control.wqe_index()), port);
         } else if register == uar::CQ_DOORBELL {
             let words = u64::from_be_bytes(value);
             self.nic.arm_cq(index, (words >> 32) as u32, words as u32);
@@ -134,7 +140,8 @@ impl Function {
     #[inline(always)]
     fn uar_register(&self, offset: u64) -> (u32, u64) {
         let shift = self.firmware.log_uar_bytes();
-        ((offset.min(BAR_BYTES) >> shift) as u32, offset & ((1 << shift) - 1))
+        let offset = offset.min(BAR_BYTES) as u32;
+        (offset >> shift, (offset & !(u32::MAX << shift)).into())
     }
 
     #[cold]

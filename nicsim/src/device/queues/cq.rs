@@ -8,7 +8,7 @@ use hwmodel::eqe::{CqErrorSyndrome, Eqe, EventType};
 use hwmodel::uar::{CQ_ARM_SOLICITED, INDEX_MASK, RECORD_CQ_CONSUMER};
 
 use crate::device::dma::{DmaFault, DmaRegion, Iommu};
-use crate::device::{Diagnostic, DiagnosticKind, Nic, Queue};
+use crate::device::{Diagnostic, DiagnosticKind, Handle, Nic, Queue};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Arming {
@@ -22,8 +22,11 @@ pub(crate) struct CompletionQueue {
     /// It starts at the first completion, which in a long entry is the second half.
     ring: DmaRegion,
     dbrec: DmaRegion,
-    log_size: u8,
-    stride: u64,
+    /// One less than its entries.
+    mask: u32,
+    stride: u32,
+    /// Entries that are known to be free, and none once it has failed.
+    room: u32,
     ignore_overrun: bool,
     uar: u32,
     pub(crate) eqn: u32,
@@ -56,8 +59,9 @@ impl CompletionQueue {
         Self {
             ring: ring.after(stride - Cqe::SIZE as u64),
             dbrec,
-            stride,
-            log_size: context.log_cq_size(),
+            stride: stride as u32,
+            mask: (1 << context.log_cq_size()) - 1,
+            room: 0,
             ignore_overrun: context.oi(),
             uar: context.uar_page(),
             eqn: context.c_eqn_or_apu_element(),
@@ -92,20 +96,47 @@ impl CompletionQueue {
         self.producer.wrapping_sub(index) & INDEX_MASK
     }
 
-    #[inline(always)]
-    fn push(&mut self, iommu: &Iommu, mut cqe: Cqe) -> Result<(), Failure> {
-        let size = 1 << self.log_size;
-        if self.since(self.consumer) >= size && !self.ignore_overrun {
-            self.consumer = self.dbrec.load_counter(iommu, RECORD_CQ_CONSUMER).map_err(Failure::Dma)?;
-            if self.since(self.consumer) >= size {
-                return Err(Failure::Overrun);
-            }
+    /// Finds room for an entry.
+    fn make_room(&mut self, iommu: &Iommu) -> Result<(), Failure> {
+        if self.ignore_overrun {
+            self.room = u32::MAX;
+            return Ok(());
         }
-        cqe.set_owner(self.producer & size != 0);
-        let offset = u64::from(self.producer & (size - 1)) * self.stride;
-        self.ring.write_entry(iommu, offset, cqe.0).map_err(Failure::Dma)?;
-        self.producer = self.producer.wrapping_add(1);
+        if self.since(self.consumer) > self.mask {
+            self.consumer = self.dbrec.load_counter(iommu, RECORD_CQ_CONSUMER).map_err(Failure::Dma)?;
+        }
+        self.room = (self.mask + 1).saturating_sub(self.since(self.consumer));
+        if self.room == 0 { Err(Failure::Overrun) } else { Ok(()) }
+    }
+
+    /// Where the next entry goes, and the owner bit that it must have.
+    #[inline(always)]
+    fn next_entry(&self) -> (u64, bool) {
+        (u64::from((self.producer & self.mask) * self.stride), self.producer & (self.mask + 1) != 0)
+    }
+
+    #[inline(always)]
+    fn advance(&mut self) {
+        (self.producer, self.room) = (self.producer.wrapping_add(1), self.room - 1);
+    }
+
+    fn push(&mut self, iommu: &Iommu, mut cqe: Cqe) -> Result<(), Failure> {
+        if self.room == 0 {
+            self.make_room(iommu)?;
+        }
+        let (offset, owner) = self.next_entry();
+        self.ring.write(iommu, offset, &cqe.set_owner(owner).0).map_err(Failure::Dma)?;
+        self.advance();
         Ok(())
+    }
+
+    /// Notes the entry that has just been written, and says whether it calls for an event.
+    #[inline(always)]
+    fn note(&mut self, solicited: bool) -> bool {
+        if solicited {
+            self.solicited = Some(self.producer);
+        }
+        self.arming != Arming::Off && (solicited || self.arming == Arming::Any)
     }
 
     /// Ends the ring with an entry that says so, and goes on in another. The driver moves the unread entries.
@@ -122,8 +153,9 @@ impl CompletionQueue {
         }
         // The driver skips that entry at once, but need not say so before its next poll.
         self.consumer = self.consumer.wrapping_add(1);
-        (self.log_size, self.stride) = (context.log_cq_size(), Self::stride(context));
-        self.ring = ring.after(self.stride - Cqe::SIZE as u64);
+        (self.mask, self.stride, self.room) =
+            ((1 << context.log_cq_size()) - 1, Self::stride(context) as u32, 0);
+        self.ring = ring.after(Self::stride(context) - Cqe::SIZE as u64);
         self.context.set_log_cq_size(context.log_cq_size()).set_cqe_sz(context.cqe_sz());
         self.context.set_log_page_size(context.log_page_size()).set_page_offset(context.page_offset());
         Ok(true)
@@ -131,29 +163,40 @@ impl CompletionQueue {
 }
 
 impl Nic {
-    /// Writes a completion, and raises the event if the queue is armed for it.
+    /// Writes a good completion with the time, and raises the event if the queue is armed for it.
     #[inline(always)]
-    pub(crate) fn complete(&mut self, cqn: u32, mut cqe: Cqe) {
-        if self.faults.is_armed()
-            && let Some(noise) = self.corrupt_completion()
+    pub(crate) fn complete(&mut self, handle: Handle, mut cqe: Cqe) {
+        cqe.set_timestamp(self.timestamp);
+        if !self.faults.is_armed()
+            && let Some(cq) = self.cqs.at(handle).filter(|cq| cq.room > 0)
+            && let (offset, owner) = cq.next_entry()
+            && let Some(entry) = self.memory.iommu.recall(cq.ring.translation(), offset, Cqe::SIZE, true)
         {
-            cqe = *noise;
+            cq.advance();
+            entry.write_entry(&{ cqe }.set_owner(owner).0);
+            if cq.note(cqe.solicited()) {
+                self.notify(handle.id);
+            }
+        } else {
+            std::hint::cold_path();
+            self.complete_with_checks(handle.id, &{ cqe });
         }
-        self.complete_uncounted(cqn, cqe);
+    }
+
+    /// Writes any completion as it is, whatever state its queue is in.
+    #[inline(never)]
+    pub(crate) fn complete_with_checks(&mut self, cqn: u32, cqe: &Cqe) {
+        let noise = if self.faults.is_armed() { self.corrupt_completion() } else { None };
+        self.complete_uncounted(cqn, *noise.unwrap_or(cqe));
     }
 
     /// The same, out of sight of the faults that wait for a completion. ARP's come when they please.
-    #[inline(always)]
     pub(crate) fn complete_uncounted(&mut self, cqn: u32, cqe: Cqe) {
         let Some(cq) = self.cqs.get_mut(cqn).filter(|cq| !cq.failed) else { return };
         if let Err(failure) = cq.push(&self.memory.iommu, cqe) {
             return self.fail_cq(cqn, &failure);
         }
-        let solicited = cqe.solicited() || matches!(cqe.opcode(), CqeOpcode::REQ_ERR | CqeOpcode::RESP_ERR);
-        if solicited {
-            cq.solicited = Some(cq.producer);
-        }
-        if cq.arming != Arming::Off && (solicited || cq.arming == Arming::Any) {
+        if cq.note(cqe.solicited() || matches!(cqe.opcode(), CqeOpcode::REQ_ERR | CqeOpcode::RESP_ERR)) {
             self.notify(cqn);
         }
     }
@@ -197,11 +240,10 @@ impl Nic {
     #[cold]
     fn fail_cq(&mut self, cqn: u32, failure: &Failure) {
         let Some(cq) = self.cqs.get_mut(cqn) else { return };
-        cq.failed = true;
+        (cq.failed, cq.room) = (true, 0);
         let (syndrome, diagnostic) = match failure {
             Failure::Overrun => {
-                let why =
-                    format_args!("overran its {} entries; poll it, or make it larger", 1u32 << cq.log_size);
+                let why = format_args!("overran its {} entries; poll it, or make it larger", cq.mask + 1);
                 (CqErrorSyndrome::CQ_OVERRUN, Diagnostic::new(DiagnosticKind::Overrun, why))
             }
             Failure::Dma(fault) => {

@@ -7,5 +7,7 @@ mod send;
 
 pub(super) use self::cq::CompletionQueue;
 pub(super) use self::eq::EventQueue;
-pub(super) use self::receive::{ReceiveError, ReceiveRing, SharedContext, SharedReceiveQueue};
+pub(super) use self::receive::{
+    LOG_MAX_RECEIVE_WQE, ReceiveError, ReceiveRing, SharedContext, SharedReceiveQueue,
+};
 pub(super) use self::send::{SendRing, WqeBuffer, WqeError, blocks};

@@ -7,10 +7,13 @@ use hwmodel::cmd::XrcSrqc;
 use hwmodel::context::Rmpc;
 use hwmodel::eqe::EventType;
 use hwmodel::uar::RECORD_RECEIVE;
-use hwmodel::wqe::NextSegment;
+use hwmodel::wqe::{DataSegment, NextSegment};
 
 use crate::device::Nic;
 use crate::device::dma::{DmaFault, DmaRegion, Iommu};
+
+/// The longest receive WQE, as a logarithm.
+pub(crate) const LOG_MAX_RECEIVE_WQE: u8 = 9;
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum ReceiveError {
@@ -42,8 +45,9 @@ impl fmt::Display for ReceiveError {
 pub(crate) struct ReceiveRing {
     ring: DmaRegion,
     dbrec: DmaRegion,
-    log_size: u8,
-    log_stride: u8,
+    /// One less than its entries.
+    mask: u16,
+    stride: u16,
     /// The record when it was last read.
     posted: u16,
     taken: u16,
@@ -51,11 +55,18 @@ pub(crate) struct ReceiveRing {
 
 impl ReceiveRing {
     pub(crate) fn new(ring: DmaRegion, dbrec: DmaRegion, log_size: u8, log_stride: u8) -> Self {
-        Self { ring, dbrec, log_size, log_stride, posted: 0, taken: 0 }
+        Self {
+            ring,
+            dbrec,
+            mask: ((1u32 << log_size) - 1) as u16,
+            stride: 1 << log_stride,
+            posted: 0,
+            taken: 0,
+        }
     }
 
     pub(crate) fn stride(&self) -> usize {
-        1 << self.log_stride
+        self.stride.into()
     }
 
     pub(crate) fn taken(&self) -> u16 {
@@ -67,10 +78,10 @@ impl ReceiveRing {
     }
 
     /// Reads the record, and returns how many WQEs are waiting.
-    #[inline]
+    #[inline(never)]
     fn refresh(&mut self, iommu: &Iommu) -> Result<u16, ReceiveError> {
         let posted = self.dbrec.load_counter(iommu, RECORD_RECEIVE)? as u16;
-        let (waiting, size) = (posted.wrapping_sub(self.taken), 1 << self.log_size);
+        let (waiting, size) = (posted.wrapping_sub(self.taken), u32::from(self.mask) + 1);
         if u32::from(waiting) > size {
             return Err(ReceiveError::Overrun { posted: waiting, size });
         }
@@ -91,14 +102,20 @@ impl ReceiveRing {
 
     #[inline(always)]
     fn offset(&self, index: u16) -> u64 {
-        (u64::from(index) & ((1 << self.log_size) - 1)) << self.log_stride
+        u64::from(u32::from(index & self.mask) * u32::from(self.stride))
     }
 
-    /// Consumes a WQE, copies its scatter list, and returns its counter.
+    /// Reads from `at` bytes into a WQE. The driver leaves it alone until it has completed.
+    #[inline(always)]
+    pub(crate) fn read(&self, iommu: &Iommu, index: u16, at: usize, into: &mut [u8]) -> Result<(), DmaFault> {
+        self.ring.read(iommu, self.offset(index) + at as u64, into)
+    }
+
+    /// Consumes a WQE, copies the start of its scatter list, and returns its counter.
     #[inline(always)]
     pub(crate) fn take(&mut self, iommu: &Iommu, list: &mut [u8]) -> Result<u16, ReceiveError> {
         let counter = self.skip(iommu)?;
-        self.ring.read(iommu, self.offset(counter), list)?;
+        self.read(iommu, counter, 0, list)?;
         Ok(counter)
     }
 }
@@ -130,21 +147,24 @@ impl SharedReceiveQueue {
         Self { ring, context, pd, head: 0, limit }
     }
 
-    pub(crate) fn list_bytes(&self) -> usize {
-        self.ring.stride() - NextSegment::SIZE
+    pub(crate) fn ring(&self) -> &ReceiveRing {
+        &self.ring
     }
 }
 
 impl Nic {
-    /// Consumes a WQE of a shared queue, copies its scatter list, and returns its index.
-    pub(crate) fn take_shared_receive(&mut self, srqn: u32, list: &mut [u8]) -> Result<u16, ReceiveError> {
+    /// Consumes a WQE of a shared queue, copies the first entry of its scatter list, and returns its index.
+    pub(crate) fn take_shared_receive(
+        &mut self,
+        srqn: u32,
+        first: &mut DataSegment,
+    ) -> Result<u16, ReceiveError> {
         let iommu = &self.memory.iommu;
         let srq = self.srqs.get_mut(srqn).ok_or(ReceiveError::Empty)?;
         srq.ring.skip(iommu)?;
-        let (index, offset) = (srq.head, srq.ring.offset(srq.head));
-        let mut link = NextSegment::new();
-        srq.ring.ring.read(iommu, offset, &mut link.0)?;
-        srq.ring.ring.read(iommu, offset + NextSegment::SIZE as u64, list)?;
+        let (index, mut link) = (srq.head, NextSegment::new());
+        srq.ring.read(iommu, index, 0, &mut link.0)?;
+        srq.ring.read(iommu, index, NextSegment::SIZE, &mut first.0)?;
         srq.head = link.next_wqe_index();
         if srq.limit != 0 && srq.ring.refresh(iommu)? < srq.limit {
             srq.limit = 0;

@@ -21,10 +21,25 @@ impl Default for WqeBuffer {
 }
 
 impl WqeBuffer {
+    #[inline(always)]
+    pub(crate) fn bytes(&self) -> &[u8] {
+        self.0.as_flattened()
+    }
+
+    #[inline(always)]
+    pub(crate) fn segment<S: Layout>(&self, at: usize) -> S {
+        S::from_prefix(&self.bytes()[at..][..S::SIZE])
+    }
+
+    #[inline(always)]
+    pub(crate) fn control(&self) -> ControlSegment {
+        self.segment(0)
+    }
+
     /// What follows the control segment, or `None` if that counts no segment at all.
     #[inline(always)]
     pub(crate) fn segments(&self, control: ControlSegment) -> Option<&[u8]> {
-        self.0.as_flattened().get(ControlSegment::SIZE..usize::from(control.ds()) * SEGMENT_BYTES)
+        self.bytes().get(ControlSegment::SIZE..usize::from(control.ds()) * SEGMENT_BYTES)
     }
 }
 
@@ -98,20 +113,19 @@ pub(crate) fn blocks(control: ControlSegment) -> u16 {
 pub(crate) struct SendRing {
     ring: DmaRegion,
     pub(crate) dbrec: DmaRegion,
-    /// Where the ring starts in the queue pair's buffer.
-    start: u64,
     /// Blocks in the ring. Zero if the queue pair cannot send.
     pub(crate) size: u32,
 }
 
 impl SendRing {
+    /// The ring lies `start` bytes into its buffer.
     pub(crate) fn new(ring: DmaRegion, dbrec: DmaRegion, start: u64, size: u32) -> Self {
-        Self { ring, dbrec, start, size }
+        Self { ring: ring.after(start), dbrec, size }
     }
 
     #[inline(always)]
     fn offset(&self, index: u16) -> u64 {
-        self.start + u64::from(u32::from(index) & self.size.wrapping_sub(1)) * BLOCK_BYTES as u64
+        u64::from(u32::from(index) & self.size.wrapping_sub(1)) * BLOCK_BYTES as u64
     }
 
     #[inline(always)]
@@ -151,17 +165,42 @@ impl SendRing {
         index: u16,
         buffer: &mut WqeBuffer,
     ) -> Result<ControlSegment, WqeError> {
-        self.read(iommu, index, &mut buffer.0[0])?;
-        let control = ControlSegment::from_prefix(&buffer.0[0]);
+        self.copy_first(iommu, index, buffer)?;
+        let control = buffer.control();
         if control.wqe_index() != index || control.qpn() != qpn {
             return Err(WqeError::Malformed("its control segment has another index or queue number"));
         }
+        if usize::from(control.ds()) > BLOCK_BYTES / SEGMENT_BYTES {
+            self.copy_rest(iommu, index, buffer)?;
+        }
+        Ok(control)
+    }
+
+    #[inline(always)]
+    pub(crate) fn copy_first(
+        &self,
+        iommu: &Iommu,
+        index: u16,
+        buffer: &mut WqeBuffer,
+    ) -> Result<(), DmaFault> {
+        self.read(iommu, index, &mut buffer.0[0])
+    }
+
+    /// Copies the blocks that follow the first.
+    #[inline(never)]
+    pub(crate) fn copy_rest(
+        &self,
+        iommu: &Iommu,
+        index: u16,
+        buffer: &mut WqeBuffer,
+    ) -> Result<(), WqeError> {
+        let control = buffer.control();
         if usize::from(control.ds()) > MAX_SEGMENTS {
             return Err(WqeError::Malformed("it counts more than 63 segments"));
         }
         for block in 1..blocks(control) {
             self.read(iommu, index.wrapping_add(block), &mut buffer.0[usize::from(block)])?;
         }
-        Ok(control)
+        Ok(())
     }
 }

@@ -6,14 +6,13 @@ use hwmodel::roce::{Deth, GENERAL_SERVICES_QPN, GRH_BYTES, IMMEDIATE_BYTES, Oper
 use hwmodel::wqe::{CTRL_SOLICITED, SendOpcode};
 use hwmodel::{Layout, Qpn};
 
-use super::egress::{Egress, Unsent};
+use super::egress::{Burst, Sink, Unsent};
 use super::packet::{Packet, take, take_immediate};
-use super::qp::{Context, QueuePair};
-use super::responder::RequestError;
+use super::qp::{QueuePair, header};
+use super::responder::Outcome;
 use super::route::Route;
 use super::send_queue::{Wqe, WqeError};
 use crate::device::{Diagnostic, DiagnosticKind, Nic, Vport};
-use crate::port::Port;
 use crate::port::frame::{RoceFrame, is_group};
 
 /// A Q_Key with this bit set stands for the sending queue pair's own.
@@ -21,48 +20,45 @@ const OWN_QKEY: u32 = 1 << 31;
 
 impl QueuePair {
     pub(super) fn number_on_wire(&self) -> Qpn {
-        if self.context.st() == ServiceType::QP1 { GENERAL_SERVICES_QPN } else { self.qpn }
+        if self.context.st() == ServiceType::QP1 { GENERAL_SERVICES_QPN } else { self.identity.qpn }
     }
 
-    #[inline(never)]
-    pub(super) fn send_datagram<P: Port>(
+    pub(super) fn send_datagram(
         &mut self,
         nic: &mut Nic,
-        egress: &mut Egress<'_, P>,
+        burst: &mut Burst<'_, impl Sink>,
         wqe: &Wqe<'_>,
     ) -> Result<(), Unsent<WqeError>> {
         let vector = wqe.address_vector();
-        let mut route = Route::from_vector(&nic.vport, &vector)
+        let mut route = Route::from_vector(&nic.vport, &vector, self.route.bth)
             .map_err(|why| Unsent::Failed(WqeError::Malformed(why)))?;
         let qkey = if vector.qkey() & OWN_QKEY == 0 { vector.qkey() } else { self.context.q_key() };
-        let (operation, immediate_len) = match wqe.control.opcode() {
+        let (operation, immediate_len) = match wqe.control().opcode() {
             SendOpcode::SEND_IMM => (Operation::SEND_ONLY_WITH_IMMEDIATE, IMMEDIATE_BYTES),
             _ => (Operation::SEND_ONLY, 0),
         };
-        let mut bth = self.header(operation, self.requester.psn);
-        bth.1.set_dest_qpn(vector.dqp()).set_solicited(wqe.control.fm_ce_se() & CTRL_SOLICITED != 0);
+        let mut bth = header(operation, self.requester.psn);
+        bth.set_solicited(wqe.control().fm_ce_se() & CTRL_SOLICITED != 0);
         let headers_len = Deth::SIZE + immediate_len;
-        if wqe.len > 1 << self.log_mtu {
-            return Err(Unsent::Failed(WqeError::Malformed("it changed while it was in flight")));
-        }
-        let len = headers_len + wqe.len as usize;
+        let len = headers_len as u32 + wqe.len;
         let fill = |body: &mut [u8]| {
             body[..Deth::SIZE]
                 .copy_from_slice(&Deth::new().set_qkey(qkey).set_source_qpn(self.number_on_wire()).0);
-            body[Deth::SIZE..headers_len].copy_from_slice(&wqe.control.imm().to_be_bytes()[..immediate_len]);
-            wqe.payload(&nic.memory, self.pd, 0, &mut body[headers_len..])
+            body[Deth::SIZE..headers_len]
+                .copy_from_slice(&wqe.control().imm().to_be_bytes()[..immediate_len]);
+            Ok(wqe.payload.read(wqe.buffer, &nic.memory, self.pd, 0, &mut body[headers_len..])?)
         };
-        egress.emit(&mut nic.vport, &route, bth, len, fill)?;
+        burst.emit(&mut nic.vport, &route, bth, len, fill)?;
         if is_group(route.mac) {
-            let frame_len = route.overhead() + len.next_multiple_of(4);
+            let frame_len = route.overhead() + len.next_multiple_of(4) as usize;
             if nic.vport.is_up() {
                 nic.vport.counters.multicast_sent.count(frame_len);
             }
             if nic.vport.filter.groups.contains_key(&vector.rgid().0) {
                 // The function's own members get a copy, which needs no room at the port.
                 route.looped = true;
-                egress.budget += 1;
-                egress.emit(&mut nic.vport, &route, bth, len, fill)?;
+                burst.budget += 1;
+                burst.emit(&mut nic.vport, &route, bth, len, fill)?;
                 nic.vport.counters.multicast_sent.count(frame_len);
             }
         }
@@ -72,13 +68,8 @@ impl QueuePair {
 
     /// Delivers a datagram, and says whether it was meant for this queue pair.
     #[inline(never)]
-    pub(super) fn take_datagram(
-        &mut self,
-        cx: &mut Context<'_>,
-        roce: &RoceFrame<'_>,
-        packet: Packet<'_>,
-    ) -> bool {
-        let mut payload = packet.body;
+    pub(super) fn take_datagram(&mut self, nic: &mut Nic, roce: &RoceFrame<'_>, packet: Packet<'_>) -> bool {
+        let mut payload = packet.body();
         let Some(deth) = take::<Deth>(&mut payload) else { return false };
         let (opcode, immediate) = match packet.bth().operation() {
             // In the place of immediate data, QP1 is told the partition.
@@ -89,35 +80,30 @@ impl QueuePair {
             Operation::SEND_ONLY_WITH_IMMEDIATE => (CqeOpcode::RESP_SEND_IMM, take_immediate(&mut payload)),
             _ => return false,
         };
-        let Some(immediate) = immediate.filter(|_| payload.len() <= 1 << self.log_mtu) else { return false };
+        let Some(immediate) = immediate.filter(|_| payload.len() <= self.mtu as usize) else { return false };
         if deth.qkey() != self.context.q_key() {
             let why = format_args!(
                 "dropped a datagram with Q_Key {:#x}, not {:#x}",
                 deth.qkey(),
                 self.context.q_key()
             );
-            self.report(cx.nic, Diagnostic::new(DiagnosticKind::RequestRefused, why));
+            self.report(nic, Diagnostic::new(DiagnosticKind::RequestRefused, why));
             return false;
         }
-        match self.store_datagram(cx.nic, roce, payload) {
+        match self.store_datagram(nic, roce, payload) {
             Ok(()) => {
-                let mut cqe = sender(&cx.nic.vport, roce, deth);
+                let mut cqe = with_sender(self.identity.cqe(), &nic.vport, roce, deth);
                 cqe.set_opcode(opcode)
                     .set_byte_cnt((GRH_BYTES + payload.len()) as u32)
                     .set_immediate(immediate);
-                self.complete_receive(cx.nic, packet, cqe);
+                self.complete_receive(nic, *cqe.set_solicited(packet.bth().solicited()));
             }
-            Err(error) => self.refuse(cx, packet, error),
+            Err(error) => self.refuse(nic, packet, error),
         }
         true
     }
 
-    fn store_datagram(
-        &mut self,
-        nic: &mut Nic,
-        roce: &RoceFrame<'_>,
-        payload: &[u8],
-    ) -> Result<(), RequestError> {
+    fn store_datagram(&mut self, nic: &mut Nic, roce: &RoceFrame<'_>, payload: &[u8]) -> Outcome {
         self.hold_receive(nic)?;
         self.fill_receive(nic, GRH_BYTES as u32, payload)?;
         if has_route_header(&nic.vport, roce) {
@@ -132,9 +118,9 @@ fn has_route_header(vport: &Vport, roce: &RoceFrame<'_>) -> bool {
     !vport.is_infiniband() || roce.is_ipv6()
 }
 
-/// The fields of a datagram's completion that say who sent it.
-fn sender(vport: &Vport, roce: &RoceFrame<'_>, deth: Deth) -> Cqe {
-    let mut cqe = *Cqe::new().set_source_qpn(deth.source_qpn()).set_grh(has_route_header(vport, roce).into());
+/// Adds to a datagram's completion who sent it.
+fn with_sender(mut cqe: Cqe, vport: &Vport, roce: &RoceFrame<'_>, deth: Deth) -> Cqe {
+    cqe.set_source_qpn(deth.source_qpn()).set_grh(has_route_header(vport, roce).into());
     if vport.is_infiniband() {
         *cqe.set_slid(roce.source().parts().1 as u16).set_sl(roce.vlan() as u8)
     } else {

@@ -1,11 +1,12 @@
 //! Putting packets at the port, or back into the same function.
 
+use hwmodel::Mac;
 use hwmodel::roce::Bth;
 
-use super::route::Route;
+use super::route::{Headers, Route};
 use crate::device::Vport;
-pub(super) use crate::device::scheduler::Egress;
-use crate::port::Port;
+use crate::device::scheduler::Egress;
+use crate::port::{FrameQueue, Port, TxRing};
 
 /// Why a packet was not sent.
 pub(super) enum Unsent<E> {
@@ -14,47 +15,126 @@ pub(super) enum Unsent<E> {
     Failed(E),
 }
 
-impl<P: Port> Egress<'_, P> {
-    /// Sends a packet whose `len` bytes after the base transport header are written by `fill`.
+/// Where a queue pair's frames are built.
+pub(super) trait Sink {
+    fn reserve(&mut self, vport: &Vport, route: &Route, len: usize) -> Option<&mut [u8]>;
+
+    /// Says whether the frame has left.
+    fn send(&mut self) -> bool;
+
+    /// See [`Port::window`].
+    fn window(&self) -> Option<u32> {
+        None
+    }
+}
+
+/// The ring to the queue pair's peer, when the port is up and takes all its frames.
+impl<R: TxRing> Sink for R {
+    #[inline(always)]
+    fn reserve(&mut self, _: &Vport, _: &Route, len: usize) -> Option<&mut [u8]> {
+        TxRing::reserve(self, len)
+    }
+
+    #[inline(always)]
+    fn send(&mut self) -> bool {
+        TxRing::send(self);
+        true
+    }
+}
+
+/// Finds the way for each frame anew.
+pub(super) struct Switched<'a> {
+    port: &'a mut dyn Port,
+    loopback: &'a mut FrameQueue,
+    full: &'a mut Option<Mac>,
+    /// Whether the reserved frame is at the port, or else is for the function itself, or else goes nowhere.
+    way: (bool, bool),
+}
+
+impl<'a> Switched<'a> {
+    pub(super) fn new(Egress { port, loopback, full, .. }: &'a mut Egress<'_, impl Port>) -> Self {
+        Self { port: *port, loopback, full, way: (false, false) }
+    }
+}
+
+impl Sink for Switched<'_> {
+    #[inline]
+    fn reserve(&mut self, vport: &Vport, route: &Route, len: usize) -> Option<&mut [u8]> {
+        self.way = (!route.looped && vport.passes(len), route.looped);
+        let room = if self.way.0 {
+            self.port.reserve(route.mac, len)
+        } else {
+            self.loopback.reserve(route.mac, len)
+        };
+        if room.is_none() {
+            *self.full = Some(route.mac);
+        }
+        room
+    }
+
+    #[inline]
+    fn send(&mut self) -> bool {
+        match self.way {
+            (true, _) => self.port.send(),
+            (_, true) => self.loopback.send(),
+            _ => return false,
+        }
+        true
+    }
+
+    fn window(&self) -> Option<u32> {
+        self.port.window()
+    }
+}
+
+/// The packets that one queue pair sends in its turn.
+pub(super) struct Burst<'a, S> {
+    pub(super) sink: &'a mut S,
+    /// Packets that may still be sent.
+    pub(super) budget: usize,
+}
+
+impl<S: Sink> Burst<'_, S> {
+    /// Sends a frame of `len` bytes that `build` writes.
+    #[inline(always)]
+    pub(super) fn send<E>(
+        &mut self,
+        vport: &mut Vport,
+        route: &Route,
+        len: usize,
+        build: impl FnOnce(&mut [u8]) -> Result<(), E>,
+    ) -> Result<(), Unsent<E>> {
+        if self.budget == 0 {
+            return Err(Unsent::Later);
+        }
+        let Some(frame) = self.sink.reserve(vport, route, len) else { return Err(Unsent::Later) };
+        build(frame).map_err(Unsent::Failed)?;
+        self.budget -= 1;
+        let counters = &mut vport.counters;
+        if self.sink.send() { &mut counters.sent } else { &mut counters.unsent }.count(len);
+        Ok(())
+    }
+
+    /// Sends a packet whose `len` bytes after the base transport header are written by `fill`. `bth` has the fields
+    /// that the route does not.
     #[inline(always)]
     pub(super) fn emit<E>(
         &mut self,
         vport: &mut Vport,
         route: &Route,
-        (fixed, mut varying): (&Bth, Bth),
-        len: usize,
+        mut bth: Bth,
+        len: u32,
         fill: impl FnOnce(&mut [u8]) -> Result<(), E>,
     ) -> Result<(), Unsent<E>> {
-        if self.budget == 0 {
-            return Err(Unsent::Later);
-        }
-        let pad = len.wrapping_neg() % 4;
-        let (start, frame_len) = (route.overhead(), route.overhead() + len + pad);
-        let on_port = !route.looped & vport.passes(frame_len);
-        let room = if on_port {
-            self.port.reserve(route.mac, frame_len)
-        } else {
-            self.loopback.reserve(route.mac, frame_len)
-        };
-        let Some(frame) = room else {
-            self.full = Some(route.mac);
-            return Err(Unsent::Later);
-        };
-        if pad != 0 {
-            frame[frame_len - 4..].fill(0);
-        }
-        fill(&mut frame[start..start + len]).map_err(Unsent::Failed)?;
-        route.write_headers(frame, fixed, *varying.set_pad(pad as u8));
-        self.budget -= 1;
-        if on_port {
-            self.port.send();
-        } else if route.looped {
-            self.loopback.send();
-        } else {
-            vport.counters.unsent.count(frame_len);
-            return Ok(());
-        }
-        vport.counters.sent.count(frame_len);
-        Ok(())
+        let (len, pad, mut headers) = (len as usize, len.wrapping_neg() % 4, Headers::default());
+        let frame_len = route.overhead() + len + pad as usize;
+        route.set_headers(&mut headers, frame_len, *bth.set_pad(pad as u8));
+        self.send(vport, route, frame_len, |frame| {
+            let (start, body) = frame.split_at_mut(headers.len());
+            fill(&mut body[..len])?;
+            body[len..].iter_mut().take(3).for_each(|byte| *byte = 0);
+            headers.write(start, bth.psn(), bth.ack_request());
+            Ok(())
+        })
     }
 }

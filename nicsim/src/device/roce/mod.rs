@@ -4,7 +4,8 @@
 mod completer;
 mod datagram;
 mod egress;
-mod in_flight;
+mod opcodes;
+mod outstanding;
 mod packet;
 mod qp;
 mod receives;
@@ -13,7 +14,7 @@ mod requester;
 mod responder;
 mod route;
 mod send_queue;
-mod short_message;
+mod template;
 mod timeout;
 mod transmit;
 mod xrc;
@@ -23,21 +24,21 @@ use hwmodel::context::{QpState, ServiceType};
 use hwmodel::eqe::EventType;
 use hwmodel::roce::{Bth, GENERAL_SERVICES_QPN, MULTICAST_QPN};
 
-use self::egress::Egress;
+use self::egress::{Burst, Switched};
 use self::packet::Packet;
-use self::qp::Context;
 pub(crate) use self::qp::{QueuePair, Receives};
 pub(crate) use self::replies::LOG_MAX_FETCHES;
 use self::route::PLAIN_HEADERS;
 pub(crate) use self::send_queue::LOG_MAX_MESSAGE;
 use self::send_queue::WqeBuffer;
+use self::transmit::BUDGET;
 use super::ethernet::Ethernet;
-use super::scheduler::{QueueId, Scheduler};
+use super::scheduler::{Egress, QueueId, TxStatus};
 use super::timers::Timer;
 use super::vport::Class;
 use crate::device::{Nic, Quirks, Table, log_limit};
 use crate::port::frame::RoceFrame;
-use crate::port::{FrameQueue, Port};
+use crate::port::{FrameQueue, Port, RxBurst};
 
 /// Timers are looked at no more often than this, in nanoseconds, plus [`SCAN_COST`] for each one.
 const SCAN_INTERVAL: u64 = 10_000;
@@ -54,7 +55,6 @@ pub(crate) struct Engine {
     /// The queue pair that was last made to take the datagrams for number 1. It may be gone.
     pub(crate) general_services: Qpn,
     pub(crate) ethernet: Ethernet,
-    pub(super) scheduler: Scheduler,
     loopback: FrameQueue,
     /// Frames that no queue pair waits to send: the last acknowledgement of one that was stopped, and answers to probes.
     urgent: FrameQueue,
@@ -63,6 +63,8 @@ pub(crate) struct Engine {
     /// Failed queue pairs that are still to be looked at in this pass.
     unflushed: usize,
     wqe: WqeBuffer,
+    /// Holds an XRC request without its own header.
+    xrc_packet: Vec<u8>,
 }
 
 impl Engine {
@@ -71,33 +73,50 @@ impl Engine {
             qps: Table::new(24, log_limit::QPS, salt).reusing(quirks.contains(Quirks::REUSED_NUMBERS)),
             general_services: Qpn::default(),
             ethernet: Ethernet::new(salt),
-            scheduler: Scheduler::default(),
             loopback: FrameQueue::default(),
             urgent: FrameQueue::default(),
             next_scan: 0,
             next_flush: 0,
             unflushed: 0,
             wqe: WqeBuffer::default(),
+            xrc_packet: Vec::new(),
         }
     }
 
+    /// Given a port, a queue pair that finds nothing else waiting takes its turn at once.
     #[inline(always)]
-    pub(super) fn ring(&mut self, nic: &mut Nic, uar: u32, QueueId(id): QueueId, wqe: u16) {
-        match self.qps.get_mut(id).filter(|qp| qp.uar == uar) {
-            Some(qp) => qp.ring(&mut Context { nic, scheduler: &mut self.scheduler }, wqe),
-            None => self.ethernet.ring(nic, &mut self.scheduler, uar, id, wqe),
+    pub(super) fn ring(
+        &mut self,
+        nic: &mut Nic,
+        uar: u32,
+        (id, wqe): (QueueId, u16),
+        port: Option<&mut impl Port>,
+    ) {
+        let is_idle = !self.has_output(nic);
+        let Some(qp) = self.qps.get_mut(id.0).filter(|qp| qp.uar == uar) else {
+            return self.ethernet.ring(nic, uar, id.0, wqe);
+        };
+        if !qp.ring(nic, wqe) {
+            return;
+        }
+        let Some(port) = port.filter(|_| is_idle && qp.has_one_peer(&nic.vport)) else {
+            return qp.wake(&mut nic.scheduler);
+        };
+        let egress = &mut Egress::new(port, &mut self.loopback, BUDGET);
+        if qp.take_turn(nic, egress, &mut self.wqe) == TxStatus::Again {
+            nic.scheduler.requeue(id, &mut qp.listed, egress.full, qp.reliable);
         }
     }
 
     /// Whether [`transmit`](Self::transmit) has anything to do.
     #[inline(always)]
     pub(crate) fn has_output(&self, nic: &Nic) -> bool {
-        !self.scheduler.runnable.is_empty() || !self.scheduler.blocked.is_empty() || self.has_exceptions(nic)
+        !nic.scheduler.runnable.is_empty() | !nic.scheduler.blocked.is_empty() | self.has_exceptions(nic)
     }
 
     #[inline(always)]
     fn has_exceptions(&self, nic: &Nic) -> bool {
-        !self.urgent.is_empty() | !self.scheduler.timers.overdue.is_empty() | !nic.failed_cqs.is_empty()
+        !self.urgent.is_empty() | !nic.scheduler.timers.overdue.is_empty() | !nic.failed_cqs.is_empty()
     }
 
     /// Gives waiting queue pairs a turn at the port, and returns the number of packets sent.
@@ -106,7 +125,7 @@ impl Engine {
         if self.has_exceptions(nic) {
             self.handle_exceptions(nic, port);
         }
-        let unblocked = if self.scheduler.blocked.is_empty() { 0 } else { self.serve_blocked(nic, port) };
+        let unblocked = if nic.scheduler.blocked.is_empty() { 0 } else { self.serve_blocked(nic, port) };
         unblocked + self.serve_runnable(nic, port)
     }
 
@@ -123,12 +142,11 @@ impl Engine {
         self.urgent.receive(usize::MAX, &mut |frame| port.enqueue(frame));
         self.check_overdue(nic, port);
         while let Some(cqn) = nic.failed_cqs.pop() {
-            self.ethernet.fail_with_cq(nic, &mut self.scheduler, cqn);
+            self.ethernet.fail_with_cq(nic, cqn);
             for qp in self.qps.values_mut().filter(|qp| qp.state != QpState::RST) {
                 if [qp.context.cqn_snd(), qp.context.cqn_rcv()].contains(&cqn) {
-                    let cx = &mut Context { nic, scheduler: &mut self.scheduler };
                     qp.fail_with_event(
-                        cx,
+                        nic,
                         EventType::WQ_CATAS_ERROR,
                         format_args!("its CQ {cqn:#x} has failed"),
                         None,
@@ -138,27 +156,35 @@ impl Engine {
         }
     }
 
-    #[inline(always)]
-    pub(crate) fn receive(&mut self, nic: &mut Nic, frame: &[u8]) {
-        self.deliver(nic, frame, false);
+    /// Takes frames from the port. Those that follow each other to one queue pair need no parsing and one look-up.
+    #[inline(never)]
+    pub(crate) fn receive(&mut self, nic: &mut Nic, frames: &mut impl RxBurst) {
+        let Some(mut frame) = frames.next() else { return };
+        loop {
+            let mut predicted = false;
+            if let Some(bth) = frame.get(PLAIN_HEADERS..).and_then(<[u8]>::first_chunk)
+                && let Some(qp) = self.qps.get_mut(Bth(*bth).dest_qpn().0)
+            {
+                nic.memory.iommu.serving = qp.identity.qpn;
+                while let Some(packet) = qp.route.recognise(frame)
+                    && nic.vport.receives(frame.len())
+                {
+                    nic.vport.counters.received.count(frame.len());
+                    qp.take_packet(nic, packet, &mut self.wqe);
+                    let Some(next) = frames.next() else { return };
+                    (frame, predicted) = (next, true);
+                }
+            }
+            if !predicted {
+                self.deliver(nic, frame, false);
+                let Some(next) = frames.next() else { return };
+                frame = next;
+            }
+        }
     }
 
     #[inline(never)]
     fn deliver(&mut self, nic: &mut Nic, frame: &[u8], looped: bool) {
-        // A frame that matches the headers of the queue pair that it names needs no parsing.
-        if let Some(bth) = frame.get(PLAIN_HEADERS..).and_then(<[u8]>::first_chunk)
-            && let Some(qp) = self.qps.get_mut(Bth(*bth).dest_qpn().0)
-            && let Some(packet) = qp.route.recognise(frame)
-            && qp.accepts(packet) & nic.vport.receives(frame.len())
-        {
-            qp.take_packet(&mut Context { nic, scheduler: &mut self.scheduler }, packet, &mut self.wqe);
-            return nic.vport.counters.received.count(frame.len());
-        }
-        self.deliver_any(nic, frame, looped);
-    }
-
-    #[inline(never)]
-    fn deliver_any(&mut self, nic: &mut Nic, frame: &[u8], looped: bool) {
         let taken = match nic.vport.classify(frame, looped) {
             Class::Roce(roce) => self.take_roce(nic, &roce, frame.len(), looped).is_some(),
             Class::Probe(probe) => return self.take_probe(nic, probe, frame, looped),
@@ -171,7 +197,7 @@ impl Engine {
                 false
             }
             Class::Unwanted => false,
-            Class::Ethernet => return self.ethernet.receive(nic, &mut self.scheduler, frame),
+            Class::Ethernet => return self.ethernet.receive(nic, frame),
             Class::Other => return,
         };
         let counters = &mut nic.vport.counters;
@@ -189,15 +215,21 @@ impl Engine {
         }
         let qpn = if number == GENERAL_SERVICES_QPN { self.general_services } else { number };
         let qp = self.qps.get_mut(qpn.0).filter(|qp| qp.number_on_wire() == number && qp.accepts(packet))?;
-        let cx = &mut Context { nic, scheduler: &mut self.scheduler };
+        nic.memory.iommu.serving = qpn;
         if qp.service == ServiceType::UD {
-            cx.nic.memory.iommu.serving = qp.qpn;
-            return qp.take_datagram(cx, roce, packet).then_some(());
+            return qp.take_datagram(nic, roce, packet).then_some(());
         }
-        let from_peer = if looped { qp.route.looped } else { qp.route.is_source_of(roce, &cx.nic.vport) };
-        (from_peer && qp.is_connected()).then(|| match qp.service {
-            ServiceType::XRC if !packet.is_response() => qp.take_xrc_request(cx, packet),
-            _ => qp.take_packet(cx, packet, &mut self.wqe),
+        let from_peer = if looped { qp.route.looped } else { qp.route.is_source_of(roce, &nic.vport) };
+        (from_peer && qp.is_connected()).then(|| {
+            let is_request = !(packet.is_response() && qp.reliable);
+            if is_request {
+                qp.note_request(nic);
+            }
+            if !is_request || qp.service != ServiceType::XRC {
+                qp.take_packet(nic, packet, &mut self.wqe);
+            } else if let Some(body) = qp.take_xrc_header(nic, packet) {
+                qp.take_packet(nic, packet.with_body(body, &mut self.xrc_packet), &mut self.wqe);
+            }
         })
     }
 
@@ -207,7 +239,7 @@ impl Engine {
         for qpn in nic.vport.filter.groups.get(&roce.destination().0)?.clone() {
             if let Some(qp) = self.qps.get_mut(qpn.0).filter(|qp| qp.accepts(packet)) {
                 nic.memory.iommu.serving = qpn;
-                taken |= qp.take_datagram(&mut Context { nic, scheduler: &mut self.scheduler }, roce, packet);
+                taken |= qp.take_datagram(nic, roce, packet);
             }
         }
         taken.then_some(())
@@ -216,13 +248,13 @@ impl Engine {
     /// Moves a queue pair to the error or reset state. What it has received is acknowledged first.
     pub(crate) fn stop(&mut self, nic: &mut Nic, qpn: Qpn, state: QpState) {
         let Some(qp) = self.qps.get_mut(qpn.0) else { return };
-        let cx = &mut Context { nic, scheduler: &mut self.scheduler };
-        qp.settle_replies(cx.scheduler);
-        qp.send_replies(cx, &mut Egress::new(&mut self.urgent, &mut self.loopback, 1));
+        qp.settle_replies(&mut nic.scheduler);
+        let egress = &mut Egress::new(&mut self.urgent, &mut self.loopback, 1);
+        qp.send_replies(nic, &mut Burst { sink: &mut Switched::new(egress), budget: 1 });
         // It may be blocked on a destination that will no longer be its peer.
         qp.listed.runnable = false;
         if state == QpState::ERR {
-            qp.fail(cx)
+            qp.fail(nic)
         } else {
             qp.reset()
         }
@@ -235,56 +267,55 @@ impl Engine {
         if now < self.next_scan {
             return;
         }
-        if now >= self.scheduler.timers.earliest {
+        if now >= nic.scheduler.timers.earliest {
             self.scan_timers(nic);
         }
         self.flush_failed(nic);
-        self.next_scan = now + SCAN_INTERVAL + SCAN_COST * self.scheduler.timers.running.len() as u64;
+        self.next_scan = now + SCAN_INTERVAL + SCAN_COST * nic.scheduler.timers.running.len() as u64;
     }
 
     fn flush_failed(&mut self, nic: &mut Nic) {
-        let count = self.scheduler.timers.failed.len();
+        let count = nic.scheduler.timers.failed.len();
         let left = if self.unflushed == 0 { count } else { self.unflushed };
         self.unflushed = left.saturating_sub(FLUSH_BATCH);
         let rest = FLUSH_INTERVAL + SCAN_INTERVAL * count as u64;
         self.next_flush = nic.now + if self.unflushed == 0 { rest } else { FLUSH_PAUSE };
         for _ in self.unflushed..left {
-            let Some(id) = self.scheduler.timers.failed.pop_front() else { break };
+            let Some(id) = nic.scheduler.timers.failed.pop_front() else { break };
             let Some(qp) = self.qps.get_mut(id.0) else {
-                self.ethernet.flush_failed(nic, &mut self.scheduler, id);
+                self.ethernet.flush_failed(nic, id);
                 continue;
             };
             qp.listed.failed = qp.state == QpState::ERR;
             if qp.listed.failed {
                 qp.flush_receives(nic);
-                self.scheduler.timers.failed.push_back(qp.id());
+                nic.scheduler.timers.failed.push_back(qp.id());
             }
         }
     }
 
     fn scan_timers(&mut self, nic: &mut Nic) {
         let (now, mut earliest) = (nic.now, u64::MAX);
-        let mut timed = std::mem::take(&mut self.scheduler.timers.running);
-        let cx = &mut Context { nic, scheduler: &mut self.scheduler };
+        let mut timed = std::mem::take(&mut nic.scheduler.timers.running);
         timed.retain(|id| {
             let Some(qp) = self.qps.get_mut(id.0) else { return false };
             if qp.responder.replies.timer.expires(now, &mut earliest) {
-                qp.ack_now(cx.scheduler);
+                qp.ack_now(&mut nic.scheduler);
             }
             while qp.requester.timer.expires(now, &mut earliest) {
-                qp.requester_timer_expired(cx);
+                qp.requester_timer_expired(nic);
             }
             qp.listed.timed = qp.requester.timer != Timer::Off || qp.responder.replies.timer != Timer::Off;
             qp.listed.timed
         });
-        self.scheduler.timers.running = timed;
-        self.scheduler.timers.earliest = earliest;
+        nic.scheduler.timers.running = timed;
+        nic.scheduler.timers.earliest = earliest;
     }
 
     /// When [`tick`](Self::tick) next has something to do.
-    pub(crate) fn next_deadline(&self) -> Option<u64> {
-        let timers = (!self.scheduler.timers.running.is_empty()).then_some(self.scheduler.timers.earliest);
-        let flush = (!self.scheduler.timers.failed.is_empty()).then_some(self.next_flush);
+    pub(crate) fn next_deadline(&self, nic: &Nic) -> Option<u64> {
+        let timers = (!nic.scheduler.timers.running.is_empty()).then_some(nic.scheduler.timers.earliest);
+        let flush = (!nic.scheduler.timers.failed.is_empty()).then_some(self.next_flush);
         timers.into_iter().chain(flush).min().map(|deadline| deadline.max(self.next_scan))
     }
 }

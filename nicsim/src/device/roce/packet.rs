@@ -15,22 +15,35 @@ pub(super) fn take_immediate(bytes: &mut &[u8]) -> Option<u32> {
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Packet<'a> {
-    bth: &'a [u8; Bth::SIZE],
-    /// The extended headers and the payload.
-    pub(super) body: &'a [u8],
+    /// From the base transport header to the end of the payload. As one slice it is passed in registers.
+    bytes: &'a [u8],
 }
 
 impl<'a> Packet<'a> {
     /// Takes the bytes from the base transport header up to the invariant CRC.
     #[inline(always)]
     pub(super) fn new(transport: &'a [u8]) -> Option<Self> {
-        let (bth, rest) = transport.split_first_chunk()?;
-        Some(Self { bth, body: &rest[..rest.len().checked_sub(Bth(*bth).pad().into())?] })
+        let pad = Bth(*transport.first_chunk()?).pad();
+        Some(Self { bytes: &transport[..transport.len() - usize::from(pad)] })
+            .filter(|packet| packet.bytes.len() >= Bth::SIZE)
     }
 
     #[inline(always)]
     pub(super) fn bth(&self) -> Bth {
-        Bth(*self.bth)
+        Bth::from_prefix(&self.bytes[..Bth::SIZE])
+    }
+
+    /// A copy in `room`, with another body.
+    pub(super) fn with_body<'b>(self, body: &[u8], room: &'b mut Vec<u8>) -> Packet<'b> {
+        self.bytes[..Bth::SIZE].clone_into(room);
+        room.extend_from_slice(body);
+        Packet { bytes: room }
+    }
+
+    /// The extended headers and the payload.
+    #[inline(always)]
+    pub(super) fn body(&self) -> &'a [u8] {
+        &self.bytes[Bth::SIZE..]
     }
 
     #[inline(always)]

@@ -5,19 +5,22 @@ use std::fmt;
 use hwmodel::context::{QpState, Qpc, ServiceType};
 use hwmodel::cqe::{Cqe, CqeOpcode, ErrorCqe, Syndrome};
 use hwmodel::eqe::EventType;
-use hwmodel::roce::{Bth, DEFAULT_PKEY, Operation, Transport, XRC_TRANSPORT};
-use hwmodel::{Mkey, Psn, Qpn};
+use hwmodel::roce::{AtomicEth, Bth, DEFAULT_PKEY, Operation, Transport, XRC_TRANSPORT, XrcEth};
+use hwmodel::{Layout, Mkey, Psn, Qpn};
 
+use super::opcodes::{PacketType, Transfer, WqeType, WqeTypes};
+use super::outstanding::Message;
 use super::packet::Packet;
 use super::requester::Requester;
 use super::responder::Responder;
 use super::route::Route;
 use super::send_queue::{SendRing, WqeBuffer};
 use crate::device::scheduler::{Listed, QueueId, Scheduler};
-use crate::device::{Diagnostic, DiagnosticKind, Nic, Queue, QueueCounters, ReceiveRing};
+use crate::device::{Diagnostic, DiagnosticKind, Handle, Nic, Queue, QueueCounters, ReceiveRing};
 
 /// Where a queue pair's receives come from.
 #[derive(Debug)]
+#[repr(u8)]
 pub(crate) enum Receives {
     Own(ReceiveRing),
     Shared(u32),
@@ -25,20 +28,19 @@ pub(crate) enum Receives {
 }
 
 pub(crate) struct QueuePair {
-    pub(super) qpn: Qpn,
+    pub(super) identity: Identity,
     pub(super) state: QpState,
     pub(super) service: ServiceType,
     pub(super) reliable: bool,
-    /// In an XRC target, this and the next two are those of the queue that the latest request named.
+    /// In an XRC target, this, the next and the completions' tag are those of the queue that the latest request named.
     pub(super) pd: u32,
-    pub(super) receive_cq: u32,
-    /// What completions carry in `srqn_uidx`.
-    pub(super) cqe_tag: u32,
+    pub(super) receive_cq: Handle,
     pub(super) uar: u32,
-    pub(super) log_mtu: u8,
+    pub(super) mtu: u32,
+    /// The longest frame to a connected peer across the port. Without one, no port passes this length.
+    pub(super) longest_frame: u16,
+    pub(super) wqe_types: &'static WqeTypes,
     pub(super) listed: Listed,
-    /// The base transport header, but for what changes from packet to packet.
-    pub(super) bth: Bth,
     pub(super) route: Route,
     pub(super) sends: SendRing,
     pub(super) receives: Receives,
@@ -48,10 +50,33 @@ pub(crate) struct QueuePair {
     pub(crate) context: Qpc,
 }
 
-/// The device outside a queue pair.
-pub(super) struct Context<'a> {
-    pub(super) nic: &'a mut Nic,
-    pub(super) scheduler: &'a mut Scheduler,
+/// Who a queue pair is, as its completions say.
+pub(super) struct Identity {
+    pub(super) qpn: Qpn,
+    pub(super) send_cq: Handle,
+    /// What they carry in `srqn_uidx`.
+    pub(super) tag: u32,
+}
+
+impl Identity {
+    #[inline(always)]
+    pub(super) fn cqe(&self) -> Cqe {
+        *Cqe::new().set_qpn(self.qpn).set_srqn_uidx(self.tag)
+    }
+
+    #[inline(always)]
+    pub(super) fn complete_send(&self, nic: &mut Nic, message: &Message) {
+        if message.signalled {
+            let mut cqe = *self.cqe().set_opcode(CqeOpcode::REQ).set_wqe_counter(message.index);
+            nic.complete(self.send_cq, *cqe.set_send_opcode(message.opcode).set_byte_cnt(message.len));
+        }
+    }
+}
+
+/// The fields of a base transport header that no route fixes.
+#[inline(always)]
+pub(super) fn header(operation: Operation, psn: Psn) -> Bth {
+    *Bth::new().set_operation(operation).set_psn(psn)
 }
 
 impl QueuePair {
@@ -63,12 +88,10 @@ impl QueuePair {
         sends: SendRing,
         receives: Receives,
     ) -> Self {
-        let (list_bytes, list_pd) = match &receives {
-            Receives::Own(ring) => Some((ring.stride(), context.pd())),
-            Receives::Shared(srqn) => nic.srqs.get(*srqn).map(|srq| (srq.list_bytes(), srq.pd)),
-            Receives::None => None,
-        }
-        .unwrap_or_default();
+        let list_pd = match &receives {
+            Receives::Shared(srqn) => nic.srqs.get(*srqn).map_or(0, |srq| srq.pd),
+            _ => context.pd(),
+        };
         let (service, transport) = match context.st() {
             ServiceType::RC => (ServiceType::RC, Transport::RC),
             ServiceType::UC => (ServiceType::UC, Transport::UC),
@@ -78,29 +101,32 @@ impl QueuePair {
             other => (other, Transport::UD),
         };
         Self {
-            qpn,
+            identity: Identity { qpn, send_cq: nic.cqs.handle(context.cqn_snd()), tag: cqe_tag },
             state: QpState::RST,
             service,
             reliable: matches!(service, ServiceType::RC | ServiceType::XRC),
             pd: context.pd(),
-            receive_cq: context.cqn_rcv(),
+            receive_cq: nic.cqs.handle(context.cqn_rcv()),
             uar: context.uar_page(),
-            cqe_tag,
-            log_mtu: 12,
+            mtu: 4096,
+            longest_frame: u16::MAX,
+            wqe_types: WqeType::table(service),
             listed: Listed::default(),
-            bth: *Bth::new().set_transport(transport).set_migrated(true).set_pkey(DEFAULT_PKEY),
-            route: Route::nowhere(&nic.vport),
+            route: Route::nowhere(
+                &nic.vport,
+                *Bth::new().set_transport(transport).set_migrated(true).set_pkey(DEFAULT_PKEY),
+            ),
             sends,
             receives,
             requester: Requester::default(),
-            responder: Responder::new(list_bytes, list_pd),
+            responder: Responder::new(list_pd),
             context,
         }
     }
 
     #[inline(always)]
     pub(super) fn id(&self) -> QueueId {
-        QueueId(self.qpn.0)
+        QueueId(self.identity.qpn.0)
     }
 
     pub(crate) fn state(&self) -> QpState {
@@ -108,7 +134,7 @@ impl QueuePair {
     }
 
     pub(super) fn is_connected(&self) -> bool {
-        self.bth.transport() != Transport::UD
+        self.route.bth.transport() != Transport::UD
     }
 
     /// The context as QUERY_QP reports it.
@@ -118,11 +144,13 @@ impl QueuePair {
             .set_state(self.state)
             .set_next_rcv_psn(self.responder.expected)
             .set_rmsn(self.responder.messages);
-        context.set_next_send_psn(self.requester.psn).set_last_acked_psn(self.requester.unacked.previous());
+        context
+            .set_next_send_psn(self.requester.psn)
+            .set_last_acked_psn(self.requester.outstanding.unacked().previous());
         if let Receives::Own(ring) = &self.receives {
             context.set_hw_rq_counter(ring.taken().into());
         }
-        *context.set_hw_sq_wqebb_counter(self.requester.next)
+        *context.set_hw_sq_wqebb_counter(self.requester.outstanding.next())
     }
 
     /// Moves forward to `state` with new attributes, or changes nothing and says what is wrong with the path.
@@ -131,27 +159,48 @@ impl QueuePair {
             (QpState::INIT, QpState::RTR) => {
                 let mtu = context.mtu().bytes().ok_or("the path MTU is not one of the five sizes")?;
                 if self.is_connected() {
-                    // XRC packets are never recognised early, as they have one more header to take off.
-                    let route =
-                        if self.service == ServiceType::XRC { Route::from_path } else { Route::to_peer };
-                    self.route = route(&nic.vport, &context.primary_address_path())?;
-                    self.bth.set_dest_qpn(context.remote_qpn());
+                    let bth = *{ self.route.bth }.set_dest_qpn(context.remote_qpn());
+                    self.route = Route::from_path(&nic.vport, &context.primary_address_path(), bth)?;
                 }
-                self.log_mtu = mtu.ilog2() as u8;
+                self.mtu = mtu;
+                let longest = self.route.overhead() + XrcEth::SIZE + AtomicEth::SIZE + mtu as usize;
+                self.longest_frame =
+                    if self.is_connected() && !self.route.looped { longest as u16 } else { u16::MAX };
                 self.responder.expected = context.next_rcv_psn();
             }
-            (QpState::RTR, QpState::RTS) => self.requester.start(&context, self.reliable),
+            (QpState::RTR, QpState::RTS) => {
+                self.requester.start(&context, self.reliable);
+                self.predict_packets();
+            }
             _ => {}
         }
         (self.state, self.context) = (state, context);
         Ok(())
     }
 
+    /// Lets its peer's packets reach it without being parsed, or its state being looked at.
+    fn predict_packets(&mut self) {
+        // XRC has one more header to take off.
+        if matches!(self.service, ServiceType::RC | ServiceType::UC) {
+            self.route.predict_replies(self.identity.qpn);
+        }
+    }
+
+    /// Tells of the first request that finds it only ready to receive.
+    #[inline(always)]
+    pub(super) fn note_request(&mut self, nic: &mut Nic) {
+        if self.state == QpState::RTR && !std::mem::replace(&mut self.responder.established, true) {
+            nic.raise_for_queue(EventType::COMM_EST, self.identity.qpn.0);
+            self.predict_packets();
+        }
+    }
+
     /// Forgets all work, without completions.
     pub(super) fn reset(&mut self) {
         self.state = QpState::RST;
+        self.route.stop_predicting();
         self.requester = Requester::default();
-        self.responder = Responder::new(self.responder.list.len(), self.responder.list_pd);
+        self.responder = Responder::new(self.responder.list_pd);
         if let Receives::Own(ring) = &mut self.receives {
             ring.reset();
         }
@@ -159,17 +208,18 @@ impl QueuePair {
 
     /// Moves to the error state, and flushes both queues.
     #[cold]
-    pub(super) fn fail(&mut self, cx: &mut Context<'_>) {
+    pub(super) fn fail(&mut self, nic: &mut Nic) {
         if std::mem::replace(&mut self.state, QpState::ERR) == QpState::ERR {
             return;
         }
-        self.flush_sends(cx.nic);
-        self.flush_receives(cx.nic);
+        self.route.stop_predicting();
+        self.flush_sends(nic);
+        self.flush_receives(nic);
         match self.receives {
-            Receives::Shared(_) => cx.nic.raise_for_queue(EventType::SRQ_LAST_WQE, self.qpn.0),
+            Receives::Shared(_) => nic.raise_for_queue(EventType::SRQ_LAST_WQE, self.identity.qpn.0),
             Receives::Own(_) if !self.listed.failed => {
                 self.listed.failed = true;
-                cx.scheduler.timers.failed.push_back(self.id());
+                nic.scheduler.timers.failed.push_back(self.id());
             }
             _ => {}
         }
@@ -179,21 +229,21 @@ impl QueuePair {
     #[cold]
     pub(super) fn fail_with_event(
         &mut self,
-        cx: &mut Context<'_>,
+        nic: &mut Nic,
         event: EventType,
         why: fmt::Arguments<'_>,
         key: Option<Mkey>,
     ) {
         if self.state != QpState::ERR {
-            self.report(cx.nic, Diagnostic::new(DiagnosticKind::QueueFailed(event), why).with_key(key));
-            cx.nic.raise_for_queue(event, self.qpn.0);
-            self.fail(cx);
+            self.report(nic, Diagnostic::new(DiagnosticKind::QueueFailed(event), why).with_key(key));
+            nic.raise_for_queue(event, self.identity.qpn.0);
+            self.fail(nic);
         }
     }
 
     #[cold]
     pub(super) fn report(&self, nic: &mut Nic, diagnostic: Diagnostic) {
-        nic.signals.report(diagnostic.on(Queue::Qp(self.qpn)));
+        nic.signals.report(diagnostic.on(Queue::Qp(self.identity.qpn)));
     }
 
     /// Whether the queue pair is in a state, of a transport and in a partition to take this packet.
@@ -202,19 +252,22 @@ impl QueuePair {
         let bth = packet.bth();
         // A full member of the default partition accepts its limited members too.
         matches!(self.state, QpState::RTR | QpState::RTS | QpState::SQER)
-            & (bth.transport() == self.bth.transport())
+            & (bth.transport() == self.route.bth.transport())
             & (bth.version() == 0)
             & (bth.pkey() | 0x8000 == DEFAULT_PKEY)
     }
 
     /// Takes a packet from a connected queue pair's peer.
     #[inline(always)]
-    pub(super) fn take_packet(&mut self, cx: &mut Context<'_>, packet: Packet<'_>, buffer: &mut WqeBuffer) {
-        cx.nic.memory.iommu.serving = self.qpn;
-        if packet.is_response() && self.reliable {
-            self.take_response(cx, packet, buffer);
-        } else {
-            self.take_request(cx, packet);
+    pub(super) fn take_packet(&mut self, nic: &mut Nic, packet: Packet<'_>, buffer: &mut WqeBuffer) {
+        let kind = PacketType::of(packet.bth().operation());
+        match kind.transfer {
+            Transfer::Send => self.take_send(nic, packet, kind),
+            Transfer::Write => self.take_write(nic, packet, kind),
+            Transfer::None if packet.is_response() && self.reliable => {
+                self.take_response(nic, packet, buffer)
+            }
+            Transfer::None => self.take_fetch(nic, packet),
         }
     }
 
@@ -235,27 +288,14 @@ impl QueuePair {
         &mut nic.counters[usize::from(self.context.counter_set_id())]
     }
 
-    /// A packet's base transport header, as its fixed and its varying fields.
-    #[inline(always)]
-    pub(super) fn header(&self, operation: Operation, psn: Psn) -> (&Bth, Bth) {
-        (&self.bth, *Bth::new().set_operation(operation).set_psn(psn))
-    }
-
     /// Packets in a message of `len` bytes.
     #[inline(always)]
     pub(super) fn packets(&self, len: u32) -> u32 {
-        (len.saturating_sub(1) >> self.log_mtu) + 1
+        (len.saturating_sub(1) >> self.mtu.trailing_zeros()) + 1
     }
 
-    /// Adds to a completion what says whose it is, and when.
-    #[inline(always)]
-    pub(super) fn stamp(&self, nic: &Nic, mut cqe: Cqe, counter: u16) -> Cqe {
-        cqe.set_srqn_uidx(self.cqe_tag).set_timestamp(nic.timestamp).set_qpn(self.qpn);
-        *cqe.set_wqe_counter(counter)
-    }
-
-    pub(super) fn error_cqe(&self, nic: &Nic, opcode: CqeOpcode, counter: u16, syndrome: Syndrome) -> Cqe {
-        let plain = *self.stamp(nic, *Cqe::new().set_opcode(opcode), counter).set_timestamp(0);
+    pub(super) fn error_cqe(&self, opcode: CqeOpcode, counter: u16, syndrome: Syndrome) -> Cqe {
+        let plain = *self.identity.cqe().set_opcode(opcode).set_wqe_counter(counter);
         // The vendor's codes are not documented. These two are the ones that cards' logs commonly show.
         let vendor = match syndrome {
             Syndrome::TRANSPORT_RETRY_EXC_ERR => 0x81,

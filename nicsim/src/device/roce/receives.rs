@@ -1,49 +1,92 @@
 //! A queue pair's receive WQEs: taking, filling, completing and flushing them.
 
+use hwmodel::Layout;
 use hwmodel::cqe::{Cqe, CqeOpcode, Syndrome};
+use hwmodel::wqe::NextSegment;
 
-use super::packet::Packet;
 use super::qp::{QueuePair, Receives};
-use super::responder::{RequestError, Responder};
-use crate::device::{Nic, ReceiveError};
+use super::responder::{Outcome, RequestError, Responder, invalid};
+use crate::device::queues::LOG_MAX_RECEIVE_WQE;
+use crate::device::{Memory, Nic, ReceiveError};
 
 impl QueuePair {
     /// Takes a receive WQE, unless one is held already.
     #[inline(always)]
-    pub(super) fn hold_receive(&mut self, nic: &mut Nic) -> Result<(), RequestError> {
-        let Responder { held, list, .. } = &mut self.responder;
-        if held.is_none() {
-            let taken = match &mut self.receives {
-                Receives::Own(ring) => ring.take(&nic.memory.iommu, list),
-                Receives::Shared(srqn) => nic.take_shared_receive(*srqn, list),
-                Receives::None => Err(ReceiveError::Empty),
+    pub(super) fn hold_receive(&mut self, nic: &mut Nic) -> Outcome {
+        let Responder { held, counter, first_entry, .. } = &mut self.responder;
+        if !*held {
+            *counter = match &mut self.receives {
+                Receives::Own(ring) => ring.take(&nic.memory.iommu, &mut first_entry.0)?,
+                _ => return self.hold_shared_receive(nic),
             };
-            *held = Some(taken.map_err(RequestError::Queue)?);
+            *held = true;
         }
         Ok(())
     }
 
-    #[inline(always)]
-    pub(super) fn fill_receive(&self, nic: &Nic, skip: u32, data: &[u8]) -> Result<(), RequestError> {
-        nic.memory
-            .scatter(self.responder.list_pd, &self.responder.list, skip.into(), data)
-            .map_err(RequestError::Buffer)
+    #[inline(never)]
+    fn hold_shared_receive(&mut self, nic: &mut Nic) -> Outcome {
+        let Receives::Shared(srqn) = self.receives else { return Err(ReceiveError::Empty.into()) };
+        self.responder.counter = nic.take_shared_receive(srqn, &mut self.responder.first_entry)?;
+        self.responder.held = true;
+        Ok(())
     }
 
-    /// Completes the held WQE with `cqe`, which describes the message.
     #[inline(always)]
-    pub(super) fn complete_receive(&mut self, nic: &mut Nic, packet: Packet<'_>, mut cqe: Cqe) {
-        if let Some(counter) = self.responder.held.take() {
-            nic.complete(
-                self.receive_cq,
-                self.stamp(nic, *cqe.set_solicited(packet.bth().solicited()), counter),
-            );
+    pub(super) fn fill_receive(&self, nic: &Nic, skip: u32, data: &[u8]) -> Outcome {
+        let Responder { list_pd, first_entry, .. } = &self.responder;
+        if nic.memory.scatter_recent(*list_pd, *first_entry, skip, data) {
+            Ok(())
+        } else {
+            self.fill_list(nic, skip, data)
         }
     }
 
+    #[inline(never)]
+    fn fill_list(&self, nic: &Nic, skip: u32, data: &[u8]) -> Outcome {
+        let Responder { list_pd, first_entry, counter, .. } = &self.responder;
+        let refused = |error| RequestError::Buffer(error).boxed();
+        if u64::from(skip) + data.len() as u64 <= Memory::list_len(&first_entry.0) {
+            return nic.memory.scatter(*list_pd, &first_entry.0, skip.into(), data).map_err(refused);
+        }
+        let (ring, at) = match &self.receives {
+            Receives::Own(ring) => (ring, 0),
+            Receives::Shared(srqn) if let Some(srq) = nic.srqs.get(*srqn) => (srq.ring(), NextSegment::SIZE),
+            _ => return Err(invalid("its shared receive queue has been destroyed")),
+        };
+        let list = &mut [0; 1 << LOG_MAX_RECEIVE_WQE][..ring.stride() - at];
+        ring.read(&nic.memory.iommu, *counter, at, list).map_err(ReceiveError::Dma)?;
+        nic.memory.scatter(*list_pd, list, skip.into(), data).map_err(refused)
+    }
+
+    /// Completes the held WQE with `cqe`, which is the queue pair's own with a description of the message.
+    #[inline(always)]
+    pub(super) fn complete_receive(&mut self, nic: &mut Nic, mut cqe: Cqe) {
+        self.responder.held = false;
+        nic.complete(self.receive_cq, *cqe.set_wqe_counter(self.responder.counter));
+    }
+
+    /// The same for a connected peer's message.
+    #[inline(always)]
+    pub(super) fn complete_message(
+        &mut self,
+        nic: &mut Nic,
+        opcode: CqeOpcode,
+        solicited: bool,
+        len: u32,
+        immediate: u32,
+    ) {
+        let mut cqe = *self.identity.cqe().set_opcode(opcode).set_solicited(solicited);
+        self.complete_receive(nic, *cqe.set_byte_cnt(len).set_immediate(immediate));
+    }
+
     pub(super) fn fail_held_receive(&mut self, nic: &mut Nic, syndrome: Syndrome) {
-        if let Some(counter) = self.responder.held.take() {
-            nic.complete(self.receive_cq, self.error_cqe(nic, CqeOpcode::RESP_ERR, counter, syndrome));
+        if std::mem::take(&mut self.responder.held) {
+            let counter = self.responder.counter;
+            nic.complete_with_checks(
+                self.receive_cq.id,
+                &self.error_cqe(CqeOpcode::RESP_ERR, counter, syndrome),
+            );
         }
     }
 
@@ -53,7 +96,7 @@ impl QueuePair {
             self.fail_held_receive(nic, Syndrome::WR_FLUSH_ERR);
             let Receives::Own(ring) = &mut self.receives else { return };
             let Ok(counter) = ring.skip(&nic.memory.iommu) else { return };
-            self.responder.held = Some(counter);
+            (self.responder.held, self.responder.counter) = (true, counter);
         }
     }
 }

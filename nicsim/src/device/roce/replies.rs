@@ -7,14 +7,13 @@ use hwmodel::eqe::EventType;
 use hwmodel::roce::{AckKind, Aeth, NO_CREDIT_COUNT, NakCode, Operation, Reth};
 use hwmodel::{Layout, Psn};
 
-use super::egress::{Egress, Unsent};
+use super::egress::{Burst, Sink, Unsent};
 use super::packet::{Packet, take};
-use super::qp::{Context, QueuePair};
+use super::qp::{QueuePair, header};
 use crate::device::scheduler::Scheduler;
 use crate::device::scheduler::TxStatus;
 use crate::device::timers::Timer;
 use crate::device::{Access, AccessError, Nic, Rights};
-use crate::port::Port;
 
 /// The most reads and atomics that can be in flight each way, as a logarithm.
 pub(crate) const LOG_MAX_FETCHES: u8 = 4;
@@ -115,7 +114,7 @@ impl QueuePair {
     pub(super) fn answer_again(&mut self, scheduler: &mut Scheduler, packet: Packet<'_>) {
         let psn = packet.bth().psn();
         let content = match packet.bth().operation() {
-            Operation::RDMA_READ_REQUEST => take::<Reth>(&mut &*packet.body)
+            Operation::RDMA_READ_REQUEST => take::<Reth>(&mut packet.body())
                 .filter(|source| {
                     self.context.rre() && self.packets(source.length()) <= self.responder.expected.since(psn)
                 })
@@ -145,31 +144,27 @@ impl QueuePair {
     }
 
     #[inline(never)]
-    pub(super) fn send_replies<P: Port>(
-        &mut self,
-        cx: &mut Context<'_>,
-        egress: &mut Egress<'_, P>,
-    ) -> TxStatus {
+    pub(super) fn send_replies(&mut self, nic: &mut Nic, burst: &mut Burst<'_, impl Sink>) -> TxStatus {
         let replies = &self.responder.replies;
         if !replies.answers.is_empty() && replies.went_last && self.requester.held_back {
             return TxStatus::Again;
         }
         while let Some(&answer) = self.responder.replies.answers.front() {
-            match self.send_answer(cx.nic, egress, answer) {
+            match self.send_answer(nic, burst, answer) {
                 Ok(Some(rest)) => self.responder.replies.answers[0] = rest,
                 Ok(None) => drop(self.responder.replies.answers.pop_front()),
                 Err(Unsent::Later) => return TxStatus::Again,
-                Err(Unsent::Failed(error)) => self.abandon_read(cx, answer, error),
+                Err(Unsent::Failed(error)) => self.abandon_read(nic, answer, error),
             }
             self.responder.replies.went_last = true;
         }
         if let Some((kind, code, psn)) = self.responder.replies.pending {
-            let (bth, aeth) = (self.header(Operation::ACKNOWLEDGE, psn), self.aeth(kind, code));
+            let (bth, aeth) = (header(Operation::ACKNOWLEDGE, psn), self.aeth(kind, code));
             let fill = |body: &mut [u8]| {
                 body.copy_from_slice(&aeth.0);
                 Ok::<_, Infallible>(())
             };
-            if egress.emit(&mut cx.nic.vport, &self.route, bth, Aeth::SIZE, fill).is_err() {
+            if burst.emit(&mut nic.vport, &self.route, bth, Aeth::SIZE as u32, fill).is_err() {
                 return TxStatus::Again;
             }
             self.responder.replies.pending = None;
@@ -183,18 +178,18 @@ impl QueuePair {
     }
 
     /// Sends one packet of an answer, and returns what remains of it.
-    fn send_answer<P: Port>(
+    fn send_answer(
         &self,
         nic: &mut Nic,
-        egress: &mut Egress<'_, P>,
+        burst: &mut Burst<'_, impl Sink>,
         answer: Answer,
     ) -> Result<Option<Answer>, Unsent<AccessError>> {
         let aeth = self.aeth(AckKind::ACK, NO_CREDIT_COUNT);
         let (mut source, pd, started) = match answer.content {
             Content::Read { source, pd, started } => (source, pd, started),
             Content::Atomic(old) => {
-                let bth = self.header(Operation::ATOMIC_ACKNOWLEDGE, answer.psn);
-                egress.emit(&mut nic.vport, &self.route, bth, Aeth::SIZE + 8, |body| {
+                let bth = header(Operation::ATOMIC_ACKNOWLEDGE, answer.psn);
+                burst.emit(&mut nic.vport, &self.route, bth, Aeth::SIZE as u32 + 8, |body| {
                     body[..Aeth::SIZE].copy_from_slice(&aeth.0);
                     body[Aeth::SIZE..].copy_from_slice(&old.to_be_bytes());
                     Ok(())
@@ -202,18 +197,18 @@ impl QueuePair {
                 return Ok(None);
             }
         };
-        let len = source.length().min(1 << self.log_mtu);
+        let len = source.length().min(self.mtu);
         let last = len == source.length();
-        let (operation, header) = match (started, last) {
+        let (operation, aeth) = match (started, last) {
             (false, true) => (Operation::RDMA_READ_RESPONSE_ONLY, aeth.as_bytes()),
             (false, false) => (Operation::RDMA_READ_RESPONSE_FIRST, aeth.as_bytes()),
             (true, false) => (Operation::RDMA_READ_RESPONSE_MIDDLE, &[][..]),
             (true, true) => (Operation::RDMA_READ_RESPONSE_LAST, aeth.as_bytes()),
         };
-        let (bth, memory) = (self.header(operation, answer.psn), &nic.memory);
-        egress.emit(&mut nic.vport, &self.route, bth, header.len() + len as usize, |body| {
-            let (start, payload) = body.split_at_mut(header.len());
-            start.copy_from_slice(header);
+        let (bth, memory) = (header(operation, answer.psn), &nic.memory);
+        burst.emit(&mut nic.vport, &self.route, bth, aeth.len() as u32 + len, |body| {
+            let (start, payload) = body.split_at_mut(aeth.len());
+            start.copy_from_slice(aeth);
             if len > 0 {
                 let (key, address) = (source.rkey(), source.vaddr());
                 memory.read(
@@ -236,14 +231,14 @@ impl QueuePair {
 
     /// Gives up a read whose key went away after it was accepted.
     #[cold]
-    fn abandon_read(&mut self, cx: &mut Context<'_>, answer: Answer, error: AccessError) {
+    fn abandon_read(&mut self, nic: &mut Nic, answer: Answer, error: AccessError) {
         let replies = &mut self.responder.replies;
         replies.answers.clear();
         replies.pending = Some((AckKind::NAK, NakCode::REMOTE_ACCESS_ERROR.0, answer.psn));
         // A stray duplicate of a read that finished long ago must not break the connection.
         if !answer.repeat {
             let why = format_args!("stopped a read at PSN {}: {error}", answer.psn);
-            self.fail_with_event(cx, EventType::WQ_ACCESS_ERROR, why, error.key());
+            self.fail_with_event(nic, EventType::WQ_ACCESS_ERROR, why, error.key());
         }
     }
 }

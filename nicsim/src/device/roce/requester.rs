@@ -1,21 +1,24 @@
 //! The sending half of a queue pair: from WQEs to request packets.
 
+use std::fmt;
+
 use hwmodel::Layout;
 use hwmodel::Psn;
-use hwmodel::context::{QpState, Qpc, ServiceType};
+use hwmodel::context::{QpState, Qpc};
 use hwmodel::eqe::EventType;
-use hwmodel::roce::{AtomicEth, IMMEDIATE_BYTES, Operation, Reth, XrcEth, ack_timeout};
+use hwmodel::roce::{AtomicEth, Bth, Operation, XrcEth, ack_timeout};
 use hwmodel::uar::RECORD_SEND;
-use hwmodel::wqe::{CTRL_CQ_UPDATE, CTRL_FENCE, CTRL_KERNEL_FENCE, CTRL_SOLICITED, SendOpcode};
+use hwmodel::wqe::{CTRL_CQ_UPDATE, CTRL_FENCE, CTRL_KERNEL_FENCE, SendOpcode};
 
-use super::egress::{Egress, Unsent};
-use super::in_flight::InFlight;
-use super::qp::{Context, QueuePair};
-use super::send_queue::{Wqe, WqeBuffer, WqeError, blocks, fetches, is_local};
+use super::egress::{Burst, Sink, Unsent};
+use super::opcodes::Class;
+use super::outstanding::{Message, Outstanding};
+use super::qp::{QueuePair, header};
+use super::send_queue::{Wqe, WqeBuffer, WqeError, blocks};
+use super::template::{Template, after_xrc_header};
 use crate::device::scheduler::{Scheduler, TxStatus};
 use crate::device::timers::Timer;
 use crate::device::{Diagnostic, DiagnosticKind, Nic, Rights};
-use crate::port::Port;
 
 /// Packets that may be unacknowledged. It bounds what one loss makes the requester send again.
 const WINDOW: u32 = 1024;
@@ -24,43 +27,18 @@ const ACK_INTERVAL: u32 = 128;
 /// With a timeout shorter than this, in nanoseconds, a responder's unprompted acknowledgement may come too late.
 const SHORT_TIMEOUT: u64 = 16_000_000;
 
-/// A WQE that has its sequence numbers.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Message {
-    pub(super) first: Psn,
-    pub(super) packets: u32,
-    pub(super) len: u32,
-    pub(super) index: u16,
-    pub(super) opcode: SendOpcode,
-    pub(super) signalled: bool,
-}
-
-impl Message {
-    #[inline(always)]
-    pub(super) fn end(&self) -> Psn {
-        self.first.plus(self.packets)
-    }
-}
-
 #[derive(Debug, Default)]
 pub(super) struct Requester {
     /// The doorbell record when it was last read.
     pub(super) posted: u16,
-    /// The index of the first WQE that is not yet a message.
-    pub(super) next: u16,
-    /// Messages that have not completed, oldest first.
-    pub(super) in_flight: InFlight<Message>,
-    /// How many of the newest messages still have packets to send.
-    pub(super) unsent: usize,
+    pub(super) outstanding: Outstanding,
     /// The next packet to send.
     pub(super) psn: Psn,
-    /// The oldest packet that has not been acknowledged.
-    pub(super) unacked: Psn,
-    /// Reads and atomics in flight.
-    pub(super) fetching: u32,
-    since_ack_request: u32,
-    /// What is wrong with the WQE at `next`. It is reported once those before it have completed.
-    pub(super) broken: Option<WqeError>,
+    since_ack_request: u64,
+    /// The last packet of a send or a write.
+    template: Template,
+    /// What is wrong with the next WQE. It is reported once those before it have completed.
+    pub(super) broken: Option<Box<WqeError>>,
     /// The acknowledgement timeout, or during `rnr_wait` the RNR delay.
     pub(super) timer: Timer,
     /// What `timer` starts as.
@@ -74,209 +52,305 @@ pub(super) struct Requester {
     pub(super) retrying: bool,
     pub(super) retries: u8,
     pub(super) rnr_retries: u8,
-    acks_every_message: bool,
+    /// As it is within a fabric, when nothing is being sent again.
+    pace: Pace,
+}
+
+/// How a turn's packets are held back and acknowledged.
+#[derive(Clone, Copy, Debug, Default)]
+struct Pace {
+    window: u32,
+    /// For a message's last packet, and for its others.
+    last: AckRule,
+    other: AckRule,
+}
+
+/// A packet asks for an acknowledgement if its WQE has one of these flags, or if so many before it have not.
+#[derive(Clone, Copy, Debug, Default)]
+struct AckRule {
+    flags: u8,
+    interval: u64,
+}
+
+impl Pace {
+    fn new(window: u32, ack_interval: u32, acks_every_message: bool) -> Self {
+        let interval = ack_interval.into();
+        let last = AckRule { flags: CTRL_CQ_UPDATE, interval: if acks_every_message { 0 } else { interval } };
+        Self { window, last, other: AckRule { flags: 0, interval } }
+    }
 }
 
 impl Requester {
     pub(super) fn start(&mut self, context: &Qpc, reliable: bool) {
-        (self.psn, self.unacked) = (context.next_send_psn(), context.next_send_psn());
+        self.psn = context.next_send_psn();
+        self.outstanding.restart(self.psn, self.outstanding.next());
         let timeout =
             ack_timeout(context.primary_address_path().ack_timeout()).map(|wait| wait.as_nanos() as u64);
         self.timeout = timeout.filter(|_| reliable).map_or(Timer::Off, Timer::Starting);
-        self.acks_every_message = timeout.is_some_and(|nanos| nanos < SHORT_TIMEOUT);
+        self.pace = Pace::new(WINDOW, ACK_INTERVAL, timeout.is_some_and(|nanos| nanos < SHORT_TIMEOUT));
+        if !reliable {
+            let never = AckRule { flags: 0, interval: u64::MAX };
+            self.pace = Pace { window: u32::MAX, last: never, other: never };
+        }
     }
 
-    /// The index of the oldest WQE that has not completed.
+    /// `external` is the port's window, if it has one.
     #[inline(always)]
-    pub(super) fn oldest(&self) -> u16 {
-        self.in_flight.front().map_or(self.next, |message| message.index)
-    }
-
-    /// Whether the next packet should ask for an acknowledgement. `ends` is the message that it ends, if any.
-    #[inline(always)]
-    pub(super) fn wants_ack(&self, ends: Option<&Message>, port: &impl Port) -> bool {
-        let awaited =
-            ends.is_some_and(|message| message.signalled | self.acks_every_message | port.window().is_some());
-        awaited
-            | self.retrying
-            | (self.since_ack_request >= port.window().map_or(ACK_INTERVAL, |window| window / 4))
-    }
-
-    #[inline(always)]
-    pub(super) fn window_is_full(&self, port: &impl Port) -> bool {
-        self.psn.since(self.unacked) >= port.window().unwrap_or(WINDOW)
+    fn pace(&self, reliable: bool, external: Option<u32>) -> Pace {
+        match external {
+            _ if self.retrying => {
+                std::hint::cold_path();
+                Pace::new(external.unwrap_or(WINDOW), 0, true)
+            }
+            Some(window) if reliable => Pace::new(window, window / 4, true),
+            _ => self.pace,
+        }
     }
 
     #[inline(always)]
-    pub(super) fn count_packet(&mut self, ack_request: bool) {
-        self.psn = self.psn.plus(1);
-        self.since_ack_request = if ack_request { 0 } else { self.since_ack_request.wrapping_add(1) };
+    fn window_is_full(&self, pace: Pace) -> bool {
+        self.psn.since(self.outstanding.unacked()) >= pace.window
+    }
+
+    /// Whether messages that have begun have packets to send, or to send again.
+    #[inline(always)]
+    fn has_unsent(&self) -> bool {
+        self.psn != self.outstanding.end()
     }
 
     #[inline(always)]
     pub(super) fn has_work(&self) -> bool {
-        self.unsent > 0 || self.next != self.posted
+        self.outstanding.next() != self.posted || self.has_unsent()
     }
 }
 
 impl QueuePair {
-    /// Reads the doorbell record.
+    /// Reads the doorbell record, and says whether the queue pair now wants a turn.
     #[inline(always)]
-    pub(super) fn ring(&mut self, cx: &mut Context<'_>, wqe: u16) {
-        match self.state {
-            QpState::RTS => {}
-            QpState::ERR | QpState::SQER => return self.flush_sends(cx.nic),
-            state => {
-                return self.report(
-                    cx.nic,
-                    Diagnostic::new(
-                        DiagnosticKind::IgnoredWrite,
-                        format_args!("a doorbell in state {state} is ignored"),
-                    ),
-                );
-            }
+    pub(super) fn ring(&mut self, nic: &mut Nic, wqe: u16) -> bool {
+        if self.state != QpState::RTS {
+            self.ring_out_of_turn(nic);
+            return false;
         }
-        let catastrophe = EventType::WQ_CATAS_ERROR;
-        match self.sends.dbrec.load_counter(&cx.nic.memory.iommu, RECORD_SEND) {
-            Ok(posted) => {
-                let (used, size) = ((posted as u16).wrapping_sub(self.requester.oldest()), self.sends.size);
-                if u32::from(used) > size || used < self.requester.next.wrapping_sub(self.requester.oldest())
-                {
-                    let why = format_args!("the record counts {used} send blocks in a queue of {size}");
-                    return self.fail_with_event(cx, catastrophe, why, None);
-                }
-                self.requester.posted =
-                    self.sends.rung(&cx.nic.memory, wqe, self.requester.posted..posted as u16);
-                self.wake(cx.scheduler);
+        let posted = match self.sends.dbrec.load_counter(&nic.memory.iommu, RECORD_SEND) {
+            Ok(posted) => posted as u16,
+            Err(fault) => return self.refuse_record(nic, format_args!("{fault}")),
+        };
+        let (oldest, next) = (self.requester.outstanding.oldest(), self.requester.outstanding.next());
+        let used = posted.wrapping_sub(oldest);
+        if u32::from(used) > self.sends.size || used < next.wrapping_sub(oldest) {
+            let (used, size) = (used, self.sends.size);
+            return self.refuse_record(
+                nic,
+                format_args!("the record counts {used} send blocks in a queue of {size}"),
+            );
+        }
+        self.requester.posted = self.sends.rung(&nic.memory, wqe, self.requester.posted..posted);
+        true
+    }
+
+    #[cold]
+    fn refuse_record(&mut self, nic: &mut Nic, why: fmt::Arguments<'_>) -> bool {
+        self.fail_with_event(nic, EventType::WQ_CATAS_ERROR, why, None);
+        false
+    }
+
+    #[cold]
+    fn ring_out_of_turn(&mut self, nic: &mut Nic) {
+        match self.state {
+            QpState::ERR | QpState::SQER => self.flush_sends(nic),
+            state => {
+                let why = format_args!("a doorbell in state {state} is ignored");
+                self.report(nic, Diagnostic::new(DiagnosticKind::IgnoredWrite, why));
             }
-            Err(fault) => self.fail_with_event(cx, catastrophe, format_args!("{fault}"), None),
         }
     }
 
-    #[inline(never)]
-    pub(super) fn send_requests<P: Port>(
+    #[inline(always)]
+    pub(super) fn send_requests(
         &mut self,
-        cx: &mut Context<'_>,
-        egress: &mut Egress<'_, P>,
+        nic: &mut Nic,
+        burst: &mut Burst<'_, impl Sink>,
         buffer: &mut WqeBuffer,
     ) -> TxStatus {
         if self.state != QpState::RTS || self.requester.rnr_wait {
             return TxStatus::Done;
         }
-        while self.requester.has_work() {
-            if self.send_short_message(cx, egress) {
-                continue;
+        loop {
+            self.send_run(nic, burst, buffer);
+            if !self.requester.has_work() {
+                return TxStatus::Done;
             }
-            match self.send_message(cx, egress, buffer) {
+            match self.send_message(nic, burst, buffer) {
                 Ok(true) => {}
-                Ok(false) => break,
+                Ok(false) => return TxStatus::Done,
                 Err(Unsent::Later) => return TxStatus::Again,
                 Err(Unsent::Failed(error)) => {
-                    self.break_at_unsent(cx, error);
-                    break;
+                    self.break_at_unsent(nic, error);
+                    return TxStatus::Done;
                 }
             }
         }
-        TxStatus::Done
     }
 
-    /// Sends the rest of one message. `Ok(false)` means that it must wait for the peer.
+    /// Sends WQEs for as long as they are like the last one, so that nothing of them needs decoding or checking again.
+    /// It stops short of one that cannot go, for whatever reason.
+    #[inline(always)]
+    fn send_run(&mut self, nic: &mut Nic, burst: &mut Burst<'_, impl Sink>, buffer: &mut WqeBuffer) {
+        let pace = self.requester.pace(self.reliable, burst.sink.window());
+        let (first, was_idle) = (self.requester.psn, self.requester.outstanding.is_empty());
+        if self.requester.has_unsent() || self.requester.broken.is_some() {
+            return;
+        }
+        let room = pace.window.saturating_sub(first.since(self.requester.outstanding.unacked()));
+        let budget = burst.budget.min(room as usize);
+        let run = &mut Burst { sink: &mut *burst.sink, budget };
+        loop {
+            let (iommu, Requester { template, outstanding, posted, .. }) =
+                (&nic.memory.iommu, &self.requester);
+            let index = outstanding.next();
+            let sent = index != *posted
+                && self.sends.copy_first(iommu, index, buffer).is_ok()
+                && template.fits(buffer, index)
+                && (template.blocks == 1
+                    || template.blocks <= posted.wrapping_sub(index)
+                        && self.sends.copy_rest(iommu, index, buffer).is_ok())
+                && self.send_packet(nic, run, buffer, pace.last).is_ok();
+            if !sent {
+                break;
+            }
+            let Template { len, blocks, .. } = self.requester.template;
+            let message = self.next_message(buffer, len, 1);
+            self.requester.outstanding.push(message, blocks, false);
+        }
+        if run.budget != budget {
+            burst.budget -= budget - run.budget;
+            if !self.reliable {
+                self.complete_unreliable(nic);
+            } else if was_idle {
+                self.restart_timeout(&mut nic.scheduler);
+            }
+        }
+    }
+
+    /// Decodes one message and sends the rest of it. `Ok(false)` means that it must wait for the peer.
     #[inline(never)]
-    fn send_message<P: Port>(
+    fn send_message(
         &mut self,
-        cx: &mut Context<'_>,
-        egress: &mut Egress<'_, P>,
+        nic: &mut Nic,
+        burst: &mut Burst<'_, impl Sink>,
         buffer: &mut WqeBuffer,
     ) -> Result<bool, Unsent<WqeError>> {
-        let Requester { in_flight, unsent, next, broken, .. } = &self.requester;
-        let resumed = in_flight.get(in_flight.len() - unsent).copied();
-        if resumed.is_none() && broken.is_some() {
+        let requester = &self.requester;
+        let pace = requester.pace(self.reliable, burst.sink.window());
+        let (index, resumed) = match requester.outstanding.next() {
+            _ if requester.has_unsent() => {
+                let (index, record) = requester.outstanding.find(requester.psn);
+                (index, Some(record))
+            }
+            _ if requester.broken.is_some() => return Ok(false),
+            next => (next, None),
+        };
+        if requester.window_is_full(pace) {
             return Ok(false);
         }
-        let index = resumed.map_or(*next, |message| message.index);
-        let iommu = &cx.nic.memory.iommu;
-        let wqe = self.sends.fetch(iommu, (self.qpn, self.service), index, buffer).map_err(Unsent::Failed)?;
-        let message = match resumed {
-            Some(message) => message,
-            None if self.must_wait(&wqe) || self.requester.window_is_full(egress.port) => return Ok(false),
-            None => self.admit(cx, &wqe).map_err(Unsent::Failed)?,
+        let wqe = &self.fetch(&nic.memory.iommu, index, buffer).map_err(Unsent::Failed)?;
+        let skip = match resumed {
+            Some(record) => self.resume(wqe, record).map_err(Unsent::Failed)?,
+            None if self.is_fenced(wqe) => return Ok(false),
+            None if wqe.kind.class != Class::Data => return self.begin_other(nic, burst, wqe, pace),
+            None => self.admit(nic, wqe, false).map(|()| 0).map_err(Unsent::Failed)?,
         };
-        if self.service == ServiceType::UD && message.packets > 0 {
-            self.send_datagram(cx.nic, egress, &wqe)?;
+        if wqe.kind.class != Class::Data {
+            return self.send_other(nic, burst, wqe, skip, pace);
         }
-        while self.requester.psn != message.end() {
-            if self.reliable && self.requester.window_is_full(egress.port) {
+        for skip in (skip..).step_by(self.mtu as usize) {
+            self.requester.template.set(wqe, skip, self.mtu, &self.route);
+            let last = self.requester.template.packet.last;
+            self.send_packet(nic, burst, wqe.buffer, if last { pace.last } else { pace.other })?;
+            if last {
+                break;
+            } else if self.requester.window_is_full(pace) {
                 return Ok(false);
             }
-            if fetches(message.opcode) {
-                // A read that goes in parts has one out at a time, since it counts as one against the peer's limit.
-                if self.requester.psn != message.first && self.requester.psn != self.requester.unacked {
-                    return Ok(false);
-                }
-                self.send_fetch(cx.nic, egress, &wqe, &message)?;
-            } else {
-                self.send_data(cx.nic, egress, &wqe, &message)?;
-            }
         }
-        self.requester.unsent -= 1;
-        if !self.reliable || message.packets == 0 {
-            self.acknowledge_before(cx, message.end());
+        if !self.reliable {
+            self.complete_unreliable(nic);
         }
         Ok(true)
     }
 
     #[inline(always)]
-    fn must_wait(&self, wqe: &Wqe<'_>) -> bool {
-        let (opcode, Requester { fetching, in_flight, .. }) = (wqe.control.opcode(), &self.requester);
-        (*fetching > 0 && wqe.control.fm_ce_se() & (CTRL_FENCE | CTRL_KERNEL_FENCE) != 0)
-            || (fetches(opcode) && *fetching >= 1 << self.context.log_sra_max())
-            || (is_local(opcode) && !in_flight.is_empty())
+    fn is_fenced(&self, wqe: &Wqe<'_>) -> bool {
+        wqe.control().fm_ce_se() & (CTRL_FENCE | CTRL_KERNEL_FENCE) != 0
+            && self.requester.outstanding.fetching() > 0
     }
 
-    /// Gives the WQE at `next` its sequence numbers.
-    #[inline(always)]
-    fn admit(&mut self, cx: &mut Context<'_>, wqe: &Wqe<'_>) -> Result<Message, WqeError> {
-        let (opcode, index) = (wqe.control.opcode(), self.requester.next);
-        if blocks(wqe.control) > self.requester.posted.wrapping_sub(index) {
-            return Err(WqeError::Malformed("it reaches past the doorbell record"));
+    /// The bytes of a message that lie before the next packet.
+    #[inline(never)]
+    fn resume(&self, wqe: &Wqe<'_>, record: Option<Message>) -> Result<u32, WqeError> {
+        match record {
+            None if wqe.len <= self.mtu && matches!(wqe.kind.class, Class::Data | Class::Datagram) => Ok(0),
+            Some(record) if (record.opcode, record.len) == (wqe.control().opcode(), wqe.len) => {
+                Ok(self.requester.psn.since(record.first) * self.mtu)
+            }
+            _ => Err(WqeError::Malformed("it changed while it was in flight")),
         }
-        let packets = if is_local(opcode) { 0 } else { self.packets(wqe.len) };
-        if opcode == SendOpcode::UMR {
-            wqe.change_key(&mut cx.nic.memory, &self.context)?;
-        }
-        if packets > 1 || fetches(opcode) {
-            self.check_long_message(cx.nic, wqe)?;
-        }
-        let signalled = wqe.control.fm_ce_se() & CTRL_CQ_UPDATE != 0;
-        let message = Message { first: self.requester.psn, packets, len: wqe.len, index, opcode, signalled };
-        self.track(cx.scheduler, message, blocks(wqe.control));
-        self.requester.unsent = 1;
-        self.requester.fetching += u32::from(fetches(opcode));
-        Ok(message)
     }
 
-    /// Puts the WQE at `next` in flight.
+    /// The blocks of the next WQE.
     #[inline(always)]
-    pub(super) fn track(&mut self, scheduler: &mut Scheduler, message: Message, blocks: u16) {
-        if self.requester.in_flight.is_empty() {
-            self.restart_timeout(scheduler);
+    fn posted_blocks(&self, wqe: &Wqe<'_>) -> Result<u16, WqeError> {
+        match blocks(wqe.control()) {
+            blocks if blocks <= self.requester.posted.wrapping_sub(self.requester.outstanding.next()) => {
+                Ok(blocks)
+            }
+            _ => Err(WqeError::Malformed("it reaches past the doorbell record")),
         }
-        self.requester.in_flight.push_back(message);
-        self.requester.next = message.index.wrapping_add(blocks);
+    }
+
+    /// Gives the next WQE its sequence numbers.
+    #[inline(always)]
+    fn admit(&mut self, nic: &mut Nic, wqe: &Wqe<'_>, fetches: bool) -> Result<(), WqeError> {
+        let blocks = self.posted_blocks(wqe)?;
+        let packets = if wqe.len > self.mtu || fetches {
+            self.check_long_message(nic, wqe)?;
+            self.packets(wqe.len)
+        } else {
+            1
+        };
+        if self.requester.outstanding.is_empty() {
+            self.restart_timeout(&mut nic.scheduler);
+        }
+        let message = self.next_message(wqe.buffer, wqe.len, packets);
+        self.requester.outstanding.push(message, blocks, fetches);
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn next_message(&self, buffer: &WqeBuffer, len: u32, packets: u32) -> Message {
+        let (first, index) = (self.requester.outstanding.end(), self.requester.outstanding.next());
+        Message {
+            first,
+            packets,
+            len,
+            index,
+            opcode: buffer.control().opcode(),
+            signalled: buffer.is_signalled(),
+        }
     }
 
     /// Checks what would otherwise go wrong only after the peer had acted on part of the message.
     #[inline(never)]
     fn check_long_message(&self, nic: &Nic, wqe: &Wqe<'_>) -> Result<(), WqeError> {
-        let opcode = wqe.control.opcode();
-        if self.service == ServiceType::UD {
-            return Err(WqeError::TooLong { len: wqe.len.into(), limit: 1 << self.log_mtu });
+        if wqe.kind.class == Class::Datagram {
+            return Err(WqeError::TooLong { len: wqe.len.into(), limit: self.mtu });
         }
-        if matches!(opcode, SendOpcode::ATOMIC_CS | SendOpcode::ATOMIC_FA) && wqe.len != 8 {
+        if matches!(wqe.control().opcode(), SendOpcode::ATOMIC_CS | SendOpcode::ATOMIC_FA) && wqe.len != 8 {
             return Err(WqeError::Malformed("an atomic's buffer must be 8 bytes long"));
         }
-        let rights = if fetches(opcode) { Rights::LOCAL_WRITE } else { Rights::LOCAL_READ };
-        Ok(nic.memory.check_list(self.pd, wqe.data, rights)?)
+        let rights = if wqe.kind.class == Class::Fetch { Rights::LOCAL_WRITE } else { Rights::LOCAL_READ };
+        Ok(nic.memory.check_list(self.pd, wqe.list(), rights)?)
     }
 
     #[inline(always)]
@@ -287,130 +361,122 @@ impl QueuePair {
         }
     }
 
-    /// Sends the next packet of a send or a write.
+    /// Sends the template's packet of the WQE in `buffer`.
     #[inline(always)]
-    fn send_data<P: Port>(
+    fn send_packet(
         &mut self,
         nic: &mut Nic,
-        egress: &mut Egress<'_, P>,
-        wqe: &Wqe<'_>,
-        message: &Message,
+        burst: &mut Burst<'_, impl Sink>,
+        buffer: &WqeBuffer,
+        rule: AckRule,
     ) -> Result<(), Unsent<WqeError>> {
-        let psn = self.requester.psn;
-        let number = psn.since(message.first);
-        let (first, last) = (number == 0, number + 1 == message.packets);
-        let writes = matches!(message.opcode, SendOpcode::RDMA_WRITE | SendOpcode::RDMA_WRITE_IMM);
-        // A key to invalidate travels as immediate data does.
-        let immediate = last && !matches!(message.opcode, SendOpcode::SEND | SendOpcode::RDMA_WRITE);
-
-        // Sends and writes both run first, middle, last, last with immediate, only, only with immediate.
-        let position = if last { 2 + 2 * u8::from(first) + u8::from(immediate) } else { u8::from(!first) };
-        let base = if writes { Operation::RDMA_WRITE_FIRST } else { Operation::SEND_FIRST };
-        let operation = if last && message.opcode == SendOpcode::SEND_INVAL {
-            Operation(Operation::SEND_LAST_WITH_INVALIDATE.0 + u8::from(first))
-        } else {
-            Operation(base.0 + position)
+        let Requester { template, psn, since_ack_request, .. } = &mut self.requester;
+        let number = || {
+            let asks = buffer.control().fm_ce_se() & rule.flags != 0 || *since_ack_request >= rule.interval;
+            if asks {
+                std::hint::cold_path();
+                *since_ack_request = 0;
+            } else {
+                *since_ack_request += 1;
+            }
+            let next = psn.plus(1);
+            (std::mem::replace(psn, next), asks)
         };
-        let ack_request = self.reliable && self.requester.wants_ack(last.then_some(message), egress.port);
-        let mut bth = self.header(operation, psn);
-        bth.1.set_ack_request(ack_request);
-        bth.1.set_solicited(last && (immediate || !writes) && wqe.control.fm_ce_se() & CTRL_SOLICITED != 0);
-
-        let skip = number << self.log_mtu;
-        let payload_len = (message.len - skip).min(1 << self.log_mtu) as usize;
-        let reth_len = if writes && first { Reth::SIZE } else { 0 };
-        let headers_len = reth_len + if immediate { IMMEDIATE_BYTES } else { 0 };
-        egress.emit(
+        burst.send(
             &mut nic.vport,
             &self.route,
-            bth,
-            xrc_len(wqe) + headers_len + payload_len,
+            template.frame_len.into(),
             #[inline(always)]
-            |body| {
-                let body = after_xrc_header(wqe, body);
-                wqe.payload(&nic.memory, self.pd, skip, &mut body[headers_len..])?;
-                if reth_len != 0 {
-                    body[..Reth::SIZE].copy_from_slice(&reth(wqe, message, 0).0);
-                }
-                if immediate {
-                    body[reth_len..][..IMMEDIATE_BYTES].copy_from_slice(&wqe.control.imm().to_be_bytes());
-                }
-                Ok(())
-            },
-        )?;
-        self.requester.count_packet(ack_request);
+            |frame| Ok(template.build(frame, buffer, (&nic.memory, self.pd), number)?),
+        )
+    }
+
+    #[inline(never)]
+    fn complete_unreliable(&mut self, nic: &mut Nic) {
+        self.acknowledge_before(nic, self.requester.psn);
+    }
+
+    /// Begins a WQE that is neither a connected send nor a write.
+    #[inline(never)]
+    fn begin_other(
+        &mut self,
+        nic: &mut Nic,
+        burst: &mut Burst<'_, impl Sink>,
+        wqe: &Wqe<'_>,
+        pace: Pace,
+    ) -> Result<bool, Unsent<WqeError>> {
+        let outstanding = &self.requester.outstanding;
+        match wqe.kind.class {
+            Class::Local if !outstanding.is_empty() => Ok(false),
+            Class::Local => self.carry_out_locally(nic, wqe).map(|()| true).map_err(Unsent::Failed),
+            Class::Fetch if outstanding.fetching() >= 1 << self.context.log_sra_max() => Ok(false),
+            class => {
+                self.admit(nic, wqe, class == Class::Fetch).map_err(Unsent::Failed)?;
+                self.send_other(nic, burst, wqe, 0, pace)
+            }
+        }
+    }
+
+    fn carry_out_locally(&mut self, nic: &mut Nic, wqe: &Wqe<'_>) -> Result<(), WqeError> {
+        let (blocks, message) = (self.posted_blocks(wqe)?, self.next_message(wqe.buffer, wqe.len, 0));
+        if message.opcode == SendOpcode::UMR {
+            wqe.change_key(&mut nic.memory, &self.context)?;
+        }
+        self.requester.outstanding.restart(message.first, message.index.wrapping_add(blocks));
+        self.identity.complete_send(nic, &message);
         Ok(())
     }
 
-    /// Sends an atomic, or a request for what is still missing of a read, or for as much as the window holds.
+    /// Sends a datagram, an atomic, or a request for what follows the first `skip` bytes of a read.
     #[inline(never)]
-    fn send_fetch<P: Port>(
+    fn send_other(
         &mut self,
         nic: &mut Nic,
-        egress: &mut Egress<'_, P>,
+        burst: &mut Burst<'_, impl Sink>,
         wqe: &Wqe<'_>,
-        message: &Message,
-    ) -> Result<(), Unsent<WqeError>> {
+        skip: u32,
+        pace: Pace,
+    ) -> Result<bool, Unsent<WqeError>> {
+        if wqe.kind.class == Class::Datagram {
+            self.send_datagram(nic, burst, wqe)?;
+            self.complete_unreliable(nic);
+            return Ok(true);
+        }
         let psn = self.requester.psn;
-        let done = psn.since(message.first);
-        let mut read = reth(wqe, message, done << self.log_mtu);
+        // A read that goes in parts has one out at a time, since it counts as one against the peer's limit.
+        if skip > 0 && psn != self.requester.outstanding.unacked() {
+            return Ok(false);
+        }
+        let (mut read, done) = (wqe.buffer.reth(wqe.kind, wqe.len - skip), skip / self.mtu);
+        read.set_vaddr(read.vaddr().wrapping_add(skip.into()));
         // Nothing else paces a read's data. Parts end at fixed places, so that a retry stays inside its original.
-        let part = egress.port.window().map_or(u32::MAX, |window| window - done % window);
-        let packets = part.min(message.packets - done);
-        read.set_length(read.length().min(packets << self.log_mtu));
+        let part = burst.sink.window().map_or(u32::MAX, |_| pace.window - done % pace.window);
+        let packets = part.min(self.packets(read.length()));
+        read.set_length(read.length().min(packets * self.mtu));
         let mut atomic = *AtomicEth::new().set_vaddr(read.vaddr()).set_rkey(read.rkey());
         atomic.set_swap_data(wqe.atomic().swap_add()).set_compare_data(wqe.atomic().compare());
-        let (operation, header) = match message.opcode {
+        let (operation, request) = match wqe.control().opcode() {
             SendOpcode::ATOMIC_CS => (Operation::COMPARE_SWAP, atomic.as_bytes()),
             SendOpcode::ATOMIC_FA => (Operation::FETCH_ADD, atomic.as_bytes()),
             _ => (Operation::RDMA_READ_REQUEST, read.as_bytes()),
         };
-        let mut bth = self.header(operation, psn);
-        bth.1.set_ack_request(true);
-        egress.emit(&mut nic.vport, &self.route, bth, xrc_len(wqe) + header.len(), |body| {
-            after_xrc_header(wqe, body).copy_from_slice(header);
+        let bth: Bth = *header(operation, psn).set_ack_request(true);
+        let len = usize::from(wqe.kind.is_xrc()) * XrcEth::SIZE + request.len();
+        burst.emit(&mut nic.vport, &self.route, bth, len as u32, |body| {
+            if wqe.kind.is_xrc() { after_xrc_header(wqe.buffer, body) } else { body }
+                .copy_from_slice(request);
             Ok(())
         })?;
         self.requester.psn = psn.plus(packets);
-        Ok(())
+        Ok(true)
     }
 
     /// Stops at the first WQE that has packets to send, because of `error`.
     #[cold]
-    fn break_at_unsent(&mut self, cx: &mut Context<'_>, error: WqeError) {
+    fn break_at_unsent(&mut self, nic: &mut Nic, error: WqeError) {
         let requester = &mut self.requester;
-        let sent = requester.in_flight.len() - std::mem::take(&mut requester.unsent);
-        if let Some(message) = requester.in_flight.get(sent) {
-            requester.next = message.index;
-        }
-        requester.in_flight.truncate(sent);
-        requester.fetching =
-            requester.in_flight.iter().filter(|message| fetches(message.opcode)).count() as u32;
-        requester.broken = Some(error);
-        self.report_broken_wqe(cx);
+        requester.outstanding.truncate(requester.psn);
+        (requester.psn, requester.broken) = (requester.outstanding.end(), Some(Box::new(error)));
+        self.report_broken_wqe(nic);
     }
-}
-
-#[inline(always)]
-fn xrc_len(wqe: &Wqe<'_>) -> usize {
-    wqe.xrc_header().map_or(0, |_| XrcEth::SIZE)
-}
-
-/// Writes the header that an XRC request starts with, and returns the rest of the packet.
-#[inline(always)]
-fn after_xrc_header<'a>(wqe: &Wqe<'_>, body: &'a mut [u8]) -> &'a mut [u8] {
-    let Some(header) = wqe.xrc_header() else { return body };
-    let (start, rest) = body.split_at_mut(XrcEth::SIZE);
-    start.copy_from_slice(&header.0);
-    rest
-}
-
-/// The RDMA header for what follows the first `skip` bytes of a message.
-#[inline(always)]
-fn reth(wqe: &Wqe<'_>, message: &Message, skip: u32) -> Reth {
-    let remote = wqe.remote();
-    *Reth::new()
-        .set_vaddr(remote.raddr().wrapping_add(skip.into()))
-        .set_rkey(remote.rkey())
-        .set_length(message.len - skip)
 }

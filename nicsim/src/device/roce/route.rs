@@ -8,7 +8,7 @@ use hwmodel::roce::{
     UDP_PORT, UdpHeader, VlanHeader, ipv4_checksum,
 };
 use hwmodel::wqe::AddressVector;
-use hwmodel::{Gid, Layout, Mac};
+use hwmodel::{Gid, Layout, Mac, Psn, Qpn};
 
 use super::packet::Packet;
 use crate::device::{Vport, mac_of_lid};
@@ -18,20 +18,59 @@ const MAX_HEADERS: usize = EthernetHeader::SIZE + VlanHeader::SIZE + Ipv6Header:
 /// Untagged IPv4, which nearly all traffic is.
 pub(super) const PLAIN_HEADERS: usize = EthernetHeader::SIZE + Ipv4Header::SIZE + UdpHeader::SIZE;
 const PLAIN_UDP: usize = PLAIN_HEADERS - UdpHeader::SIZE;
-/// The bytes of plain headers that a connection fixes: the MACs, type and IP version; the protocol; the IP
-/// addresses; and the destination port.
-const FIXED: [u8; PLAIN_HEADERS] = {
-    let (mut mask, mut at) = ([0; PLAIN_HEADERS], 0);
-    while at < PLAIN_HEADERS {
-        mask[at] = if matches!(at, 0..15 | 23 | 26..34 | 36..38) { 0xff } else { 0 };
-        at += 1;
-    }
-    mask
-};
+/// Where the words of a plain frame start that hold what a connection fixes, and which of their bits it does: the MACs,
+/// type and IP version; the IP addresses; and the transport, its version, the partition but for its membership bit, and
+/// the queue pair.
+const PREDICTED: [(usize, u64); 4] = [(0, !0), (7, !0), (26, !0), (PLAIN_HEADERS, 0xe00f_7fff_00ff_ffff)];
 /// RoCE v2 source ports have these bits set.
 const EPHEMERAL_PORTS: u16 = 0xc000;
 /// ECT(0), by which a card tells switches that they may mark congestion.
 const ECN_CAPABLE: u8 = 2;
+
+/// A frame's bytes up to the end of its base transport header.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Headers {
+    bytes: [u8; MAX_HEADERS + Bth::SIZE],
+    /// How much longer they are than plain ones.
+    extra: u8,
+}
+
+impl Default for Headers {
+    fn default() -> Self {
+        Self { bytes: [0; _], extra: 0 }
+    }
+}
+
+impl Headers {
+    #[inline(always)]
+    pub(super) fn len(&self) -> usize {
+        PLAIN_HEADERS + usize::from(self.extra) + Bth::SIZE
+    }
+
+    /// Writes them at the start of `frame`.
+    #[inline(always)]
+    pub(super) fn write(&self, frame: &mut [u8], psn: Psn, ack_request: bool) {
+        /// Plain headers, up to the word that has the sequence number.
+        const PLAIN: usize = PLAIN_HEADERS + Bth::SIZE - 4;
+        let (fixed, last) = frame[..self.len()].split_at_mut(self.len() - 4);
+        last.copy_from_slice(&Bth::new().set_psn(psn).set_ack_request(ack_request).0[Bth::SIZE - 4..]);
+        match self.extra {
+            0 => fixed[..PLAIN].copy_from_slice(&self.bytes[..PLAIN]),
+            _ => copy_longer(&self.bytes, fixed),
+        }
+    }
+}
+
+#[inline(never)]
+fn copy_longer(from: &[u8], into: &mut [u8]) {
+    into.copy_from_slice(&from[..into.len()]);
+}
+
+#[inline(always)]
+fn predicted_word(headers: &[u8; PLAIN_HEADERS + Bth::SIZE], word: usize) -> u64 {
+    let (at, mask) = PREDICTED[word];
+    u64::from_ne_bytes(headers[at..].as_chunks().0[0]) & mask.to_be()
+}
 
 /// The fields of a frame's headers that stay the same from packet to packet.
 struct Addressing {
@@ -112,64 +151,69 @@ impl Addressing {
 #[derive(Clone, Debug)]
 pub(super) struct Route {
     headers: [u8; MAX_HEADERS],
-    len: usize,
+    /// How much longer they are than plain ones.
+    extra: u8,
     ipv6: bool,
-    /// The sum of the IPv4 header's words, with its length and checksum zero.
-    ipv4_sum: u32,
     vlan: u16,
+    /// The base transport header, but for what changes from packet to packet.
+    pub(super) bth: Bth,
     pub(super) mac: Mac,
     /// The peer is this function, and frames never reach the wire.
     pub(super) looped: bool,
-    /// What [`FIXED`] picks out of the peer's frames, if they are plain.
-    expected: Option<[u8; PLAIN_HEADERS]>,
+    /// The sum of the IPv4 header's words, with its length and checksum zero.
+    ipv4_sum: u32,
+    /// The [`PREDICTED`] words of the peer's frames. Unless those are plain, they have bits that no frame's do.
+    expected: [u64; 4],
 }
 
 impl Route {
-    pub(super) fn from_path(vport: &Vport, path: &Ads) -> Result<Self, &'static str> {
+    pub(super) fn from_path(vport: &Vport, path: &Ads, bth: Bth) -> Result<Self, &'static str> {
         let addressing = match () {
             () if path.fl() => Addressing::link_local(vport, vport.mac),
             () if vport.is_infiniband() => Addressing::infiniband(vport, path),
             () => Addressing::ethernet(vport, path)?,
         };
-        Ok(Self::new(vport, &addressing))
+        Ok(Self::new(vport, &addressing, bth))
     }
 
-    /// A connected queue pair's route, which also recognises what comes back.
-    pub(super) fn to_peer(vport: &Vport, path: &Ads) -> Result<Self, &'static str> {
-        let mut route = Self::from_path(vport, path)?;
-        if route.len == PLAIN_HEADERS && !route.looped {
-            let mut expected: [u8; PLAIN_HEADERS] = std::array::from_fn(|at| route.headers[at] & FIXED[at]);
-            expected[..12].copy_from_slice([route.source_mac().0, route.mac.0].as_flattened());
-            expected[PLAIN_UDP - 8..PLAIN_UDP].rotate_left(4);
-            route.expected = Some(expected);
+    /// Has the route recognise what comes back along it for the queue pair `own`.
+    pub(super) fn predict_replies(&mut self, own: Qpn) {
+        if self.extra == 0 && !self.looped {
+            let mut reply = [0; PLAIN_HEADERS + Bth::SIZE];
+            reply[..PLAIN_HEADERS].copy_from_slice(&self.headers[..PLAIN_HEADERS]);
+            reply[PLAIN_HEADERS..].copy_from_slice(&{ self.bth }.set_dest_qpn(own).0);
+            reply[..12].rotate_left(6);
+            reply[PLAIN_UDP - 8..PLAIN_UDP].rotate_left(4);
+            self.expected = std::array::from_fn(|word| predicted_word(&reply, word));
         }
-        Ok(route)
+    }
+
+    pub(super) fn stop_predicting(&mut self) {
+        self.expected = [!0; 4];
     }
 
     /// Takes the packet from a plain frame that came back along this route, faster than [`RoceFrame::parse`] and
     /// [`is_source_of`](Self::is_source_of) do. They may accept a frame that this does not.
     #[inline(always)]
     pub(super) fn recognise<'a>(&self, frame: &'a [u8]) -> Option<Packet<'a>> {
-        let (expected, (headers, datagram)) = (self.expected.as_ref()?, frame.split_first_chunk()?);
-        let word = |bytes: &[u8; PLAIN_HEADERS], at: usize| {
-            u64::from_ne_bytes(std::array::from_fn(|byte| bytes[at + byte]))
-        };
-        let difference = |at| word(headers, at) & word(&FIXED, at) ^ word(expected, at);
-        let (ip, udp) = (
-            Ipv4Header::from_prefix(&headers[EthernetHeader::SIZE..]),
-            UdpHeader::from_prefix(&headers[PLAIN_UDP..]),
-        );
-        let same = difference(0) | difference(8) | difference(22) | difference(30) == 0;
+        let headers = frame.first_chunk()?;
+        let differs = |word: usize| predicted_word(headers, word) != self.expected[word];
+        if differs(0) || differs(1) || differs(2) || differs(3) {
+            return None;
+        }
+        let ip = || Ipv4Header::from_prefix(&headers[EthernetHeader::SIZE..]);
+        let udp = || UdpHeader::from_prefix(&headers[PLAIN_UDP..]);
         // A frame that has its invariant CRC goes the long way, where that is checked.
-        let udp_len = UdpHeader::SIZE + datagram.len() + ICRC_BYTES;
-        (same
-            && usize::from(udp.length()) == udp_len
-            && usize::from(ip.tot_len()) == udp_len + Ipv4Header::SIZE)
-            .then(|| Packet::new(datagram))?
+        let udp_len = (frame.len() - PLAIN_UDP + ICRC_BYTES) as u16;
+        let same = ip().protocol() == PROTOCOL_UDP
+            && udp().dest() == UDP_PORT
+            && udp().length() == udp_len
+            && ip().tot_len() == udp_len.wrapping_add(Ipv4Header::SIZE as u16);
+        same.then(|| Packet::new(&frame[PLAIN_HEADERS..]))?
     }
 
     /// A datagram's route, from the address vector in its WQE.
-    pub(super) fn from_vector(vport: &Vport, vector: &AddressVector) -> Result<Self, &'static str> {
+    pub(super) fn from_vector(vport: &Vport, vector: &AddressVector, bth: Bth) -> Result<Self, &'static str> {
         let (mac_high, mac_low) = vector.rmac().parts();
         let mut path = Ads::new();
         path.set_fl(vector.fl_mlid() & 0x80 != 0).set_grh(vector.grh()).set_rgid_rip(vector.rgid());
@@ -177,35 +221,45 @@ impl Route {
         path.set_sl(vector.stat_rate_sl()).set_eth_prio(vector.stat_rate_sl() >> 1);
         path.set_tclass(vector.tclass()).set_dscp(vector.tclass() >> 2).set_ecn(vector.tclass());
         path.set_hop_limit(vector.hop_limit()).set_flow_label(vector.flow_label());
-        Self::from_path(vport, path.set_rmac_47_32(mac_high).set_rmac_31_0(mac_low))
+        Self::from_path(
+            vport,
+            path.set_rmac_47_32(mac_high).set_rmac_31_0(mac_low),
+            *{ bth }.set_dest_qpn(vector.dqp()),
+        )
     }
 
     /// Where a queue pair's frames would go before it has a path. None is ever sent.
-    pub(super) fn nowhere(vport: &Vport) -> Self {
-        Self::new(vport, &Addressing::link_local(vport, Mac::default()))
+    pub(super) fn nowhere(vport: &Vport, bth: Bth) -> Self {
+        Self::new(vport, &Addressing::link_local(vport, Mac::default()), bth)
     }
 
-    fn new(vport: &Vport, to: &Addressing) -> Self {
+    fn new(vport: &Vport, to: &Addressing, bth: Bth) -> Self {
         let mut route = Self {
             headers: [0; MAX_HEADERS],
-            len: 0,
+            extra: 0,
+            bth,
             ipv6: to.source.is_ipv6(),
             ipv4_sum: 0,
             vlan: to.vlan.map_or(0, |(id, _)| id),
             mac: to.mac,
             looped: vport.owns(to.mac),
-            expected: None,
+            expected: [!0; 4],
+        };
+        let mut room = &mut route.headers[..];
+        let mut append = |header: &[u8]| {
+            room.split_off_mut(..header.len()).expect("it holds the longest headers").copy_from_slice(header);
         };
         let ip_type = if route.ipv6 { EtherType::IPV6 } else { EtherType::IPV4 };
         let ether_type = if to.vlan.is_some() { EtherType::VLAN } else { ip_type };
-        route.append(
+        append(
             EthernetHeader::new()
                 .set_destination(to.mac)
                 .set_source(to.source_mac)
-                .set_ether_type(ether_type),
+                .set_ether_type(ether_type)
+                .as_bytes(),
         );
         if let Some((id, priority)) = to.vlan {
-            route.append(VlanHeader::new().set_id(id).set_priority(priority).set_ether_type(ip_type));
+            append(VlanHeader::new().set_id(id).set_priority(priority).set_ether_type(ip_type).as_bytes());
         }
         if let (IpAddr::V4(source), IpAddr::V4(destination)) = (to.source, to.destination) {
             let mut ip = Ipv4Header::new();
@@ -213,14 +267,15 @@ impl Route {
             ip.set_ttl(to.hop_limit).set_protocol(PROTOCOL_UDP);
             ip.set_saddr(source.octets()).set_daddr(destination.octets());
             route.ipv4_sum = ip.word_sum();
-            route.append(&ip);
+            append(ip.as_bytes());
         } else {
             let mut ip = Ipv6Header::new();
             ip.set_version(6).set_traffic_class(to.traffic_class).set_flow_label(to.flow_label);
             ip.set_next_header(PROTOCOL_UDP).set_hop_limit(to.hop_limit);
-            route.append(ip.set_source(to.source.into()).set_destination(to.destination.into()));
+            append(ip.set_source(to.source.into()).set_destination(to.destination.into()).as_bytes());
         }
-        route.append(UdpHeader::new().set_source(to.udp_port).set_dest(UDP_PORT));
+        append(UdpHeader::new().set_source(to.udp_port).set_dest(UDP_PORT).as_bytes());
+        route.extra = (MAX_HEADERS - room.len() - PLAIN_HEADERS) as u8;
         route
     }
 
@@ -228,53 +283,38 @@ impl Route {
         EthernetHeader::from_prefix(&self.headers).source()
     }
 
-    fn append(&mut self, header: &impl Layout) {
-        let bytes = header.as_bytes();
-        self.headers[self.len..][..bytes.len()].copy_from_slice(bytes);
-        self.len += bytes.len();
+    #[inline(always)]
+    fn len(&self) -> usize {
+        PLAIN_HEADERS + usize::from(self.extra)
     }
 
     /// Bytes from the start of a frame to the end of its base transport header.
     #[inline(always)]
     pub(super) fn overhead(&self) -> usize {
-        self.len + Bth::SIZE
+        self.len() + Bth::SIZE
     }
 
-    /// Writes the headers of `frame`, up to a base transport header with the fields of both halves.
+    /// Makes the headers of a frame of `frame_len` bytes. The base transport header also gets the fields of `varying`.
     #[inline(always)]
-    pub(super) fn write_headers(&self, frame: &mut [u8], fixed: &Bth, varying: Bth) {
-        if self.len == PLAIN_HEADERS {
-            self.write(PLAIN_HEADERS, false, frame)
-        } else {
-            self.write_any(frame)
-        }
-        // By words, or the compiler writes it field by field.
-        let words = fixed.0.as_chunks::<4>().0.iter().zip(varying.0.as_chunks().0);
-        for (word, (fixed, varying)) in frame[self.len..][..Bth::SIZE].as_chunks_mut().0.iter_mut().zip(words)
-        {
-            *word = (u32::from_ne_bytes(*fixed) | u32::from_ne_bytes(*varying)).to_ne_bytes();
-        }
-    }
-
-    #[inline(never)]
-    fn write_any(&self, frame: &mut [u8]) {
-        self.write(self.len, self.ipv6, frame);
-    }
-
-    #[inline(always)]
-    fn write(&self, len: usize, ipv6: bool, frame: &mut [u8]) {
+    pub(super) fn set_headers(&self, Headers { bytes, extra }: &mut Headers, frame_len: usize, varying: Bth) {
+        let len = self.len().min(MAX_HEADERS);
         let udp_at = len - UdpHeader::SIZE;
-        let udp_len = (frame.len() - udp_at + ICRC_BYTES) as u16;
-        let frame = &mut frame[..len];
-        frame.copy_from_slice(&self.headers[..len]);
-        let mut patch = |at: usize, value: u16| frame[at..at + 2].copy_from_slice(&value.to_be_bytes());
+        let udp_len = (frame_len - udp_at + ICRC_BYTES) as u16;
+        *extra = self.extra;
+        bytes[..MAX_HEADERS].copy_from_slice(&self.headers);
+        let mut patch = |at: usize, value: u16| bytes[at..at + 2].copy_from_slice(&value.to_be_bytes());
         patch(udp_at + 4, udp_len);
-        if ipv6 {
+        if self.ipv6 {
             patch(udp_at - Ipv6Header::SIZE + 4, udp_len);
         } else {
             let (ip_at, ip_len) = (udp_at - Ipv4Header::SIZE, udp_len + Ipv4Header::SIZE as u16);
             patch(ip_at + 2, ip_len);
             patch(ip_at + 10, ipv4_checksum(self.ipv4_sum + u32::from(ip_len)));
+        }
+        // By words, or the compiler writes it field by field.
+        let words = self.bth.0.as_chunks::<4>().0.iter().zip(varying.0.as_chunks().0);
+        for (word, (fixed, varying)) in bytes[len..][..Bth::SIZE].as_chunks_mut().0.iter_mut().zip(words) {
+            *word = (u32::from_ne_bytes(*fixed) | u32::from_ne_bytes(*varying)).to_ne_bytes();
         }
     }
 
@@ -290,7 +330,7 @@ impl Route {
             matches!((ours.as_rchunks::<N>().1, theirs.as_rchunks::<N>().1),
                 ([.., local, remote], [.., source, destination]) if source == remote && destination == local)
         }
-        let ip = &self.headers[..self.len - UdpHeader::SIZE];
+        let ip = &self.headers[..self.len() - UdpHeader::SIZE];
         roce.vlan() == self.vlan
             && roce.is_ipv6() == self.ipv6
             && if self.ipv6 { mirrored::<16>(ip, roce.ip) } else { mirrored::<4>(ip, roce.ip) }

@@ -5,7 +5,7 @@ use hwmodel::roce::EthernetHeader;
 use hwmodel::{Layout, Psn};
 
 use super::Engine;
-use super::qp::{Context, QueuePair};
+use super::qp::QueuePair;
 use crate::device::Nic;
 use crate::device::timers::Timer;
 use crate::port::probe::{Kind, Probe};
@@ -17,7 +17,7 @@ const ASK_AGAIN_AFTER: u64 = 100_000_000;
 impl Engine {
     /// Counts a timeout for each overdue queue pair, or excuses it, or asks its peer.
     pub(super) fn check_overdue(&mut self, nic: &mut Nic, port: &mut impl Port) {
-        while let Some((id, unacked)) = self.scheduler.timers.overdue.pop_front() {
+        while let Some((id, unacked)) = nic.scheduler.timers.overdue.pop_front() {
             let Some(qp) = self.qps.get_mut(id.0).filter(|qp| qp.awaits(unacked)) else { continue };
             let requester = &mut qp.requester;
             let presence = match () {
@@ -25,17 +25,17 @@ impl Engine {
                 () if nic.vport.is_up() => port.presence(qp.route.mac),
                 () => Presence::Gone,
             };
-            requester.held_back |= requester.psn == requester.unacked;
+            requester.held_back |= requester.psn == requester.outstanding.unacked();
             match presence {
                 Presence::Unknown | Presence::Running if requester.held_back && qp.listed.runnable => {}
                 Presence::Gone | Presence::Unknown => {
-                    qp.time_out(&mut Context { nic, scheduler: &mut self.scheduler });
+                    qp.time_out(nic);
                 }
                 Presence::Running
                     if requester.asked_at.is_none_or(|(_, last)| nic.now >= last + ASK_AGAIN_AFTER) =>
                 {
                     requester.asked_at.get_or_insert((nic.now, 0)).1 = nic.now;
-                    let (requester, responder) = (qp.qpn, qp.bth.dest_qpn());
+                    let (requester, responder) = (qp.identity.qpn, qp.route.bth.dest_qpn());
                     let probe =
                         Probe { kind: Kind::Question, requester, responder, unacked, asked_at: nic.now };
                     let frame = probe.frame(qp.route.source_mac(), qp.route.mac);
@@ -53,7 +53,7 @@ impl Engine {
             let asker = ethernet.source();
             let owes = self.qps.get(probe.responder.0).is_some_and(|qp| {
                 let replies = &qp.responder.replies;
-                (qp.route.mac, qp.bth.dest_qpn()) == (asker, probe.requester)
+                (qp.route.mac, qp.route.bth.dest_qpn()) == (asker, probe.requester)
                     && (!replies.is_empty() || replies.timer != Timer::Off)
             });
             let answer = Probe { kind: if owes { Kind::Busy } else { Kind::Idle }, ..probe };
@@ -68,7 +68,7 @@ impl Engine {
             && probe.kind == Kind::Idle
             && qp.awaits(probe.unacked)
         {
-            qp.time_out(&mut Context { nic, scheduler: &mut self.scheduler });
+            qp.time_out(nic);
         }
     }
 }
@@ -77,17 +77,17 @@ impl QueuePair {
     fn awaits(&self, unacked: Psn) -> bool {
         let requester = &self.requester;
         self.state == QpState::RTS
-            && requester.unacked == unacked
-            && !requester.in_flight.is_empty()
+            && requester.outstanding.unacked() == unacked
+            && !requester.outstanding.is_empty()
             && !requester.rnr_wait
     }
 
-    pub(super) fn requester_timer_expired(&mut self, cx: &mut Context<'_>) {
+    pub(super) fn requester_timer_expired(&mut self, nic: &mut Nic) {
         if std::mem::take(&mut self.requester.rnr_wait) {
-            self.wake(cx.scheduler);
+            self.wake(&mut nic.scheduler);
         } else {
-            cx.scheduler.timers.overdue.push_back((self.id(), self.requester.unacked));
+            nic.scheduler.timers.overdue.push_back((self.id(), self.requester.outstanding.unacked()));
         }
-        self.restart_timeout(cx.scheduler);
+        self.restart_timeout(&mut nic.scheduler);
     }
 }

@@ -3,25 +3,27 @@
 use hwmodel::roce::XrcEth;
 
 use super::packet::{Packet, take};
-use super::qp::{Context, QueuePair, Receives};
-use super::responder::RequestError;
+use super::qp::{QueuePair, Receives};
+use super::responder::invalid;
 use crate::device::{Nic, SharedContext, SharedReceiveQueue};
 
 /// No protection domain has this number, so no key answers to it.
 const NO_DOMAIN: u32 = 0;
 
 impl QueuePair {
+    /// Acts on the header that a request starts with, and returns the rest unless that refuses it.
     #[cold]
-    pub(super) fn take_xrc_request(&mut self, cx: &mut Context<'_>, mut packet: Packet<'_>) {
-        cx.nic.memory.iommu.serving = self.qpn;
-        let srqn = take::<XrcEth>(&mut packet.body).map_or(0, |header| header.srqn());
+    pub(super) fn take_xrc_header<'a>(&mut self, nic: &mut Nic, packet: Packet<'a>) -> Option<&'a [u8]> {
+        let mut body = packet.body();
+        let srqn = take::<XrcEth>(&mut body).map_or(0, |header| header.srqn());
         if packet.bth().psn() != self.responder.expected {
             // A repeated read gets the keys of the queue that it names, and leaves a message under way alone.
-            self.pd = self.find_srq(cx.nic, srqn).map_or(NO_DOMAIN, |(srq, ..)| srq.pd);
-        } else if let Err(why) = self.select_srq(cx.nic, srqn) {
-            return self.refuse(cx, packet, RequestError::Invalid(why));
+            self.pd = self.find_srq(nic, srqn).map_or(NO_DOMAIN, |(srq, ..)| srq.pd);
+        } else if let Err(why) = self.select_srq(nic, srqn) {
+            self.refuse(nic, packet, invalid(why));
+            return None;
         }
-        self.take_request(cx, packet);
+        Some(body)
     }
 
     /// A queue that this target may use, with its completion queue and what its completions carry.
@@ -46,14 +48,12 @@ impl QueuePair {
     fn select_srq(&mut self, nic: &Nic, srqn: u32) -> Result<(), &'static str> {
         let (srq, cqn, tag) = self.find_srq(nic, srqn)?;
         self.pd = srq.pd;
-        if self.responder.held.is_some() {
+        if self.responder.held {
             let same = matches!(self.receives, Receives::Shared(held) if held == srqn);
             return same.then_some(()).ok_or("it names another queue than the packet before it");
         }
-        if self.responder.list.len() != srq.list_bytes() {
-            self.responder.list = vec![0; srq.list_bytes()].into();
-        }
-        (self.responder.list_pd, self.receive_cq, self.cqe_tag) = (srq.pd, cqn, tag);
+        (self.responder.list_pd, self.receive_cq) = (srq.pd, nic.cqs.handle(cqn));
+        self.identity.tag = tag;
         self.receives = Receives::Shared(srqn);
         Ok(())
     }

@@ -42,25 +42,30 @@ queue_counters! {
     failed_sends => set_req_cqe_error,
 }
 
+/// Packets in the high half and octets in the low, so that one addition counts both.
 #[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Traffic {
-    packets: u64,
-    octets: u64,
-}
+pub(crate) struct Traffic(u128);
 
 impl Traffic {
     #[inline(always)]
     pub(crate) fn count(&mut self, frame_len: usize) {
-        self.packets += 1;
-        self.octets += (frame_len + hwmodel::roce::ICRC_BYTES) as u64;
+        self.0 += 1 << 64 | u128::from((frame_len + hwmodel::roce::ICRC_BYTES) as u32);
+    }
+
+    fn packets(self) -> u64 {
+        (self.0 >> 64) as u64
+    }
+
+    fn octets(self) -> u64 {
+        self.0 as u64
     }
 
     fn without(self, part: Self) -> Self {
-        Self { packets: self.packets - part.packets, octets: self.octets - part.octets }
+        Self(self.0 - part.0)
     }
 
     fn report(self) -> TrafficCounter {
-        *TrafficCounter::new().set_packets(self.packets).set_octets(self.octets)
+        *TrafficCounter::new().set_packets(self.packets()).set_octets(self.octets())
     }
 }
 
@@ -83,8 +88,7 @@ impl EthernetTraffic {
     }
 
     fn plus(self, roce: Traffic) -> Traffic {
-        let all = [self.unicast, self.multicast, self.broadcast, roce];
-        Traffic { packets: all.iter().map(|t| t.packets).sum(), octets: all.iter().map(|t| t.octets).sum() }
+        Traffic(self.unicast.0 + self.multicast.0 + self.broadcast.0 + roce.0)
     }
 }
 
@@ -129,14 +133,14 @@ impl PortCounters {
             (self.ethernet_sent.plus(self.sent), self.ethernet_received.plus(self.received));
         let high = |count: u64| (count >> 32) as u32;
         *EthernetCounters::new()
-            .set_frames_transmitted_high(high(sent.packets))
-            .set_frames_transmitted_low(sent.packets as u32)
-            .set_octets_transmitted_high(high(sent.octets))
-            .set_octets_transmitted_low(sent.octets as u32)
-            .set_frames_received_high(high(received.packets))
-            .set_frames_received_low(received.packets as u32)
-            .set_octets_received_high(high(received.octets))
-            .set_octets_received_low(received.octets as u32)
+            .set_frames_transmitted_high(high(sent.packets()))
+            .set_frames_transmitted_low(sent.packets() as u32)
+            .set_octets_transmitted_high(high(sent.octets()))
+            .set_octets_transmitted_low(sent.octets() as u32)
+            .set_frames_received_high(high(received.packets()))
+            .set_frames_received_low(received.packets() as u32)
+            .set_octets_received_high(high(received.octets()))
+            .set_octets_received_low(received.octets() as u32)
             .set_too_long_high(high(self.too_long))
             .set_too_long_low(self.too_long as u32)
     }
@@ -146,7 +150,7 @@ impl PortCounters {
         let narrow = |count: u64| count.try_into().unwrap_or(u16::MAX);
         *register
             .set_port_rcv_errors(narrow(self.bad_icrc))
-            .set_port_xmit_discards(narrow(self.unsent.packets))
+            .set_port_xmit_discards(narrow(self.unsent.packets()))
     }
 }
 
@@ -156,15 +160,15 @@ impl Nic {
         let &PortCounters { sent, received, unsent, dropped, bad_icrc, .. } = counters;
         let mut stats = Stats::default();
         stats.add([
-            ("sent_frames", sent.packets),
-            ("sent_bytes", sent.octets),
-            ("received_frames", received.packets),
-            ("received_bytes", received.octets),
-            ("unsent_frames", unsent.packets),
-            ("dropped_frames", dropped.packets),
+            ("sent_frames", sent.packets()),
+            ("sent_bytes", sent.octets()),
+            ("received_frames", received.packets()),
+            ("received_bytes", received.octets()),
+            ("unsent_frames", unsent.packets()),
+            ("dropped_frames", dropped.packets()),
             ("bad_icrc", bad_icrc),
-            ("ethernet_sent_frames", counters.ethernet_sent.plus(Traffic::default()).packets),
-            ("ethernet_received_frames", counters.ethernet_received.plus(Traffic::default()).packets),
+            ("ethernet_sent_frames", counters.ethernet_sent.plus(Traffic::default()).packets()),
+            ("ethernet_received_frames", counters.ethernet_received.plus(Traffic::default()).packets()),
         ]);
         QueueCounters::add_totals(&*self.counters, &mut stats);
         stats

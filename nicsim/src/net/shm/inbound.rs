@@ -14,7 +14,11 @@ use super::peer::{self, Offer};
 use super::presence::PresencePage;
 use super::ring::Consumer;
 use super::{Request, ShmPort};
+use crate::port::Receiver;
 use crate::sys::ipc;
+
+/// So many rings are polled even if they are idle, which saves their next frame the time that a notice takes.
+const ALWAYS_POLLED: usize = 2;
 
 pub(super) struct Sender {
     address: Ipv4Addr,
@@ -22,9 +26,23 @@ pub(super) struct Sender {
     presence: Option<PresencePage>,
 }
 
+struct Source {
+    ring: Consumer,
+    /// `None` for a ring from this process.
+    sender: Option<Sender>,
+    /// Its bit among the presence page's notices.
+    bit: u64,
+    /// How many frames it had given at the last tick.
+    seen: u32,
+}
+
 #[derive(Default)]
 pub(super) struct Inbound {
-    rings: Vec<(Consumer, Option<Sender>)>,
+    polled: Vec<Source>,
+    /// Rings that have been idle. Their producers give notice of new frames, so that a poll need not read them all.
+    idle: Vec<Source>,
+    /// Rings that there have ever been.
+    added: u32,
     /// What senders had no room for when they left. Each follows its sender's ring.
     backlogs: Vec<(Ipv4Addr, VecDeque<Vec<u8>>)>,
     /// The ring that is served first next time.
@@ -40,7 +58,39 @@ pub(super) struct Inbound {
 impl Inbound {
     /// A ring with no sender is from this process.
     pub(super) fn add(&mut self, ring: Consumer, sender: Option<Sender>) {
-        self.rings.push((ring, sender));
+        self.added = self.added.wrapping_add(1);
+        self.polled.push(Source { ring, sender, bit: 1u64.rotate_left(self.added), seen: 0 });
+    }
+
+    /// Stops polling rings that have had no frame since the last call.
+    pub(super) fn retire_idle_rings(&mut self) {
+        let mut spare = self.polled.len().saturating_sub(ALWAYS_POLLED);
+        let retires = |Source { ring, sender, bit, seen }: &mut Source| {
+            if std::mem::replace(seen, ring.taken()) != *seen || spare == 0 || sender.is_none() {
+                return false;
+            }
+            ring.set_notice(*bit);
+            let is_busy = ring.has_frame();
+            if is_busy {
+                ring.set_notice(0)
+            } else {
+                spare -= 1
+            }
+            !is_busy
+        };
+        self.idle.extend(self.polled.extract_if(.., retires));
+    }
+
+    #[cfg(test)]
+    pub(super) fn polled_rings(&self) -> usize {
+        self.polled.len()
+    }
+
+    fn resume_polling(&mut self, is_wanted: impl Fn(&Source) -> bool) {
+        for source in self.idle.extract_if(.., |source| is_wanted(source) && source.ring.has_frame()) {
+            source.ring.set_notice(0);
+            self.polled.push(source);
+        }
     }
 }
 
@@ -62,20 +112,25 @@ impl ShmPort {
     #[inline(always)]
     fn is_notified(&self) -> bool {
         self.presence.notifications().load(Ordering::Acquire) != self.inbound.notifications
+            || self.presence.notices().load(Ordering::Relaxed) != 0
     }
 
     /// Whether [`receive`](Self::receive) has anything to do.
     #[inline(always)]
     pub fn has_input(&self) -> bool {
-        self.inbound.rings.iter().any(|(ring, _)| ring.has_frame()) || self.is_notified()
+        self.inbound.polled.iter().any(|source| source.ring.has_frame()) || self.is_notified()
+    }
+
+    /// The same, for a caller that asks again and again.
+    #[inline(always)]
+    pub(crate) fn poll(&mut self) -> bool {
+        self.inbound.polled.iter_mut().any(|source| source.ring.poll()) || self.is_notified()
     }
 
     pub(super) fn rings_from(&self, address: Ipv4Addr) -> impl Iterator<Item = &Consumer> {
-        let is_theirs = move |sender: &Sender| sender.address == address;
-        self.inbound
-            .rings
-            .iter()
-            .filter_map(move |(ring, sender)| sender.as_ref().is_some_and(is_theirs).then_some(ring))
+        let is_theirs =
+            move |source: &&Source| source.sender.as_ref().is_some_and(|from| from.address == address);
+        self.inbound.polled.iter().chain(&self.inbound.idle).filter(is_theirs).map(|source| &source.ring)
     }
 
     /// Whether frames from this address may still be waiting.
@@ -84,28 +139,42 @@ impl ShmPort {
     }
 
     /// Hands over up to `budget` waiting frames, and returns how many.
-    #[inline(always)]
     pub fn receive(&mut self, budget: usize, mut deliver: impl FnMut(&[u8])) -> usize {
-        let mut count = if self.is_notified() { self.receive_notified(budget, &mut deliver) } else { 0 };
-        let Inbound { rings, turn, .. } = &mut self.inbound;
-        for _ in 0..rings.len() {
-            *turn = if *turn + 1 < rings.len() { *turn + 1 } else { 0 };
-            count += rings[*turn].0.receive(budget - count, &mut deliver);
-            if count == budget {
-                break;
+        self.receive_bursts(budget, &mut deliver)
+    }
+
+    /// The same, a run at a time.
+    #[inline(always)]
+    pub(crate) fn receive_bursts(&mut self, budget: usize, receiver: &mut impl Receiver) -> usize {
+        let mut count = if self.is_notified() { self.receive_notified(budget, receiver) } else { 0 };
+        let Inbound { polled, turn, .. } = &mut self.inbound;
+        for _ in 0..polled.len() {
+            *turn = if *turn + 1 < polled.len() { *turn + 1 } else { 0 };
+            let ring = &mut polled[*turn].ring;
+            if ring.has_frame() {
+                self.outbound.note_reception();
+                count += ring.receive(budget - count, |run| receiver.receive_burst(run));
+                if count == budget {
+                    break;
+                }
             }
         }
         count
     }
 
     #[cold]
-    fn receive_notified(&mut self, budget: usize, deliver: &mut dyn FnMut(&[u8])) -> usize {
+    fn receive_notified(&mut self, budget: usize, receiver: &mut impl Receiver) -> usize {
+        let notices = self.presence.notices().swap(0, Ordering::Acquire);
+        self.inbound.resume_polling(|source| source.bit & notices != 0);
+        if self.presence.notifications().load(Ordering::Acquire) == self.inbound.notifications {
+            return 0;
+        }
         self.read_socket();
         let is_due = |(sender, _): &(Ipv4Addr, _)| !self.rings_from(*sender).any(Consumer::has_frame);
         let Some(index) = self.inbound.backlogs.iter().position(is_due) else { return 0 };
         let frames = &mut self.inbound.backlogs[index].1;
         let count = budget.min(frames.len());
-        frames.drain(..count).for_each(|frame| deliver(&frame));
+        frames.drain(..count).for_each(|frame| receiver.receive_burst(&mut Some(&frame[..])));
         self.inbound.backlogs.retain(|(_, frames)| !frames.is_empty());
         count
     }
@@ -166,8 +235,12 @@ impl ShmPort {
             Some(presence) => !presence.is_alive(|| directory.page(*address)),
             None => PresencePage::is_gone(&directory.page(*address)),
         };
-        self.inbound.rings.retain_mut(|(ring, sender)| {
+        let is_needed = |Source { ring, sender, .. }: &mut Source| {
             !(ring.is_closed() || sender.as_mut().is_some_and(is_gone)) || ring.has_frame()
-        });
+        };
+        self.inbound.polled.retain_mut(is_needed);
+        self.inbound.idle.retain_mut(is_needed);
+        // A producer may have died before it gave notice, or have given it to a page that has since been replaced.
+        self.inbound.resume_polling(|_| true);
     }
 }

@@ -3,7 +3,6 @@
 //! A function that first sends to another makes a ring and passes it over the other's socket. Every ring has one
 //! writer and one reader, so a process that dies at any point holds up nobody else.
 
-mod cache;
 mod control;
 mod directory;
 mod files;
@@ -18,6 +17,8 @@ mod proxied;
 mod registry;
 mod ring;
 mod rx_ring;
+#[cfg(test)]
+mod tests;
 
 use std::collections::HashSet;
 use std::net::Ipv4Addr;
@@ -127,6 +128,7 @@ impl ShmPort {
         }
         self.watched_at = now;
         self.watch_peers(now);
+        self.inbound.retire_idle_rings();
         if self.inbound.deferred {
             self.read_socket();
         }

@@ -3,7 +3,7 @@
 use std::collections::hash_map::Entry;
 use std::collections::{HashMap, VecDeque};
 use std::io::ErrorKind;
-use std::sync::atomic::{Ordering, fence};
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use hwmodel::neighbour::Frame;
@@ -11,12 +11,11 @@ use hwmodel::roce::EthernetHeader;
 use hwmodel::{Layout, Mac};
 
 use super::peer::{self, Peer};
-use super::ring::Consumer;
+use super::ring::{BULK_BYTES, Consumer};
 use super::{PresencePage, ShmPort};
 use crate::port::frame::is_group;
-use crate::port::{Port, Presence, proxy};
+use crate::port::{Port, Presence, TxRing, proxy};
 use crate::sys::ipc;
-use crate::sys::parker::SleepState;
 
 /// Stands for no peer. The frame goes nowhere.
 const NOBODY: usize = usize::MAX;
@@ -26,6 +25,11 @@ const EVERYBODY: usize = usize::MAX - 1;
 const PROMISCUOUS: usize = usize::MAX - 2;
 /// The most memory that is kept for one peer. Only unreliable traffic to a stopped one comes near it.
 pub(super) const BACKLOG_BYTES: usize = 64 << 20;
+/// What the rings that carry long frames share among their windows.
+const WINDOWS_BYTES: u32 = 3 * BULK_BYTES;
+/// A port counts as streaming when its bursts are this far ahead of its receptions, each of which cancels several.
+const STREAMING_LEAD: u32 = 32;
+const LEAD_PER_RECEPTION: u32 = 16;
 
 /// Frames that could not wait for room in a ring.
 #[derive(Default)]
@@ -41,13 +45,17 @@ pub(super) struct Outbound {
     /// The permanent MACs of those that have lately been found to have these too.
     aliases: HashMap<Mac, Mac>,
     backlogs: HashMap<Mac, Backlog>,
-    /// The destination of the last frame, and its place in `peers`, unless it has a backlog.
+    /// The destination of the last frame, and its place in `peers`, unless it has a backlog. It changes only through
+    /// [`set_last`](Self::set_last).
     last: (Mac, usize),
     /// A MAC that was found absent in this burst, and is not looked for again until the next.
     absent: Option<Mac>,
     /// The peer whose ring holds the reserved frame.
     reserved: usize,
+    /// Peers that have been sent frames in this burst, besides the last.
     unannounced: Vec<usize>,
+    /// See [`STREAMING_LEAD`].
+    lead: u32,
     /// Holds the reserved frame if no one ring does.
     scratch: Vec<u8>,
 }
@@ -63,6 +71,7 @@ impl Outbound {
             absent: None,
             reserved: NOBODY,
             unannounced: Vec::new(),
+            lead: 0,
             scratch: Vec::new(),
         }
     }
@@ -75,7 +84,7 @@ impl Outbound {
     /// A MAC can move to another function.
     pub(super) fn forget_aliases(&mut self) {
         if !std::mem::take(&mut self.aliases).is_empty() {
-            self.last = (Mac::default(), NOBODY);
+            self.set_last(Mac::default(), NOBODY);
         }
     }
 
@@ -84,12 +93,53 @@ impl Outbound {
     }
 
     #[inline(always)]
+    pub(super) fn note_reception(&mut self) {
+        self.lead = self.lead.saturating_sub(LEAD_PER_RECEPTION);
+    }
+
+    fn set_last(&mut self, mac: Mac, index: usize) {
+        let (_, old) = std::mem::replace(&mut self.last, (mac, index));
+        if self.peers.get(old).is_some_and(|peer| peer.unannounced) {
+            self.unannounced.push(old);
+        }
+    }
+
+    /// Whether the last frame's peer is the one for this MAC too.
+    #[inline(always)]
+    fn is_last(&self, to: Mac) -> bool {
+        // Looking once a burst keeps the first frames for a function that has come back out of the old ring.
+        let is_current = |peer: &Peer| peer.unannounced || !peer.presence.has_ended();
+        to.0 == self.last.0.0 && self.peers.get(self.last.1).is_some_and(is_current)
+    }
+
+    #[inline(never)]
+    fn announce_others(&mut self) {
+        let streaming = self.lead >= STREAMING_LEAD;
+        self.unannounced.drain(..).for_each(|index| self.peers[index].announce(streaming));
+    }
+
+    /// A peer's ring, which the next flush will announce.
+    #[inline(always)]
+    fn open_ring(&mut self, index: usize) -> Option<&mut impl TxRing> {
+        let peer = self.peers.get_mut(index)?;
+        if !std::mem::replace(&mut peer.unannounced, true) && index != self.last.1 {
+            self.unannounced.push(index);
+        }
+        Some(&mut peer.ring)
+    }
+
+    #[inline(always)]
     fn send(&mut self) {
-        if let Some(peer) = self.peers.get_mut(self.reserved) {
-            peer.ring.send();
-            if !std::mem::replace(&mut peer.unannounced, true) {
-                self.unannounced.push(self.reserved);
-            }
+        if let Some(ring) = self.open_ring(self.reserved) {
+            ring.send();
+        }
+    }
+
+    fn share_windows(&mut self, now: Duration) {
+        let sharing = self.peers.iter_mut().map(|peer| u32::from(peer.takes_bulk(now))).sum();
+        for peer in &mut self.peers {
+            let window = if peer.takes_bulk(now) { WINDOWS_BYTES / u32::max(sharing, 1) } else { 0 };
+            peer.ring.set_window(window);
         }
     }
 
@@ -100,7 +150,7 @@ impl Outbound {
         while let Some(peer) = self.peers.get_mut(index)
             && let Some(frame) = backlog.frames.front()
         {
-            let Some(room) = peer.ring.reserve(frame.len(), peer.unannounced) else {
+            let Some(room) = peer.ring.reserve(frame.len()) else {
                 self.backlogs.insert(to, backlog);
                 return false;
             };
@@ -117,18 +167,14 @@ impl ShmPort {
     /// Ends a burst: lets peers see the frames that they have been sent, and wakes those that are asleep.
     #[inline(always)]
     pub fn flush(&mut self) {
-        let Outbound { peers, unannounced, absent, .. } = &mut self.outbound;
-        *absent = None;
-        if unannounced.is_empty() {
-            return;
+        let outbound = &mut self.outbound;
+        outbound.absent = None;
+        if let Some(peer) = outbound.peers.get_mut(outbound.last.1).filter(|peer| peer.unannounced) {
+            peer.announce(outbound.lead >= STREAMING_LEAD);
+            outbound.lead += u32::from(outbound.lead < 2 * STREAMING_LEAD);
         }
-        unannounced.iter().for_each(|&index| peers[index].ring.publish());
-        // One fence stands for that of `Parker::unpark`, for all of them.
-        fence(Ordering::SeqCst);
-        while let Some(index) = unannounced.pop() {
-            let peer = &mut peers[index];
-            peer.unannounced = false;
-            peer.presence.parker().unpark_in_order(SleepState::OnCall);
+        if !outbound.unannounced.is_empty() {
+            outbound.announce_others();
         }
     }
 
@@ -143,6 +189,7 @@ impl ShmPort {
             peer.offer_ring(&self.directory, &self.socket, self.address);
             peer.watch(now);
         }
+        self.outbound.share_windows(now);
     }
 
     /// Gives each peer its backlog as a file, which outlives this process.
@@ -173,11 +220,11 @@ impl ShmPort {
 
     fn forget_dead_peers(&mut self) {
         self.flush();
-        let Outbound { peers, by_mac, last, .. } = &mut self.outbound;
+        let Outbound { peers, by_mac, .. } = &mut self.outbound;
         peers.retain_mut(|peer| peer.is_alive(&self.directory));
         if peers.len() != by_mac.len() {
             *by_mac = peers.iter().enumerate().map(|(at, peer)| (peer.mac, at)).collect();
-            *last = (Mac::default(), NOBODY);
+            self.outbound.set_last(Mac::default(), NOBODY);
         }
     }
 
@@ -190,7 +237,7 @@ impl ShmPort {
         if !outbound.backlogs.is_empty() && !outbound.drain(permanent, index) {
             return None;
         }
-        outbound.last = (to, index);
+        outbound.set_last(to, index);
         Some(index)
     }
 
@@ -274,7 +321,7 @@ impl ShmPort {
             room.copy_from_slice(frame);
             return self.send();
         }
-        self.outbound.last = (Mac::default(), NOBODY);
+        self.outbound.set_last(Mac::default(), NOBODY);
         let to = self.permanent(to);
         let backlog = self.outbound.backlogs.entry(to).or_default();
         if backlog.bytes >= BACKLOG_BYTES {
@@ -290,13 +337,10 @@ impl ShmPort {
 impl Port for ShmPort {
     #[inline(always)]
     fn reserve(&mut self, to: Mac, len: usize) -> Option<&mut [u8]> {
-        let (last, index) = self.outbound.last;
-        // Looking once a burst keeps the first frames for a function that has come back out of the old ring.
-        let is_current = |peer: &Peer| peer.unannounced || !peer.presence.has_ended();
-        let known = to == last && self.outbound.peers.get(index).is_some_and(is_current);
-        self.outbound.reserved = if known { index } else { self.find(to)? };
+        self.outbound.reserved =
+            if self.outbound.is_last(to) { self.outbound.last.1 } else { self.find(to)? };
         match self.outbound.peers.get_mut(self.outbound.reserved) {
-            Some(peer) => peer.ring.reserve(len, peer.unannounced),
+            Some(peer) => peer.ring.reserve(len),
             None => {
                 self.outbound.scratch.resize(len, 0);
                 Some(&mut self.outbound.scratch)
@@ -311,6 +355,14 @@ impl Port for ShmPort {
         } else {
             self.outbound.send()
         }
+    }
+
+    #[inline(always)]
+    fn ring_to(&mut self, to: Mac) -> Option<&mut impl TxRing> {
+        if !self.outbound.is_last(to) {
+            self.find(to)?;
+        }
+        self.outbound.open_ring(self.outbound.last.1)
     }
 
     fn enqueue(&mut self, frame: &[u8]) {

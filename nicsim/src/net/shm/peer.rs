@@ -4,6 +4,7 @@ use std::fs::File;
 use std::io;
 use std::net::Ipv4Addr;
 use std::os::unix::net::UnixDatagram;
+use std::sync::atomic::{Ordering, fence};
 use std::time::Duration;
 
 use hwmodel::Mac;
@@ -13,11 +14,14 @@ use super::presence::PresencePage;
 use super::ring::{self, Producer};
 use crate::port::Presence;
 use crate::sys::ipc;
+use crate::sys::parker::SleepState;
 
 /// Frames that have waited this long show that the peer's application has stopped polling.
 const KICK_AFTER: Duration = Duration::from_micros(50);
 /// A peer that has taken nothing for this long counts as stopped.
 const STOPPED_AFTER: Duration = Duration::from_millis(200);
+/// A ring that has had no long frame for so long gives up its share of memory.
+const BULK_IDLE_AFTER: Duration = Duration::from_secs(1);
 
 /// The message that comes with a file: what the file is, and the sender's address.
 pub(super) type Offer = [u8; 5];
@@ -45,12 +49,15 @@ pub(super) struct Peer {
     /// How many frames it had taken when it was last watched, and how long others have waited since.
     taken: u32,
     wait: Wait,
+    /// The ring's count of bulk bytes when it was last watched, and when that was seen to change.
+    bulk: (u32, Option<Duration>),
 }
 
 impl Peer {
     pub(super) fn open(directory: &Directory, mac: Mac, address: Ipv4Addr) -> io::Result<Self> {
         let presence = PresencePage::open(&directory.page(address))?;
         let (ring, file) = Producer::create()?;
+        let taken = ring.taken();
         Ok(Self {
             ring,
             presence,
@@ -58,9 +65,23 @@ impl Peer {
             mac,
             address,
             undelivered: Some(file),
-            taken: 0,
+            taken,
             wait: Wait::None,
+            bulk: (0, None),
         })
+    }
+
+    /// Lets the peer see the frames that it has been sent, and wakes it if it is asleep.
+    #[inline(always)]
+    pub(super) fn announce(&mut self, streaming: bool) {
+        self.unannounced = false;
+        self.ring.publish(streaming);
+        // It stands for that of `Parker::unpark` too.
+        fence(Ordering::SeqCst);
+        match self.ring.notice() {
+            0 => self.presence.parker().unpark_in_order(SleepState::OnCall),
+            bit => self.presence.give_notice(bit),
+        }
     }
 
     /// Sends the peer its end of the ring, if that is still to do.
@@ -120,6 +141,14 @@ impl Peer {
             Wait::Kicked(since) if now >= since + STOPPED_AFTER => Wait::Stopped,
             wait => wait,
         };
+    }
+
+    /// Whether it has lately been sent long frames.
+    pub(super) fn takes_bulk(&mut self, now: Duration) -> bool {
+        if self.bulk.0 != self.ring.bulk_sent() {
+            self.bulk = (self.ring.bulk_sent(), Some(now));
+        }
+        self.bulk.1.is_some_and(|then| now < then + BULK_IDLE_AFTER)
     }
 
     /// When [`watch`](Self::watch) next has something to do.

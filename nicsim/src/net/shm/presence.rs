@@ -20,6 +20,8 @@ struct Page {
     parker: Parker,
     /// Counts the rings and requests that have been sent to the function's socket.
     notifications: AtomicU32,
+    /// A bit for each ring that the function does not poll and that has had frames. Rings may share one.
+    notices: AtomicU64,
     identity: Identity,
     /// Tells apart functions that have had the same address.
     incarnation: AtomicU64,
@@ -132,6 +134,18 @@ impl PresencePage {
     pub(super) fn notify(&self) {
         self.page.notifications.fetch_add(1, Release);
         self.parker().unpark(SleepState::OnCall);
+    }
+
+    /// Tells the function that a ring which it does not poll has frames.
+    #[cold]
+    pub(super) fn give_notice(&self, bit: u64) {
+        self.page.notices.fetch_or(bit, Release);
+        self.parker().unpark(SleepState::OnCall);
+    }
+
+    #[inline(always)]
+    pub(super) fn notices(&self) -> &AtomicU64 {
+        &self.page.notices
     }
 
     #[inline(always)]

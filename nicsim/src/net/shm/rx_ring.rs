@@ -3,8 +3,9 @@
 use std::io;
 use std::sync::Arc;
 
-use super::ring::{Consumer, Producer};
+use super::ring::{BULK_BYTES, Consumer, Producer};
 use super::{PresencePage, ShmPort};
+use crate::port::TxRing;
 use crate::sys::parker::SleepState;
 
 pub(crate) struct RxRing {
@@ -14,7 +15,8 @@ pub(crate) struct RxRing {
 
 impl ShmPort {
     pub(crate) fn rx_ring(&mut self) -> io::Result<RxRing> {
-        let (ring, file) = Producer::create()?;
+        let (mut ring, file) = Producer::create()?;
+        ring.set_window(BULK_BYTES);
         self.inbound.add(Consumer::map(&file)?, None);
         Ok(RxRing { ring, presence: self.presence_page() })
     }
@@ -23,12 +25,13 @@ impl ShmPort {
 impl RxRing {
     /// Says whether there was room.
     pub(crate) fn offer(&mut self, frame: &[u8]) -> bool {
-        let Some(room) = self.ring.reserve(frame.len(), false) else {
+        let Some(room) = self.ring.reserve(frame.len()) else {
             self.presence.parker().kick();
             return false;
         };
         room.copy_from_slice(frame);
         self.ring.send();
+        self.ring.publish(false);
         self.presence.parker().unpark(SleepState::OnCall);
         true
     }

@@ -76,7 +76,7 @@ impl Stepper {
     #[inline(always)]
     pub(super) fn poll(&mut self) -> usize {
         self.count_call();
-        if self.port.has_input() || self.node.function.has_output() { self.exchange() } else { 0 }
+        if self.port.poll() || self.node.function.has_output() { self.exchange() } else { 0 }
     }
 
     #[inline(always)]
@@ -93,7 +93,7 @@ impl Stepper {
         self.stamp_time();
         let Node { function, layers, .. } = &mut self.node;
         let received = match layers {
-            None => self.port.receive(RECEIVE_BUDGET, |frame| function.receive(frame)),
+            None => self.port.receive_bursts(RECEIVE_BUDGET, function),
             Some(layers) => layers.receive(self.clock.now(), &mut self.port, function, RECEIVE_BUDGET),
         };
         received + self.flush()
@@ -200,7 +200,9 @@ impl Model for Stepper {
     #[inline(always)]
     fn doorbell(&mut self, offset: u64, value: [u8; 8]) {
         self.stamp_time();
-        self.node.function.doorbell(offset, value);
+        let Node { function, layers, .. } = &mut self.node;
+        function.ring(offset, value, layers.is_none().then_some(&mut self.port));
+        self.port.flush();
         self.flush();
         self.count_call();
     }

@@ -12,7 +12,7 @@ use crate::input::Input;
 use crate::work::Quality;
 
 const SLOT_BYTES: usize = 128;
-const SLOTS: usize = 512;
+const SLOTS: usize = 256;
 const LONGEST_FRAME: usize = 4224;
 
 /// The addresses of a mapping of `len` bytes, from a frame in its first slot.
@@ -45,9 +45,9 @@ pub fn run(input: &mut Input) -> Reached {
                 card.bus.receive(frame);
                 taken += 1;
             }),
-            // A run of tags ahead of the consumer, which can take it round the end of the bulk area.
+            // A run of tags ahead of the consumer, with places in the bulk area.
             7 => {
-                let tag: [u8; 2] = input.any();
+                let tag: [u8; 16] = input.any();
                 (0..input.pick(&[1, 3, 130]))
                     .for_each(|ahead| scribble((taken + ahead) % SLOTS * SLOT_BYTES, &tag));
             }
@@ -60,6 +60,7 @@ pub fn run(input: &mut Input) -> Reached {
             // Other traffic, which does the same for the producer. In a burst it may be built outside the ring.
             10 => {
                 let (len, in_burst) = (input.below(LONGEST_FRAME + 1), input.any());
+                ring.set_window(input.pick(&[u32::MAX, 0, 1 << 16]));
                 for _ in 0..input.pick(&[1, 20, 130]) {
                     ring.send(len, in_burst, |room| {
                         if !in_burst {

@@ -1,13 +1,13 @@
-//! The queue of a requester's messages.
+//! A first-in, first-out queue for the fast path.
 //!
-//! `VecDeque`'s push is not inlined, so it loads the message whole just after its fields were stored. That load waits
+//! `VecDeque`'s push is not inlined, so it loads the item whole just after its fields were stored. That load waits
 //! for every earlier store, and those are to a ring that another core holds.
 
 use std::iter;
 
 /// A queue that grows by doubling.
 #[derive(Debug)]
-pub(super) struct InFlight<T> {
+pub(super) struct Fifo<T> {
     /// Empty, or a power of two of them.
     slots: Vec<T>,
     /// How many have ever left by the front.
@@ -15,13 +15,13 @@ pub(super) struct InFlight<T> {
     len: usize,
 }
 
-impl<T> Default for InFlight<T> {
+impl<T> Default for Fifo<T> {
     fn default() -> Self {
         Self { slots: Vec::new(), head: 0, len: 0 }
     }
 }
 
-impl<T: Copy> InFlight<T> {
+impl<T: Copy + Default> Fifo<T> {
     #[inline(always)]
     pub(super) fn len(&self) -> usize {
         self.len
@@ -47,9 +47,11 @@ impl<T: Copy> InFlight<T> {
         self.get(0)
     }
 
-    #[inline(always)]
-    pub(super) fn back(&self) -> Option<&T> {
-        self.get(self.len.wrapping_sub(1))
+    /// As a slice's: how many items at the front satisfy `is_before`.
+    pub(super) fn partition_point(&self, is_before: impl Fn(&T) -> bool) -> usize {
+        let (wrapped, rest) = self.slots.split_at(self.place(0).min(self.slots.len()));
+        let first = &rest[..rest.len().min(self.len)];
+        first.partition_point(&is_before) + wrapped[..self.len - first.len()].partition_point(&is_before)
     }
 
     pub(super) fn iter(&self) -> impl Iterator<Item = &T> {
@@ -59,7 +61,7 @@ impl<T: Copy> InFlight<T> {
     #[inline(always)]
     pub(super) fn push_back(&mut self, item: T) {
         if self.len == self.slots.len() {
-            self.grow(item);
+            self.grow();
         }
         let place = self.place(self.len);
         self.slots[place] = item;
@@ -67,16 +69,16 @@ impl<T: Copy> InFlight<T> {
     }
 
     #[cold]
-    fn grow(&mut self, filler: T) {
-        let slots = self.iter().copied().chain(iter::repeat_n(filler, self.len.max(4))).collect();
+    fn grow(&mut self) {
+        let slots = self.iter().copied().chain(iter::repeat_n(T::default(), self.len.max(4))).collect();
         (self.slots, self.head) = (slots, 0);
     }
 
     #[inline(always)]
-    pub(super) fn pop_front(&mut self) {
-        if self.len != 0 {
-            (self.head, self.len) = (self.head.wrapping_add(1), self.len - 1);
-        }
+    pub(super) fn pop_front(&mut self) -> Option<T> {
+        let front = *self.front()?;
+        (self.head, self.len) = (self.head.wrapping_add(1), self.len - 1);
+        Some(front)
     }
 
     pub(super) fn truncate(&mut self, len: usize) {
@@ -93,7 +95,7 @@ mod tests {
     #[test]
     fn it_behaves_as_a_deque_does() {
         let mut random = fastrand::Rng::with_seed(1);
-        let (mut ours, mut theirs) = (InFlight::default(), VecDeque::new());
+        let (mut ours, mut theirs) = (Fifo::default(), VecDeque::new());
         for item in 0..5000 {
             match random.usize(..100) {
                 0 => {
@@ -101,19 +103,17 @@ mod tests {
                     ours.truncate(len);
                     theirs.truncate(len);
                 }
-                1..40 => {
-                    ours.pop_front();
-                    theirs.pop_front();
-                }
+                1..40 => assert_eq!(ours.pop_front(), theirs.pop_front()),
                 _ => {
                     ours.push_back(item);
                     theirs.push_back(item);
                 }
             }
             assert!(ours.iter().eq(&theirs), "after step {item}");
+            let is_early = |other: &i32| *other < item - 20;
             assert_eq!(
-                (ours.len(), ours.front(), ours.back()),
-                (theirs.len(), theirs.front(), theirs.back())
+                (ours.len(), ours.front(), ours.partition_point(is_early)),
+                (theirs.len(), theirs.front(), theirs.partition_point(is_early))
             );
         }
     }
