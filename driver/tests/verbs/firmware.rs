@@ -148,7 +148,9 @@ fn an_unknown_event_is_passed_over() {
     let domain = carries_traffic("firmware=unknown-events");
     // The notice comes behind the unknown event, on the same queue.
     let notices = domain.device().completion_channel().unwrap();
-    raise_a_notice(&domain, &mut domain.device().completion_queue_on(4, &notices).unwrap());
+    // A queue's notice goes with it, so it must outlive the wait.
+    let mut cq = domain.device().completion_queue_on(4, &notices).unwrap();
+    raise_a_notice(&domain, &mut cq);
     assert!(notices.wait(PATIENCE).is_some());
     domain.device().check().unwrap();
 }
