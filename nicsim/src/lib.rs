@@ -10,6 +10,7 @@
 //! The model is stricter than silicon. It gives the error that hardware gives, and also a [`Diagnostic`]: through
 //! `tracing` if the program has a subscriber, and otherwise on standard error.
 
+mod cache;
 mod device;
 mod error;
 mod fault;

@@ -54,7 +54,7 @@ use loom::thread;
 
 use crate::handoff::{Handoff, Model};
 use crate::parker::{Parker, SleepState};
-use crate::sync::{AtomicU32, Ordering};
+use crate::sync::{AtomicBool, AtomicU32, Ordering, fence};
 
 /// Each doorbell and each frame leaves a job, as a timer or a long message does, that only the background thread
 /// finishes.
@@ -161,6 +161,51 @@ fn a_frame_that_races_the_last_poll_is_served() {
 #[test]
 fn a_frame_and_a_doorbell_are_both_served() {
     check(&[send_frame, ring_doorbell], 2);
+}
+
+/// A ring that the function stops polling, as `net/shm` does it, while a peer sends.
+#[test]
+fn a_frame_in_a_ring_that_is_being_retired_is_served() {
+    #[derive(Default)]
+    struct Ring {
+        frame: AtomicBool,
+        wants_notice: AtomicBool,
+        noticed: AtomicBool,
+    }
+    struct Reader(Arc<Ring>, bool);
+    impl Model for Reader {
+        fn doorbell(&mut self, _: u64, _: [u8; 8]) {}
+
+        fn has_input(&self) -> bool {
+            let Self(ring, polled) = self;
+            if *polled { &ring.frame } else { &ring.noticed }.load(Ordering::Acquire)
+        }
+    }
+
+    loom::model(|| {
+        let ring = Arc::new(Ring::default());
+        let shared = Arc::new((Handoff::new(Reader(Arc::clone(&ring), true)), Parker::default()));
+        let peer = Arc::clone(&shared);
+        let sender = thread::spawn(move || {
+            ring.frame.store(true, Ordering::Release);
+            fence(Ordering::SeqCst);
+            if ring.wants_notice.load(Ordering::Relaxed) {
+                ring.noticed.store(true, Ordering::Release);
+                peer.1.unpark(SleepState::OnCall);
+            } else {
+                peer.1.unpark_in_order(SleepState::OnCall);
+            }
+        });
+        shared.0.with(|Reader(ring, polled)| {
+            ring.wants_notice.store(true, Ordering::Relaxed);
+            fence(Ordering::SeqCst);
+            *polled = ring.frame.load(Ordering::Acquire);
+        });
+        while !shared.0.with(|reader| reader.has_input()) {
+            shared.0.park(&shared.1, |_| (SleepState::Parked, None));
+        }
+        sender.join().unwrap();
+    });
 }
 
 #[test]

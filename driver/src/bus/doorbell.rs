@@ -52,6 +52,17 @@ impl Progress {
         }
     }
 
+    /// Stands for a [`progress`](Self::progress) that would find nothing to do, and says whether it would. It makes no
+    /// system call.
+    #[inline(always)]
+    pub(crate) fn is_idle(&self) -> bool {
+        #[cfg(feature = "sim")]
+        if let Some(bus) = &self.sim {
+            return bus.function().is_idle();
+        }
+        true
+    }
+
     /// Whether [`progress`](Self::progress) does anything.
     #[inline(always)]
     pub(crate) fn is_needed(&self) -> bool {

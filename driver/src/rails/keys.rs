@@ -101,8 +101,10 @@ impl RailKey {
         matches!(self.get(), Poll::Ready(None))
     }
 
+    /// Whether a forked child would lack the memory, now or once the key is made.
     fn hides(&self) -> bool {
-        self.registration.as_ref().is_some_and(|registration| registration.hides.load(Relaxed))
+        self.get().is_pending() && fork::policy() == fork::Policy::Hide
+            || self.registration.as_ref().is_some_and(|registration| registration.hides.load(Relaxed))
     }
 }
 

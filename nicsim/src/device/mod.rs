@@ -245,6 +245,12 @@ impl Function {
         self.receive_burst(&mut Some(frame));
     }
 
+    /// Asks the cache for the buffer that the queue pair which was served last will fill next. A program may cycle
+    /// through more buffers than the cache holds.
+    pub(crate) fn prefetch_receive(&self) {
+        self.engine.qps.get(self.nic.memory.iommu.serving.0).and_then(|qp| qp.prefetch_receive(&self.nic));
+    }
+
     /// Whether [`transmit`](Self::transmit) has anything to do.
     #[inline(always)]
     pub fn has_output(&self) -> bool {

@@ -111,6 +111,12 @@ impl Host {
         }
     }
 
+    /// See [`Embedded::is_idle`].
+    #[inline(always)]
+    pub fn is_idle(&self) -> bool {
+        matches!(&self.0, Kind::Embedded(embedded) if embedded.is_idle())
+    }
+
     /// See [`Embedded::dma_map`].
     ///
     /// # Safety

@@ -71,7 +71,10 @@ impl<T: Shareable> SharedMemory<T> {
 
     /// Frees the whole pages from `offset` on, which then read as zeroes in every process.
     pub(crate) fn discard_from(&self, offset: usize) {
-        let start = offset.next_multiple_of(rustix::param::page_size()).min(self.map.len());
+        let start = offset.next_multiple_of(rustix::param::page_size());
+        if start >= self.map.len() {
+            return;
+        }
         // SAFETY: to a reference into the mapping, this is another process's write. If it fails, the pages stay.
         let _ = unsafe {
             self.map.unchecked_advise_range(UncheckedAdvice::Remove, start, self.map.len() - start)

@@ -111,3 +111,17 @@ fn unsignalled_messages_are_sent_again_from_the_first_that_was_lost() {
     assert_eq!((a.completions(), b.completions().len()), (vec![Ok(8)], 6));
     assert_eq!(b.bytes(DATA, 48), (0..48).map(|at| at / 8).collect::<Vec<u8>>());
 }
+
+#[test]
+fn a_key_that_goes_before_a_retry_fails_its_own_message_and_not_the_one_before() {
+    let (mut a, mut b) = Driver::pair();
+    (0..2).for_each(|_| b.receive(0, 8));
+    a.post(SendOpcode::SEND, &inline(8, 1));
+    a.post(SendOpcode::SEND, &[a.segment(0, 8)]);
+    sent(&mut a).iter().for_each(|frame| b.function.receive(frame));
+    assert_eq!(sent(&mut b).len(), 1, "the acknowledgement that is lost");
+    a.run(DestroyMkeyIn::new().set_mkey_index(a.key.index()), &[]).unwrap();
+    wait(&mut a);
+    settle(&mut a, &mut b);
+    assert_eq!(a.completions(), [Ok(8), Err(Syndrome::LOCAL_PROT_ERR)]);
+}

@@ -26,7 +26,8 @@ const DRIVER: Layers = &[
     &["connect"],
     &["rails", "profile", "testing"],
 ];
-const NICSIM: Layers = &[&["sys"], &["fault"], &["port"], &["device"], &["error"], &["net"], &["runtime"]];
+const NICSIM: Layers =
+    &[&["sys", "cache"], &["fault"], &["port"], &["device"], &["error"], &["net"], &["runtime"]];
 
 /// What the model of the device must do without, so that it runs the same on virtual time.
 const THREADS_CLOCKS_AND_IO: [&str; 15] = [

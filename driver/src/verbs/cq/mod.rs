@@ -87,10 +87,19 @@ impl CompletionQueue {
 
 impl CompletionQueue {
     /// As [`poll_with`](Self::poll_with) on a queue of raw requests, but it makes no call, and so may not decide.
+    /// Any other request's buffer would be leaked.
     #[doc(hidden)]
     #[inline(always)]
     pub fn try_poll_raw<T>(&mut self, mut take: impl FnMut(Completion) -> T) -> Polled<T> {
         self.poller.try_poll::<true, T>(&mut take)
+    }
+
+    /// After [`Polled::Unstepped`]: whether a whole poll would find the device with nothing to do. It makes no system
+    /// call.
+    #[doc(hidden)]
+    #[inline(always)]
+    pub fn is_device_idle(&self) -> bool {
+        self.poller.progress.is_idle()
     }
 }
 

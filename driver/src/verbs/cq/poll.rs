@@ -27,6 +27,8 @@ pub enum Polled<T> {
     Taken(T),
     /// There is none.
     Empty,
+    /// There is none so far, but only a whole poll runs a simulated device.
+    Unstepped,
     /// It takes a whole poll to say.
     Undecided,
 }
@@ -86,7 +88,7 @@ impl Poller {
     pub(super) fn poll<T>(&mut self, mut take: impl FnMut(Completion) -> T) -> Option<T> {
         match self.try_poll::<false, T>(&mut take) {
             Polled::Taken(taken) => Some(taken),
-            Polled::Empty => {
+            Polled::Empty | Polled::Unstepped => {
                 self.progress.progress();
                 None
             }
@@ -97,8 +99,7 @@ impl Poller {
         }
     }
 
-    /// Handles a success on a recent table. With `RAW`, no request is taken to have a buffer, and a simulated
-    /// device's queue is never found empty, since only a whole poll runs the model.
+    /// Handles a success on a recent table. With `RAW`, no request is taken to have a buffer.
     /// Each case calls `take` for itself, so that it decodes only the fields that `take` wants of it.
     #[inline(always)]
     pub(super) fn try_poll<const RAW: bool, T>(
@@ -121,7 +122,7 @@ impl Poller {
             self.gate = self.attention;
         }
         let Some(written) = self.cursor.peek() else {
-            return if RAW && self.progress.is_needed() { undecided() } else { Polled::Empty };
+            return if RAW && self.progress.is_needed() { Polled::Unstepped } else { Polled::Empty };
         };
         // SAFETY: each case passes it last.
         let (entry, mut ending) = (unsafe { written.entry() }, written.ending);

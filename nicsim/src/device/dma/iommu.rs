@@ -12,6 +12,7 @@ use hwmodel::{Iova, Qpn};
 
 use super::copy::{before_last_word, copy};
 use super::{Cause, DmaBackend, DmaFault, Transfer};
+use crate::cache::prefetch;
 
 /// Set in the epoch of a watched translation, so that the path for all other memory never takes it for current.
 const WATCHED: u64 = 1 << 63;
@@ -67,6 +68,13 @@ impl Translation {
         mapping: Mapping { host: std::ptr::null_mut(), len: 0, writable: false, watched: None },
         epochs: [0; 2],
     };
+
+    /// Asks for the line at `offset`, for writing. That does no harm if the translation is stale.
+    pub(crate) fn prefetch(self, offset: u64) {
+        if offset < self.mapping.len as u64 {
+            prefetch::<true>(self.mapping.host.wrapping_add(offset as usize).cast());
+        }
+    }
 }
 
 /// Host memory that stays mapped for as long as the IOMMU is borrowed.

@@ -545,6 +545,13 @@ impl Memory {
         }
     }
 
+    /// Asks the cache for the start of an entry's memory. It is no access, and so has no checks.
+    pub(crate) fn prefetch(&self, entry: DataSegment) -> Option<()> {
+        let key = self.keys.table().get(entry.lkey().index())?;
+        key.region.translation().prefetch(entry.addr().wrapping_sub(key.start));
+        Some(())
+    }
+
     /// Scatters if that takes only this entry and the key that was last used so, and says whether it did.
     #[inline(always)]
     pub(crate) fn scatter_recent(&self, pd: u32, entry: DataSegment, skip: u32, from: &[u8]) -> bool {

@@ -111,6 +111,14 @@ impl ReceiveRing {
         self.ring.read(iommu, self.offset(index) + at as u64, into)
     }
 
+    /// The entry `at` bytes into the next WQE, if one is known to be waiting and is at hand.
+    pub(crate) fn peek(&self, iommu: &Iommu, index: u16, at: usize) -> Option<DataSegment> {
+        let (mut entry, offset) = (DataSegment::new(), self.offset(index) + at as u64);
+        let window = iommu.recall(self.ring.translation(), offset, DataSegment::SIZE, false);
+        window.filter(|_| self.taken != self.posted)?.read(&mut entry.0);
+        Some(entry)
+    }
+
     /// Consumes a WQE, copies the start of its scatter list, and returns its counter.
     #[inline(always)]
     pub(crate) fn take(&mut self, iommu: &Iommu, list: &mut [u8]) -> Result<u16, ReceiveError> {
@@ -145,6 +153,11 @@ impl SharedReceiveQueue {
             SharedContext::Xrc(context, _) => (context.pd(), context.lwm()),
         };
         Self { ring, context, pd, head: 0, limit }
+    }
+
+    /// See [`ReceiveRing::peek`].
+    pub(crate) fn peek(&self, iommu: &Iommu) -> Option<DataSegment> {
+        self.ring.peek(iommu, self.head, NextSegment::SIZE)
     }
 
     pub(crate) fn ring(&self) -> &ReceiveRing {

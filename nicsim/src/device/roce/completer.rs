@@ -25,6 +25,15 @@ impl QueuePair {
         let (psn, operation, mut body) = (packet.bth().psn(), packet.bth().operation(), packet.body());
         let (unacked, end) = (self.requester.outstanding.unacked(), self.requester.outstanding.end());
         if psn.since(unacked) >= end.since(unacked) {
+            // It may be for a WQE that broke only in a retry, and then it acknowledges those before that one.
+            if self
+                .requester
+                .broken
+                .as_ref()
+                .is_some_and(|broken| psn.since(unacked) < broken.1.since(unacked))
+            {
+                self.acknowledge_before(nic, end);
+            }
             return;
         }
         let aeth = if operation == Operation::RDMA_READ_RESPONSE_MIDDLE {
@@ -190,7 +199,7 @@ impl QueuePair {
     #[cold]
     pub(super) fn report_broken_wqe(&mut self, nic: &mut Nic) {
         if self.requester.outstanding.is_empty()
-            && let Some(error) = self.requester.broken.take()
+            && let Some((error, _)) = self.requester.broken.take().as_deref()
         {
             self.fail_oldest(nic, error.syndrome(), format_args!("{error}"), error.key());
         }

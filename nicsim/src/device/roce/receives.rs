@@ -80,6 +80,15 @@ impl QueuePair {
         self.complete_receive(nic, *cqe.set_byte_cnt(len).set_immediate(immediate));
     }
 
+    pub(crate) fn prefetch_receive(&self, nic: &Nic) -> Option<()> {
+        let entry = match &self.receives {
+            Receives::Own(ring) => ring.peek(&nic.memory.iommu, ring.taken(), 0),
+            Receives::Shared(srqn) => nic.srqs.get(*srqn)?.peek(&nic.memory.iommu),
+            Receives::None => None,
+        };
+        nic.memory.prefetch(entry?)
+    }
+
     pub(super) fn fail_held_receive(&mut self, nic: &mut Nic, syndrome: Syndrome) {
         if std::mem::take(&mut self.responder.held) {
             let counter = self.responder.counter;

@@ -37,8 +37,9 @@ pub(super) struct Requester {
     since_ack_request: u64,
     /// The last packet of a send or a write.
     template: Template,
-    /// What is wrong with the next WQE. It is reported once those before it have completed.
-    pub(super) broken: Option<Box<WqeError>>,
+    /// What is wrong with the next WQE, and the packet before which all may have been sent. It is reported once the
+    /// WQEs before it have completed.
+    pub(super) broken: Option<Box<(WqeError, Psn)>>,
     /// The acknowledgement timeout, or during `rnr_wait` the RNR delay.
     pub(super) timer: Timer,
     /// What `timer` starts as.
@@ -475,8 +476,10 @@ impl QueuePair {
     #[cold]
     fn break_at_unsent(&mut self, nic: &mut Nic, error: WqeError) {
         let requester = &mut self.requester;
+        // A retry can break at an earlier WQE than the first try did.
+        let reached = requester.broken.as_ref().map_or(requester.outstanding.end(), |broken| broken.1);
         requester.outstanding.truncate(requester.psn);
-        (requester.psn, requester.broken) = (requester.outstanding.end(), Some(Box::new(error)));
+        (requester.psn, requester.broken) = (requester.outstanding.end(), Some(Box::new((error, reached))));
         self.report_broken_wqe(nic);
     }
 }

@@ -52,7 +52,7 @@ pub(super) struct Outbound {
     absent: Option<Mac>,
     /// The peer whose ring holds the reserved frame.
     reserved: usize,
-    /// Peers that have been sent frames in this burst, besides the last.
+    /// Peers that have been sent frames in this burst. The last is not added until another takes its place.
     unannounced: Vec<usize>,
     /// See [`STREAMING_LEAD`].
     lead: u32,
@@ -115,7 +115,7 @@ impl Outbound {
     #[inline(never)]
     fn announce_others(&mut self) {
         let streaming = self.lead >= STREAMING_LEAD;
-        self.unannounced.drain(..).for_each(|index| self.peers[index].announce(streaming));
+        self.unannounced.drain(..).for_each(|index| _ = self.peers[index].announce(streaming));
     }
 
     /// A peer's ring, which the next flush will announce.
@@ -170,8 +170,8 @@ impl ShmPort {
         let outbound = &mut self.outbound;
         outbound.absent = None;
         if let Some(peer) = outbound.peers.get_mut(outbound.last.1).filter(|peer| peer.unannounced) {
-            peer.announce(outbound.lead >= STREAMING_LEAD);
-            outbound.lead += u32::from(outbound.lead < 2 * STREAMING_LEAD);
+            let sent = peer.announce(outbound.lead >= STREAMING_LEAD);
+            outbound.lead += u32::from(sent && outbound.lead < 2 * STREAMING_LEAD);
         }
         if !outbound.unannounced.is_empty() {
             outbound.announce_others();

@@ -71,17 +71,20 @@ impl Peer {
         })
     }
 
-    /// Lets the peer see the frames that it has been sent, and wakes it if it is asleep.
+    /// Lets the peer see the frames that it has been sent, and wakes it if it is asleep. Says whether there were any.
     #[inline(always)]
-    pub(super) fn announce(&mut self, streaming: bool) {
+    pub(super) fn announce(&mut self, streaming: bool) -> bool {
         self.unannounced = false;
-        self.ring.publish(streaming);
+        if !self.ring.publish(streaming) {
+            return false;
+        }
         // It stands for that of `Parker::unpark` too.
         fence(Ordering::SeqCst);
         match self.ring.notice() {
             0 => self.presence.parker().unpark_in_order(SleepState::OnCall),
             bit => self.presence.give_notice(bit),
         }
+        true
     }
 
     /// Sends the peer its end of the ring, if that is still to do.
@@ -148,13 +151,14 @@ impl Peer {
         if self.bulk.0 != self.ring.bulk_sent() {
             self.bulk = (self.ring.bulk_sent(), Some(now));
         }
-        self.bulk.1.is_some_and(|then| now < then + BULK_IDLE_AFTER)
+        self.bulk.1.take_if(|then| now >= *then + BULK_IDLE_AFTER);
+        self.bulk.1.is_some()
     }
 
     /// When [`watch`](Self::watch) next has something to do.
     pub(super) fn next_deadline(&self, now: Duration) -> Option<Duration> {
         match self.wait {
-            _ if self.ring.is_drained() => None,
+            _ if self.ring.is_drained() => self.bulk.1.map(|then| then + BULK_IDLE_AFTER),
             Wait::None | Wait::Since(_) => Some(now + KICK_AFTER),
             Wait::Kicked(since) => Some(since + STOPPED_AFTER),
             Wait::Stopped => None,

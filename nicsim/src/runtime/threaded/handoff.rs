@@ -120,6 +120,18 @@ impl<M: Model> Handoff<M> {
         true
     }
 
+    /// Asks `is_idle`, which gives the model no work, unless another thread has the model or has left it a doorbell.
+    #[inline(always)]
+    pub(crate) fn is_idle(&self, is_idle: impl FnOnce(&mut M) -> bool) -> bool {
+        if self.waiting.load(Ordering::Relaxed) != 0 {
+            return false;
+        }
+        let Some(_held) = self.acquire() else { return false };
+        // SAFETY: the lock is held.
+        !self.has_deferred.load(Ordering::Relaxed)
+            && self.model.with_mut(|model| is_idle(unsafe { &mut *model }))
+    }
+
     #[inline(always)]
     pub(crate) fn doorbell(&self, parker: &Parker, offset: u64, value: [u8; 8]) {
         let stepped = self.try_step(

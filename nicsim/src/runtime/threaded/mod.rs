@@ -183,6 +183,15 @@ impl Embedded {
         }
     }
 
+    /// Stands for a [`progress`](Self::progress) that would find nothing to do, and says whether it would. It makes no
+    /// system call.
+    #[inline(never)]
+    pub fn is_idle(&self) -> bool {
+        let idle = self.shared.handoff.is_idle(Stepper::is_idle);
+        self.shared.count_activity(idle.into());
+        idle
+    }
+
     #[cold]
     fn miss_poll(&self) {
         self.shared.count_activity(1);

@@ -24,6 +24,8 @@ pub(super) struct Stepper {
     pub(super) port: ShmPort,
     name: String,
     calls: u32,
+    /// Frames may have come since the last idle poll.
+    has_received: bool,
     /// The driver has read the device clock, so its timestamps are worth a clock reading in each step.
     pub(super) precise_time: bool,
     /// Only the background thread moves frames.
@@ -61,7 +63,7 @@ impl Stepper {
         let node = Node::new(config, port.address(), open_layers(config, &name, &mut port)?);
         port.show_link(node.function.is_link_up());
         let (delayed, clock) = (config.is_strict(), Clock::start());
-        Ok(Self { node, port, name, calls: 0, precise_time: false, delayed, clock })
+        Ok(Self { node, port, name, calls: 0, has_received: false, precise_time: false, delayed, clock })
     }
 
     pub(super) fn descriptors(&self) -> Vec<RawFd> {
@@ -76,7 +78,36 @@ impl Stepper {
     #[inline(always)]
     pub(super) fn poll(&mut self) -> usize {
         self.count_call();
-        if self.port.poll() || self.node.function.has_output() { self.exchange() } else { 0 }
+        if self.has_work() { self.exchange() } else { 0 }
+    }
+
+    /// Counts as a poll, if that would do nothing.
+    #[inline(always)]
+    pub(super) fn is_idle(&mut self) -> bool {
+        let calls = self.calls.wrapping_add(1);
+        let idle = !calls.is_multiple_of(CALLS_PER_TICK) && !self.has_work();
+        if idle {
+            self.calls = calls;
+        }
+        idle
+    }
+
+    #[inline(always)]
+    fn has_work(&mut self) -> bool {
+        if self.port.poll() || self.node.function.has_output() {
+            return true;
+        }
+        if self.has_received {
+            self.prepare_to_receive();
+        }
+        false
+    }
+
+    /// The program has nothing to do but wait, so this delays nobody.
+    #[inline(never)]
+    fn prepare_to_receive(&mut self) {
+        self.has_received = false;
+        self.node.function.prefetch_receive();
     }
 
     #[inline(always)]
@@ -96,6 +127,7 @@ impl Stepper {
             None => self.port.receive_bursts(RECEIVE_BUDGET, function),
             Some(layers) => layers.receive(self.clock.now(), &mut self.port, function, RECEIVE_BUDGET),
         };
+        self.has_received = true;
         received + self.flush()
     }
 

@@ -113,6 +113,10 @@ pub unsafe extern "C" fn poll_cq(cq: *mut ibv_cq, most: c_int, entries: *mut ibv
             match try_take(&mut poller, entries) {
                 Polled::Taken(()) => return 1,
                 Polled::Empty => return 0,
+                Polled::Unstepped => {
+                    poller.pass_on();
+                    return poll_model(cq, 1, entries);
+                }
                 Polled::Undecided => {}
             }
         }
@@ -144,7 +148,11 @@ unsafe extern "C" fn poll_many(cq: *mut ibv_cq, most: c_int, entries: *mut ibv_w
             loop {
                 match try_take(&mut poller, entries.add(count)) {
                     Polled::Taken(()) => count += 1,
-                    Polled::Empty => return count as c_int,
+                    Polled::Unstepped if count == 0 => {
+                        poller.pass_on();
+                        return poll_model(cq, most, entries);
+                    }
+                    Polled::Empty | Polled::Unstepped => return count as c_int,
                     Polled::Undecided => break,
                 }
                 if count == most as usize {
@@ -153,6 +161,31 @@ unsafe extern "C" fn poll_many(cq: *mut ibv_cq, most: c_int, entries: *mut ibv_w
             }
         }
         poll_rest(cq, most, entries, count as c_int)
+    }
+}
+
+/// Takes over the lock of an empty queue, and lets its simulated device work. Most polls find it idle, and need not hold
+/// cancellation off.
+#[inline(never)]
+unsafe extern "C" fn poll_model(cq: *mut ibv_cq, most: c_int, entries: *mut ibv_wc) -> c_int {
+    // SAFETY: as in `poll_cq`.
+    unsafe {
+        let mut poller = Cq::at(cq.cast()).poller.resume();
+        if poller.is_device_idle() {
+            return 0;
+        }
+        let polled = guard::data_path(true, || {
+            let into = |completion: RawCompletion| _ = translate(&completion, &mut *entries.cast());
+            let mut count = usize::from(with_queue!(&mut poller.queue, |queue| next(queue, into)));
+            // What is left undecided waits for the next call, as if the device had written it later.
+            while count < most as usize
+                && matches!(try_take(&mut poller, entries.add(count)), Polled::Taken(()))
+            {
+                count += 1;
+            }
+            Ok(count as c_int)
+        });
+        polled.unwrap_or_else(|errno| -errno.0)
     }
 }
 
@@ -201,6 +234,11 @@ unsafe fn show(cq: *mut ibv_cq_ex, current: &mut Option<RawCompletion>) -> impl 
 }
 
 impl Poller {
+    #[inline(always)]
+    fn is_device_idle(&self) -> bool {
+        matches!(&self.queue, Probed::Plain(queue) if queue.is_device_idle())
+    }
+
     /// # Safety
     ///
     /// As for [`show`].
@@ -249,7 +287,7 @@ unsafe extern "C" fn start_poll(c: *mut ibv_cq_ex, attributes: *mut ibv_poll_cq_
                     return 0;
                 }
                 Polled::Empty => return EMPTY,
-                Polled::Undecided => {}
+                Polled::Unstepped | Polled::Undecided => {}
             }
         }
         any(c, attributes)
@@ -267,7 +305,7 @@ unsafe extern "C" fn next_poll(c: *mut ibv_cq_ex) -> c_int {
         match Cq::at(c).poller.held().try_advance(c) {
             Polled::Taken(()) => 0,
             Polled::Empty => EMPTY,
-            Polled::Undecided => any(c),
+            Polled::Unstepped | Polled::Undecided => any(c),
         }
     }
 }

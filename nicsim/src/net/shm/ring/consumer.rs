@@ -6,33 +6,29 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 use std::sync::atomic::fence;
 use std::time::{Duration, Instant};
 
-use super::cache::{LINE, Line, claiming_pays, prefetch_lines};
 use super::{
     BULK_BYTES, BULK_SKEW, Cursor, FOLLOWERS_SHIFT, GROUP_BYTES, IN_BULK, LAP, Ring, STREAMING, bulk_size,
     takes_two_lines,
 };
+use crate::cache::{LINE, Line, claiming_pays, prefetch_lines};
 use crate::port::{MAX_FRAME_BYTES, RxBurst};
 use crate::sys::ipc::SharedMemory;
 
 /// How long a consumer that has caught up with a stream leaves the producer's next slot alone.
 const SLIP: Duration = Duration::from_micros(2);
-/// If that gathers only one frame the stream is a slow one, and so many runs then go without a slip.
-const SLIP_PAUSE: u8 = 32;
+/// After so many runs of one frame the stream is a slow one, and only one run in [`SLOW_SLIPS`] is followed by a slip.
+const SLOW_AFTER: u32 = 4;
+const SLOW_SLIPS: u32 = 32;
 
 pub(in crate::net::shm) struct Consumer {
     ring: SharedMemory<Ring>,
     taken: Cursor,
-    slip: Slip,
+    /// When it caught up with a stream, during a slip.
+    caught_up: Option<Instant>,
+    /// How many of a stream's runs in a row have had one frame.
+    lone_runs: u32,
     /// See [`claiming_pays`].
-    claims: bool,
-}
-
-#[derive(Clone, Copy)]
-enum Slip {
-    Since(Instant),
-    Over,
-    /// For so many more runs.
-    Paused(u8),
+    pub(super) claims: bool,
 }
 
 /// Frames that follow each other in a ring.
@@ -63,7 +59,8 @@ impl Consumer {
         Ok(Self {
             ring: SharedMemory::map_sealed(file)?,
             taken: Cursor::START,
-            slip: Slip::Paused(0),
+            caught_up: None,
+            lone_runs: 0,
             claims: claiming_pays(),
         })
     }
@@ -92,25 +89,19 @@ impl Consumer {
     /// Like [`has_frame`](Self::has_frame), for a caller that asks again and again. It says no during a slip.
     #[inline(always)]
     pub(in crate::net::shm) fn poll(&mut self) -> bool {
-        !(matches!(self.slip, Slip::Since(_)) && self.is_slipping()) && self.has_frame()
+        !(self.caught_up.is_some() && self.is_slipping()) && self.has_frame()
     }
 
     #[cold]
     fn is_slipping(&mut self) -> bool {
-        let slipping = matches!(self.slip, Slip::Since(then) if then.elapsed() < SLIP);
-        if !slipping {
-            self.slip = Slip::Over;
-        }
-        slipping
+        self.caught_up.take_if(|then| then.elapsed() >= SLIP).is_none()
     }
 
     #[inline(never)]
     fn catch_up(&mut self, frames: usize) {
-        self.slip = match self.slip {
-            Slip::Over if frames == 1 => Slip::Paused(SLIP_PAUSE),
-            Slip::Paused(runs @ 1..) => Slip::Paused(runs - 1),
-            _ => Slip::Since(Instant::now()),
-        };
+        self.lone_runs = if frames == 1 { self.lone_runs.wrapping_add(1) } else { 0 };
+        self.caught_up =
+            (self.lone_runs < SLOW_AFTER || self.lone_runs.is_multiple_of(SLOW_SLIPS)).then(Instant::now);
     }
 
     /// Lets `deliver` take up to `budget` frames, and returns how many it took.

@@ -10,16 +10,16 @@
 
 #![allow(unsafe_code, reason = "frames lie in memory that another process shares")]
 
-mod cache;
 mod consumer;
 mod producer;
 
 use std::cell::UnsafeCell;
 use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU64, Ordering};
 
-use self::cache::{LINE, Line, prefetch};
 pub(super) use self::consumer::Consumer;
 pub(super) use self::producer::Producer;
+use crate::cache::{LINE, Line, prefetch};
+use crate::port::MAX_FRAME_BYTES;
 use crate::sys::ipc::Shareable;
 
 /// Changes with the layout or the protocol, so that builds which disagree refuse each other's rings.
@@ -29,8 +29,8 @@ const SLOTS: u32 = 256;
 const SLOT_FRAME_BYTES: usize = 126;
 /// The bulk area. A producer uses only the start of it, its window, and the rest takes no memory.
 pub(super) const BULK_BYTES: u32 = 1 << 19;
-/// It holds two of the longest frames and a gap, as it must for the producer to wrap round.
 const LEAST_WINDOW: u32 = 24 << 10;
+const _: () = assert!(LEAST_WINDOW >= 2 * bulk_size(MAX_FRAME_BYTES), "or the producer could not wrap round");
 /// A bulk frame starts this far into a cache line, which aligns the payload of a message's middle packets.
 const BULK_SKEW: u32 = 10;
 /// A group ends at this many frames, or bytes.
@@ -123,7 +123,7 @@ impl Cursor {
 
 /// The bytes that a frame takes up in the bulk area.
 #[inline(always)]
-fn bulk_size(len: usize) -> u32 {
+const fn bulk_size(len: usize) -> u32 {
     (BULK_SKEW + len as u32).next_multiple_of(LINE as u32)
 }
 
@@ -171,7 +171,7 @@ mod tests {
     use std::os::unix::fs::MetadataExt;
 
     use super::*;
-    use crate::port::{MAX_FRAME_BYTES, RxBurst, TxRing};
+    use crate::port::{RxBurst, TxRing};
 
     fn take(consumer: &mut Consumer, budget: usize, expected: &mut VecDeque<Vec<u8>>) -> usize {
         consumer.receive(budget, |run| {
@@ -189,9 +189,10 @@ mod tests {
         let (mut expected, mut refusals, mut window) = (VecDeque::new(), 0, LEAST_WINDOW);
         for number in 0..40_000 {
             if random.u8(..) == 0 {
-                window = random.choice([LEAST_WINDOW, 100_000, BULK_BYTES]).unwrap();
+                window = random.choice([LEAST_WINDOW, 200_000, BULK_BYTES]).unwrap();
             }
             producer.set_window(window);
+            consumer.claims = number / 1500 % 2 == 0;
             let longest = if number / 2000 % 2 == 0 { 140 } else { MAX_FRAME_BYTES };
             let frame = vec![number as u8 | 1; random.usize(..=longest)];
             while producer.reserve(frame.len()).map(|room| room.copy_from_slice(&frame)).is_none() {

@@ -5,11 +5,11 @@ use std::io;
 use std::mem::offset_of;
 use std::sync::atomic::Ordering::{Relaxed, Release};
 
-use super::cache::{LINE, prefetch_lines};
 use super::{
     BULK_BYTES, BULK_SKEW, Cursor, FOLLOWERS_SHIFT, GROUP_BYTES, GROUP_SLOTS, IN_BULK, LAP, LEAST_WINDOW,
     Ring, SLOT_FRAME_BYTES, SLOTS, STREAMING, bulk_size,
 };
+use crate::cache::{LINE, prefetch_lines};
 use crate::port::{MAX_FRAME_BYTES, TxRing};
 use crate::sys::ipc::SharedMemory;
 
@@ -18,6 +18,8 @@ use crate::sys::ipc::SharedMemory;
 const WRITE_AHEAD: u32 = GROUP_SLOTS;
 /// A lone bulk frame starts at a multiple of this, which the consumer's prefetchers do not cross.
 const PREFETCH_REACH: u32 = 4096;
+/// In a smaller window, that would leave room for too few.
+const ROOMY_WINDOW: u32 = 32 * PREFETCH_REACH;
 
 pub(in crate::net::shm) struct Producer {
     ring: SharedMemory<Ring>,
@@ -27,7 +29,7 @@ pub(in crate::net::shm) struct Producer {
     /// The length of the reserved frame.
     reserved: usize,
     /// Where the open group starts, the tag of its first frame, and the slot at which it must end.
-    group: Cursor,
+    group: u32,
     held: u32,
     group_end: u32,
     /// [`STREAMING`] or zero.
@@ -41,6 +43,8 @@ pub(in crate::net::shm) struct Producer {
 struct Window {
     /// Where the reserved frame starts in the count of bulk bytes.
     start: u32,
+    /// Bytes since a bulk frame last started a group.
+    grouped: u32,
     len: u32,
     /// How far into the area pages may have been written.
     touched: u32,
@@ -53,14 +57,14 @@ impl Producer {
     pub(in crate::net::shm) fn create() -> io::Result<(Self, File)> {
         let (ring, file) = SharedMemory::<Ring>::anonymous()?;
         ring.set_consumed(Cursor::START);
-        let bulk = Window { start: 0, len: LEAST_WINDOW, touched: 0, narrowed_at: 0 };
+        let bulk = Window { start: 0, grouped: 0, len: LEAST_WINDOW, touched: 0, narrowed_at: 0 };
         let (start, group_end) = (Cursor::START, Cursor::START.slots + 1);
         let producer = Self {
             ring,
             sent: start,
             consumed: start,
             reserved: 0,
-            group: start,
+            group: start.slots,
             held: 0,
             group_end,
             streaming: 0,
@@ -123,19 +127,23 @@ impl Producer {
     }
 
     /// Ends a burst, and lets the consumer see the frames that were held back. `streaming` says that the next
-    /// is expected before an answer is.
+    /// is expected before an answer is. Returns whether the burst had any.
     #[inline(always)]
-    pub(in crate::net::shm) fn publish(&mut self, streaming: bool) {
-        if self.sent.slots != self.group.slots {
+    pub(in crate::net::shm) fn publish(&mut self, streaming: bool) -> bool {
+        if self.sent.slots != self.group {
             self.end_group();
+        } else if self.group_end == self.sent.slots.wrapping_add(1) {
+            // Only a burst's first group is so short.
+            return false;
         }
         self.group_end = self.sent.slots.wrapping_add(1);
         (self.streaming, self.lone) = (if streaming { STREAMING.into() } else { 0 }, !streaming);
+        true
     }
 
     #[inline(always)]
     fn end_group(&mut self) {
-        let (first, count) = (self.group.slots, self.sent.slots.wrapping_sub(self.group.slots));
+        let (first, count) = (self.group, self.sent.slots.wrapping_sub(self.group));
         let tag = (self.held | self.streaming | count.wrapping_sub(1) << FOLLOWERS_SHIFT) as u16;
         self.ring.slot(first).tag.store(tag, Release);
         if !std::mem::take(&mut self.lone) && count == 1 {
@@ -143,14 +151,18 @@ impl Producer {
         } else if count > 1 {
             self.ring.prefetch_slots::<true>(first.wrapping_add(WRITE_AHEAD), count, tag);
         }
-        (self.group, self.group_end) = (self.sent, self.sent.slots.wrapping_add(GROUP_SLOTS));
+        (self.group, self.group_end) = (self.sent.slots, self.sent.slots.wrapping_add(GROUP_SLOTS));
     }
 
     /// Where the next bulk frame starts, if it takes up `size` bytes.
     #[inline(always)]
     fn place(&self, size: u32, lone: bool) -> u32 {
         let (lap, offset) = (self.sent.bulk - self.sent.bulk % BULK_BYTES, self.sent.bulk % BULK_BYTES);
-        let offset = if lone { offset.next_multiple_of(PREFETCH_REACH) } else { offset };
+        let offset = if lone && self.bulk.len >= ROOMY_WINDOW {
+            offset.next_multiple_of(PREFETCH_REACH)
+        } else {
+            offset
+        };
         lap.wrapping_add(if offset + size > self.bulk.len { BULK_BYTES } else { offset })
     }
 
@@ -180,8 +192,9 @@ impl Producer {
         let (start, size, lone) = (self.bulk.start, bulk_size(self.reserved), self.lone);
         self.ring.slot(self.sent.slots).bulk().store(u64::from(start) << 32 | self.reserved as u64, Relaxed);
         self.sent.bulk = start.wrapping_add(size);
-        if self.sent.bulk.wrapping_sub(self.group.bulk) >= GROUP_BYTES {
-            self.group_end = self.sent.slots.wrapping_add(1);
+        self.bulk.grouped = size + if self.sent.slots == self.group { 0 } else { self.bulk.grouped };
+        if self.bulk.grouped >= GROUP_BYTES {
+            (self.group_end, self.bulk.grouped) = (self.sent.slots.wrapping_add(1), 0);
         }
         self.tag_slot(IN_BULK.into());
         // The next is likely to be as long, and then need not wait to take its lines from the consumer.
@@ -195,7 +208,7 @@ impl Producer {
     fn tag_slot(&mut self, len: usize) {
         let slot = self.sent.slots;
         let tag = slot as u16 & LAP | len as u16;
-        if slot == self.group.slots {
+        if slot == self.group {
             self.held = tag.into();
         } else {
             self.ring.slot(slot).tag.store(tag, Relaxed);

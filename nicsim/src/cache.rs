@@ -2,11 +2,11 @@
 
 #![allow(unsafe_code, reason = "cache instructions")]
 
-pub(super) const LINE: usize = 64;
+pub(crate) const LINE: usize = 64;
 
 /// Asks for the line at `address` ahead of its use.
 #[inline(always)]
-pub(super) fn prefetch<const FOR_WRITING: bool>(address: *const Line) {
+pub(crate) fn prefetch<const FOR_WRITING: bool>(address: *const Line) {
     macro_rules! either {
         ($write:literal, $read:literal) => {
             // SAFETY: a prefetch has no effect that a program can see.
@@ -26,18 +26,18 @@ pub(super) fn prefetch<const FOR_WRITING: bool>(address: *const Line) {
 }
 
 #[inline(always)]
-pub(super) fn prefetch_lines<const FOR_WRITING: bool>(first: *const Line, count: usize) {
+pub(crate) fn prefetch_lines<const FOR_WRITING: bool>(first: *const Line, count: usize) {
     (0..count).for_each(|line| prefetch::<FOR_WRITING>(first.wrapping_add(line)));
 }
 
 #[repr(C, align(64))]
-pub(super) struct Line([u8; LINE]);
+pub(crate) struct Line([u8; LINE]);
 
 /// Whether a consumer should write to each line that it has read.
 ///
 /// On AMD's processors a store to a line that another core has only read takes several times as long as one to a line
 /// that it has written, and no prefetch hides that. Others are not known to gain.
-pub(super) fn claiming_pays() -> bool {
+pub(crate) fn claiming_pays() -> bool {
     #[cfg(target_arch = "x86_64")]
     return std::arch::x86_64::__cpuid(0).ebx == u32::from_le_bytes(*b"Auth");
     #[cfg(not(target_arch = "x86_64"))]
