@@ -17,10 +17,10 @@ const MESSAGE: [u8; 8] = *b"nicsim's";
 
 /// A loop, what it does, and its count on x86-64.
 pub const CASES: &[(&str, &str, f64)] = &[
-    ("batched", "an 8-byte send, 64 to a doorbell", 998.0),
-    ("single", "  with a doorbell of its own", 1329.0),
-    ("lone", "  as half of a round trip", 1492.0),
-    ("idle", "an empty poll", 79.0),
+    ("batched", "an 8-byte send, 64 to a doorbell", 444.7),
+    ("single", "  with a doorbell of its own", 800.1),
+    ("lone", "  as half of a round trip", 1094.9),
+    ("idle", "an empty poll", 89.4),
 ];
 
 type Outcome<T = ()> = Result<T, Box<dyn Error>>;

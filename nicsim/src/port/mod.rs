@@ -72,6 +72,15 @@ impl TxRing for Infallible {
 /// Frames that have arrived. Each is good until the next is asked for.
 pub(crate) trait RxBurst {
     fn next(&mut self) -> Option<&[u8]>;
+
+    /// The next frame, if it has `len` bytes and costs nothing to find. It stays the next until [`skip`](Self::skip).
+    #[inline(always)]
+    fn peek(&self, _len: usize) -> Option<&[u8]> {
+        None
+    }
+
+    /// Passes the frame that `peek` has given.
+    fn skip(&mut self, _len: usize) {}
 }
 
 impl RxBurst for Option<&[u8]> {

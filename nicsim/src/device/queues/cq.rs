@@ -22,11 +22,12 @@ pub(crate) struct CompletionQueue {
     /// It starts at the first completion, which in a long entry is the second half.
     ring: DmaRegion,
     dbrec: DmaRegion,
-    /// One less than its entries.
+    size: u32,
+    /// One less.
     mask: u32,
     stride: u32,
-    /// Entries that are known to be free, and none once it has failed.
-    room: u32,
+    /// The producer index at which it is no longer known to have room. Once it has failed, that is the present one.
+    limit: u32,
     ignore_overrun: bool,
     uar: u32,
     pub(crate) eqn: u32,
@@ -60,8 +61,9 @@ impl CompletionQueue {
             ring: ring.after(stride - Cqe::SIZE as u64),
             dbrec,
             stride: stride as u32,
+            size: 1 << context.log_cq_size(),
             mask: (1 << context.log_cq_size()) - 1,
-            room: 0,
+            limit: 0,
             ignore_overrun: context.oi(),
             uar: context.uar_page(),
             eqn: context.c_eqn_or_apu_element(),
@@ -99,29 +101,34 @@ impl CompletionQueue {
     /// Finds room for an entry.
     fn make_room(&mut self, iommu: &Iommu) -> Result<(), Failure> {
         if self.ignore_overrun {
-            self.room = u32::MAX;
+            self.limit = self.producer.wrapping_sub(1);
             return Ok(());
         }
         if self.since(self.consumer) > self.mask {
             self.consumer = self.dbrec.load_counter(iommu, RECORD_CQ_CONSUMER).map_err(Failure::Dma)?;
         }
-        self.room = (self.mask + 1).saturating_sub(self.since(self.consumer));
-        if self.room == 0 { Err(Failure::Overrun) } else { Ok(()) }
+        self.limit = self.producer.wrapping_add(self.size.saturating_sub(self.since(self.consumer)));
+        if self.has_room() { Ok(()) } else { Err(Failure::Overrun) }
+    }
+
+    #[inline(always)]
+    fn has_room(&self) -> bool {
+        self.producer != self.limit
     }
 
     /// Where the next entry goes, and the owner bit that it must have.
     #[inline(always)]
     fn next_entry(&self) -> (u64, bool) {
-        (u64::from((self.producer & self.mask) * self.stride), self.producer & (self.mask + 1) != 0)
+        (u64::from((self.producer & self.mask) * self.stride), self.producer & self.size != 0)
     }
 
     #[inline(always)]
     fn advance(&mut self) {
-        (self.producer, self.room) = (self.producer.wrapping_add(1), self.room - 1);
+        self.producer = self.producer.wrapping_add(1);
     }
 
     fn push(&mut self, iommu: &Iommu, mut cqe: Cqe) -> Result<(), Failure> {
-        if self.room == 0 {
+        if !self.has_room() {
             self.make_room(iommu)?;
         }
         let (offset, owner) = self.next_entry();
@@ -153,8 +160,9 @@ impl CompletionQueue {
         }
         // The driver skips that entry at once, but need not say so before its next poll.
         self.consumer = self.consumer.wrapping_add(1);
-        (self.mask, self.stride, self.room) =
-            ((1 << context.log_cq_size()) - 1, Self::stride(context) as u32, 0);
+        (self.mask, self.stride, self.limit) =
+            ((1 << context.log_cq_size()) - 1, Self::stride(context) as u32, self.producer);
+        self.size = self.mask + 1;
         self.ring = ring.after(Self::stride(context) - Cqe::SIZE as u64);
         self.context.set_log_cq_size(context.log_cq_size()).set_cqe_sz(context.cqe_sz());
         self.context.set_log_page_size(context.log_page_size()).set_page_offset(context.page_offset());
@@ -168,12 +176,12 @@ impl Nic {
     pub(crate) fn complete(&mut self, handle: Handle, mut cqe: Cqe) {
         cqe.set_timestamp(self.timestamp);
         if !self.faults.is_armed()
-            && let Some(cq) = self.cqs.at(handle).filter(|cq| cq.room > 0)
+            && let Some(cq) = self.cqs.at(handle).filter(|cq| cq.has_room())
             && let (offset, owner) = cq.next_entry()
             && let Some(entry) = self.memory.iommu.recall(cq.ring.translation(), offset, Cqe::SIZE, true)
         {
-            cq.advance();
             entry.write_entry(&{ cqe }.set_owner(owner).0);
+            cq.advance();
             if cq.note(cqe.solicited()) {
                 self.notify(handle.id);
             }
@@ -240,10 +248,10 @@ impl Nic {
     #[cold]
     fn fail_cq(&mut self, cqn: u32, failure: &Failure) {
         let Some(cq) = self.cqs.get_mut(cqn) else { return };
-        (cq.failed, cq.room) = (true, 0);
+        (cq.failed, cq.limit) = (true, cq.producer);
         let (syndrome, diagnostic) = match failure {
             Failure::Overrun => {
-                let why = format_args!("overran its {} entries; poll it, or make it larger", cq.mask + 1);
+                let why = format_args!("overran its {} entries; poll it, or make it larger", cq.size);
                 (CqErrorSyndrome::CQ_OVERRUN, Diagnostic::new(DiagnosticKind::Overrun, why))
             }
             Failure::Dma(fault) => {

@@ -115,17 +115,18 @@ pub(crate) struct SendRing {
     pub(crate) dbrec: DmaRegion,
     /// Blocks in the ring. Zero if the queue pair cannot send.
     pub(crate) size: u32,
+    mask: u16,
 }
 
 impl SendRing {
     /// The ring lies `start` bytes into its buffer.
     pub(crate) fn new(ring: DmaRegion, dbrec: DmaRegion, start: u64, size: u32) -> Self {
-        Self { ring: ring.after(start), dbrec, size }
+        Self { ring: ring.after(start), dbrec, size, mask: size.wrapping_sub(1) as u16 }
     }
 
     #[inline(always)]
     fn offset(&self, index: u16) -> u64 {
-        u64::from(u32::from(index) & self.size.wrapping_sub(1)) * BLOCK_BYTES as u64
+        u64::from(index & self.mask) * BLOCK_BYTES as u64
     }
 
     #[inline(always)]

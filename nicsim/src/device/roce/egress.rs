@@ -19,8 +19,12 @@ pub(super) enum Unsent<E> {
 pub(super) trait Sink {
     fn reserve(&mut self, vport: &Vport, route: &Route, len: usize) -> Option<&mut [u8]>;
 
-    /// Says whether the frame has left.
-    fn send(&mut self) -> bool;
+    fn send(&mut self);
+
+    /// Whether the last frame went nowhere.
+    fn has_discarded(&self) -> bool {
+        false
+    }
 
     /// See [`Port::window`].
     fn window(&self) -> Option<u32> {
@@ -36,9 +40,8 @@ impl<R: TxRing> Sink for R {
     }
 
     #[inline(always)]
-    fn send(&mut self) -> bool {
+    fn send(&mut self) {
         TxRing::send(self);
-        true
     }
 }
 
@@ -73,13 +76,16 @@ impl Sink for Switched<'_> {
     }
 
     #[inline]
-    fn send(&mut self) -> bool {
+    fn send(&mut self) {
         match self.way {
             (true, _) => self.port.send(),
             (_, true) => self.loopback.send(),
-            _ => return false,
+            _ => {}
         }
-        true
+    }
+
+    fn has_discarded(&self) -> bool {
+        self.way == (false, false)
     }
 
     fn window(&self) -> Option<u32> {
@@ -95,11 +101,19 @@ pub(super) struct Burst<'a, S> {
 }
 
 impl<S: Sink> Burst<'_, S> {
-    /// Sends a frame of `len` bytes that `build` writes.
+    /// Counts frames like the last.
+    #[inline(always)]
+    pub(super) fn count(&self, vport: &mut Vport, frames: usize, len: usize) {
+        let counters = &mut vport.counters;
+        if self.sink.has_discarded() { &mut counters.unsent } else { &mut counters.sent }
+            .count_run(frames as u32, len);
+    }
+
+    /// Sends a frame of `len` bytes that `build` writes. The caller [counts](Self::count) it.
     #[inline(always)]
     pub(super) fn send<E>(
         &mut self,
-        vport: &mut Vport,
+        vport: &Vport,
         route: &Route,
         len: usize,
         build: impl FnOnce(&mut [u8]) -> Result<(), E>,
@@ -110,8 +124,7 @@ impl<S: Sink> Burst<'_, S> {
         let Some(frame) = self.sink.reserve(vport, route, len) else { return Err(Unsent::Later) };
         build(frame).map_err(Unsent::Failed)?;
         self.budget -= 1;
-        let counters = &mut vport.counters;
-        if self.sink.send() { &mut counters.sent } else { &mut counters.unsent }.count(len);
+        self.sink.send();
         Ok(())
     }
 
@@ -135,6 +148,8 @@ impl<S: Sink> Burst<'_, S> {
             body[len..].iter_mut().take(3).for_each(|byte| *byte = 0);
             headers.write(start, bth.psn(), bth.ack_request());
             Ok(())
-        })
+        })?;
+        self.count(vport, 1, frame_len);
+        Ok(())
     }
 }

@@ -28,7 +28,7 @@ use self::egress::{Burst, Switched};
 use self::packet::Packet;
 pub(crate) use self::qp::{QueuePair, Receives};
 pub(crate) use self::replies::LOG_MAX_FETCHES;
-use self::route::PLAIN_HEADERS;
+use self::route::{PLAIN_HEADERS, Repeat};
 pub(crate) use self::send_queue::LOG_MAX_MESSAGE;
 use self::send_queue::WqeBuffer;
 use self::transmit::BUDGET;
@@ -170,7 +170,12 @@ impl Engine {
                     && nic.vport.receives(frame.len())
                 {
                     nic.vport.counters.received.count(frame.len());
-                    qp.take_packet(nic, packet, &mut self.wqe);
+                    if qp.take_packet(nic, packet, &mut self.wqe)
+                        && predicted
+                        && let Some(last) = Repeat::of(frame, packet)
+                    {
+                        qp.take_run(nic, frames, &last);
+                    }
                     let Some(next) = frames.next() else { return };
                     (frame, predicted) = (next, true);
                 }

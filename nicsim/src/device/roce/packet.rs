@@ -24,8 +24,17 @@ impl<'a> Packet<'a> {
     #[inline(always)]
     pub(super) fn new(transport: &'a [u8]) -> Option<Self> {
         let pad = Bth(*transport.first_chunk()?).pad();
-        Some(Self { bytes: &transport[..transport.len() - usize::from(pad)] })
-            .filter(|packet| packet.bytes.len() >= Bth::SIZE)
+        Self::unpadded(&transport[..transport.len() - usize::from(pad)])
+    }
+
+    #[inline(always)]
+    pub(super) fn unpadded(bytes: &'a [u8]) -> Option<Self> {
+        (bytes.len() >= Bth::SIZE).then_some(Self { bytes })
+    }
+
+    #[inline(always)]
+    pub(super) fn len(&self) -> usize {
+        self.bytes.len()
     }
 
     #[inline(always)]

@@ -257,18 +257,19 @@ impl QueuePair {
             & (bth.pkey() | 0x8000 == DEFAULT_PKEY)
     }
 
-    /// Takes a packet from a connected queue pair's peer.
+    /// Takes a packet from a connected queue pair's peer, and says whether it has stored a send's or a write's data.
     #[inline(always)]
-    pub(super) fn take_packet(&mut self, nic: &mut Nic, packet: Packet<'_>, buffer: &mut WqeBuffer) {
+    pub(super) fn take_packet(&mut self, nic: &mut Nic, packet: Packet<'_>, buffer: &mut WqeBuffer) -> bool {
         let kind = PacketType::of(packet.bth().operation());
         match kind.transfer {
-            Transfer::Send => self.take_send(nic, packet, kind),
-            Transfer::Write => self.take_write(nic, packet, kind),
+            Transfer::Send => return self.take_send(nic, packet, kind),
+            Transfer::Write => return self.take_write(nic, packet, kind),
             Transfer::None if packet.is_response() && self.reliable => {
                 self.take_response(nic, packet, buffer)
             }
             Transfer::None => self.take_fetch(nic, packet),
         }
+        false
     }
 
     /// Asks for a turn at the port.

@@ -99,10 +99,7 @@ impl Requester {
     #[inline(always)]
     fn pace(&self, reliable: bool, external: Option<u32>) -> Pace {
         match external {
-            _ if self.retrying => {
-                std::hint::cold_path();
-                Pace::new(external.unwrap_or(WINDOW), 0, true)
-            }
+            _ if self.retrying => Pace::new(external.unwrap_or(WINDOW), 0, true),
             Some(window) if reliable => Pace::new(window, window / 4, true),
             _ => self.pace,
         }
@@ -182,6 +179,7 @@ impl QueuePair {
             if !self.requester.has_work() {
                 return TxStatus::Done;
             }
+            std::hint::cold_path();
             match self.send_message(nic, burst, buffer) {
                 Ok(true) => {}
                 Ok(false) => return TxStatus::Done,
@@ -198,11 +196,11 @@ impl QueuePair {
     /// It stops short of one that cannot go, for whatever reason.
     #[inline(always)]
     fn send_run(&mut self, nic: &mut Nic, burst: &mut Burst<'_, impl Sink>, buffer: &mut WqeBuffer) {
-        let pace = self.requester.pace(self.reliable, burst.sink.window());
         let (first, was_idle) = (self.requester.psn, self.requester.outstanding.is_empty());
-        if self.requester.has_unsent() || self.requester.broken.is_some() {
+        if self.requester.has_unsent() || self.requester.broken.is_some() || self.requester.retrying {
             return;
         }
+        let pace = self.requester.pace(self.reliable, burst.sink.window());
         let room = pace.window.saturating_sub(first.since(self.requester.outstanding.unacked()));
         let budget = burst.budget.min(room as usize);
         let run = &mut Burst { sink: &mut *burst.sink, budget };
@@ -225,7 +223,9 @@ impl QueuePair {
             self.requester.outstanding.push(message, blocks, false);
         }
         if run.budget != budget {
-            burst.budget -= budget - run.budget;
+            let sent = budget - run.budget;
+            burst.budget -= sent;
+            burst.count(&mut nic.vport, sent, self.requester.template.frame_len.into());
             if !self.reliable {
                 self.complete_unreliable(nic);
             } else if was_idle {
@@ -269,6 +269,7 @@ impl QueuePair {
             self.requester.template.set(wqe, skip, self.mtu, &self.route);
             let last = self.requester.template.packet.last;
             self.send_packet(nic, burst, wqe.buffer, if last { pace.last } else { pace.other })?;
+            burst.count(&mut nic.vport, 1, self.requester.template.frame_len.into());
             if last {
                 break;
             } else if self.requester.window_is_full(pace) {
@@ -366,7 +367,7 @@ impl QueuePair {
     #[inline(always)]
     fn send_packet(
         &mut self,
-        nic: &mut Nic,
+        nic: &Nic,
         burst: &mut Burst<'_, impl Sink>,
         buffer: &WqeBuffer,
         rule: AckRule,
@@ -384,7 +385,7 @@ impl QueuePair {
             (std::mem::replace(psn, next), asks)
         };
         burst.send(
-            &mut nic.vport,
+            &nic.vport,
             &self.route,
             template.frame_len.into(),
             #[inline(always)]

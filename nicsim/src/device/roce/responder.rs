@@ -13,8 +13,10 @@ use super::opcodes::{PacketType, Transfer};
 use super::packet::{Packet, take, take_immediate};
 use super::qp::QueuePair;
 use super::replies::Replies;
+use super::route::Repeat;
 use super::send_queue::LOG_MAX_MESSAGE;
 use crate::device::{Access, AccessError, Diagnostic, DiagnosticKind, ListError, Nic, ReceiveError, Rights};
+use crate::port::RxBurst;
 
 #[derive(Debug, Default)]
 pub(super) struct Responder {
@@ -112,19 +114,58 @@ impl QueuePair {
     }
 
     #[inline(never)]
-    pub(super) fn take_send(&mut self, nic: &mut Nic, packet: Packet<'_>, kind: &PacketType) {
-        self.take_data(nic, packet, kind, Transfer::Send);
+    pub(super) fn take_send(&mut self, nic: &mut Nic, packet: Packet<'_>, kind: &PacketType) -> bool {
+        self.take_data(nic, packet, kind, Transfer::Send)
     }
 
     #[inline(never)]
-    pub(super) fn take_write(&mut self, nic: &mut Nic, packet: Packet<'_>, kind: &PacketType) {
-        self.take_data(nic, packet, kind, Transfer::Write);
+    pub(super) fn take_write(&mut self, nic: &mut Nic, packet: Packet<'_>, kind: &PacketType) -> bool {
+        self.take_data(nic, packet, kind, Transfer::Write)
+    }
+
+    /// Takes the frames that repeat the last, whose data it has stored, until one is not stored.
+    #[inline(always)]
+    pub(super) fn take_run(&mut self, nic: &mut Nic, frames: &mut impl RxBurst, last: &Repeat) {
+        let kind = PacketType::of(last.operation());
+        let count = match kind.transfer {
+            Transfer::Write => self.take_repeats::<true>(nic, frames, last, kind),
+            _ => self.take_repeats::<false>(nic, frames, last, kind),
+        };
+        nic.vport.counters.received.count_run(count, last.frame_len);
+    }
+
+    #[inline(never)]
+    fn take_repeats<const WRITES: bool>(
+        &mut self,
+        nic: &mut Nic,
+        frames: &mut impl RxBurst,
+        last: &Repeat,
+        kind: &PacketType,
+    ) -> u32 {
+        let mut count = 0;
+        while let Some(packet) = frames.peek(last.frame_len).and_then(|frame| last.recognise(frame)) {
+            let stored =
+                self.take_data(nic, packet, kind, if WRITES { Transfer::Write } else { Transfer::Send });
+            frames.skip(last.frame_len);
+            count += 1;
+            if !stored {
+                break;
+            }
+        }
+        count
     }
 
     #[inline(always)]
-    fn take_data(&mut self, nic: &mut Nic, packet: Packet<'_>, kind: &PacketType, transfer: Transfer) {
+    fn take_data(
+        &mut self,
+        nic: &mut Nic,
+        packet: Packet<'_>,
+        kind: &PacketType,
+        transfer: Transfer,
+    ) -> bool {
         if !self.is_due(nic, packet) {
-            return;
+            std::hint::cold_path();
+            return false;
         }
         let outcome = match transfer {
             _ if kind.continues != self.responder.arriving => Err(invalid(OUT_OF_PLACE)),
@@ -132,12 +173,14 @@ impl QueuePair {
             _ => self.store_send(nic, packet, kind),
         };
         if let Err(error) = outcome {
-            return self.refuse(nic, packet, error);
+            self.refuse(nic, packet, error);
+            return false;
         }
         (self.responder.expected, self.responder.nak_sent) = (self.responder.expected.plus(1), false);
         if self.reliable {
             self.queue_ack(&mut nic.scheduler, packet.bth().ack_request());
         }
+        true
     }
 
     /// Deals with a duplicate, or a packet after a gap, and says whether to carry it out all the same.

@@ -4,8 +4,8 @@ use std::net::IpAddr;
 
 use hwmodel::context::Ads;
 use hwmodel::roce::{
-    Bth, EtherType, EthernetHeader, ICRC_BYTES, IPV4_DONT_FRAGMENT, Ipv4Header, Ipv6Header, PROTOCOL_UDP,
-    UDP_PORT, UdpHeader, VlanHeader, ipv4_checksum,
+    Bth, EtherType, EthernetHeader, ICRC_BYTES, IPV4_DONT_FRAGMENT, Ipv4Header, Ipv6Header, Operation,
+    PROTOCOL_UDP, UDP_PORT, UdpHeader, VlanHeader, ipv4_checksum,
 };
 use hwmodel::wqe::AddressVector;
 use hwmodel::{Gid, Layout, Mac, Psn, Qpn};
@@ -17,6 +17,8 @@ use crate::port::frame::RoceFrame;
 const MAX_HEADERS: usize = EthernetHeader::SIZE + VlanHeader::SIZE + Ipv6Header::SIZE + UdpHeader::SIZE;
 /// Untagged IPv4, which nearly all traffic is.
 pub(super) const PLAIN_HEADERS: usize = EthernetHeader::SIZE + Ipv4Header::SIZE + UdpHeader::SIZE;
+/// Plain headers, up to the word that has the sequence number.
+const BEFORE_PSN: usize = PLAIN_HEADERS + Bth::SIZE - 4;
 const PLAIN_UDP: usize = PLAIN_HEADERS - UdpHeader::SIZE;
 /// Where the words of a plain frame start that hold what a connection fixes, and which of their bits it does: the MACs,
 /// type and IP version; the IP addresses; and the transport, its version, the partition but for its membership bit, and
@@ -50,12 +52,10 @@ impl Headers {
     /// Writes them at the start of `frame`.
     #[inline(always)]
     pub(super) fn write(&self, frame: &mut [u8], psn: Psn, ack_request: bool) {
-        /// Plain headers, up to the word that has the sequence number.
-        const PLAIN: usize = PLAIN_HEADERS + Bth::SIZE - 4;
         let (fixed, last) = frame[..self.len()].split_at_mut(self.len() - 4);
         last.copy_from_slice(&Bth::new().set_psn(psn).set_ack_request(ack_request).0[Bth::SIZE - 4..]);
         match self.extra {
-            0 => fixed[..PLAIN].copy_from_slice(&self.bytes[..PLAIN]),
+            0 => fixed[..BEFORE_PSN].copy_from_slice(&self.bytes[..BEFORE_PSN]),
             _ => copy_longer(&self.bytes, fixed),
         }
     }
@@ -70,6 +70,34 @@ fn copy_longer(from: &[u8], into: &mut [u8]) {
 fn predicted_word(headers: &[u8; PLAIN_HEADERS + Bth::SIZE], word: usize) -> u64 {
     let (at, mask) = PREDICTED[word];
     u64::from_ne_bytes(headers[at..].as_chunks().0[0]) & mask.to_be()
+}
+
+/// What makes a frame the same as a plain one that has been checked, but for its sequence number and its body.
+pub(super) struct Repeat {
+    headers: [u8; BEFORE_PSN],
+    pub(super) frame_len: usize,
+    packet_len: usize,
+}
+
+impl Repeat {
+    #[inline(always)]
+    pub(super) fn of(frame: &[u8], packet: Packet<'_>) -> Option<Self> {
+        Some(Self { headers: *frame.first_chunk()?, frame_len: frame.len(), packet_len: packet.len() })
+    }
+
+    #[inline(always)]
+    pub(super) fn operation(&self) -> Operation {
+        Bth::from_prefix(&self.headers[PLAIN_HEADERS..]).operation()
+    }
+
+    /// `frame` must have the same length.
+    #[inline(always)]
+    pub(super) fn recognise<'a>(&self, frame: &'a [u8]) -> Option<Packet<'a>> {
+        let packet = Packet::unpadded(frame.get(PLAIN_HEADERS..)?.get(..self.packet_len)?)?;
+        let headers: &[u8; BEFORE_PSN] = frame.first_chunk()?;
+        // In pieces, or the compiler makes a call.
+        (headers[..48] == self.headers[..48] && headers[48..] == self.headers[48..]).then_some(packet)
+    }
 }
 
 /// The fields of a frame's headers that stay the same from packet to packet.
@@ -334,5 +362,21 @@ impl Route {
         roce.vlan() == self.vlan
             && roce.is_ipv6() == self.ipv6
             && if self.ipv6 { mirrored::<16>(ip, roce.ip) } else { mirrored::<4>(ip, roce.ip) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_repeat_may_differ_only_from_its_sequence_number_on() {
+        let frame = [0; 62];
+        let last = Repeat::of(&frame, Packet::new(&frame[PLAIN_HEADERS..]).unwrap()).unwrap();
+        for at in 0..frame.len() {
+            let mut other = frame;
+            other[at] = 1;
+            assert_eq!(last.recognise(&other).is_some(), at >= 50, "byte {at}");
+        }
     }
 }

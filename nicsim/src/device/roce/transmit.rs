@@ -26,12 +26,11 @@ impl QueuePair {
         egress: &mut Egress<'_, impl Port>,
         buffer: &mut WqeBuffer,
     ) -> TxStatus {
+        let has_one_peer = self.has_one_peer(&nic.vport);
         nic.memory.iommu.serving = self.identity.qpn;
         let (psn, held_back, to) = (self.requester.psn, self.requester.held_back, self.route.mac);
         let status;
-        if self.has_one_peer(&nic.vport)
-            && let Some(ring) = egress.port.ring_to(to)
-        {
+        if has_one_peer && let Some(ring) = egress.port.ring_to(to) {
             (status, egress.budget) = self.send_burst(nic, ring, egress.budget, buffer);
             if status == TxStatus::Again && egress.budget > 0 {
                 egress.full = Some(to);

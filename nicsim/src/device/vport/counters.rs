@@ -49,7 +49,13 @@ pub(crate) struct Traffic(u128);
 impl Traffic {
     #[inline(always)]
     pub(crate) fn count(&mut self, frame_len: usize) {
-        self.0 += 1 << 64 | u128::from((frame_len + hwmodel::roce::ICRC_BYTES) as u32);
+        self.count_run(1, frame_len);
+    }
+
+    #[inline(always)]
+    pub(crate) fn count_run(&mut self, frames: u32, frame_len: usize) {
+        let octets = u64::from(frames) * (frame_len + hwmodel::roce::ICRC_BYTES) as u64;
+        self.0 += u128::from(frames) << 64 | u128::from(octets);
     }
 
     fn packets(self) -> u64 {

@@ -109,7 +109,10 @@ impl Outbound {
     fn is_last(&self, to: Mac) -> bool {
         // Looking once a burst keeps the first frames for a function that has come back out of the old ring.
         let is_current = |peer: &Peer| peer.unannounced || !peer.presence.has_ended();
-        to.0 == self.last.0.0 && self.peers.get(self.last.1).is_some_and(is_current)
+        // In two parts, which is shorter code.
+        to.0[..4] == self.last.0.0[..4]
+            && to.0[4..] == self.last.0.0[4..]
+            && self.peers.get(self.last.1).is_some_and(is_current)
     }
 
     #[inline(never)]
@@ -360,7 +363,9 @@ impl Port for ShmPort {
     #[inline(always)]
     fn ring_to(&mut self, to: Mac) -> Option<&mut impl TxRing> {
         if !self.outbound.is_last(to) {
+            std::hint::cold_path();
             self.find(to)?;
+            return self.outbound.open_ring(self.outbound.last.1);
         }
         self.outbound.open_ring(self.outbound.last.1)
     }

@@ -7,8 +7,8 @@ use std::sync::atomic::fence;
 use std::time::{Duration, Instant};
 
 use super::{
-    BULK_BYTES, BULK_SKEW, Cursor, FOLLOWERS_SHIFT, GROUP_BYTES, IN_BULK, LAP, Ring, STREAMING, bulk_size,
-    takes_two_lines,
+    BULK_BYTES, BULK_SKEW, Cursor, FOLLOWERS_SHIFT, GROUP_BYTES, IN_BULK, LAP, Ring, SLOT_FRAME_BYTES,
+    STREAMING, bulk_size, takes_two_lines,
 };
 use crate::cache::{LINE, Line, claiming_pays, prefetch_lines};
 use crate::port::{MAX_FRAME_BYTES, RxBurst};
@@ -149,16 +149,23 @@ impl Run<'_> {
         }
     }
 
+    /// `tag` is the next frame's.
+    #[cold]
+    #[inline(never)]
+    fn prefetch_group(&self, tag: u16) {
+        self.ring.prefetch_slots::<false>(
+            self.taken.slots.wrapping_add(1),
+            (tag >> FOLLOWERS_SHIFT).into(),
+            tag,
+        );
+    }
+
     /// For a frame that starts a group, or that does not lie in the first line of its slot.
     #[inline(never)]
     fn locate(&mut self, tag: u16) -> (*const u8, usize) {
         let slot = self.ring.slot(self.taken.slots);
         if tag >> FOLLOWERS_SHIFT != 0 {
-            self.ring.prefetch_slots::<false>(
-                self.taken.slots.wrapping_add(1),
-                (tag >> FOLLOWERS_SHIFT).into(),
-                tag,
-            );
+            self.prefetch_group(tag);
         }
         if tag & IN_BULK == IN_BULK {
             return self.next_bulk();
@@ -205,6 +212,35 @@ impl RxBurst for Run<'_> {
         // SAFETY: the frame lies inside the ring, and the producer leaves these bytes alone until the cursor has
         // passed them. One that does not can garble the frame, but no length is read twice.
         Some(unsafe { std::slice::from_raw_parts(frame, len) })
+    }
+
+    #[inline(always)]
+    fn peek(&self, len: usize) -> Option<&[u8]> {
+        let slots = self.taken.slots;
+        let slot = self.ring.slot(slots);
+        if len > SLOT_FRAME_BYTES || slots == self.end {
+            return None;
+        }
+        let tag = slot.tag.load(Acquire);
+        let found = tag & (LAP | IN_BULK) == slots as u16 & LAP | len as u16;
+        if found && tag >> FOLLOWERS_SHIFT != 0 {
+            self.prefetch_group(tag);
+        }
+        // SAFETY: as in `next`.
+        found.then(|| unsafe { std::slice::from_raw_parts(slot.frame.get().cast_const().cast(), len) })
+    }
+
+    #[inline(always)]
+    fn skip(&mut self, len: usize) {
+        let (slots, slot) = (self.taken.slots, self.ring.slot(self.taken.slots));
+        if self.claims {
+            slot.tag.store(slots as u16 & LAP, Relaxed);
+            if takes_two_lines(len as u16) {
+                // SAFETY: as in `claim_spent`.
+                unsafe { slot.line(1).cast::<u8>().write_volatile(0) };
+            }
+        }
+        self.taken.slots = slots.wrapping_add(1);
     }
 }
 

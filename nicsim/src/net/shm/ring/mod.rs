@@ -177,6 +177,12 @@ mod tests {
         consumer.receive(budget, |run| {
             while let Some(frame) = run.next() {
                 assert_eq!(Some(frame), expected.pop_front().as_deref());
+                if let Some(next) = expected.front().cloned()
+                    && let Some(frame) = run.peek(next.len())
+                {
+                    assert_eq!(Some(frame), expected.pop_front().as_deref());
+                    run.skip(next.len());
+                }
             }
         })
     }
