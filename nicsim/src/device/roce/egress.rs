@@ -3,7 +3,8 @@
 use hwmodel::Mac;
 use hwmodel::roce::Bth;
 
-use super::route::{Headers, Route};
+use super::headers::Headers;
+use super::route::Route;
 use crate::device::Vport;
 use crate::device::scheduler::Egress;
 use crate::port::{FrameQueue, Port, TxRing};

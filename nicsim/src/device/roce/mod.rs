@@ -4,9 +4,12 @@
 mod completer;
 mod datagram;
 mod egress;
+mod headers;
 mod opcodes;
 mod outstanding;
+mod pace;
 mod packet;
+mod prediction;
 mod qp;
 mod receives;
 mod replies;
@@ -25,10 +28,11 @@ use hwmodel::eqe::EventType;
 use hwmodel::roce::{Bth, GENERAL_SERVICES_QPN, MULTICAST_QPN};
 
 use self::egress::{Burst, Switched};
+use self::headers::PLAIN_HEADERS;
 use self::packet::Packet;
+use self::prediction::Repeat;
 pub(crate) use self::qp::{QueuePair, Receives};
 pub(crate) use self::replies::LOG_MAX_FETCHES;
-use self::route::{PLAIN_HEADERS, Repeat};
 pub(crate) use self::send_queue::LOG_MAX_MESSAGE;
 use self::send_queue::WqeBuffer;
 use self::transmit::BUDGET;
@@ -166,7 +170,7 @@ impl Engine {
                 && let Some(qp) = self.qps.get_mut(Bth(*bth).dest_qpn().0)
             {
                 nic.memory.iommu.serving = qp.identity.qpn;
-                while let Some(packet) = qp.route.recognise(frame)
+                while let Some(packet) = qp.prediction.recognise(frame)
                     && nic.vport.receives(frame.len())
                 {
                     nic.vport.counters.received.count(frame.len());

@@ -11,6 +11,7 @@ use hwmodel::{Layout, Mkey, Psn, Qpn};
 use super::opcodes::{PacketType, Transfer, WqeType, WqeTypes};
 use super::outstanding::Message;
 use super::packet::Packet;
+use super::prediction::Prediction;
 use super::requester::Requester;
 use super::responder::Responder;
 use super::route::Route;
@@ -42,6 +43,7 @@ pub(crate) struct QueuePair {
     pub(super) wqe_types: &'static WqeTypes,
     pub(super) listed: Listed,
     pub(super) route: Route,
+    pub(super) prediction: Prediction,
     pub(super) sends: SendRing,
     pub(super) receives: Receives,
     pub(super) requester: Requester,
@@ -116,6 +118,7 @@ impl QueuePair {
                 &nic.vport,
                 *Bth::new().set_transport(transport).set_migrated(true).set_pkey(DEFAULT_PKEY),
             ),
+            prediction: Prediction::NONE,
             sends,
             receives,
             requester: Requester::default(),
@@ -182,7 +185,7 @@ impl QueuePair {
     fn predict_packets(&mut self) {
         // XRC has one more header to take off.
         if matches!(self.service, ServiceType::RC | ServiceType::UC) {
-            self.route.predict_replies(self.identity.qpn);
+            self.prediction = self.route.predict_replies(self.identity.qpn);
         }
     }
 
@@ -198,7 +201,7 @@ impl QueuePair {
     /// Forgets all work, without completions.
     pub(super) fn reset(&mut self) {
         self.state = QpState::RST;
-        self.route.stop_predicting();
+        self.prediction = Prediction::NONE;
         self.requester = Requester::default();
         self.responder = Responder::new(self.responder.list_pd);
         if let Receives::Own(ring) = &mut self.receives {
@@ -212,7 +215,7 @@ impl QueuePair {
         if std::mem::replace(&mut self.state, QpState::ERR) == QpState::ERR {
             return;
         }
-        self.route.stop_predicting();
+        self.prediction = Prediction::NONE;
         self.flush_sends(nic);
         self.flush_receives(nic);
         match self.receives {

@@ -8,24 +8,18 @@ use hwmodel::context::{QpState, Qpc};
 use hwmodel::eqe::EventType;
 use hwmodel::roce::{AtomicEth, Bth, Operation, XrcEth, ack_timeout};
 use hwmodel::uar::RECORD_SEND;
-use hwmodel::wqe::{CTRL_CQ_UPDATE, CTRL_FENCE, CTRL_KERNEL_FENCE, SendOpcode};
+use hwmodel::wqe::{CTRL_FENCE, CTRL_KERNEL_FENCE, SendOpcode};
 
 use super::egress::{Burst, Sink, Unsent};
 use super::opcodes::Class;
 use super::outstanding::{Message, Outstanding};
+use super::pace::{AckRule, Pace};
 use super::qp::{QueuePair, header};
 use super::send_queue::{Wqe, WqeBuffer, WqeError, blocks};
 use super::template::{Template, after_xrc_header};
 use crate::device::scheduler::{Scheduler, TxStatus};
 use crate::device::timers::Timer;
 use crate::device::{Diagnostic, DiagnosticKind, Nic, Rights};
-
-/// Packets that may be unacknowledged. It bounds what one loss makes the requester send again.
-const WINDOW: u32 = 1024;
-/// An acknowledgement is asked for at least this often, in packets.
-const ACK_INTERVAL: u32 = 128;
-/// With a timeout shorter than this, in nanoseconds, a responder's unprompted acknowledgement may come too late.
-const SHORT_TIMEOUT: u64 = 16_000_000;
 
 #[derive(Debug, Default)]
 pub(super) struct Requester {
@@ -57,30 +51,6 @@ pub(super) struct Requester {
     pace: Pace,
 }
 
-/// How a turn's packets are held back and acknowledged.
-#[derive(Clone, Copy, Debug, Default)]
-struct Pace {
-    window: u32,
-    /// For a message's last packet, and for its others.
-    last: AckRule,
-    other: AckRule,
-}
-
-/// A packet asks for an acknowledgement if its WQE has one of these flags, or if so many before it have not.
-#[derive(Clone, Copy, Debug, Default)]
-struct AckRule {
-    flags: u8,
-    interval: u64,
-}
-
-impl Pace {
-    fn new(window: u32, ack_interval: u32, acks_every_message: bool) -> Self {
-        let interval = ack_interval.into();
-        let last = AckRule { flags: CTRL_CQ_UPDATE, interval: if acks_every_message { 0 } else { interval } };
-        Self { window, last, other: AckRule { flags: 0, interval } }
-    }
-}
-
 impl Requester {
     pub(super) fn start(&mut self, context: &Qpc, reliable: bool) {
         self.psn = context.next_send_psn();
@@ -88,19 +58,15 @@ impl Requester {
         let timeout =
             ack_timeout(context.primary_address_path().ack_timeout()).map(|wait| wait.as_nanos() as u64);
         self.timeout = timeout.filter(|_| reliable).map_or(Timer::Off, Timer::Starting);
-        self.pace = Pace::new(WINDOW, ACK_INTERVAL, timeout.is_some_and(|nanos| nanos < SHORT_TIMEOUT));
-        if !reliable {
-            let never = AckRule { flags: 0, interval: u64::MAX };
-            self.pace = Pace { window: u32::MAX, last: never, other: never };
-        }
+        self.pace = if reliable { Pace::within_fabric(timeout) } else { Pace::UNRELIABLE };
     }
 
     /// `external` is the port's window, if it has one.
     #[inline(always)]
     fn pace(&self, reliable: bool, external: Option<u32>) -> Pace {
         match external {
-            _ if self.retrying => Pace::new(external.unwrap_or(WINDOW), 0, true),
-            Some(window) if reliable => Pace::new(window, window / 4, true),
+            _ if self.retrying => Pace::retrying(external),
+            Some(window) if reliable => Pace::external(window),
             _ => self.pace,
         }
     }

@@ -11,9 +11,9 @@ use hwmodel::{Mkey, Psn};
 
 use super::opcodes::{PacketType, Transfer};
 use super::packet::{Packet, take, take_immediate};
+use super::prediction::Repeat;
 use super::qp::QueuePair;
 use super::replies::Replies;
-use super::route::Repeat;
 use super::send_queue::LOG_MAX_MESSAGE;
 use crate::device::{Access, AccessError, Diagnostic, DiagnosticKind, ListError, Nic, ReceiveError, Rights};
 use crate::port::RxBurst;

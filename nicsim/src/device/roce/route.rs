@@ -4,101 +4,21 @@ use std::net::IpAddr;
 
 use hwmodel::context::Ads;
 use hwmodel::roce::{
-    Bth, EtherType, EthernetHeader, ICRC_BYTES, IPV4_DONT_FRAGMENT, Ipv4Header, Ipv6Header, Operation,
-    PROTOCOL_UDP, UDP_PORT, UdpHeader, VlanHeader, ipv4_checksum,
+    Bth, EtherType, EthernetHeader, ICRC_BYTES, IPV4_DONT_FRAGMENT, Ipv4Header, Ipv6Header, PROTOCOL_UDP,
+    UDP_PORT, UdpHeader, VlanHeader, ipv4_checksum,
 };
 use hwmodel::wqe::AddressVector;
-use hwmodel::{Gid, Layout, Mac, Psn, Qpn};
+use hwmodel::{Gid, Layout, Mac, Qpn};
 
-use super::packet::Packet;
+use super::headers::{Headers, MAX_HEADERS, PLAIN_HEADERS};
+use super::prediction::Prediction;
 use crate::device::{Vport, mac_of_lid};
 use crate::port::frame::RoceFrame;
 
-const MAX_HEADERS: usize = EthernetHeader::SIZE + VlanHeader::SIZE + Ipv6Header::SIZE + UdpHeader::SIZE;
-/// Untagged IPv4, which nearly all traffic is.
-pub(super) const PLAIN_HEADERS: usize = EthernetHeader::SIZE + Ipv4Header::SIZE + UdpHeader::SIZE;
-/// Plain headers, up to the word that has the sequence number.
-const BEFORE_PSN: usize = PLAIN_HEADERS + Bth::SIZE - 4;
-const PLAIN_UDP: usize = PLAIN_HEADERS - UdpHeader::SIZE;
-/// Where the words of a plain frame start that hold what a connection fixes, and which of their bits it does: the MACs,
-/// type and IP version; the IP addresses; and the transport, its version, the partition but for its membership bit, and
-/// the queue pair.
-const PREDICTED: [(usize, u64); 4] = [(0, !0), (7, !0), (26, !0), (PLAIN_HEADERS, 0xe00f_7fff_00ff_ffff)];
 /// RoCE v2 source ports have these bits set.
 const EPHEMERAL_PORTS: u16 = 0xc000;
 /// ECT(0), by which a card tells switches that they may mark congestion.
 const ECN_CAPABLE: u8 = 2;
-
-/// A frame's bytes up to the end of its base transport header.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Headers {
-    bytes: [u8; MAX_HEADERS + Bth::SIZE],
-    /// How much longer they are than plain ones.
-    extra: u8,
-}
-
-impl Default for Headers {
-    fn default() -> Self {
-        Self { bytes: [0; _], extra: 0 }
-    }
-}
-
-impl Headers {
-    #[inline(always)]
-    pub(super) fn len(&self) -> usize {
-        PLAIN_HEADERS + usize::from(self.extra) + Bth::SIZE
-    }
-
-    /// Writes them at the start of `frame`.
-    #[inline(always)]
-    pub(super) fn write(&self, frame: &mut [u8], psn: Psn, ack_request: bool) {
-        let (fixed, last) = frame[..self.len()].split_at_mut(self.len() - 4);
-        last.copy_from_slice(&Bth::new().set_psn(psn).set_ack_request(ack_request).0[Bth::SIZE - 4..]);
-        match self.extra {
-            0 => fixed[..BEFORE_PSN].copy_from_slice(&self.bytes[..BEFORE_PSN]),
-            _ => copy_longer(&self.bytes, fixed),
-        }
-    }
-}
-
-#[inline(never)]
-fn copy_longer(from: &[u8], into: &mut [u8]) {
-    into.copy_from_slice(&from[..into.len()]);
-}
-
-#[inline(always)]
-fn predicted_word(headers: &[u8; PLAIN_HEADERS + Bth::SIZE], word: usize) -> u64 {
-    let (at, mask) = PREDICTED[word];
-    u64::from_ne_bytes(headers[at..].as_chunks().0[0]) & mask.to_be()
-}
-
-/// What makes a frame the same as a plain one that has been checked, but for its sequence number and its body.
-pub(super) struct Repeat {
-    headers: [u8; BEFORE_PSN],
-    pub(super) frame_len: usize,
-    packet_len: usize,
-}
-
-impl Repeat {
-    #[inline(always)]
-    pub(super) fn of(frame: &[u8], packet: Packet<'_>) -> Option<Self> {
-        Some(Self { headers: *frame.first_chunk()?, frame_len: frame.len(), packet_len: packet.len() })
-    }
-
-    #[inline(always)]
-    pub(super) fn operation(&self) -> Operation {
-        Bth::from_prefix(&self.headers[PLAIN_HEADERS..]).operation()
-    }
-
-    /// `frame` must have the same length.
-    #[inline(always)]
-    pub(super) fn recognise<'a>(&self, frame: &'a [u8]) -> Option<Packet<'a>> {
-        let packet = Packet::unpadded(frame.get(PLAIN_HEADERS..)?.get(..self.packet_len)?)?;
-        let headers: &[u8; BEFORE_PSN] = frame.first_chunk()?;
-        // In pieces, or the compiler makes a call.
-        (headers[..48] == self.headers[..48] && headers[48..] == self.headers[48..]).then_some(packet)
-    }
-}
 
 /// The fields of a frame's headers that stay the same from packet to packet.
 struct Addressing {
@@ -190,8 +110,6 @@ pub(super) struct Route {
     pub(super) looped: bool,
     /// The sum of the IPv4 header's words, with its length and checksum zero.
     ipv4_sum: u32,
-    /// The [`PREDICTED`] words of the peer's frames. Unless those are plain, they have bits that no frame's do.
-    expected: [u64; 4],
 }
 
 impl Route {
@@ -204,40 +122,12 @@ impl Route {
         Ok(Self::new(vport, &addressing, bth))
     }
 
-    /// Has the route recognise what comes back along it for the queue pair `own`.
-    pub(super) fn predict_replies(&mut self, own: Qpn) {
-        if self.extra == 0 && !self.looped {
-            let mut reply = [0; PLAIN_HEADERS + Bth::SIZE];
-            reply[..PLAIN_HEADERS].copy_from_slice(&self.headers[..PLAIN_HEADERS]);
-            reply[PLAIN_HEADERS..].copy_from_slice(&{ self.bth }.set_dest_qpn(own).0);
-            reply[..12].rotate_left(6);
-            reply[PLAIN_UDP - 8..PLAIN_UDP].rotate_left(4);
-            self.expected = std::array::from_fn(|word| predicted_word(&reply, word));
+    /// What comes back along it for the queue pair `own`, if that is plain.
+    pub(super) fn predict_replies(&self, own: Qpn) -> Prediction {
+        match self.headers.first_chunk().filter(|_| self.extra == 0 && !self.looped) {
+            Some(sent) => Prediction::answering(sent, *{ self.bth }.set_dest_qpn(own)),
+            None => Prediction::NONE,
         }
-    }
-
-    pub(super) fn stop_predicting(&mut self) {
-        self.expected = [!0; 4];
-    }
-
-    /// Takes the packet from a plain frame that came back along this route, faster than [`RoceFrame::parse`] and
-    /// [`is_source_of`](Self::is_source_of) do. They may accept a frame that this does not.
-    #[inline(always)]
-    pub(super) fn recognise<'a>(&self, frame: &'a [u8]) -> Option<Packet<'a>> {
-        let headers = frame.first_chunk()?;
-        let differs = |word: usize| predicted_word(headers, word) != self.expected[word];
-        if differs(0) || differs(1) || differs(2) || differs(3) {
-            return None;
-        }
-        let ip = || Ipv4Header::from_prefix(&headers[EthernetHeader::SIZE..]);
-        let udp = || UdpHeader::from_prefix(&headers[PLAIN_UDP..]);
-        // A frame that has its invariant CRC goes the long way, where that is checked.
-        let udp_len = (frame.len() - PLAIN_UDP + ICRC_BYTES) as u16;
-        let same = ip().protocol() == PROTOCOL_UDP
-            && udp().dest() == UDP_PORT
-            && udp().length() == udp_len
-            && ip().tot_len() == udp_len.wrapping_add(Ipv4Header::SIZE as u16);
-        same.then(|| Packet::new(&frame[PLAIN_HEADERS..]))?
     }
 
     /// A datagram's route, from the address vector in its WQE.
@@ -271,7 +161,6 @@ impl Route {
             vlan: to.vlan.map_or(0, |(id, _)| id),
             mac: to.mac,
             looped: vport.owns(to.mac),
-            expected: [!0; 4],
         };
         let mut room = &mut route.headers[..];
         let mut append = |header: &[u8]| {
@@ -362,21 +251,5 @@ impl Route {
         roce.vlan() == self.vlan
             && roce.is_ipv6() == self.ipv6
             && if self.ipv6 { mirrored::<16>(ip, roce.ip) } else { mirrored::<4>(ip, roce.ip) }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_repeat_may_differ_only_from_its_sequence_number_on() {
-        let frame = [0; 62];
-        let last = Repeat::of(&frame, Packet::new(&frame[PLAIN_HEADERS..]).unwrap()).unwrap();
-        for at in 0..frame.len() {
-            let mut other = frame;
-            other[at] = 1;
-            assert_eq!(last.recognise(&other).is_some(), at >= 50, "byte {at}");
-        }
     }
 }

@@ -6,9 +6,10 @@ use hwmodel::roce::{IMMEDIATE_BYTES, Operation, Reth, XrcEth};
 use hwmodel::wqe::{CTRL_CQ_UPDATE, CTRL_FENCE, CTRL_KERNEL_FENCE, ControlSegment, DataSegment};
 use hwmodel::{Layout, Psn};
 
+use super::headers::Headers;
 use super::opcodes::{PacketType, WqeType};
 use super::qp::header;
-use super::route::{Headers, Route};
+use super::route::Route;
 use super::send_queue::{Payload, Wqe, WqeBuffer, blocks};
 use crate::device::{ListError, Memory};
 
