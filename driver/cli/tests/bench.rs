@@ -199,6 +199,7 @@ fn wrong_usage_exits_2_and_says_what_would_do() {
         ("--total-depth 4", "--shared-cq"),
         ("--shared-cq --total-depth 4 --depth 4", "cannot be used with"),
         ("--shared-cq --total-depth 4 --batch 5", "does not fit --total-depth 4"),
+        ("send-bw --qps 1024 --shared-cq --total-depth 256", "each queue pair needs buffers for 64 messages"),
         ("send-lat --shared-cq --total-depth 4", "leave --total-depth out"),
         ("--shared-cq --rails 2", "cannot be used with"),
         ("--qps 8..2", "backwards"),

@@ -186,7 +186,12 @@ impl Plan {
             let (count, size, window) = (depth as usize * pairs, units::size(size), units::size(MAX_WINDOW));
             let remedy = match most / pairs {
                 0 => "fewer queue pairs".to_owned(),
-                _ if self.total_depth.is_some() => "a lower --total-depth or --batch".to_owned(),
+                _ if self.total_depth.is_some() => {
+                    return Err(format!(
+                        "each queue pair needs buffers for {depth} messages of {size}, which is over {window} for \
+                         {pairs} of them; use a lower --batch or --total-depth"
+                    ));
+                }
                 depth => format!("--depth {depth}"),
             };
             return Err(format!(
