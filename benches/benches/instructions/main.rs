@@ -23,7 +23,7 @@ const CASES: &[(&str, &str, [f64; 2])] = &[
     ("stream_writes", "post and poll a signalled 8-byte write", [77.1, 70.1]),
     ("post_writes", "  post only", [47.1, 40.1]),
     ("poll_writes", "  poll only", [42.2, 42.2]),
-    ("poll_in_turn", "  poll only, two queue pairs in turn", [56.3, 56.2]),
+    ("poll_in_turn", "  poll only, two queue pairs in turn", [57.2, 57.2]),
     ("stream_batches", "the same in batches of 16", [60.3, 59.3]),
     ("post_batches", "  post only", [40.8, 39.8]),
     ("poll_batches", "  poll only", [32.8, 32.8]),
